@@ -1,0 +1,43 @@
+"""The exceptions that cross layers."""
+
+from collections.abc import Iterable
+
+
+class ConfigError(ValueError):
+    """A setting, skill, tool or history that cannot be used. The message names the cause."""
+
+
+class ToolError(Exception):
+    """A failure that the model may read. Raise it in a tool; `call_tool` raises it too."""
+
+
+class ToolCrash(Exception):
+    """An ordinary exception that a tool raised in another process."""
+
+    def __init__(self, type_name: str, message: str, traceback_text: str) -> None:
+        super().__init__(type_name, message, traceback_text)
+        self.type_name = type_name
+        self.message = message
+        self.traceback_text = traceback_text
+
+    def __str__(self) -> str:
+        return f"{self.type_name}: {self.message}\n{self.traceback_text}"
+
+
+def leaves(error: BaseException) -> list[BaseException]:
+    """The exceptions inside any depth of groups, or the exception itself."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for inner in error.exceptions for leaf in leaves(inner)]
+    return [error]
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of an error about an unknown name: the nearest known one, or the choices."""
+    from difflib import get_close_matches
+
+    names = list(known)
+    if close := get_close_matches(name[:200], names, n=1):
+        return f"; did you mean {close[0]!r}?"
+    if not names:
+        return "; there are none"
+    return f"; choose from {', '.join(names[:20])}{', …' if len(names) > 20 else ''}"
