@@ -1,0 +1,146 @@
+"""Convert a Llama checkpoint in safetensors to Q8_0 GGUF.
+
+Anything that would convert without complaint and then write nonsense is a `ValueError`.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf.utility import LocalTensor, SafetensorsLocal
+from numpy.typing import NDArray
+
+# Settings whose other values need code that is not here.
+_FIXED = {"hidden_act": "silu", "rope_scaling": None, "rope_interleaved": False}
+
+
+class Checkpoint:
+    """A checkpoint's configuration and tokenizer, checked without needing its weights."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._config = config = json.loads((folder / "config.json").read_bytes())
+        if config.get("model_type") != "llama":
+            raise ValueError(f"its architecture is {config.get('model_type')!r}, not 'llama'")
+        for key, supported in _FIXED.items():
+            if config.get(key, supported) != supported:
+                raise ValueError(f"its setting {key} is not supported")
+        self._rope = config.get("rope_parameters") or config
+        if self._rope.get("rope_type", "default") != "default":
+            raise ValueError("its setting rope_type is not supported")
+        self._heads: int = config["num_attention_heads"]
+        self._kv_heads: int = config.get("num_key_value_heads") or self._heads
+        self._tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+        self._pre_tokenizer = _pre_tokenizer(self._tokenizer)
+
+    def write_gguf(self, weights: list[Path], target: Path) -> None:
+        """Write the model, holding one tensor in memory at a time."""
+        writer = gguf.GGUFWriter(target, "llama")
+        self._add_shape(writer)
+        self._add_vocabulary(writer)
+        tensors = self._tensors(weights)
+        for name, tensor in tensors.items():
+            kind = _storage(tensor.shape)
+            shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
+            writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for name, tensor in tensors.items():
+                values = _floats(tensor)
+                if ".attn_q." in name:
+                    values = _interleave(values, self._heads)
+                elif ".attn_k." in name:
+                    values = _interleave(values, self._kv_heads)
+                writer.write_tensor_data(gguf.quantize(values, _storage(tensor.shape)))
+        finally:
+            writer.close()
+
+    def _tensors(self, weights: list[Path]) -> dict[str, LocalTensor]:
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self._config["num_hidden_layers"])
+        tensors = {}
+        for path in weights:
+            for name, tensor in SafetensorsLocal(path).tensors.items():
+                if name.endswith(".inv_freq"):
+                    continue  # Derived from the configuration.
+                renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
+                if renamed is None:
+                    raise ValueError(f"its tensor {name} is not part of a Llama model")
+                tensors[renamed] = tensor
+        return tensors
+
+    def _add_shape(self, writer: gguf.GGUFWriter) -> None:
+        config = self._config
+        head_size = config.get("head_dim") or config["hidden_size"] // self._heads
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        writer.add_block_count(config["num_hidden_layers"])
+        writer.add_context_length(config["max_position_embeddings"])
+        writer.add_embedding_length(config["hidden_size"])
+        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_head_count(self._heads)
+        writer.add_head_count_kv(self._kv_heads)
+        writer.add_key_length(head_size)
+        writer.add_value_length(head_size)
+        writer.add_rope_dimension_count(head_size)
+        writer.add_rope_freq_base(float(self._rope.get("rope_theta", 10_000)))
+        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+    def _add_vocabulary(self, writer: gguf.GGUFWriter) -> None:
+        size = self._config["vocab_size"]
+        tokens = [f"[PAD{index}]" for index in range(size)]
+        kinds = [gguf.TokenType.UNUSED] * size
+        for text, index in self._tokenizer["model"]["vocab"].items():
+            tokens[index], kinds[index] = text, gguf.TokenType.NORMAL
+        for added in self._tokenizer.get("added_tokens", []):
+            kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+            tokens[added["id"]], kinds[added["id"]] = added["content"], kind
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(self._pre_tokenizer)
+        writer.add_token_list(tokens)
+        writer.add_token_types(kinds)
+        special = gguf.SpecialVocab(self._folder, load_merges=True, n_vocab=size)
+        special.add_special_token.setdefault("bos", False)
+        special.add_to_gguf(writer, quiet=True)
+
+
+def _pre_tokenizer(tokenizer: dict[str, Any]) -> str:
+    """llama.cpp's name for the way that this tokenizer splits text."""
+    pre = tokenizer.get("pre_tokenizer") or {}
+    if tokenizer["model"].get("type", "BPE") == "BPE" and not tokenizer.get("normalizer"):
+        match pre.get("pretokenizers", [pre]):
+            case [*first, {"type": "ByteLevel", "add_prefix_space": False} as last] if last.get(
+                "use_regex", True
+            ):
+                if not first:
+                    return "gpt-2"
+                if first == [{"type": "Digits", "individual_digits": True}]:
+                    return "smollm"
+    raise ValueError("its tokenizer is not byte-level BPE in the style of SmolLM2 or GPT-2")
+
+
+def _storage(shape: tuple[int, ...]) -> gguf.GGMLQuantizationType:
+    if len(shape) == 1:
+        return gguf.GGMLQuantizationType.F32
+    block_size, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.Q8_0]
+    return (
+        gguf.GGMLQuantizationType.F16 if shape[-1] % block_size else gguf.GGMLQuantizationType.Q8_0
+    )
+
+
+def _floats(tensor: LocalTensor) -> NDArray[np.float32]:
+    if tensor.dtype not in ("BF16", "F16", "F32"):
+        raise ValueError(f"its weights are {tensor.dtype}, not BF16, F16 or F32")
+    values = gguf.dequantize(
+        np.asarray(tensor.mmap_bytes()), gguf.GGMLQuantizationType[tensor.dtype]
+    )
+    return values.reshape(tensor.shape)
+
+
+def _interleave(rows: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
+    """Transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours."""
+    order = np.arange(len(rows)).reshape(heads, 2, -1).transpose(0, 2, 1)
+    return rows[order.ravel()]
