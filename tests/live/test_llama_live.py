@@ -29,7 +29,11 @@ async def http():
 
 
 async def ask(http, route, country, capital):
-    messages = [{"role": "user", "content": f"What is the capital of {country}?"}]
+    # Left to start its own answer, this model often declines to give one.
+    messages = [
+        {"role": "user", "content": f"What is the capital of {country}?"},
+        {"role": "assistant", "content": f"The capital of {country} is"},
+    ]
     body = {"messages": messages, "max_tokens": 16, "temperature": 0}
     assert capital in (await http.post(route, json=body)).text
 
@@ -41,7 +45,7 @@ async def is_generating(http):
 async def test_concurrent_requests_get_their_own_answers(http):
     async with trio.open_nursery() as nursery:
         for route in ("/v1/chat/completions", "/v1/messages"):
-            for pair in (("France", "Paris"), ("Japan", "Tokyo")):
+            for pair in (("France", "Paris"), ("Japan", "Tokyo"), ("Italy", "Rome")):
                 nursery.start_soon(ask, http, route, *pair)
 
 
