@@ -1,0 +1,323 @@
+"""`Agent`: a model, tools and skills, serving any number of requests at once."""
+
+import re
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Any, Generic, TypeVar, overload
+
+import trio
+from msgspec.structs import replace
+
+from ._context import DepsT, LoopContext, current_context
+from ._errors import ConfigError, suggest
+from ._function_tool import is_async, tool
+from ._history import valid_history
+from ._limits import AgentConfig, BoundedExecutionOptions, limits_of
+from ._loop import Loop
+from ._messages import Message, UserMessage
+from ._model import Model
+from ._output import output_format
+from ._policy import Policy
+from ._resource import Resource
+from ._result import Result
+from ._routing import Router
+from ._setup import ModelEntry, Setup
+from ._skill import HandlerTool, Skill
+from ._subagent import TaskTool
+from ._tailor import Asked, LoadedSkill, by_name, tailor
+from ._text import encodable
+from ._tool import Owner, Tool, Toolset
+from .events import Listener
+
+T = TypeVar("T")
+
+MAX_TEXT_CHARS = 16 * 2**20
+# How long leaving an agent waits, beyond the grace, for cancelled requests to unwind.
+_UNWIND_SECONDS = 5.0
+
+
+class Agent(Resource, Generic[DepsT]):
+    """Enter it with `async with` to open its connections, workers and sub-agents.
+
+    Leaving it cancels its live requests, which return `cancelled`.
+
+    Args:
+        tools: Tools, plain functions to make tools of, and MCP servers.
+        policy: Sees every call in a request's tree before it runs.
+        fallbacks: Models to try in order when `model` fails.
+        ceiling: Limits that no request, skill or nested run may exceed.
+        name: Names the agent in events, and as a tool.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        tools: Iterable[Tool | Toolset | Callable[..., Any]] = (),
+        *,
+        config: AgentConfig | None = None,
+        instructions: str = "",
+        skills: Iterable[Skill] = (),
+        policy: Policy | None = None,
+        fallbacks: Iterable[Model] = (),
+        ceiling: BoundedExecutionOptions | None = None,
+        name: str = "agent",
+    ) -> None:
+        self.config = config = config or AgentConfig()
+        if not isinstance(config, AgentConfig):
+            raise ConfigError(f"config must be an AgentConfig, not a {type(config).__name__}")
+        self.name = name
+        self._owner = Owner(config)
+        self._live: set[Loop] = set()
+        self._idle: trio.Event | None = None
+        models = tuple(map(self._attach_model, (model, *fallbacks)))
+        given = list(tools)
+        self._toolsets = [item for item in given if isinstance(item, Toolset)]
+        for toolset in self._toolsets:
+            self._owner.hold(toolset)
+        self._tools = [
+            (item if isinstance(item, Tool) else tool(item)).attach(self._owner)
+            for item in given
+            if not isinstance(item, Toolset)
+        ]
+        self._skills: dict[str, LoadedSkill] = {}
+        for skill in skills:
+            if skill.name in self._skills:
+                raise ConfigError(f"two skills are named {skill.name}")
+            handler = HandlerTool(skill.name, skill.handler) if skill.handler else None
+            self._skills[skill.name] = LoadedSkill(skill, handler, ())
+        self._router = Router(loaded.skill for loaded in self._skills.values())
+
+        held = list(self._owner.resources.values())
+        helpers: list[Agent] = [item for item in held if isinstance(item, Agent)]
+        self._needs_opening: bool = any(not isinstance(r, Agent) or r._needs_opening for r in held)
+        self._unpriced: list[str] = [entry.name for entry in models if entry.prices is None]
+        self._unpriced += [name for helper in helpers for name in helper._unpriced]
+        self._base = Setup(
+            agent=self,
+            name=name,
+            config=config,
+            models=models,
+            priced=not self._unpriced,
+            limits=limits_of(config),
+            system=encodable(instructions),
+            tools={},
+            specs=(),
+            policies=(policy,) if policy else (),
+            ceiling=ceiling,
+        )
+        self._install(self._tools)
+        for loaded in self._skills.values():
+            if loaded.skill.options and loaded.skill.options.max_cost_usd is not None:
+                self._require_prices()
+        if self._default.limits.max_cost_usd is not None:
+            self._require_prices()
+
+    @overload
+    async def handle(
+        self,
+        text: str | None,
+        options: BoundedExecutionOptions | None = None,
+        *,
+        history: Iterable[Message] = (),
+        skill: str | None = None,
+        instructions: str | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | None = None,
+        cancel_scope: trio.CancelScope | None = None,
+        detached: bool = False,
+        tools: Sequence[Tool] = (),
+        output_type: type[T],
+    ) -> Result[T]: ...
+
+    @overload
+    async def handle(
+        self,
+        text: str | None,
+        options: BoundedExecutionOptions | None = None,
+        *,
+        history: Iterable[Message] = (),
+        skill: str | None = None,
+        instructions: str | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | None = None,
+        cancel_scope: trio.CancelScope | None = None,
+        detached: bool = False,
+        tools: Sequence[Tool] = (),
+        output_type: dict[str, Any] | None = None,
+    ) -> Result[Any]: ...
+
+    async def handle(
+        self,
+        text: str | None,
+        options: BoundedExecutionOptions | None = None,
+        *,
+        history: Iterable[Message] = (),
+        skill: str | None = None,
+        instructions: str | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | None = None,
+        cancel_scope: trio.CancelScope | None = None,
+        detached: bool = False,
+        tools: Sequence[Tool] = (),
+        output_type: Any = None,
+    ) -> Result[Any]:
+        """Answer `text` within the limits. Every stop gives a `Result`.
+
+        Cancelling a scope around this call raises `trio.Cancelled` through it, after clean-up.
+        During a tool call it joins that request, one level deeper. A request that cannot start,
+        such as one for an unknown skill, raises `ConfigError`.
+
+        Args:
+            text: The request, or `None` to continue `history` with a fresh budget.
+            skill: Forces the skill of that name.
+            instructions: Added to the system text, and kept out of the transcript.
+            deps: Your own object, which tools, the policy and nested runs read as `ctx.deps`.
+            on_event: A plain function that hears this run's events and those nested in it.
+            cancel_scope: An unentered scope. Cancelling it gives a result with `cancelled`.
+            detached: Start a request of its own even during a tool call.
+            tools: More tools for this request alone. They must need nothing opened.
+            output_type: A type, or a JSON Schema, that the answer is validated as.
+        """
+        if self._needs_opening and not self._is_open:
+            raise RuntimeError("this agent is not open: use it inside `async with agent:`")
+        messages = valid_history(history) if history else []
+        if text is not None:
+            text = _checked(text, "the request")
+        elif not messages:
+            raise ConfigError("there is nothing to continue: give a text, or a history")
+        if on_event is not None and is_async(on_event):
+            raise ConfigError("on_event must be a plain function; Agent.stream is the async way")
+
+        parent = None if detached else current_context()
+        chosen = self._choose_skill(skill, text, messages) if skill or self._skills else None
+        setup = self._default
+        if options or parent or chosen or instructions or tools or output_type is not None:
+            if options and not isinstance(options, BoundedExecutionOptions):
+                raise ConfigError(f"options must be BoundedExecutionOptions, not {options!r}")
+            asked = Asked(
+                options,
+                chosen,
+                skill is not None,
+                instructions and _checked(instructions, "instructions"),
+                tools,
+                None if output_type is None else output_format(output_type),
+            )
+            setup = tailor(self._base, asked, parent)
+        loop = Loop(setup, parent, messages, deps, on_event, cancel_scope)
+        if loop.budget.metered and loop.budget.cost_left() is not None:
+            self._require_prices()
+
+        self._live.add(loop)
+        try:
+            return await loop.execute(text)
+        finally:
+            self._live.remove(loop)
+            if self._idle and not self._live:
+                self._idle.set()
+
+    async def process_message(self, text: str) -> Result[Any]:
+        """`handle` with no options."""
+        return await self.handle(text)
+
+    async def evaluate_skill(self, name: str, text: str) -> Result[Any]:
+        """`handle` with the skill `name` forced."""
+        return await self.handle(text, skill=name)
+
+    def as_tool(
+        self,
+        name: str | None = None,
+        description: str | None = None,
+        *,
+        options: BoundedExecutionOptions | None = None,
+        timeout_seconds: float | None = None,
+    ) -> Tool:
+        """This agent as a tool with one argument, `task`. Its caller's agent keeps it open."""
+
+        async def handle(task: str, ctx: LoopContext) -> Result[Any]:
+            return await self.handle(task, options)
+
+        if options and options.max_cost_usd is not None:
+            self._require_prices()
+        name = name or re.sub(r"[^A-Za-z0-9_-]+", "_", self.name)
+        description = description or f"Give a task to {self.name}, and get its answer."
+        return TaskTool(name, description, handle, self, timeout_seconds)
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for resource in self._owner.resources.values():
+                await stack.enter_async_context(resource)
+            if self._toolsets:
+                self._install(_with_toolsets(self._tools, self._toolsets))
+            try:
+                yield
+            finally:
+                await self._cancel_requests()
+
+    async def _cancel_requests(self) -> None:
+        if not self._live:
+            return
+        self._idle = trio.Event()
+        for loop in self._live:
+            if loop.ctx._scope:
+                loop.ctx._scope.cancel()
+        with trio.move_on_after(self.config.grace_seconds + _UNWIND_SECONDS, shield=True):
+            await self._idle.wait()
+        self._idle = None
+
+    def _attach_model(self, model: Model) -> ModelEntry:
+        if not callable(getattr(model, "complete", None)):
+            raise ConfigError(f"{model!r} is not a model: see hercules_trio.models")
+        if isinstance(model, AbstractAsyncContextManager):
+            self._owner.hold(model)
+        return ModelEntry.of(model)
+
+    def _install(self, tools: list[Tool]) -> None:
+        named = by_name(tools)
+        self._base = replace(self._base, tools=named, specs=tuple(t.spec() for t in named.values()))
+        self._default = tailor(self._base, Asked(), None)
+
+    def _choose_skill(
+        self, name: str | None, text: str | None, history: list[Message]
+    ) -> LoadedSkill | None:
+        if name is not None:
+            if name not in self._skills:
+                raise ConfigError(f"no skill is named {name[:80]!r}{suggest(name, self._skills)}")
+            return self._skills[name]
+        if text is None:
+            # Continued work keeps the budget and the tools of the skill that it began under.
+            asked = (m.content for m in reversed(history) if isinstance(m, UserMessage))
+            text = next((t for t in asked if not (t.startswith("[") and t.endswith(".]"))), "")
+        routed = self._router.route(text)
+        return self._skills[routed.name] if routed else None
+
+    def _require_prices(self) -> None:
+        if self._unpriced:
+            raise ConfigError(
+                f"max_cost_usd needs prices for every model, and {self._unpriced[0]} has none"
+            )
+
+
+def _checked(text: str, what: str) -> str:
+    if not isinstance(text, str):
+        raise ConfigError(f"{what} must be text, not {type(text).__name__}")
+    if len(text) > MAX_TEXT_CHARS:
+        raise ConfigError(f"{what} has more than {MAX_TEXT_CHARS} characters")
+    return encodable(text)
+
+
+def _with_toolsets(own: list[Tool], toolsets: list[Toolset]) -> list[Tool]:
+    """All the tools. Those of a toolset get its name in front where they would clash."""
+    names = [item.name for item in (*own, *(t for toolset in toolsets for t in toolset.tools))]
+    taken = set(names)
+    tools = list(own)
+    for toolset in toolsets:
+        for item in toolset.tools:
+            if names.count(item.name) > 1:
+                name = stem = re.sub(r"[^A-Za-z0-9_-]", "_", f"{toolset.name}_{item.name}")[:64]
+                for number in range(2, len(taken) + 3):
+                    name = f"{stem[:58]}_{number}" if name in taken else name
+                taken.add(name)
+                item = item.renamed(name)
+            tools.append(item)
+    return tools

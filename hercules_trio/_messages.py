@@ -1,0 +1,59 @@
+"""The provider-neutral messages of a transcript."""
+
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+NOT_RUN = "not run"
+INTERRUPTED = "interrupted, outcome unknown"
+
+
+class ToolCall(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A model's request for a tool.
+
+    Where the model's arguments could not be read, `arguments` is empty and `error` says why, so
+    that broken text is never sent back to a provider.
+    """
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    error: str | None = None
+
+
+class _Message(
+    Struct, frozen=True, tag_field="role", omit_defaults=True, forbid_unknown_fields=True
+):
+    content: str
+
+
+class UserMessage(_Message, frozen=True, tag="user"):
+    role: ClassVar[str] = "user"
+
+
+class AssistantMessage(_Message, frozen=True, tag="assistant"):
+    """A model's turn. `provider_state` is opaque: what its provider needs to be sent back."""
+
+    role: ClassVar[str] = "assistant"
+    tool_calls: tuple[ToolCall, ...] = ()
+    provider_state: dict[str, Any] | None = None
+
+
+class ToolMessage(_Message, frozen=True, tag="tool"):
+    """What came of a call. The last one of a round has a `note` of what budget remains."""
+
+    role: ClassVar[str] = "tool"
+    call_id: str
+    name: str
+    is_error: bool = False
+    note: str = ""
+
+    @property
+    def text(self) -> str:
+        """The content and the note, as a model should read them."""
+        return f"{self.content}\n\n{self.note}" if self.note else self.content
+
+
+Message = UserMessage | AssistantMessage | ToolMessage

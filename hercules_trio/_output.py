@@ -1,0 +1,56 @@
+"""Typed answers: what to ask the model for, and how to read what it wrote."""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ._errors import ConfigError
+from ._schema import checker_for, schema_of
+from ._text_calls import unfenced
+
+_FENCED = re.compile(r"```(?:json)?\n(.*?)```", re.DOTALL)
+
+
+class OutputFormat(NamedTuple):
+    schema: dict[str, Any]
+    decode: Callable[[str], Any]
+
+    def instructions(self) -> str:
+        schema = msgspec.json.encode(self.schema).decode()
+        return f"Give your final answer as JSON alone, valid under this JSON Schema: {schema}"
+
+    def read(self, text: str) -> Any:
+        """The value in an answer, bare or in one code fence. Raises `ValueError` if invalid."""
+        body = unfenced(text)
+        if not body.startswith(("{", "[", '"')) and len(blocks := _FENCED.findall(text)) == 1:
+            body = blocks[0]
+        try:
+            return self.decode(body)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ValueError(str(error)) from None
+
+
+def output_format(output_type: Any) -> OutputFormat:
+    """The format for a type that msgspec can decode, or for a JSON Schema given as a dict."""
+    if not isinstance(output_type, dict):
+        try:
+            return _typed(output_type)
+        except TypeError as error:
+            raise ConfigError(f"output_type has no JSON form: {error}") from None
+    check = checker_for(output_type, "the output schema")
+
+    def decode(text: str) -> Any:
+        value = msgspec.json.decode(text)
+        if problem := check(value):
+            raise ValueError(problem)
+        return value
+
+    return OutputFormat(output_type, decode)
+
+
+@lru_cache(maxsize=128)
+def _typed(kind: Any) -> OutputFormat:
+    return OutputFormat(schema_of(kind), msgspec.json.Decoder(kind).decode)

@@ -1,0 +1,60 @@
+"""Everything that a run is given, settled before it starts."""
+
+from msgspec import Struct
+
+from ._limits import AgentConfig, BoundedExecutionOptions, Limits
+from ._model import Model, ToolSpec
+from ._output import OutputFormat
+from ._policy import Policy
+from ._prices import Prices
+from ._tool import Tool
+
+
+class ModelEntry(Struct, frozen=True):
+    """A model with its optional attributes read."""
+
+    model: Model
+    name: str
+    prices: Prices | None
+    max_output_tokens: int | None
+    max_retries: int
+
+    @classmethod
+    def of(cls, model: Model) -> "ModelEntry":
+        return cls(
+            model,
+            getattr(model, "name", None) or type(model).__name__,
+            getattr(model, "prices", None),
+            getattr(model, "max_output_tokens", None),
+            getattr(model, "max_retries", 0),
+        )
+
+
+class Setup(Struct, frozen=True, kw_only=True):
+    # Tells an agent's own nested runs from another agent's.
+    agent: object
+    name: str
+    config: AgentConfig
+    # The first model, then its fallbacks.
+    models: tuple[ModelEntry, ...]
+    priced: bool
+    limits: Limits
+    system: str
+    tools: dict[str, Tool]
+    # The tools that the model is shown.
+    specs: tuple[ToolSpec, ...]
+
+    # These bind every run nested in this one.
+    policies: tuple[Policy, ...] = ()
+    allowed_tools: frozenset[str] | None = None
+    ceiling: BoundedExecutionOptions | None = None
+
+    # These pass to nested runs of the same agent.
+    request_instructions: str | None = None
+    request_tools: tuple[Tool, ...] = ()
+
+    skill: str | None = None
+    # A skill's ways to answer without the model.
+    fixed_answer: str | None = None
+    handler: Tool | None = None
+    output: OutputFormat | None = None

@@ -1,0 +1,247 @@
+"""Gets one turn from a model: within the token budget, with retries and fallbacks, charged."""
+
+import random
+from typing import Any
+
+import msgspec
+import trio
+
+from ._budget import Grant
+from ._errors import leaves
+from ._limits import StopReason
+from ._log import logger
+from ._messages import Message
+from ._model import ModelError, ModelReply, ModelRequest
+from ._prices import cost_of
+from ._replies import cleaned
+from ._result import Outcome, Step, TokenUsage
+from ._run import Run, Stop
+from ._secrets import redact, unfinished_secret
+from ._setup import ModelEntry
+from ._text import encodable
+from .events import TextWithdrawn
+
+# The most that one call asks for under a token or cost limit, unless its model has its own cap.
+# Providers refuse a cap above their model's, so the whole of a large budget cannot be asked for.
+DEFAULT_OUTPUT_CAP = 4096
+BYTES_PER_TOKEN = 4
+FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 8.0
+
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+
+
+def estimate_tokens(value: object) -> int:
+    return len(_encode(value)) // BYTES_PER_TOKEN + 1
+
+
+class Turns:
+    """A run's conversation with its models."""
+
+    taken = 0
+    # A run stays with the model that it fell back to, and does not wait for the first again.
+    _model = 0
+    # The limit that set the last call's output cap, if one did.
+    narrowed_by: StopReason | None = None
+    # The input tokens of the last call, and how many messages that covered.
+    _known_tokens = _known_messages = 0
+    _step: Step
+    _pieces: list[str]
+    # Streamed text that listeners have not had, because it may be the start of a key.
+    _withheld = ""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._cache: dict[object, Any] = {}
+
+    async def next(self, tools_enabled: bool) -> ModelReply:
+        """Raises `ModelError` once every model has failed, or `Stop` at a limit."""
+        run = self._run
+        earlier = ""
+        while True:
+            entry = run.setup.models[self._model]
+            has_fallback = self._model + 1 < len(run.setup.models)
+            # Retries leave half of the time to a fallback.
+            cutoff = (run.now() + run.deadline) / 2 if has_fallback else run.deadline
+            retries = 0
+            while True:
+                try:
+                    reply = await self._call(entry, tools_enabled, cutoff)
+                    self.taken += 1
+                    return reply
+                except ModelError as error:
+                    failure = error
+                if failure.kind == "bad_tool_call":
+                    self.taken += 1
+                    raise failure
+                delay = _retry_delay(failure, retries, entry, has_fallback)
+                if delay is None or run.now() + delay >= cutoff:
+                    break
+                logger.info("%s failed, retrying in %.2f s: %s", entry.name, delay, failure.message)
+                retries += not failure._queued
+                await trio.sleep(delay)
+            if not has_fallback:
+                failure.message += earlier
+                raise failure
+            logger.warning("%s failed, trying its fallback: %s", entry.name, failure.message)
+            earlier += f" Before that, {entry.name} failed: {failure.message}"
+            self._model += 1
+
+    async def _call(self, entry: ModelEntry, tools_enabled: bool, cutoff: float) -> ModelReply:
+        run = self._run
+        setup, journal = run.setup, run.journal
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if reason := run.interruption():
+            raise Stop(reason)
+        messages = tuple(journal.messages)
+        grant = await self._reserve(entry, messages) if run.budget.metered else None
+        request = ModelRequest(
+            setup.system,
+            messages,
+            setup.specs,
+            tools_enabled,
+            grant.output_tokens if grant else None,
+            setup.output.schema if setup.output else None,
+            self.taken,
+            cutoff,
+            self._on_text,
+            self._cache,
+        )
+        self._pieces = []
+        step = self._step = journal.begin("model", entry.name, run.ctx, journal.depth, None)
+        try:
+            raw = await entry.model.complete(request)
+            reply = cleaned(raw, setup.tools)
+        except BaseException as error:
+            failure = self._fail(error, entry, request, grant)
+            if failure is None:
+                raise
+            raise failure from None
+        tokens = reply.usage or request.usage
+        if tokens is None or not tokens.input_tokens or not tokens.output_tokens:
+            tokens = self._estimate(tokens, request, (raw.text, reply.tool_calls))
+        self._known_tokens, self._known_messages = tokens.input_tokens, len(messages)
+        if journal.listeners:
+            self._finish_text(reply.text)
+        outcome: Outcome = "overran" if run.now() >= run.deadline else "ok"
+        self._charge(entry, grant, tokens, step, outcome, reply.text)
+        return reply
+
+    async def _reserve(self, entry: ModelEntry, messages: tuple[Message, ...]) -> Grant:
+        run = self._run
+        wanted = entry.max_output_tokens or DEFAULT_OUTPUT_CAP
+        input_tokens = self._estimate_input(messages)
+        while isinstance(grant := run.budget.grant(input_tokens, wanted, entry.prices), trio.Event):
+            await grant.wait()
+            if reason := run.interruption():
+                raise Stop(reason)
+        if isinstance(grant, str):
+            raise Stop(grant)
+        self.narrowed_by = grant.narrowed_by
+        return grant
+
+    def _fail(
+        self, error: BaseException, entry: ModelEntry, request: ModelRequest, grant: Grant | None
+    ) -> ModelError | None:
+        """Charge a call that did not finish. Gives `None` if it was interrupted from outside."""
+        run = self._run
+        written = "".join(self._pieces)
+        failure = _as_model_error(error, entry.name)
+        tokens = request.usage
+        # A call that was refused, or says that it was never sent, used nothing.
+        if written or (tokens.output_tokens if tokens else failure is None):
+            tokens = self._estimate(tokens, request, written)
+        outcome: Outcome = "error"
+        if failure is None:
+            outcome = "timeout" if run.interruption() == "timeout" else "cancelled"
+        elif written and run.journal.listeners:
+            self._withdraw()
+        if written:
+            run.draft = redact(written[: len(written) - unfinished_secret(written)])
+        output = failure.message if failure else run.draft
+        self._charge(entry, grant, tokens or TokenUsage(), self._step, outcome, output)
+        return failure
+
+    def _charge(
+        self,
+        entry: ModelEntry,
+        grant: Grant | None,
+        tokens: TokenUsage,
+        step: Step,
+        outcome: Outcome,
+        output: str,
+    ) -> None:
+        budget = self._run.budget
+        cost = cost_of(tokens, entry.prices) if entry.prices else None
+        if grant:
+            budget.release(grant)
+        budget.charge_model_call(tokens, cost)
+        self._run.journal.end(step, outcome, output, tokens, cost)
+
+    def _estimate_input(self, messages: tuple[Message, ...]) -> int:
+        if self._known_messages:
+            return self._known_tokens + estimate_tokens(messages[self._known_messages :])
+        setup = self._run.setup
+        return estimate_tokens((setup.system, setup.specs, messages))
+
+    def _estimate(
+        self, reported: TokenUsage | None, request: ModelRequest, written: object
+    ) -> TokenUsage:
+        """Fill in whichever count the provider left out."""
+        output = estimate_tokens(written) if written else 0
+        if request.max_output_tokens is not None:
+            output = min(output, request.max_output_tokens)
+        if reported is None:
+            return TokenUsage(self._estimate_input(request.messages), output)
+        return msgspec.structs.replace(
+            reported,
+            input_tokens=reported.input_tokens or self._estimate_input(request.messages),
+            output_tokens=reported.output_tokens or output,
+        )
+
+    def _on_text(self, text: str) -> None:
+        text = encodable(text)
+        self._pieces.append(text)
+        if self._run.journal.listeners:
+            text = redact(self._withheld + text)
+            safe = len(text) - unfinished_secret(text)
+            self._withheld = text[safe:]
+            self._run.journal.emit_text(text[:safe], self._step.id)
+
+    def _finish_text(self, text: str) -> None:
+        """Make the deltas that listeners keep add up to the reply's text, streamed or not."""
+        streamed = redact("".join(self._pieces))
+        sent = streamed[: len(streamed) - len(self._withheld)]
+        if not text.startswith(sent):
+            self._withdraw()
+            sent = ""
+        self._withheld = ""
+        self._run.journal.emit_text(text[len(sent) :], self._step.id)
+
+    def _withdraw(self) -> None:
+        journal = self._run.journal
+        self._withheld = ""
+        journal.emit(TextWithdrawn(journal.run_id, self._step.id, journal.depth, journal.time()))
+
+
+def _retry_delay(
+    error: ModelError, retries: int, entry: ModelEntry, has_fallback: bool
+) -> float | None:
+    if not error.retryable or (error.kind == "stalled" and has_fallback):
+        return None
+    if retries >= entry.max_retries and not (error._queued and entry.max_retries):
+        return None
+    if error.retry_after is not None:
+        return error.retry_after + random.uniform(0, min(0.1 * error.retry_after + 0.01, 1.0))
+    return min(FIRST_BACKOFF * 2.0 ** min(retries, 10), LONGEST_BACKOFF) * random.uniform(0.25, 1)
+
+
+def _as_model_error(error: BaseException, name: str) -> ModelError | None:
+    found = leaves(error)
+    if not all(isinstance(leaf, Exception) for leaf in found):
+        return None
+    failure = found[0]
+    if not isinstance(failure, ModelError):
+        logger.error("model %s raised an exception", name, exc_info=error)
+        failure = ModelError(f"{name} raised {type(failure).__name__}: {failure}", kind="internal")
+    failure.message = encodable(redact(failure.message))
+    return failure

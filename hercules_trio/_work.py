@@ -1,0 +1,74 @@
+"""Runs the user's code (a tool, a policy, a handler) as one step, in a context of its own."""
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ._context import LoopContext
+from ._errors import ToolError
+from ._messages import INTERRUPTED, NOT_RUN, ToolCall
+from ._observation import as_tool_error, render
+from ._result import Outcome, StepKind
+from ._run import Run
+from ._secrets import redact
+from ._text import cut, encodable
+
+
+class Work:
+    """A piece of work and what came of it. `text` is true at every moment, so any stop is safe."""
+
+    text = NOT_RUN
+    failed = True
+    value: Any = None
+    error: ToolError | None = None
+
+    def refuse(self, reason: object) -> None:
+        self.text = encodable(redact(f"{NOT_RUN}: {reason}"))
+
+
+async def perform(
+    run: Run,
+    work: Work,
+    kind: StepKind,
+    name: str,
+    function: Callable[[Any, LoopContext], Awaitable[Any]],
+    argument: Any,
+    under: LoopContext,
+    depth: int,
+    call: ToolCall | None,
+    seconds: float | None,
+) -> None:
+    """Await `function(argument, ctx)` and record the outcome in `work`.
+
+    Failures and the step's own timeout become text. A cancellation from outside passes through,
+    once the step is closed and whatever joined it from other tasks has unwound.
+    """
+    config = run.setup.config
+    own_deadline = math.inf if seconds is None else run.now() + seconds
+    deadline = min(own_deadline, under._deadline, run.work_deadline)
+    step = run.journal.begin(kind, name, under, depth, call)
+    ctx = under._child(deadline, depth)
+    ctx._is_call, ctx._step, ctx._call_id = True, step.id, call.id if call else None
+    text = None
+    try:
+        with ctx:
+            try:
+                work.value = await function(argument, ctx)
+                text = render(work.value)
+                work.failed = False
+            except BaseException as error:
+                work.error = as_tool_error(error, f"{kind} {name}", config.expose_tool_errors)
+                text = encodable(f"error: {work.error}")
+    finally:
+        late = run.now() >= deadline
+        if ctx._children:
+            await ctx._drain()
+        outcome: Outcome = "overran" if late else "error" if work.failed else "ok"
+        if text is None:
+            outcome = "timeout" if late else "cancelled"
+            text = f"{INTERRUPTED}. {ctx._findings}" if ctx._findings else INTERRUPTED
+        if late and deadline == own_deadline:
+            work.error = ToolError(f"{name} timed out after {seconds:g} s: {text}")
+            text, work.failed = f"error: {work.error}", True
+        work.text = cut(redact(text), config.max_tool_output_chars)
+        run.journal.end(step, outcome, work.text)

@@ -1,0 +1,86 @@
+"""What listeners hear while a request runs."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from ._limits import Limits, StopReason
+from ._messages import Message, ToolCall
+from ._result import Outcome, StepKind, TokenUsage, Usage
+
+__all__ = [
+    "Event",
+    "Listener",
+    "MessageAdded",
+    "RunFinished",
+    "RunStarted",
+    "StepFinished",
+    "StepStarted",
+    "TextDelta",
+    "TextWithdrawn",
+]
+
+
+class _Event(Struct, frozen=True, tag_field="type"):
+    """`run` tells one call of `handle` from every other in the process.
+
+    `step` is the step that the event is about. For an event about a whole run it is the step
+    that the run is nested in, or `None`. `time` counts seconds from the start of the request.
+    """
+
+    run: int
+    step: int | None
+    depth: int
+    time: float
+
+
+class RunStarted(_Event, frozen=True, tag="run_started"):
+    parent_run: int | None
+    agent: str
+    skill: str | None
+    limits: Limits
+
+
+class RunFinished(_Event, frozen=True, tag="run_finished"):
+    stop_reason: StopReason
+    usage: Usage
+
+
+class StepStarted(_Event, frozen=True, tag="step_started"):
+    parent: int | None
+    kind: StepKind
+    name: str
+    call: ToolCall | None
+
+
+class StepFinished(_Event, frozen=True, tag="step_finished"):
+    """`output` is a tool's observation, a model's text or the reason for a failure."""
+
+    kind: StepKind
+    name: str
+    outcome: Outcome
+    output: str
+    tokens: TokenUsage | None
+    cost_usd: float | None
+
+
+class TextDelta(_Event, frozen=True, tag="text_delta"):
+    """More of the text that a model step is writing."""
+
+    text: str
+
+
+class TextWithdrawn(_Event, frozen=True, tag="text_withdrawn"):
+    """Forget this step's text: the call failed, or the text turned out to be no answer."""
+
+
+class MessageAdded(_Event, frozen=True, tag="message_added"):
+    """A message joined this run's transcript."""
+
+    message: Message
+
+
+Event = (
+    RunStarted | RunFinished | StepStarted | StepFinished | TextDelta | TextWithdrawn | MessageAdded
+)
+Listener = Callable[[Event], object]

@@ -1,0 +1,55 @@
+"""A model that follows a script, for tests that need no network."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import trio
+
+from ._errors import ConfigError
+from ._messages import ToolCall
+from ._model import ModelReply, ModelRequest
+from ._prices import Prices
+from ._turns import BYTES_PER_TOKEN
+
+__all__ = ["ScriptedModel", "call"]
+
+_Turn = str | ToolCall | Sequence[ToolCall] | ModelReply
+_Step = _Turn | Callable[[ModelRequest], _Turn | Awaitable[_Turn]]
+
+
+def call(name: str, /, **arguments: Any) -> ToolCall:
+    """A step in which the model asks for a tool."""
+    return ToolCall("", name, arguments)
+
+
+class ScriptedModel:
+    """Plays its script from the top for each run, whatever the history. The last step repeats.
+
+    A step is a text, a `call`, a list of calls, a `ModelReply`, or a function, plain or async,
+    from the `ModelRequest` to one of those. Text is cut at the request's output cap.
+    """
+
+    def __init__(
+        self, script: Sequence[_Step], *, name: str = "scripted", prices: Prices | None = None
+    ) -> None:
+        if isinstance(script, str) or not script:
+            raise ConfigError("a script is a list of at least one step")
+        self._script = list(script)
+        self.name = name
+        self.prices = prices
+
+    async def complete(self, request: ModelRequest, /) -> ModelReply:
+        await trio.lowlevel.checkpoint()
+        step = self._script[min(request.turn, len(self._script) - 1)]
+        if callable(step):
+            made = step(request)
+            step = await made if inspect.isawaitable(made) else made
+        if isinstance(step, ToolCall):
+            return ModelReply("", (step,))
+        if isinstance(step, str):
+            cap = request.max_output_tokens
+            if cap is not None and len(step) > cap * BYTES_PER_TOKEN:
+                return ModelReply(step[: cap * BYTES_PER_TOKEN], truncated=True)
+            return ModelReply(step)
+        return step if isinstance(step, ModelReply) else ModelReply("", tuple(step))
