@@ -1,0 +1,119 @@
+"""The program in a worker process: import the tools, then answer one call at a time."""
+
+import inspect
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import trio
+
+from .._errors import ToolError
+from .importing import load_main, resolve
+from .protocol import HEADER_BYTES, Call, Reply, Setup, frame, pack
+from .supervisor import adopt_orphans
+
+_MAX_TEXT = 1 << 20
+
+
+def main() -> None:
+    """Serve the socket that came in as standard input, until it closes."""
+    channel = os.dup(0)
+    null = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(null, 0)
+    os.close(null)
+    adopt_orphans()  # So that `_has_children` sees detached ones too.
+    pid = os.getpid()
+    with open(channel, "rb") as incoming, open(channel, "wb", closefd=False) as outgoing:
+        while (message := _receive(incoming)) is not None:
+            reply = _set_up(message) if isinstance(message, Setup) else _answer(message)
+            if os.getpid() != pid:
+                os._exit(0)  # The tool forked, and this is the copy.
+            outgoing.write(frame(reply._replace(spent=reply.spent or _has_children())))
+            outgoing.flush()
+            del message, reply
+    os._exit(0)
+
+
+def _receive(incoming: BinaryIO) -> Any:
+    size = int.from_bytes(incoming.read(HEADER_BYTES), "big")
+    data = incoming.read(size)
+    return pickle.loads(data) if size and len(data) == size else None
+
+
+def _set_up(setup: Setup) -> Reply:
+    sys.argv = setup.argv
+    main = setup.main
+    for target in setup.targets:
+        try:
+            if main is not None and target.module == "__main__":
+                load_main(main)
+                main = None
+            resolve(target)
+        except BaseException as error:
+            kind = "" if type(error) is ImportError else f"{type(error).__name__}: "
+            return Reply(error=f"cannot import {target.qualname}: {kind}{error}"[:_MAX_TEXT])
+    return Reply()
+
+
+def _answer(call: Call) -> Reply:
+    os.environ.update(call.environment)
+    try:
+        function = resolve(call.target)
+        arguments = pickle.loads(call.arguments)
+        with _memory_cap(call.max_memory_mb):
+            value = function(**arguments)
+            if inspect.isawaitable(value):
+                value = trio.run(_await, value)
+    except ToolError as error:
+        return Reply(error=str(error)[:_MAX_TEXT])
+    except MemoryError:
+        cap = f": its cap is {call.max_memory_mb} MB" if call.max_memory_mb else ""
+        return Reply(error=f"the tool ran out of memory{cap}", spent=True)
+    except SystemExit as error:
+        # At once: an ordinary exit would wait for the tool's threads.
+        os._exit(error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None))
+    except BaseException as error:
+        trace = traceback.format_exc()[-_MAX_TEXT:]
+        return Reply(crash=(type(error).__name__, str(error)[:_MAX_TEXT], trace))
+    try:
+        return Reply(value=pack(value, "result"))
+    except ValueError as error:
+        return Reply(error=str(error))
+
+
+async def _await(awaitable: Any) -> Any:
+    return await awaitable
+
+
+@contextmanager
+def _memory_cap(megabytes: int | None) -> Iterator[None]:
+    """Let the process grow by this much, so that other tools' imports do not count against it."""
+    if megabytes is None:
+        yield
+        return
+    import resource
+
+    with open("/proc/self/statm", "rb") as statm:
+        held = int(statm.read().split()[5]) * resource.getpagesize()
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = held + (megabytes << 20)
+    if soft != resource.RLIM_INFINITY:
+        cap = min(cap, soft)
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def _has_children() -> bool:
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
