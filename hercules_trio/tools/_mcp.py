@@ -1,0 +1,190 @@
+"""`MCPServer`: the tools of a Model Context Protocol server. The SDK is imported on opening."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl, urlsplit
+
+from .._context import LoopContext
+from .._errors import ConfigError, ToolError
+from .._limits import AgentConfig, check_amount
+from .._log import logger
+from .._process.tree import Folder, check_environment
+from .._secrets import redact, remember
+from .._text import one_line
+from .._tool import TOOL_NAME, Owner, SchemaTool, Tool, Toolset
+
+if TYPE_CHECKING:
+    import mcp.types
+
+    from ._mcp_link import Link, Transport
+
+_SECRET_NAME = re.compile("auth|key|token|secret|passw|cookie|credential", re.IGNORECASE)
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+class MCPServer(Toolset):
+    """An MCP server, to list among an agent's tools. Give either `command` or `url`.
+
+    It is connected while the agent is open, and again after it has died. Cancelling a call sends
+    the protocol's cancellation and leaves the server running.
+
+    Args:
+        name: Names it in errors, and goes before a tool's name if that clashes with another.
+        command: The program and arguments of a stdio server.
+        url: The address of a streamable HTTP server.
+        env: Variables to add for `command`. Provider keys are not inherited.
+        cwd: The folder in which `command` starts.
+        headers: Sent with each request to `url`.
+        startup_timeout_seconds: For starting, connecting and listing the tools.
+        timeout_seconds: For each call. Running past it is an error observation.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str] | None = None,
+        *,
+        url: str | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Folder | None = None,
+        headers: Mapping[str, str] | None = None,
+        startup_timeout_seconds: float = 30.0,
+        timeout_seconds: float | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
+            raise ConfigError(
+                f"the MCP server name {name!r:.80} must be 1 to 64 ASCII letters, digits, _ or -"
+            )
+        owner = f"MCP server {name}"
+        if (command is None) == (url is None):
+            raise ConfigError(f"{owner} needs either a command or a url")
+        if url is None and headers:
+            raise ConfigError(f"{owner}: headers go with a url, not with a command")
+        if url is not None and (env or cwd is not None):
+            raise ConfigError(f"{owner}: env and cwd go with a command, not with a url")
+        check_amount(f"{owner}: startup_timeout_seconds", startup_timeout_seconds, above_zero=True)
+        if timeout_seconds is not None:
+            check_amount(f"{owner}: timeout_seconds", timeout_seconds, above_zero=True)
+        self.name = name
+        self._command = [] if command is None else _checked_command(command, owner)
+        self._url = url
+        self._env, self._headers = dict(env or {}), dict(headers or {})
+        self._cwd = None if cwd is None else os.path.abspath(cwd)
+        self._startup_timeout, self._timeout = startup_timeout_seconds, timeout_seconds
+        self._grace = AgentConfig().grace_seconds
+        self._link: Link | None = None
+        check_environment(self._env, owner)
+        _check_headers(self._headers, owner)
+        _remember_secrets([*self._env.items(), *self._headers.items()])
+        self._where = shlex.join(self._command) if url is None else _checked_url(url, owner)
+
+    def __repr__(self) -> str:
+        return f"<{self._label}>"
+
+    def attach(self, owner: Owner) -> None:
+        """Take the agent's grace, for ending a stdio server."""
+        self._grace = owner.config.grace_seconds
+
+    @property
+    def _label(self) -> str:
+        return f"MCP server {self.name} ({one_line(redact(self._where), 500)})"
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[None]:
+        try:
+            from ._mcp_link import open_link
+        except ImportError as error:
+            raise ConfigError(
+                f"MCP server {self.name} needs the MCP SDK: "
+                f"pip install 'hercules-trio[mcp]' ({error})"
+            ) from None
+        async with open_link(self._label, self._transport, self._startup_timeout) as link:
+            self.tools = self._adapt(link.tools)
+            self._link = link
+            try:
+                yield
+            finally:
+                self._link = None
+
+    def _transport(self) -> Transport:
+        if self._url is not None:
+            from ._mcp_http import HTTP
+
+            return HTTP(self._url, self._headers)
+        from ._mcp_stdio import Stdio
+
+        return Stdio(self._command, self._env, self._cwd, self._grace)
+
+    def _adapt(self, listed: list[mcp.types.Tool]) -> list[Tool]:
+        from ._mcp_content import acceptable_names
+
+        by_name = {entry.name: entry for entry in listed}
+        tools: list[Tool] = []
+        for remote, name in acceptable_names(by_name).items():
+            try:
+                tools.append(_MCPTool(self, name, by_name[remote]))
+            except ConfigError as error:
+                # A provider would refuse every request that offered this tool.
+                logger.warning("%s: a tool is left out: %s", self._label, error)
+        return tools
+
+
+class _MCPTool(SchemaTool):
+    def __init__(self, server: MCPServer, name: str, entry: mcp.types.Tool) -> None:
+        parameters = {"type": "object", "properties": {}, **entry.input_schema}
+        description = entry.description or entry.title or ""
+        super().__init__(name, description, parameters, timeout_seconds=server._timeout)
+        self._server = server
+        self._remote_name = entry.name
+
+    async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> str:
+        from ._mcp_content import observation_of
+
+        if (link := self._server._link) is None:
+            raise ToolError(f"MCP server {self._server.name} is not open")
+        return observation_of(await link.call(self._remote_name, bound))
+
+
+def _checked_command(command: Sequence[str], owner: str) -> list[str]:
+    if (
+        not isinstance(command, list | tuple)
+        or not command
+        or not command[0]
+        or not all(isinstance(part, str | os.PathLike) for part in command)
+    ):
+        raise ConfigError(f'{owner}: command must be a list of strings, as ["program", "--flag"]')
+    return [os.fspath(part) for part in command]
+
+
+def _checked_url(url: str, owner: str) -> str:
+    """The address as it may be shown: without a login or a query, which often hold keys."""
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except (ValueError, AttributeError):
+        usable = False
+    if not usable:
+        raise ConfigError(f"{owner}: url must be an http:// or https:// address")
+    _remember_secrets([("password", parts.password or ""), *parse_qsl(parts.query)])
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _check_headers(headers: dict[str, str], owner: str) -> None:
+    for name, value in headers.items():
+        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+            raise ConfigError(f"{owner}: a header's name has a character that HTTP does not allow")
+        if not (isinstance(value, str) and value.isascii() and value.isprintable()):
+            raise ConfigError(f"{owner}: header {name} must be one line of ASCII text")
+        headers[name] = value.strip()
+
+
+def _remember_secrets(settings: list[tuple[str, str]]) -> None:
+    for name, value in settings:
+        if isinstance(value, str) and _SECRET_NAME.search(name) and not os.path.exists(value):
+            remember(value.rpartition(" ")[2])  # Without a scheme such as "Bearer".

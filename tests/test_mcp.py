@@ -1,0 +1,237 @@
+"""MCP servers over stdio: a published one, and one written to be awkward."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from fixtures.processes import (
+    Caller,
+    alive,
+    holdings,
+    interrupt,
+    linux_only,
+    observe,
+    read_pids,
+    stubborn_tree,
+    until,
+)
+
+from hercules_trio import Agent, ConfigError
+from hercules_trio.testing import call
+from hercules_trio.tools import MCPServer
+
+pytestmark = linux_only
+
+RAW = Path(__file__).parent / "fixtures" / "mcp_raw_server.py"
+
+
+class Raw:
+    def __init__(self, log):
+        self.log = log
+        self.command = [sys.executable, "-S", str(RAW), str(log)]
+
+    def server(self, name="raw", **settings):
+        return MCPServer(name, command=self.command, **settings)
+
+    def agent(self, **settings):
+        return Agent(Caller(), [self.server(**settings)])
+
+    def entries(self, key):
+        lines = self.log.read_text().split("\n")[:-1] if self.log.exists() else []
+        return [entry for entry in map(json.loads, lines) if key in entry]
+
+    def received(self, method):
+        return [entry for entry in self.entries("method") if entry["method"] == method]
+
+    def pids(self):
+        return [entry["pid"] for entry in self.entries("pid")]
+
+
+@pytest.fixture
+def raw(tmp_path):
+    return Raw(tmp_path / "log")
+
+
+async def test_the_published_time_server():
+    before = holdings()
+    async with Agent(Caller(), [MCPServer("time", command=["mcp-server-time"])]) as agent:
+        zones = {"source_timezone": "UTC", "target_timezone": "Asia/Tokyo"}
+        good, unknown, malformed = await observe(
+            agent,
+            call("convert_time", time="12:00", **zones),
+            call("get_current_time", timezone="Nowhere/Land"),
+            call("get_current_time", timezone=5),
+        )
+    assert "T21:00:00+09:00" in good.content and not good.is_error
+    assert unknown.is_error and "Nowhere/Land" in unknown.content
+    assert malformed.is_error and "bad arguments" in malformed.content
+    assert holdings() == before
+
+
+async def test_every_page_is_listed_under_names_that_providers_accept(raw, caplog):
+    model = Caller()
+    async with Agent(model, [raw.server()]) as agent:
+        await observe(agent, call("echo"))
+        odd = list(model.offered)[7:]
+        seen = await observe(agent, *map(call, odd))
+    assert [one.content.strip() for one in seen] == ["a.b", "a_b", "a/b", "x" * 100]
+    assert odd[1] == "a_b" and "broken" in caplog.text
+    assert len(raw.pids()) == 1
+
+
+async def test_clashing_names_get_their_servers_name(raw):
+    async def echo() -> str:
+        return "mine"
+
+    async with Agent(Caller(), [echo, raw.server("one"), raw.server("two")]) as agent:
+        seen = await observe(agent, call("echo"), call("one_echo", text="1"), call("two_a_b"))
+    assert [one.content.strip() for one in seen] == ["mine", "echo 1", "a_b"]
+
+
+async def test_every_kind_of_result_becomes_text(raw):
+    def content(*blocks, **rest):
+        return {"result": {"content": list(blocks), **rest}}
+
+    def resource(**fields):
+        return content({"type": "resource", "resource": {"uri": "file:///a", **fields}})
+
+    image = {"type": "image", "mimeType": "image/png", "data": "AAAA"}
+    cases = [
+        (content(image), False, "[image not shown: image/png, 3 bytes]"),
+        (resource(text="hello"), False, "[resource file:///a]\nhello"),
+        (resource(blob="AA=="), False, "not shown: binary"),
+        (content({"type": "resource_link", "name": "a", "uri": "file:///a"}), False, "file:///a"),
+        (content(structuredContent={"n": 1}), False, '{"n": 1}'),
+        (content({"type": "text", "text": "half \ud83d"}), False, "half \ufffd"),
+        (content({"type": "text", "text": "no such row"}, isError=True), True, "no such row"),
+        (content(isError=True), True, "no reason"),
+        (content({"type": "hologram"}), True, "server gave an error"),
+        ({"error": {"code": -32000, "message": "over quota"}}, True, "over quota"),
+        ({"result": 5}, True, "malformed"),
+    ]
+    async with raw.agent() as agent:
+        for reply, is_error, words in cases:
+            (seen,) = await observe(agent, call("reply", json=json.dumps(reply)))
+            assert seen.is_error == is_error and words in seen.content
+    assert len(raw.pids()) == 1
+
+
+async def test_a_deadline_sends_the_cancellation_and_keeps_the_server(raw):
+    async with raw.agent(timeout_seconds=0.5) as agent:
+        (late,) = await observe(agent, call("hang"))
+        (seen,) = await observe(agent, call("echo", text="again"))
+    (cancel,) = raw.received("notifications/cancelled")
+    assert cancel["params"]["requestId"] == raw.received("tools/call")[0]["id"]
+    assert late.is_error and seen.content == "echo again" and len(raw.pids()) == 1
+
+
+async def test_a_server_that_dies_is_started_again_once(raw, caplog):
+    async with raw.agent() as agent:
+        seen = await observe(agent, call("hang"), call("die"))
+        assert all(one.is_error and "outcome is unknown" in one.content for one in seen)
+        assert "exited with status 1" in caplog.text and "out of luck" in caplog.text
+        seen = await observe(agent, *[call("echo", text="back")] * 3)
+        assert [one.content for one in seen] == ["echo back"] * 3
+    assert len(raw.pids()) == 2 and not alive(raw.pids())
+
+
+async def test_a_failed_restart_is_an_observation_and_is_tried_again(raw, tmp_path):
+    async with raw.agent() as agent:
+        (tmp_path / "log.refuse").touch()
+        await observe(agent, call("die"))
+        assert "could not be started again" in (await observe(agent, call("echo")))[0].content
+        (tmp_path / "log.refuse").unlink()
+        assert not (await observe(agent, call("echo")))[0].is_error
+
+
+async def test_an_oversized_message_ends_the_connection(raw, caplog):
+    async with raw.agent() as agent:
+        assert (await observe(agent, call("flood")))[0].is_error
+        assert not (await observe(agent, call("echo")))[0].is_error
+    assert "more than 64 MiB" in caplog.text
+
+
+async def test_a_deaf_server_and_its_jobs_end_with_the_agent(raw, tmp_path):
+    pids = tmp_path / "pids"
+    async with raw.agent() as agent:
+        await observe(agent, call("run", command=f"exec >/dev/null 2>&1\n{stubborn_tree(pids)}"))
+        await interrupt(agent, call("deaf"), lambda: raw.entries("deaf"))
+        assert len(alive(read_pids(pids))) == 4
+    assert not alive(raw.pids() + read_pids(pids))
+
+
+async def test_a_server_ends_after_kill_9_of_the_runtime(raw):
+    program = """
+import sys, trio
+from hercules_trio import Agent
+from hercules_trio.testing import ScriptedModel, call
+from hercules_trio.tools import MCPServer
+
+async def main():
+    async with Agent(ScriptedModel([call("deaf")]), [MCPServer("raw", sys.argv[1:])]) as agent:
+        await agent.handle("Go.")
+
+trio.run(main)
+"""
+    with subprocess.Popen([sys.executable, "-c", program, *raw.command]) as runtime:
+        try:
+            await until(lambda: raw.entries("deaf"))
+        finally:
+            runtime.kill()
+    await until(lambda: not alive(raw.pids()))
+
+
+async def test_a_server_gets_its_own_settings_and_no_keys(raw, tmp_path, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "a")
+    command = "echo ${ANTHROPIC_API_KEY:-none} $MODE $SERVICE_TOKEN $(pwd)"
+    env = {"MODE": "b", "SERVICE_TOKEN": "token-of-the-service"}
+    async with raw.agent(env=env, cwd=tmp_path) as agent:
+        (seen,) = await observe(agent, call("run", command=command))
+    assert seen.content == f"none b [redacted] {tmp_path}"
+
+
+@pytest.mark.parametrize(
+    ("command", "timeout", "words"),
+    [
+        (["no-such-server", "--flag"], 20, r"\(no-such-server --flag\).*No such file"),
+        (["sh", "-c", "printf 'bad %s' config >&2; exit 3"], 20, "(?s)status 3.*bad config"),
+        (["sleep", "60"], 0.2, r"\(sleep 60\).*did not answer within 0.2 s"),
+        ([sys.executable, str(RAW), "/dev/null", "endless"], 20, "repeats a page"),
+    ],
+)
+async def test_a_server_that_will_not_start_is_a_configuration_error(command, timeout, words):
+    before = holdings()
+    with pytest.raises(ConfigError, match=words):
+        async with Agent(Caller(), [MCPServer("s", command, startup_timeout_seconds=timeout)]):
+            pass
+    assert holdings() == before
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({}, "either a command or a url"),
+        ({"command": ["a"], "url": "http://localhost"}, "either a command or a url"),
+        ({"command": "server --flag"}, "list of strings"),
+        ({"command": []}, "list of strings"),
+        ({"command": ["a"], "headers": {"A": "b"}}, "go with a url"),
+        ({"command": ["a"], "env": {"PORT": 80}}, "PORT must be a string"),
+        ({"command": ["a"], "timeout_seconds": 0}, "above zero"),
+        ({"url": "localhost:80"}, "http://"),
+        ({"url": "http://localhost", "cwd": "."}, "go with a command"),
+        ({"url": "http://localhost", "headers": {"A": "b\nc"}}, "one line"),
+    ],
+)
+def test_bad_settings_are_refused(settings, words):
+    with pytest.raises(ConfigError, match=words):
+        MCPServer("s", **settings)
+
+
+async def test_without_the_sdk_the_extra_is_named(raw, monkeypatch):
+    monkeypatch.delitem(sys.modules, "hercules_trio.tools._mcp_link", raising=False)
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    with pytest.raises(ConfigError, match=r"hercules-trio\[mcp\]"):
+        async with raw.agent():
+            pass

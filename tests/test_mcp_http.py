@@ -1,0 +1,95 @@
+"""MCP over streamable HTTP, against the SDK's server, in both eras of the protocol."""
+
+import socket
+import subprocess
+import sys
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import pytest
+from fixtures.processes import Caller, interrupt, linux_only, observe, until
+
+from hercules_trio import Agent, ConfigError
+from hercules_trio.testing import call
+from hercules_trio.tools import MCPServer
+
+pytestmark = [
+    linux_only,
+    # The SDK drops its event-stream iterators without closing them.
+    pytest.mark.filterwarnings("ignore:Async generator 'http(x|core)2:ResourceWarning"),
+]
+
+eras = pytest.mark.parametrize("path", ["/mcp", "/old"])
+
+
+class Web:
+    def __init__(self, listener, log):
+        self.listener, self.log, self.process = listener, log, None
+        self.address = f"127.0.0.1:{listener.getsockname()[1]}"
+
+    def start(self):
+        self.stop()
+        script, fd = Path(__file__).parent / "fixtures/mcp_http_server.py", self.listener.fileno()
+        self.process = subprocess.Popen([sys.executable, script, str(fd), self.log], pass_fds=[fd])
+
+    def stop(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def agent(self, path, token="the-right-token"):
+        url, headers = f"http://{self.address}{path}", {"Authorization": f"Bearer {token}"}
+        return Agent(Caller(), [MCPServer("web", url=url, headers=headers)])
+
+
+@pytest.fixture(scope="module")
+def web(tmp_path_factory):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        web = Web(listener, tmp_path_factory.mktemp("web") / "log")
+        web.start()
+        yield web
+        web.stop()
+
+
+@eras
+async def test_calls_work_and_a_cancel_reaches_the_tool(web, path):
+    web.log.write_text("")
+    async with web.agent(path) as agent:
+        await interrupt(agent, call("hang"), lambda: "hanging" in web.log.read_text())
+        await until(lambda: "cancelled" in web.log.read_text())
+        assert (await observe(agent, call("add", a=1, b=2)))[0].content == "3"
+
+
+async def test_a_restarted_server_is_found_again(web):
+    async with AsyncExitStack() as stack:
+        paths = ["/old", "/old", "/old400", "/mcp"]
+        agents = [await stack.enter_async_context(web.agent(path)) for path in paths]
+        (seen,) = await observe(agents[0], call("die"))
+        assert seen.is_error and "outcome is unknown" in seen.content
+        web.start()
+        for agent in agents:
+            assert (await observe(agent, call("add", a=1, b=2)))[0].content == "3"
+
+
+async def test_an_oversized_response_is_an_observation(web, monkeypatch):
+    async with web.agent("/mcp") as agent:
+        monkeypatch.setattr("hercules_trio.tools._mcp_http.MAX_MESSAGE_BYTES", 10)
+        (seen,) = await observe(agent, call("add", a=1, b=2))
+    assert seen.is_error and "larger than" in seen.content
+
+
+async def test_a_refused_login_gives_the_status_and_no_secret(web):
+    with pytest.raises(ConfigError, match="HTTP status 401") as caught:
+        async with web.agent("/mcp?k=in-the-query", token="the-wrong-token"):
+            pass
+    assert web.address in str(caught.value)
+    assert "wrong-token" not in str(caught.value) and "in-the-query" not in str(caught.value)
+
+
+async def test_a_server_that_is_not_listening_is_a_configuration_error():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unused.getsockname()[1]}/mcp"
+        with pytest.raises(ConfigError, match=rf"{url}\) did not start: ConnectError"):
+            async with Agent(Caller(), [MCPServer("web", url=url)]):
+                pass
