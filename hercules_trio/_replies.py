@@ -44,8 +44,6 @@ def _depth(value: object) -> int:
     while level := [node for node in level if isinstance(node, dict | list)]:
         depth += 1
         level = [
-            child
-            for node in level
-            for child in (node.values() if isinstance(node, dict) else node)  # type: ignore[attr-defined]
+            child for node in level for child in (node.values() if isinstance(node, dict) else node)
         ]
     return depth

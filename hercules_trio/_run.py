@@ -71,7 +71,7 @@ class Run(ABC):
             deadline, self.inherits_deadline = due, True
         self.setup = setup
         self.outer = outer
-        self.deps = outer.deps if deps is None and outer else deps
+        self.deps: Any = outer.deps if deps is None and outer else deps
         self.cancel_scope = cancel_scope
         self.now = clock.current_time
         self.deadline = deadline

@@ -1,5 +1,7 @@
 """Everything that a run is given, settled before it starts."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from ._limits import AgentConfig, BoundedExecutionOptions, Limits
@@ -32,7 +34,7 @@ class ModelEntry(Struct, frozen=True):
 
 class Setup(Struct, frozen=True, kw_only=True):
     # Tells an agent's own nested runs from another agent's.
-    agent: object
+    agent: Any
     name: str
     config: AgentConfig
     # The first model, then its fallbacks.

@@ -1,0 +1,115 @@
+"""Reads replies of the Anthropic Messages API."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._model import ModelError, ModelReply
+from .._result import TokenUsage
+from .._text_calls import call_with
+from ._failures import failure_from
+from ._wire import Reader, count
+
+_DELTA_FIELDS = {
+    "thinking_delta": "thinking",
+    "signature_delta": "signature",
+    "input_json_delta": "partial_json",
+}
+
+
+class _Block:
+    def __init__(self, start: dict[str, Any]) -> None:
+        self.start = start
+        self.pieces: dict[str, list[str]] = {}
+
+    def whole(self) -> dict[str, Any]:
+        block = dict(self.start)
+        for field, pieces in self.pieces.items():
+            block[field] = (block.get(field) or "") + "".join(pieces)
+        return block
+
+
+class AnthropicReader(Reader):
+    def __init__(self, origin: str, on_text: Callable[[str], None]) -> None:
+        super().__init__(origin, on_text)
+        self._blocks: list[_Block] = []
+        self._by_index: dict[Any, _Block] = {}
+        self._counts: dict[str, int] = {}
+        self._refused = False
+
+    def read_whole(self, body: dict[str, Any]) -> None:
+        if not isinstance(body, dict) or not isinstance(body.get("content"), list):
+            raise self.not_a_reply(body, "Messages")
+        self._read_message(body)
+
+    def read_event(self, event: dict[str, Any]) -> None:
+        kind = event.get("type")
+        if kind == "content_block_delta":
+            self._read_delta(event.get("index"), event["delta"])
+        elif kind == "content_block_start":
+            self._start_block(event.get("index"), event["content_block"])
+        elif kind == "message_start":
+            self._read_message(event["message"])
+        elif kind == "message_delta":
+            self._read_message({**(event.get("delta") or {}), "usage": event.get("usage")})
+        elif kind == "message_stop":
+            self.done = True
+        elif kind == "error" or event.get("error"):
+            raise failure_from(event, 200)
+
+    def reply(self) -> ModelReply:
+        if self._refused:
+            raise ModelError("the model refused to go on", kind="refused", status=200)
+        calls, kept = [], []
+        for block in map(_Block.whole, self._blocks):
+            kind = block.get("type")
+            if "partial_json" in block or kind == "tool_use":
+                arguments = block.pop("partial_json", None) or block.get("input")
+                call = call_with(
+                    str(block.get("id") or ""), str(block.get("name") or ""), arguments
+                )
+                block["input"] = call.arguments
+                if kind == "tool_use":
+                    calls.append(call)
+            # Text and calls are in the message itself, so only their places are kept.
+            if kind in ("text", "tool_use"):
+                kept.append({"type": kind})
+            elif kind != "thinking" or block.get("signature"):
+                kept.append(block)
+        state = self.state({"blocks": kept if any(len(block) > 1 for block in kept) else None})
+        return ModelReply(self.text.finish(), tuple(calls), self.usage(), self.truncated, state)
+
+    def _read_message(self, message: dict[str, Any]) -> None:
+        self._read_usage(message.get("usage") or {})
+        for index, block in enumerate(message.get("content") or ()):
+            self._start_block(index, block)
+        if reason := message.get("stop_reason"):
+            self.finished = True
+            self.truncated = reason in ("max_tokens", "model_context_window_exceeded")
+            self._refused = reason == "refusal"
+
+    def _start_block(self, index: Any, start: dict[str, Any]) -> None:
+        self._blocks.append(_Block(start))
+        self._by_index[index] = self._blocks[-1]
+        if start.get("type") == "text":
+            self._add_text(start.get("text") or "")
+
+    def _read_delta(self, index: Any, delta: dict[str, Any]) -> None:
+        kind = delta.get("type", "")
+        if kind == "text_delta":
+            self._add_text(delta["text"])
+        elif field := _DELTA_FIELDS.get(kind):
+            self.generated += 0 if field == "signature" else len(delta[field])
+            self._by_index[index].pieces.setdefault(field, []).append(delta[field])
+
+    def _add_text(self, text: str) -> None:
+        self.generated += len(text)
+        self.text.add(text)
+
+    def _read_usage(self, usage: dict[str, Any]) -> None:
+        """Later reports are running totals, and may leave counts out."""
+        counts = self._counts
+        counts.update({key: count(value) for key, value in usage.items() if count(value)})
+        read = counts.get("cache_read_input_tokens", 0)
+        written = counts.get("cache_creation_input_tokens", 0)
+        total = counts.get("input_tokens", 0) + read + written
+        self.reported = TokenUsage(total, counts.get("output_tokens", 0), read, written)

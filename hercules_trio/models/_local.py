@@ -1,0 +1,114 @@
+"""The embedded model: llama.cpp on loopback, for as long as the agent is open."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from .._limits import check_amount, check_count
+from .._messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+from .._model import Model, ModelReply, ModelRequest
+from .._prices import Prices
+from .._resource import Resource
+from ._llama import DEFAULT_MODEL, serve
+from ._providers import OpenAIModel
+from ._text_tools import complete_as_text
+
+
+def _worked(question: str, call: ToolCall, output: str, answer: str) -> tuple[Message, ...]:
+    note = "[Remaining: rounds 2, tool calls 31, seconds 118]"
+    return (
+        UserMessage(question),
+        AssistantMessage("", (call,)),
+        ToolMessage(output, call.id, call.name, note=note),
+        AssistantMessage(answer),
+    )
+
+
+# A very small model follows examples where it does not follow instructions.
+_EXAMPLES = {
+    "calculator": _worked(
+        "What is 12 times 31?",
+        ToolCall("", "calculator", {"expression": "12 * 31"}),
+        "372",
+        "12 times 31 is 372.",
+    ),
+    "read_file": _worked(
+        "What does todo.txt say?",
+        ToolCall("", "read_file", {"path": "todo.txt"}),
+        "Water the plants on Friday.",
+        "It says: Water the plants on Friday.",
+    ),
+}
+_OTHER_TOOL = _worked(
+    "Who wrote report 58?",
+    ToolCall("", "find_report", {"number": 58}),
+    "Report 58 was written by the audit team.",
+    "The audit team wrote report 58.",
+)
+_DIRECT = (UserMessage("What is the capital of Spain?"), AssistantMessage("It is Madrid."))
+
+
+class LocalModel(Resource):
+    """A small model that runs here, with no key. It needs the extra `local`.
+
+    The default is for trying things out, not for real work. `name` is a GGUF file or a hub
+    repository. Opening the agent downloads and starts it, outside any request's clock.
+    """
+
+    def __init__(
+        self,
+        name: str = DEFAULT_MODEL,
+        *,
+        temperature: float = 0.0,
+        max_output_tokens: int = 1024,
+        context_tokens: int = 8192,
+        threads: int | None = None,
+        prices: Prices | None = None,
+    ) -> None:
+        check_amount("temperature", temperature)
+        check_count("max_output_tokens", max_output_tokens, least=1)
+        check_count("context_tokens", context_tokens, least=256, most=2**24)
+        if threads is not None:
+            check_count("threads", threads, least=1, most=1024)
+        self.name = name
+        self.prices = prices
+        self.max_output_tokens = max_output_tokens
+        self._temperature = temperature
+        self._context_tokens = context_tokens
+        self._threads = threads
+        self._client: Model | None = None
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[None]:
+        async with serve(
+            self.name, context_tokens=self._context_tokens, threads=self._threads
+        ) as endpoint:
+            # Always streamed: only a closed stream makes the server stop generating.
+            client = OpenAIModel(
+                self.name,
+                base_url=endpoint.base_url,
+                api_key=endpoint.api_key,
+                temperature=self._temperature,
+                max_output_tokens=self.max_output_tokens,
+                stall_timeout_seconds=10**9,
+                proxy="",
+            )
+            async with client:
+                self._client = client
+                try:
+                    yield
+                finally:
+                    self._client = None
+
+    async def complete(self, request: ModelRequest, /) -> ModelReply:
+        if self._client is None:
+            raise RuntimeError("this model is not open: use it inside `async with agent:`")
+        return await complete_as_text(self._client, request, _examples_for(request))
+
+
+def _examples_for(request: ModelRequest) -> list[Message]:
+    if not request.tools or request.output_schema:
+        return []
+    worked = [_EXAMPLES[spec.name] for spec in request.tools if spec.name in _EXAMPLES]
+    if len(worked) < len(request.tools):
+        worked.append(_OTHER_TOOL)
+    return [*_DIRECT, *(message for example in worked for message in example)]

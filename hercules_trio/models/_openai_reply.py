@@ -1,0 +1,160 @@
+"""Reads Chat Completions replies, in the many forms that servers give them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._model import ModelError, ModelReply
+from .._result import TokenUsage
+from .._text_calls import call_with
+from ._failures import failure_from
+from ._wire import Reader, count
+
+
+class _Call:
+    def __init__(self) -> None:
+        self.id = ""
+        self.name = ""
+        self.pieces: list[str] = []
+        # Arguments that came as a JSON value, not as its text.
+        self.value: Any = None
+        self.extra: Any = None
+
+    def arguments(self) -> Any:
+        return self.value or "".join(self.pieces) or self.value
+
+    def is_complete(self) -> bool:
+        text = "".join(self.pieces).rstrip()
+        return self.value is not None or (text.endswith("}") and not call_with("", "", text).error)
+
+
+class OpenAIReader(Reader):
+    def __init__(self, origin: str, on_text: Callable[[str], None]) -> None:
+        super().__init__(origin, on_text)
+        self._calls: list[_Call] = []
+        self._by_index: dict[Any, _Call] = {}
+        self._reasoning: list[str] = []
+        self._details: list[dict[str, Any]] = []
+        self._extra: Any = None
+        self._filtered = False
+
+    def read_whole(self, body: dict[str, Any]) -> None:
+        if not isinstance(body, dict) or not body.get("choices"):
+            self._read_usage(body if isinstance(body, dict) else {})
+            raise self.not_a_reply(body, "Chat Completions")
+        self._read(body, whole=True)
+
+    def read_event(self, event: dict[str, Any]) -> None:
+        self._read(event, whole=False)
+
+    def reply(self) -> ModelReply:
+        text = self.text.finish()
+        found = [call for call in self._calls if call.name or call.arguments()]
+        if self._filtered and not found:
+            raise ModelError(
+                "the provider's content filter stopped the reply", kind="refused", status=200
+            )
+        extras = [call.extra for call in found]
+        kept = {
+            "reasoning_content": "".join(self._reasoning),
+            "reasoning_details": self._details,
+            "extra_content": self._extra,
+            "call_extras": extras if any(extras) else None,
+        }
+        calls = tuple(call_with(call.id, call.name, call.arguments()) for call in found)
+        return ModelReply(text, calls, self.usage(), self.truncated, self.state(kept))
+
+    def _read(self, body: dict[str, Any], whole: bool) -> None:
+        self._read_usage(body)
+        if body.get("error") or body.get("object") == "error":
+            raise failure_from(body, 200)
+        for choice in (body.get("choices") or ())[:1]:
+            if choice.get("index") and not whole:
+                continue
+            reason = choice.get("finish_reason")
+            if choice.get("error") or reason in ("error", "insufficient_system_resource"):
+                raise failure_from(choice.get("error") or f"the reply ended with {reason}", 200)
+            message = choice.get("message") if whole else choice.get("delta")
+            self._read_message(message or {}, whole)
+            if reason:
+                self.finished = True
+                self.truncated |= reason in ("length", "max_tokens", "model_length")
+                self._filtered |= reason == "content_filter"
+
+    def _read_message(self, message: dict[str, Any], whole: bool) -> None:
+        content = message.get("content") or message.get("refusal")
+        for part in content if isinstance(content, list) else (content,):
+            if isinstance(part, dict):
+                is_text = part.get("type", "text") in ("text", "output_text", "refusal")
+                part = part.get("text") or part.get("refusal") if is_text else None
+            if part:
+                self.generated += len(part)
+                self.text.add(part)
+        if isinstance(reasoning := message.get("reasoning_content"), str):
+            self._reasoning.append(reasoning)
+        self.generated += len(reasoning or message.get("reasoning") or "")
+        for detail in message.get("reasoning_details") or ():
+            self._read_detail(detail, whole)
+        self._extra = message.get("extra_content") or self._extra
+        deltas = message.get("tool_calls") or ()
+        if not deltas and message.get("function_call"):
+            deltas = [{"function": message["function_call"]}]
+        for delta in deltas:
+            self._read_call(delta, whole)
+
+    def _read_detail(self, detail: dict[str, Any], whole: bool) -> None:
+        """OpenRouter streams a reasoning block in pieces, and wants it back in one."""
+        last = self._details[-1] if self._details and not whole else {}
+        field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(
+            detail.get("type", "")
+        )
+        if field and all(last.get(key) == detail.get(key) for key in ("type", "index")):
+            text = (last.get(field) or "") + (detail.get(field) or "")
+            last.update({key: value for key, value in detail.items() if value}, **{field: text})
+        else:
+            self._details.append(detail)
+
+    def _read_call(self, delta: dict[str, Any], whole: bool) -> None:
+        function = delta.get("function") or {}
+        id, name = str(delta.get("id") or ""), str(function.get("name") or "")
+        arguments = function.get("arguments")
+        call = None if whole else self._continued(delta.get("index"), id, name, arguments)
+        if call is None:
+            self._calls.append(call := _Call())
+        self._by_index[delta.get("index")] = call
+        call.id = call.id or id
+        # Some servers repeat the name on every piece, and a few split it.
+        call.name += name if name != call.name else ""
+        call.extra = delta.get("extra_content") or call.extra
+        if isinstance(arguments, str):
+            call.pieces.append(arguments)
+            self.generated += len(arguments)
+        elif arguments is not None:
+            call.value = arguments
+
+    def _continued(self, index: Any, id: str, name: str, arguments: Any) -> _Call | None:
+        """The call that a streamed piece adds to. Its index may be missing, or always 0."""
+        call = self._by_index.get(index)
+        if call is None:
+            return self._calls[-1] if self._calls and index is None and not name else None
+        if id and call.id and id != call.id:
+            known = next((other for other in self._calls if other.id == id), None)
+            return known or (None if name else call)
+        if name and call.name and (arguments or name != call.name or not id) and call.is_complete():
+            return None
+        return call
+
+    def _read_usage(self, body: dict[str, Any]) -> None:
+        """The last report stands, since some servers repeat a running total on each chunk."""
+        usage = body.get("usage") or (body.get("x_groq") or {}).get("usage")
+        if not isinstance(usage, dict):
+            return
+        details = usage.get("prompt_tokens_details") or {}
+        before = self.reported
+        cached = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")
+        self.reported = TokenUsage(
+            count(usage.get("prompt_tokens", usage.get("input_tokens"))) or before.input_tokens,
+            count(usage.get("completion_tokens", usage.get("output_tokens")))
+            or before.output_tokens,
+            count(cached or usage.get("num_cached_tokens")) or before.cached_input_tokens,
+            count(details.get("cache_write_tokens")) or before.cache_write_tokens,
+        )

@@ -1,0 +1,175 @@
+"""Tool calls as text: `{"action": name, "arguments": {…}}`. No I/O."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from .._messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+from .._model import ModelReply, ModelRequest
+from .._text_calls import parse_calls
+
+_CALL_START = re.compile(r'(?:```\w*\s*)?(?:\[\s*)?\{\s*"action"\s*:')
+_STRING_PART = re.compile(
+    r'(?:[^"\\]|\\[^u]|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[0-9a-fA-F]{4}'
+    r"|\\u(?![dD][89abAB])[0-9a-fA-F]{4})*"
+)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def finish_name(request: ModelRequest) -> str:
+    """The action that gives the answer. It yields its name to a tool that has it."""
+    name = "finish"
+    while any(spec.name == name for spec in request.tools):
+        name += "_"
+    return name
+
+
+def system_text(request: ModelRequest) -> str:
+    finish = finish_name(request)
+    tools = "\n".join(
+        f"- {spec.name}: {spec.description} Arguments: {_json(_brief(spec.parameters))}"
+        for spec in request.tools
+    )
+    return (
+        f"{request.system}\n\n"
+        'Reply with one JSON object: {"action": NAME, "arguments": {...}}. The actions are:\n'
+        f"{tools}\n"
+        f'- {finish}: Give the final answer to the user. Arguments: {{"answer": "..."}}'
+    ).lstrip()
+
+
+def _brief(parameters: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in parameters.items() if k not in ("type", "additionalProperties")}
+
+
+def reply_schema(request: ModelRequest) -> dict[str, Any]:
+    """Offers `finish` alone on the last turn, so that the model cannot ask for more."""
+    actions = {spec.name: spec.parameters for spec in request.tools if request.tools_enabled}
+    actions[finish_name(request)] = _object(answer=request.output_schema or {"type": "string"})
+    schema: dict[str, Any] = {
+        "anyOf": [_object(action={"const": name}, arguments=s) for name, s in actions.items()]
+    }
+    # References point at the root, which is now this schema.
+    for nested in (*actions.values(), request.output_schema or {}):
+        if "$defs" in nested:
+            schema.setdefault("$defs", {}).update(nested["$defs"])
+    return schema
+
+
+def _object(**properties: Any) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+def as_text(messages: Sequence[Message], finish: str | None) -> list[Message]:
+    """The transcript with calls and observations as plain turns that alternate."""
+    turns: list[Message] = []
+    for message in messages:
+        if isinstance(message, AssistantMessage):
+            actions = [{"action": c.name, "arguments": c.arguments} for c in message.tool_calls]
+            if not actions and finish:
+                actions = [{"action": finish, "arguments": {"answer": message.content}}]
+            text = (
+                _json(actions[0] if len(actions) == 1 else actions) if actions else message.content
+            )
+            turns.append(AssistantMessage(text, (), message.provider_state))
+            continue
+        text = message.content
+        if isinstance(message, ToolMessage):
+            note = f"{message.note}\n" if message.note else ""
+            text = f"{note}Result of {message.name}: {message.content}"
+        if turns and isinstance(turns[-1], UserMessage):
+            text = f"{turns.pop().content}\n\n{text}"
+        turns.append(UserMessage(text))
+    return turns
+
+
+class ReplyReader:
+    """Passes on the answer as it streams, and never the JSON around it."""
+
+    def __init__(self, finish: str, typed: bool, on_text: Callable[[str], None]) -> None:
+        self._finish = finish
+        self._typed = typed
+        self._on_text = on_text
+        self._opening = re.compile(
+            rf'\{{\s*"action"\s*:\s*"{finish}"\s*,\s*"arguments"\s*:\s*\{{\s*"answer"\s*:\s*"'
+        )
+        self._pending = ""
+        self._state = "prose"
+
+    def add(self, piece: str) -> None:
+        if self._state == "over":
+            return
+        self._pending += piece
+        if self._state == "prose":
+            prose = re.split(r"[{`\[]", self._pending, maxsplit=1)[0]
+            if prose.strip():
+                self._on_text(prose)
+                self._pending = self._pending[len(prose) :]
+            if self._pending.strip():
+                self._state = "opening"
+        if self._state == "opening":
+            if opening := self._opening.search(self._pending):
+                self._state, self._pending = "answer", self._pending[opening.end() :]
+            elif len(self._pending) > 200:
+                self._state = "over"
+        if self._state == "answer":
+            text, self._pending = _string_start(self._pending)
+            if text and not self._typed:
+                self._on_text(text)
+            if self._pending.startswith('"'):
+                self._state = "over"
+
+    def read(self, reply: ModelReply) -> ModelReply:
+        """The model's text as calls, or as an answer. Text with no action in it is an answer."""
+        calls, prose = reply.tool_calls or parse_calls(reply.text), ""
+        if not calls and (start := _CALL_START.search(reply.text)):
+            prose = reply.text[: start.start()].strip()
+            calls = _calls_from(reply.text[start.start() :])
+        if not calls:
+            return reply
+        wanted = tuple(call for call in calls if call.name != self._finish)
+        if not wanted and (answer := self._answer_of(calls[0], reply)) is not None:
+            return msgspec.structs.replace(reply, text=answer, tool_calls=())
+        return msgspec.structs.replace(reply, text=prose, tool_calls=wanted or calls)
+
+    def _answer_of(self, call: ToolCall, reply: ModelReply) -> str | None:
+        if call.error:
+            # Cut off, or spoilt by a raw line break: the words are still worth having.
+            opening = self._opening.search(reply.text)
+            text, rest = _string_start(reply.text[opening.end() :]) if opening else ("", "")
+            is_whole = text and not rest.strip('"}` \n')
+            return text if reply.truncated or is_whole else None
+        values = list(call.arguments.values())
+        answer = call.arguments.get("answer", values[0] if len(values) == 1 else call.arguments)
+        return answer if isinstance(answer, str) and not self._typed else _json(answer)
+
+
+def _string_start(text: str) -> tuple[str, str]:
+    """Decode as much of a JSON string's inside as is whole, and give the rest."""
+    match = _STRING_PART.match(text)
+    assert match is not None
+    try:
+        return json.loads(f'"{match[0]}"', strict=False), text[match.end() :]
+    except ValueError:
+        return match[0], text[match.end() :]
+
+
+def _calls_from(text: str) -> tuple[ToolCall, ...]:
+    """The calls at the start of `text`, whatever follows them."""
+    text = re.sub(r"\A```\w*\s*", "", text)
+    try:
+        _, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return parse_calls(text) or (ToolCall("", "unknown", {}, "the call is not valid JSON"),)
+    return parse_calls(text[:end])

@@ -1,0 +1,58 @@
+"""Gives tools to a model that has no native tool calls."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+
+import msgspec
+
+from .._messages import Message
+from .._model import Model, ModelReply, ModelRequest
+from .._resource import Resource
+from .._setup import ModelEntry
+from . import _text_protocol as protocol
+
+
+class TextToolsModel(Resource):
+    """Wraps a model so that it calls tools by writing `{"action": name, "arguments": {…}}`.
+
+    The JSON may be bare or fenced. A server that can hold a reply to a JSON Schema is asked to.
+    """
+
+    def __init__(self, model: Model) -> None:
+        entry = ModelEntry.of(model)
+        self._model = model
+        self.name = entry.name
+        self.prices = entry.prices
+        self.max_output_tokens = entry.max_output_tokens
+        self.max_retries = entry.max_retries
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[None]:
+        model = self._model
+        async with model if isinstance(model, AbstractAsyncContextManager) else nullcontext():
+            yield
+
+    async def complete(self, request: ModelRequest, /) -> ModelReply:
+        return await complete_as_text(self._model, request)
+
+
+async def complete_as_text(
+    model: Model, request: ModelRequest, examples: Sequence[Message] = ()
+) -> ModelReply:
+    """One turn in the text protocol, after any worked `examples`."""
+    finish = protocol.finish_name(request) if request.tools else None
+    messages = protocol.as_text([*examples, *request.messages], finish)
+    inner = msgspec.structs.replace(
+        request, messages=tuple(messages), tools=(), reply_schema=request.output_schema
+    )
+    reader = None
+    if finish:
+        reader = protocol.ReplyReader(finish, request.output_schema is not None, request.on_text)
+        inner.system = protocol.system_text(request)
+        inner.reply_schema = protocol.reply_schema(request)
+        inner.on_text = reader.add
+    try:
+        reply = await model.complete(inner)
+    finally:
+        request.usage = inner.usage
+    return reader.read(reply) if reader else reply

@@ -1,0 +1,221 @@
+"""What the wire codecs share. Nothing here or in them does any I/O."""
+
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from .._messages import AssistantMessage
+from .._model import ModelError, ModelReply, ModelRequest
+from .._result import TokenUsage
+from .._secrets import redact
+from .._text import encodable
+from .._tool import TOOL_NAME
+from ._failures import failure_from, failure_from_body, parse_json
+from ._sse import EventParser, ServerEvent
+from ._think import VisibleText
+
+_BOM = b"\xef\xbb\xbf"
+# Providers refuse a message with nothing in it.
+EMPTY = "(empty)"
+
+
+def digest(text: str, length: int) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
+
+
+def wire_name(name: str) -> str:
+    """A tool name that providers accept in a history, even where a model made the name up."""
+    return (
+        name if TOOL_NAME.fullmatch(name) else re.sub(r"[^\w-]", "_", name, flags=re.A)[:64] or "_"
+    )
+
+
+def count(value: object) -> int:
+    """A token count as a provider reports it, or zero if that is no count."""
+    return int(value) if isinstance(value, int | float) and 0 < value < 1e12 else 0
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, str):
+        return redact(encodable(value))
+    if isinstance(value, dict):
+        return {encodable(key): _storable(item) for key, item in value.items()}
+    return [_storable(item) for item in value] if isinstance(value, list) else value
+
+
+class Reader(ABC):
+    """Turns the bytes of one successful reply into a `ModelReply`, streamed or not.
+
+    The body decides which it is, since servers ignore `stream` and mislabel content types.
+    """
+
+    def __init__(self, origin: str, on_text: Callable[[str], None]) -> None:
+        self.text = VisibleText(on_text)
+        self.reported = TokenUsage()
+        # Characters of text, reasoning and arguments, to estimate the output from.
+        self.generated = 0
+        # Whether the model said that its turn is over, and whether the stream said that it is.
+        self.finished = self.done = False
+        self.truncated = False
+        self._origin = origin
+        self._whole = bytearray()
+        self._parser: EventParser | None = None
+        self._is_whole = False
+
+    @abstractmethod
+    def read_whole(self, body: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def read_event(self, event: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def reply(self) -> ModelReply: ...
+
+    def feed(self, chunk: bytes) -> bool:
+        """Take more bytes, and tell whether they were more than keep-alives."""
+        if self._parser is None:
+            self._whole += chunk if self._whole else chunk.lstrip()
+            if self._is_whole:
+                return True
+            start = bytes(self._whole.removeprefix(_BOM).lstrip())
+            if len(start) < 6 and not start.startswith(b":"):
+                return False
+            if not start.startswith((b"data", b"event:", b":", b"id:", b"retry:")):
+                self._is_whole = True
+                return True
+            self._parser, chunk = EventParser(), start
+        return any([self._take(event, cut=False) for event in self._parser.feed(chunk)])  # noqa: C419
+
+    def finish(self, headers: Mapping[str, str]) -> ModelReply:
+        """The reply, once the bytes have ended. Raises `ModelError` for a failure."""
+        if self._parser:
+            for event in self._parser.close():
+                self._take(event, cut=True)
+            if not (self.finished or self.done):
+                raise ModelError(
+                    "the stream was cut before the reply was complete",
+                    kind="connection",
+                    status=200,
+                    retryable=True,
+                )
+        else:
+            body = bytes(self._whole.removeprefix(_BOM))
+            try:
+                value = parse_json(body)
+            except (ValueError, RecursionError):
+                error = failure_from_body(200, body, headers)
+                error.retryable |= body.startswith(b"{")
+                raise error from None
+            self._guarded(self.read_whole, value)
+        try:
+            return self.reply()
+        except (TypeError, AttributeError, LookupError, RecursionError) as error:
+            raise _unreadable(error) from None
+
+    def usage(self) -> TokenUsage:
+        """What is known so far. The output is estimated if the provider has not counted it all."""
+        output = self.reported.output_tokens
+        if not output or not (self.finished or self._is_whole or output > 10):
+            output = max(output, -(-self.generated // 4))
+        return msgspec.structs.replace(self.reported, output_tokens=output)
+
+    def state(self, kept: dict[str, Any]) -> dict[str, Any] | None:
+        """What must be sent back, marked with the provider that it is meant for."""
+        kept = {key: value for key, value in kept.items() if value}
+        return {"origin": self._origin, **_storable(kept)} if kept else None
+
+    def not_a_reply(self, body: Any, api: str) -> ModelError:
+        """The failure for JSON with no message in it: an error, or another API's reply."""
+        error = failure_from(body, 200)
+        if not isinstance(body, dict) or not (body.get("error") or body.get("choices") == []):
+            error.kind, error.retryable = "bad_reply", False
+            error.message += f" (not a {api} reply: check the settings api and base_url)"
+        return error
+
+    def _take(self, event: ServerEvent, cut: bool) -> bool:
+        data = event.data.strip()
+        if self.done or not data or event.name == b"ping":
+            return False
+        if data == b"[DONE]":
+            self.done = True
+            return True
+        try:
+            value = parse_json(data)
+        except (ValueError, RecursionError) as error:
+            if event.name == b"error":
+                raise failure_from(data.decode(errors="replace"), 200) from None
+            if b"\n" in data:
+                # Some servers put no blank line between events.
+                lines = [ServerEvent(b"", line) for line in data.split(b"\n")]
+                return any([self._take(line, cut) for line in lines])  # noqa: C419
+            if cut:
+                return False
+            raise _unreadable(error) from None
+        if event.name == b"error":
+            raise failure_from(value, 200)
+        self._guarded(self.read_event, value)
+        return True
+
+    def _guarded(self, read: Callable[[dict[str, Any]], None], value: Any) -> None:
+        try:
+            read(value)
+        except (TypeError, AttributeError, LookupError, ValueError, RecursionError) as error:
+            raise _unreadable(error) from None
+
+
+def _unreadable(error: Exception) -> ModelError:
+    return ModelError(
+        f"the reply does not have this API's form ({type(error).__name__}: {error}). "
+        "Check the settings api and base_url.",
+        kind="bad_reply",
+        status=200,
+    )
+
+
+class Codec(ABC):
+    """One API's way to write a request and to read the reply."""
+
+    path: str
+
+    def __init__(
+        self, host: str, name: str, fixed: dict[str, Any], max_output_tokens: int | None
+    ) -> None:
+        self.host = host
+        self.name = name
+        self.max_output_tokens = max_output_tokens
+        # The body fields that the user set. They win, and `None` removes a field.
+        self.fixed = fixed
+        self.origin = digest(f"{self.path} {host} {name}", 12)
+        # Optional fields that this server has refused.
+        self.refused: frozenset[str] = frozenset()
+
+    @abstractmethod
+    def headers(self, key: str | None) -> dict[str, str]: ...
+
+    @abstractmethod
+    def body(self, request: ModelRequest, stream: bool) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def reader(self, on_text: Callable[[str], None]) -> Reader: ...
+
+    def blamed_field(self, message: str, sent: Mapping[str, Any]) -> str | None:
+        """The optional field of `sent` that a refusal is about, if there is one."""
+        return None
+
+    def complete_body(self, request: ModelRequest, stream: bool) -> dict[str, Any]:
+        body = self.body(request, stream)
+        for key, value in self.fixed.items():
+            if value is None:
+                body.pop(key, None)
+            else:
+                body[key] = value
+        return body
+
+    def own_state(self, message: AssistantMessage) -> dict[str, Any]:
+        """What this provider asked to have back. Another's would be refused."""
+        state = message.provider_state
+        return state if state and state.get("origin") == self.origin else {}

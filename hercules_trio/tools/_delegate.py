@@ -1,0 +1,23 @@
+"""`delegate`: this agent under this request's limits, one level deeper."""
+
+from typing import Any
+
+from .._context import LoopContext
+from .._result import Result
+from .._run import run_of
+from .._subagent import TaskTool
+
+
+async def _delegate(task: str, ctx: LoopContext) -> Result[Any]:
+    run = run_of(ctx)
+    assert run is not None
+    result: Result[Any] = await run.setup.agent.handle(task)
+    return result
+
+
+delegate = TaskTool(
+    "delegate",
+    "Hand a self-contained task to a fresh copy of yourself, and get its answer. "
+    "It does not see this conversation, and it spends the same budget.",
+    _delegate,
+)
