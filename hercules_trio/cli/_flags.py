@@ -1,0 +1,113 @@
+"""The flags that commands share, and how they win over the configuration file."""
+
+import argparse
+import os
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from .._limits import CONFIG_NAMES, AgentConfig, BoundedExecutionOptions, check_limit, settings_of
+from ..config._file import Configuration, read_configuration
+from ..config._models import api_of
+from ..config._sections import FirstModelSection
+
+# For each field of `BoundedExecutionOptions`: its flag, its type and what it limits.
+LIMIT_FLAGS: dict[str, tuple[str, type, str]] = {
+    "timeout_seconds": ("--timeout", float, "seconds for everything"),
+    "max_iterations": ("--max-iterations", int, "rounds of tool calls"),
+    "max_tool_calls": ("--max-tool-calls", int, "tool calls, nested ones included"),
+    "max_recursion_depth": ("--max-recursion-depth", int, "levels of nesting"),
+    "max_total_tokens": ("--max-total-tokens", int, "input and output tokens"),
+    "max_cost_usd": ("--max-cost-usd", float, "US dollars; needs prices in [model]"),
+    "max_repeated_calls": ("--max-repeated-calls", int, "identical rounds in a row"),
+    "wrap_up_seconds": ("--wrap-up-seconds", float, "seconds kept for a last answer"),
+}
+
+
+def add_agent_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", metavar="FILE", help="default: hercules.toml, if the working folder has one")
+    add("-v", "--verbose", action="store_true", help="log more, and tracebacks of tools")
+
+    add = parser.add_argument_group("limits (zero means zero, never unlimited)").add_argument
+    for name, (flag, kind, meaning) in LIMIT_FLAGS.items():
+        default = getattr(AgentConfig(), CONFIG_NAMES.get(name, name))
+        shown = "none" if default is None else f"{default:g}"
+        add(flag, dest=name, type=kind, metavar="N", help=f"{meaning} (default: {shown})")
+
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--api",
+        choices=["local", "openai", "anthropic"],
+        help="default: openai with a base URL, else local, a tiny model for trying things out",
+    )
+    add("--model", metavar="NAME", help="its name; for local, a GGUF file or a hub repository")
+    add("--base-url", metavar="URL", help="up to and including /v1")
+    add("--api-key-env", metavar="VARIABLE", help="the environment variable that holds the key")
+    add("--stream", action=argparse.BooleanOptionalAction, help="stream replies (the default)")
+    add("--tool-calls", choices=["native", "text"], help="text is for models with no tool calls")
+
+    add = parser.add_argument_group("tools").add_argument
+    add(
+        "--tool",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="add calculator, read_file, list_files, delegate, shell or module:attribute",
+    )
+    add("--root", metavar="FOLDER", help="where the file tools and the shell work")
+    add("--instructions", metavar="TEXT", help="the system text")
+
+
+def options_from(arguments: argparse.Namespace) -> BoundedExecutionOptions:
+    given = {name: value for name in LIMIT_FLAGS if (value := getattr(arguments, name)) is not None}
+    for name, value in given.items():
+        check_limit(name, value, shown_as=LIMIT_FLAGS[name][0])
+    return BoundedExecutionOptions(**given)
+
+
+def configuration_from(arguments: argparse.Namespace) -> Configuration:
+    """The configuration file, with every flag in place of the setting that it stands for."""
+    configuration = read_configuration(arguments.config)
+    agent = configuration.tables.agent
+    limits = settings_of(options_from(arguments))
+    agent = replace(
+        agent,
+        tools=(*agent.tools, *arguments.tool),
+        root=agent.root if arguments.root is None else os.path.abspath(arguments.root),
+        instructions=agent.instructions
+        if arguments.instructions is None
+        else arguments.instructions,
+        **{CONFIG_NAMES.get(name, name): value for name, value in limits.items()},
+    )
+    model = _model_from(configuration.tables.model, arguments)
+    return configuration._replace(tables=replace(configuration.tables, agent=agent, model=model))
+
+
+def _model_from(model: FirstModelSection, arguments: argparse.Namespace) -> FirstModelSection:
+    was_local = api_of(model) == "local"
+    is_local = arguments.api == "local" if arguments.api else was_local and not arguments.base_url
+    if is_local != was_local:
+        model = FirstModelSection(fallbacks=model.fallbacks, prices=model.prices)
+    elif (
+        arguments.base_url and model.base_url and _host(arguments.base_url) != _host(model.base_url)
+    ):
+        # The file's credentials are for the file's host.
+        model = replace(model, api_key_env=None, headers=None)
+    name = arguments.model
+    flags = {
+        "api": arguments.api,
+        "name": os.path.abspath(name) if is_local and name and os.path.isfile(name) else name,
+        "base_url": arguments.base_url,
+        "api_key_env": arguments.api_key_env,
+        "stream": arguments.stream,
+        "tool_calls": arguments.tool_calls,
+    }
+    return replace(model, **{key: value for key, value in flags.items() if value is not None})
+
+
+def _host(url: str) -> str | None:
+    try:
+        return urlsplit(url).hostname
+    except ValueError:
+        return None

@@ -1,0 +1,40 @@
+"""The commands, each of which adds its own arguments."""
+
+import argparse
+from typing import Any, NoReturn
+
+from .._errors import ConfigError
+from . import _run
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(
+            allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message} (see --help)")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *ignored: Any, **unused: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"hercules-trio {version('hercules-trio')}")
+        parser.exit()
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="hercules-trio",
+        description="Run LLM agents whose requests end on time, within budget, with a result.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in {"run": _run}.items():
+        summary, _, details = (module.__doc__ or "").partition("\n\n")
+        command = commands.add_parser(name, help=summary, description=summary, epilog=details)
+        module.add_arguments(command)
+        command.set_defaults(command=module.main)
+    return parser

@@ -1,0 +1,167 @@
+"""Answer one prompt.
+
+exit status: 0 answered, 1 model error, 2 bad usage or configuration,
+3 another limit, 124 timeout, 130 interrupted
+
+examples:
+  hercules-trio run "What is 17 * 23?" --timeout 30
+  hercules-trio run "Sum up notes.txt" --tool read_file \\
+      --base-url http://localhost:11434/v1 --model llama3.2
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import trio
+
+from .._agent import MAX_TEXT_CHARS, Agent
+from .._errors import ConfigError
+from .._history import MAX_SAVED_BYTES, load_history
+from .._messages import Message
+from .._result import Result
+from .._text import decode_file
+from .._user_files import read_text
+from .._wording import setting_behind
+from ..config._build import build_agent
+from ._console import Output, Status, log_to_stderr, say
+from ._flags import LIMIT_FLAGS, add_agent_flags, configuration_from, options_from
+from ._signals import on_interrupt
+from ._step_log import StepLog
+
+_STATUS = {
+    "answered": Status.ANSWERED,
+    "model_error": Status.MODEL_ERROR,
+    "timeout": Status.TIMEOUT,
+    "cancelled": Status.INTERRUPTED,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt", nargs="?", metavar="PROMPT", help="the request, or - to read standard input")
+    add("--json", action="store_true", help="print the whole result as JSON")
+    add("--skill", metavar="NAME", help="force a skill")
+    add("--history", metavar="FILE", help="go on from a saved result, with or without a prompt")
+    add("--save", metavar="FILE", help="save the result, with its transcript")
+    add_agent_flags(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    log_to_stderr(verbose=arguments.verbose)
+    text = _prompt(arguments)
+    history = _history(arguments.history) if arguments.history else []
+    if arguments.save:
+        _check_writable(Path(arguments.save))
+    output = Output()
+    agent = build_agent(configuration_from(arguments))
+    # Find a wrong name before the model has taken its time to start.
+    agent._choose_skill(arguments.skill, "", [])
+    return trio.run(_answer, agent, text, history, arguments, output)
+
+
+async def _answer(
+    agent: Agent[Any],
+    text: str | None,
+    history: list[Message],
+    arguments: argparse.Namespace,
+    output: Output,
+) -> int:
+    starting, request = trio.CancelScope(), trio.CancelScope()
+
+    def interrupt() -> None:
+        starting.cancel()
+        request.cancel()
+
+    with on_interrupt(interrupt):
+        with starting:
+            await agent.__aenter__()
+        if starting.cancelled_caught:
+            say("interrupted before the request began")
+            return Status.INTERRUPTED
+        try:
+            result = await agent.handle(
+                text,
+                options_from(arguments),
+                history=history,
+                skill=arguments.skill,
+                cancel_scope=request,
+                on_event=StepLog() if arguments.verbose else None,
+            )
+            # Before the agent closes, which can take a while.
+            return _report(result, arguments, output)
+        finally:
+            await agent.__aexit__(None, None, None)
+
+
+def _report(result: Result[Any], arguments: argparse.Namespace, output: Output) -> int:
+    encoded = msgspec.json.encode(result)
+    try:
+        if arguments.save:
+            _save(Path(arguments.save), encoded)
+    finally:
+        if arguments.json:
+            output.json(encoded)
+        else:
+            output.text(result.answer)
+    if result.error:
+        say(f"error: {result.error.message}")
+    elif result.exhausted:
+        flags = " or ".join(LIMIT_FLAGS[setting_behind(r) or ""][0] for r in result.exhausted)
+        say(f"note: ran out of {', '.join(result.exhausted)}; {flags} allows more")
+    elif result.stop_reason == "max_output_tokens":
+        say("note: the answer was cut off; max_output_tokens in [model] allows more")
+    if result.abandoned:
+        say(f"note: still running, and ended at exit: {', '.join(result.abandoned)}")
+    return _STATUS.get(result.stop_reason, Status.LIMIT)
+
+
+def _prompt(arguments: argparse.Namespace) -> str | None:
+    text: str | None = arguments.prompt
+    if text == "-":
+        data = sys.stdin.buffer.read(MAX_TEXT_CHARS + 1) if sys.stdin else b""
+        if len(data) > MAX_TEXT_CHARS:
+            raise ConfigError(f"the prompt is larger than {MAX_TEXT_CHARS >> 20} MiB")
+        try:
+            text = decode_file(data)
+        except UnicodeDecodeError:
+            raise ConfigError("the prompt on standard input is not UTF-8") from None
+    if text is None and not arguments.history:
+        raise ConfigError('give a prompt, as in: hercules-trio run "What is 17 * 23?"')
+    if text is not None and not text.strip():
+        raise ConfigError("the prompt is empty")
+    return text
+
+
+def _history(path: str) -> list[Message]:
+    saved = read_text(Path(path), MAX_SAVED_BYTES)
+    try:
+        return load_history(saved)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _check_writable(path: Path) -> None:
+    if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
+        raise ConfigError(f"cannot save to {path}: it is not a file in a writable folder")
+
+
+def _save(path: Path, encoded: bytes) -> None:
+    """Replace the file in one step, since it may be the only copy of the history."""
+    try:
+        if path.exists() and not path.is_file():
+            path.write_bytes(encoded + b"\n")
+            return
+        target = path.resolve()
+        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            draft.touch(target.stat().st_mode & 0o777 if target.exists() else 0o666)
+            draft.write_bytes(encoded + b"\n")
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot save to {path}: {error.strerror}") from None

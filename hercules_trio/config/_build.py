@@ -1,0 +1,40 @@
+"""Builds the agent that a configuration describes."""
+
+import os
+from typing import Any
+
+from .._agent import Agent
+from .._errors import ConfigError
+from .._limits import AgentConfig, BoundedExecutionOptions
+from ._file import Configuration, read_configuration
+from ._models import build_model
+from ._tools import build_tools, import_object
+
+
+def load_agent(path: str | os.PathLike[str] | None = None) -> Agent[Any]:
+    """The agent of a configuration file, not yet open. It imports the file's tool modules.
+
+    With no path: `hercules.toml` in the working folder, or else the defaults.
+    """
+    return build_agent(read_configuration(path))
+
+
+def build_agent(
+    configuration: Configuration, ceiling: BoundedExecutionOptions | None = None
+) -> Agent[Any]:
+    agent, model = configuration.tables.agent, configuration.tables.model
+    policy = import_object(agent.policy, configuration.folder) if agent.policy else None
+    if agent.policy and not callable(policy):
+        raise ConfigError(f"the policy {agent.policy} is not a function")
+    return Agent(
+        build_model(model, configuration),
+        build_tools(configuration),
+        config=AgentConfig(
+            **{name: getattr(agent, name) for name in AgentConfig.__struct_fields__}
+        ),
+        instructions=agent.instructions,
+        policy=policy,
+        fallbacks=[build_model(fallback, configuration) for fallback in model.fallbacks],
+        ceiling=ceiling,
+        name=agent.name,
+    )

@@ -1,0 +1,100 @@
+"""Finds a misspelt or misplaced key, and what was meant."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Any
+
+from msgspec import Struct
+
+from .._errors import ConfigError, suggest
+from .._limits import CONFIG_NAMES, BoundedExecutionOptions
+from .._prices import Prices
+from ._sections import (
+    AgentSection,
+    ConfigFile,
+    FirstModelSection,
+    MCPSection,
+    ModelSection,
+    ServeSection,
+)
+
+# Names that mean the same elsewhere, here or in other programs, and are no near spelling.
+_SYNONYMS = (
+    *CONFIG_NAMES.items(),
+    ("timeout", "max_wall_clock_timeout_seconds", "timeout_seconds", "stall_timeout_seconds"),
+    ("max_steps", "max_turns", "iterations", "max_tool_iterations", "max_iterations"),
+    ("max_depth", "depth", "max_recursion_depth"),
+    ("max_tokens", "max_output_tokens", "max_total_tokens"),
+    ("system", "system_prompt", "prompt", "instructions"),
+    ("api_key", "key", "token", "api_key_env"),
+    ("url", "endpoint", "api_base", "base_url"),
+    ("provider", "api"),
+    ("args", "command"),
+    ("mcp_servers", "mcpservers", "mcp"),
+    ("limits", "ceiling", "agent"),
+)
+_HOMES: dict[str, type[Struct]] = {
+    "[agent]": AgentSection,
+    "[model]": FirstModelSection,
+    "[serve]": ServeSection,
+    "[model] prices": Prices,
+    "[mcp.NAME]": MCPSection,
+}
+
+
+def check_keys(document: dict[str, Any]) -> None:
+    for where, table, kind in _tables(document):
+        for key in table if isinstance(table, dict) else ():
+            if key not in kind.__struct_fields__:
+                raise ConfigError(f"unknown key {key[:80]!r} {where}{_hint(key, kind)}")
+
+
+def _tables(document: dict[str, Any]) -> Iterator[tuple[str, Any, type[Struct]]]:
+    def get(table: Any, key: str) -> Any:
+        return table.get(key) if isinstance(table, dict) else None
+
+    model, serve, servers = get(document, "model"), get(document, "serve"), get(document, "mcp")
+    yield "at the top level", document, ConfigFile
+    yield "in [agent]", get(document, "agent"), AgentSection
+    yield "in [model]", model, FirstModelSection
+    yield "in prices", get(model, "prices"), Prices
+    fallbacks = get(model, "fallbacks")
+    if isinstance(fallbacks, dict):
+        raise ConfigError("write [[model.fallbacks]], with two brackets on each side")
+    for fallback in fallbacks if isinstance(fallbacks, list) else ():
+        yield "in [[model.fallbacks]]", fallback, ModelSection
+        yield "in prices", get(fallback, "prices"), Prices
+    for name, server in servers.items() if isinstance(servers, dict) else ():
+        if not isinstance(server, dict):
+            raise ConfigError(f"{name} belongs in a table of its server's own, [mcp.NAME]")
+        yield f"in [mcp.{name}]", server, MCPSection
+    yield "in [serve]", serve, ServeSection
+    yield "in [serve.ceiling]", get(serve, "ceiling"), BoundedExecutionOptions
+
+
+def _hint(key: str, kind: type[Struct]) -> str:
+    key = key[:200].strip().lower().replace("-", "_").replace(" ", "_")
+    if key == "model" and issubclass(kind, ModelSection):
+        return "; did you mean 'name'?"
+    if meant := _meant(key, kind):
+        return f"; did you mean {meant!r}?"
+    if key in ConfigFile.__struct_fields__:
+        return f"; it is a table of its own, [{key}]"
+    if kind is ServeSection and (meant := _meant(key, BoundedExecutionOptions)):
+        return f"; did you mean {meant!r} in [serve.ceiling]?"
+    for near in (False, True):
+        if near and (close := get_close_matches(key, kind.__struct_fields__, n=1, cutoff=0.75)):
+            return f"; did you mean {close[0]!r}?"
+        for where, home in _HOMES.items():
+            close = get_close_matches(key, home.__struct_fields__, n=1, cutoff=0.8) if near else []
+            if meant := close[0] if close else _meant(key, home):
+                return f"; did you mean {meant!r} in {where}?"
+    return suggest(key, kind.__struct_fields__)
+
+
+def _meant(key: str, kind: type[Struct]) -> str | None:
+    fields = kind.__struct_fields__
+    if key in fields:
+        return key
+    same = (name for group in _SYNONYMS if key in group for name in group)
+    return next((name for name in same if name in fields), None)

@@ -1,0 +1,40 @@
+"""Builds a model from its table."""
+
+import inspect
+from typing import Any
+
+from .._errors import ConfigError
+from .._model import Model
+from ..models import AnthropicModel, LocalModel, OpenAIModel, TextToolsModel
+from ._file import Configuration
+from ._sections import ModelSection
+
+_CLASSES: dict[str, Any] = {"local": LocalModel, "openai": OpenAIModel, "anthropic": AnthropicModel}
+
+
+def api_of(section: ModelSection) -> str:
+    return section.api or ("openai" if section.base_url else "local")
+
+
+def build_model(section: ModelSection, configuration: Configuration) -> Model:
+    api = api_of(section)
+    settings = {
+        name: value
+        for name in ModelSection.__struct_fields__
+        if (value := getattr(section, name)) is not None and name not in ("api", "tool_calls")
+    }
+    if api == "local":
+        # It always streams, and its answer is the same either way.
+        settings.pop("stream", None)
+        if section.name and (path := configuration.locate(section.name)).is_file():
+            settings["name"] = str(path)
+        if section.tool_calls == "native":
+            raise ConfigError('api = "local" always uses tool_calls = "text"')
+    elif not section.name:
+        raise ConfigError(f'api = "{api}" needs the model\'s name: name in [model], or --model')
+    if section.ca_file:
+        settings["ca_file"] = str(configuration.locate(section.ca_file))
+    for name in settings.keys() - inspect.signature(_CLASSES[api]).parameters.keys():
+        raise ConfigError(f'{name} does not apply to api = "{api}"')
+    model: Model = _CLASSES[api](**settings)
+    return TextToolsModel(model) if section.tool_calls == "text" and api != "local" else model

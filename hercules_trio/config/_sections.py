@@ -1,0 +1,82 @@
+"""The tables of `hercules.toml`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from .._limits import AgentConfig, BoundedExecutionOptions, check_count
+from .._prices import Prices
+
+
+class _Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class AgentSection(AgentConfig, frozen=True, kw_only=True):
+    name: str = "agent"
+    instructions: str = ""
+    tools: tuple[str, ...] = ("calculator",)
+    skills: tuple[str, ...] = ()
+    policy: str | None = None
+    root: str = "."
+    shell_pass_env: tuple[str, ...] = ()
+
+
+class ModelSection(_Table, frozen=True, kw_only=True):
+    """`None` leaves a setting to the model's class."""
+
+    api: Literal["local", "openai", "anthropic"] | None = None
+    name: str | None = None
+    tool_calls: Literal["native", "text"] | None = None
+    prices: Prices | None = None
+    temperature: float | None = None
+    max_output_tokens: int | None = None
+
+    base_url: str | None = None
+    api_key_env: str | None = None
+    api_key_header: str | None = None
+    stream: bool | None = None
+    headers: dict[str, str] | None = None
+    extra_body: dict[str, Any] | None = None
+    max_retries: int | None = None
+    stall_timeout_seconds: float | None = None
+    max_concurrency: int | None = None
+    max_reply_bytes: int | None = None
+    proxy: str | None = None
+    ca_file: str | None = None
+
+    context_tokens: int | None = None
+    threads: int | None = None
+
+
+class FirstModelSection(ModelSection, frozen=True, kw_only=True):
+    fallbacks: tuple[ModelSection, ...] = ()
+
+
+class MCPSection(_Table, frozen=True, kw_only=True):
+    command: tuple[str, ...] | None = None
+    url: str | None = None
+    env: dict[str, str] = {}
+    pass_env: tuple[str, ...] = ()
+    cwd: str | None = None
+    headers: dict[str, str] = {}
+    api_key_env: str | None = None
+    startup_timeout_seconds: float = 30.0
+    timeout_seconds: float | None = None
+
+
+class ServeSection(_Table, frozen=True, kw_only=True):
+    max_in_flight: int = 1024
+    max_line_bytes: int = 16 * 2**20
+    ceiling: BoundedExecutionOptions | None = None
+
+    def __post_init__(self) -> None:
+        check_count("max_in_flight", self.max_in_flight, least=1)
+        check_count("max_line_bytes", self.max_line_bytes, least=1)
+
+
+class ConfigFile(_Table, frozen=True, kw_only=True):
+    agent: AgentSection = field(default_factory=AgentSection)
+    model: FirstModelSection = field(default_factory=FirstModelSection)
+    mcp: dict[str, MCPSection] = {}
+    serve: ServeSection = field(default_factory=ServeSection)

@@ -1,0 +1,91 @@
+"""Finds the tools, MCP servers and policy that a configuration names."""
+
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .. import tools as built_in
+from .._agent import Agent
+from .._errors import ConfigError, suggest
+from .._tool import Tool, Toolset
+from ._file import Configuration
+from ._sections import MCPSection
+
+
+def build_tools(configuration: Configuration) -> list[Tool | Toolset | Callable[..., Any]]:
+    agent = configuration.tables.agent
+    root = configuration.locate(agent.root)
+    makers: dict[str, Callable[[], Tool]] = {
+        "calculator": lambda: built_in.calculator,
+        "read_file": lambda: built_in.file_tools(root)[0],
+        "list_files": lambda: built_in.file_tools(root)[1],
+        "delegate": lambda: built_in.delegate,
+        "shell": lambda: built_in.shell_tool(cwd=root, pass_env=agent.shell_pass_env),
+    }
+    tools: list[Any] = []
+    for name in dict.fromkeys(name.strip() for name in agent.tools):
+        if name in makers:
+            tools.append(makers[name]())
+            continue
+        if ":" not in name:
+            raise ConfigError(
+                f"unknown tool {name[:80]!r}{suggest(name, makers)} (your own is module:attribute)"
+            )
+        found = import_object(name, configuration.folder)
+        for item in found if isinstance(found, list | tuple) else (found,):
+            if not (isinstance(item, Tool | Toolset | Agent) or callable(item)):
+                raise ConfigError(f"{name} is a {type(item).__name__}, not a tool or a function")
+            tools.append(item.as_tool() if isinstance(item, Agent) else item)
+    servers = configuration.tables.mcp
+    return tools + [_mcp_server(name, servers[name], configuration) for name in servers]
+
+
+def import_object(reference: str, folder: Path) -> Any:
+    """The object that `module:attribute` names, looking in `folder` first."""
+    module_name, _, attribute = reference.partition(":")
+    module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
+    if not module_name or not attribute:
+        raise ConfigError(f"{reference!r} must have the form module:attribute")
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    try:
+        found: Any = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if Path(frame.filename).is_relative_to(folder)]
+        own = [frame for frame in own if frame.name == "<module>"]
+        where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        cause = f"{type(error).__name__}: {error}{where}"
+        raise ConfigError(f"cannot import {reference} from {folder}: {cause}") from None
+    for name in attribute.split("."):
+        if not hasattr(found, name):
+            public = (other for other in dir(found) if not other.startswith("_"))
+            raise ConfigError(f"{reference}: there is no {name!r}{suggest(name, public)}")
+        found = getattr(found, name)
+    return found
+
+
+def _mcp_server(name: str, section: MCPSection, configuration: Configuration) -> Toolset:
+    def variable(variable_name: str) -> str:
+        if variable_name not in os.environ:
+            raise ConfigError(f"[mcp.{name}] needs the environment variable {variable_name}")
+        return os.environ[variable_name]
+
+    headers = dict(section.headers)
+    if section.api_key_env:
+        headers["Authorization"] = f"Bearer {variable(section.api_key_env).strip()}"
+    has_folder = section.command is not None or section.cwd is not None
+    return built_in.MCPServer(
+        name,
+        section.command,
+        url=section.url,
+        env={**{key: variable(key) for key in section.pass_env}, **section.env},
+        cwd=configuration.locate(section.cwd or ".") if has_folder else None,
+        headers=headers,
+        startup_timeout_seconds=section.startup_timeout_seconds,
+        timeout_seconds=section.timeout_seconds,
+    )
