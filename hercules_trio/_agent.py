@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Generic, TypeVar, overload
 
 import trio
@@ -18,7 +18,7 @@ from ._messages import Message, UserMessage
 from ._model import Model
 from ._output import output_format
 from ._policy import Policy
-from ._resource import Resource
+from ._resource import Resource, all_open
 from ._result import Result
 from ._routing import Router
 from ._setup import ModelEntry, Setup
@@ -73,7 +73,7 @@ class Agent(Resource, Generic[DepsT]):
         given = list(tools)
         self._toolsets = [item for item in given if isinstance(item, Toolset)]
         for toolset in self._toolsets:
-            self._owner.hold(toolset)
+            toolset.attach(self._owner)
         self._tools = [
             (item if isinstance(item, Tool) else tool(item)).attach(self._owner)
             for item in given
@@ -212,7 +212,7 @@ class Agent(Resource, Generic[DepsT]):
             return await loop.execute(text)
         finally:
             self._live.remove(loop)
-            if self._idle and not self._live:
+            if self._idle is not None and not self._live:
                 self._idle.set()
 
     async def process_message(self, text: str) -> Result[Any]:
@@ -244,9 +244,7 @@ class Agent(Resource, Generic[DepsT]):
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            for resource in self._owner.resources.values():
-                await stack.enter_async_context(resource)
+        async with all_open(self._owner.resources.values()):
             if self._toolsets:
                 self._install(_with_toolsets(self._tools, self._toolsets))
             try:

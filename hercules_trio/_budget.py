@@ -112,7 +112,8 @@ class Budget:
             return narrowed_by
         if contended:
             top = self.ancestors[-1] if self.ancestors else self
-            top._released = top._released or trio.Event()
+            if top._released is None:
+                top._released = trio.Event()
             return top._released
         cost = most_cost_of(input_tokens, output, prices) if prices else 0.0
         for node in (self, *self.ancestors):
@@ -139,7 +140,7 @@ class Budget:
         for node in (self, *self.ancestors):
             node.held_tokens -= grant.tokens
             node.held_cost = node.held_cost - grant.cost if node.held_tokens else 0.0
-            if node._released:
+            if node._released is not None:
                 node._released.set()
                 node._released = None
 

@@ -327,7 +327,7 @@ class LoopContext(Generic[DepsT]):
                 child._scope.cancel()
         if (parent := self._parent) is not None and parent._children:
             parent._children.pop(self, None)
-            if parent._drained and not parent._children:
+            if parent._drained is not None and not parent._children:
                 parent._drained.set()
 
     async def _drain(self) -> None:

@@ -58,10 +58,10 @@ class Round:
         await self._finished.wait()
 
     async def _task(self, call: Call) -> None:
-        if call.after:
+        if call.after is not None:
             await call.after.wait()
         await _start(self.run, call, self.run.ctx, self.run.ctx._depth)
-        if call.done:
+        if call.done is not None:
             call.done.set()
         self._running -= 1
         if not self._running:

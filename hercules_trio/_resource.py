@@ -2,7 +2,8 @@
 
 import contextvars
 from abc import ABC, abstractmethod
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Self
 
 import trio
@@ -91,3 +92,22 @@ class Resource(ABC):
             self._is_open = False
             opening.ready.set()
             opening.closed.set()
+
+
+@asynccontextmanager
+async def all_open(resources: Iterable[AbstractAsyncContextManager[object]]) -> AsyncIterator[None]:
+    """Open in order, and close side by side, so that the times that closing takes do not add up."""
+    leaving = trio.Event()
+
+    async def hold(
+        resource: AbstractAsyncContextManager[object], task_status: trio.TaskStatus[None]
+    ) -> None:
+        async with resource:
+            task_status.started()
+            await leaving.wait()
+
+    async with trio.open_nursery() as nursery:
+        for resource in resources:
+            await nursery.start(hold, resource)
+        yield
+        leaving.set()

@@ -58,21 +58,23 @@ class Threads:
         claim = threading.Lock()
         finished = threading.Event()
 
-        def work() -> Any:
+        # The value is boxed because Trio refuses a thread that returns a coroutine.
+        def work() -> tuple[Any]:
             if not claim.acquire(blocking=False):
-                return None
+                return (None,)
             lane.waiting.discard(queued)
             try:
-                return function()
+                return (function(),)
             finally:
                 finished.set()
 
         with trio.CancelScope() as queued:
             lane.waiting.add(queued)
             try:
-                return await trio.to_thread.run_sync(
+                (value,) = await trio.to_thread.run_sync(
                     work, abandon_on_cancel=True, limiter=lane.limiter, thread_name=self._name
                 )
+                return value
             finally:
                 lane.waiting.discard(queued)
                 if not claim.acquire(blocking=False) and not finished.is_set():

@@ -121,3 +121,6 @@ class Toolset(Resource):
 
     name: str
     tools: Sequence[Tool] = ()
+
+    def attach(self, owner: Owner) -> None:
+        owner.hold(self)

@@ -109,8 +109,7 @@ class Turns:
         self._pieces = []
         step = self._step = journal.begin("model", entry.name, run.ctx, journal.depth, None)
         try:
-            raw = await entry.model.complete(request)
-            reply = cleaned(raw, setup.tools)
+            reply = cleaned(await entry.model.complete(request), setup.tools)
         except BaseException as error:
             failure = self._fail(error, entry, request, grant)
             if failure is None:
@@ -118,7 +117,7 @@ class Turns:
             raise failure from None
         tokens = reply.usage or request.usage
         if tokens is None or not tokens.input_tokens or not tokens.output_tokens:
-            tokens = self._estimate(tokens, request, (raw.text, reply.tool_calls))
+            tokens = self._estimate(tokens, request, (reply.text, reply.tool_calls))
         self._known_tokens, self._known_messages = tokens.input_tokens, len(messages)
         if journal.listeners:
             self._finish_text(reply.text)

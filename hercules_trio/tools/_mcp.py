@@ -89,6 +89,7 @@ class MCPServer(Toolset):
 
     def attach(self, owner: Owner) -> None:
         """Take the agent's grace, for ending a stdio server."""
+        super().attach(owner)
         self._grace = owner.config.grace_seconds
 
     @property
@@ -101,8 +102,8 @@ class MCPServer(Toolset):
             from ._mcp_link import open_link
         except ImportError as error:
             raise ConfigError(
-                f"MCP server {self.name} needs the MCP SDK: "
-                f"pip install 'hercules-trio[mcp]' ({error})"
+                f"MCP server {self.name} needs the extra `mcp`: "
+                f'in a clone, pip install ".[mcp]" ({error})'
             ) from None
         async with open_link(self._label, self._transport, self._startup_timeout) as link:
             self.tools = self._adapt(link.tools)

@@ -1,0 +1,26 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from provider import Provider
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def provider():
+    """Starts loopback providers, and stops them after the test."""
+    started = []
+
+    def start(*script, **settings):
+        started.append(Provider(*script, **settings))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.close()

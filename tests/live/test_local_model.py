@@ -1,0 +1,30 @@
+"""The real local model. These download it, so they run only when named: `pytest tests/live`."""
+
+import json
+import subprocess
+import sys
+
+from hercules_trio import Agent, BoundedExecutionOptions
+from hercules_trio.events import TextDelta
+from hercules_trio.models import LocalModel
+
+
+def test_a_tools_output_reaches_the_answer_through_the_command_line(tmp_path):
+    command = [sys.executable, "-m", "hercules_trio", "run", "What is 1234 times 5678?", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True)
+    result = json.loads(done.stdout)
+    assert [m["content"] for m in result["messages"] if m["role"] == "tool"] == ["7006652"]
+    assert "7006652" in result["answer"].replace(",", "")
+    assert result["complete"]
+
+
+async def test_a_timeout_stops_generation():
+    # The server has two slots. If stopped stories went on, none would be free for the last request.
+    async with Agent(LocalModel(max_output_tokens=8000)) as agent:
+        story = "Count from 1 to 5000, one number on each line: 1\n2\n3\n"
+        for _ in range(3):
+            events = []
+            options = BoundedExecutionOptions(timeout_seconds=3)
+            result = await agent.handle(story, options, on_event=events.append)
+            assert result.stop_reason == "timeout"
+        assert any(isinstance(event, TextDelta) for event in events)
