@@ -1,4 +1,4 @@
-"""Calls a tool of an MCP server. Needs `pip install 'hercules-trio[mcp]' mcp-server-time`."""
+"""Calls a tool of an MCP server. Needs `pip install ".[mcp]" mcp-server-time`."""
 
 import trio
 

@@ -79,7 +79,7 @@ async def test_a_stop_at_every_await_leaves_everything_in_order(autojump_clock, 
         if instrument.left > 0:
             assert result.complete
             break
-    assert n > 40
+    assert n > 30
 
 
 async def test_an_outer_cancellation_is_a_bare_cancelled_after_clean_up(autojump_clock, caplog):

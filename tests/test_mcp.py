@@ -232,6 +232,6 @@ def test_bad_settings_are_refused(settings, words):
 async def test_without_the_sdk_the_extra_is_named(raw, monkeypatch):
     monkeypatch.delitem(sys.modules, "hercules_trio.tools._mcp_link", raising=False)
     monkeypatch.setitem(sys.modules, "mcp", None)
-    with pytest.raises(ConfigError, match=r"hercules-trio\[mcp\]"):
+    with pytest.raises(ConfigError, match=r"pip install .\.\[mcp\]"):
         async with raw.agent():
             pass

@@ -1,12 +1,16 @@
 """The command line. It is no library interface."""
 
+import atexit
 import os
 import sys
+import threading
 from typing import NoReturn
 
 from .._errors import ConfigError, leaves
 from ._console import Status, say
 from ._parser import build_parser
+
+_THREAD_WAIT_SECONDS = 0.2
 
 
 def main() -> NoReturn:
@@ -27,13 +31,15 @@ def main() -> NoReturn:
 
 
 def _exit(status: int) -> NoReturn:
-    """Python would wait at exit for any thread that a tool started and left running."""
-    import atexit
-    import threading
+    """Exit in the usual way, but without waiting for threads that a tool left running."""
 
-    if any(not t.daemon and t is not threading.main_thread() for t in threading.enumerate()):
+    def leave_now() -> None:
         atexit._run_exitfuncs()
-        sys.stdout.flush()
-        sys.stderr.flush()
         os._exit(status)
+
+    watchdog = threading.Timer(_THREAD_WAIT_SECONDS, leave_now)
+    watchdog.daemon = True
+    watchdog.start()
+    # Exit handlers run once the threads have ended, and the last one registered runs first.
+    atexit.register(watchdog.cancel)
     sys.exit(status)
