@@ -29,7 +29,7 @@ class Budget:
 
     # Class-level zeros keep a new budget cheap.
     reserved_calls = tool_calls = model_calls = 0
-    input_tokens = output_tokens = cached_input_tokens = held_tokens = 0
+    input_tokens = output_tokens = cached_input_tokens = hidden_tokens = held_tokens = 0
     cost = held_cost = 0.0
     _released: trio.Event | None = None
 
@@ -50,9 +50,12 @@ class Budget:
             left = min(left, node.limits.max_tool_calls - node.reserved_calls)
         return left
 
+    def _tokens_spent(self) -> int:
+        return self.input_tokens + self.output_tokens + self.hidden_tokens
+
     def tokens_left(self) -> int | None:
         lefts = [
-            max(0, node.limits.max_total_tokens - node.input_tokens - node.output_tokens)
+            max(0, node.limits.max_total_tokens - node._tokens_spent())
             for node in (self, *self.ancestors)
             if node.limits.max_total_tokens is not None
         ]
@@ -125,7 +128,7 @@ class Budget:
         """The output tokens that each of this node's own limits has room for."""
         rooms: list[tuple[StopReason, int]] = []
         if (most_tokens := self.limits.max_total_tokens) is not None:
-            taken = self.input_tokens + self.output_tokens + self.held_tokens
+            taken = self._tokens_spent() + self.held_tokens
             rooms.append(("max_total_tokens", most_tokens - taken - input_tokens))
         if (most_cost := self.limits.max_cost_usd) is not None and prices:
             left = most_cost - self.cost - self.held_cost - most_cost_of(input_tokens, 0, prices)
@@ -150,6 +153,7 @@ class Budget:
             node.input_tokens += tokens.input_tokens
             node.output_tokens += tokens.output_tokens
             node.cached_input_tokens += tokens.cached_input_tokens
+            node.hidden_tokens += tokens.hidden_tokens
             if cost is None:
                 node.priced = False
             else:
@@ -163,6 +167,7 @@ class Budget:
             self.input_tokens,
             self.output_tokens,
             self.cached_input_tokens,
+            self.hidden_tokens,
             self.cost if self.priced else None,
             self.max_depth,
         )

@@ -27,7 +27,7 @@ def cost_of(tokens: TokenUsage, prices: Prices) -> float:
         max(0, tokens.input_tokens - read - written) * prices.input
         + read * (prices.input if prices.cached_input is None else prices.cached_input)
         + written * (prices.input if prices.cache_write is None else prices.cache_write)
-        + tokens.output_tokens * prices.output
+        + (tokens.output_tokens + tokens.hidden_tokens) * prices.output
     ) / 1e6
 
 

@@ -42,6 +42,8 @@ class TokenUsage(Struct, frozen=True, gc=False):
     output_tokens: int = 0
     cached_input_tokens: int = 0
     cache_write_tokens: int = 0
+    # Reasoning that a provider bills as output but counts only in its total.
+    hidden_tokens: int = 0
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -53,6 +55,7 @@ class Usage(Struct, frozen=True, gc=False):
     input_tokens: int
     output_tokens: int
     cached_input_tokens: int
+    hidden_tokens: int
     cost_usd: float | None
     max_depth: int
 

@@ -16,10 +16,10 @@ from ._prices import cost_of
 from ._replies import cleaned
 from ._result import Outcome, Step, TokenUsage
 from ._run import Run, Stop
-from ._secrets import redact, unfinished_secret
+from ._secrets import redact
 from ._setup import ModelEntry
 from ._text import encodable
-from .events import TextWithdrawn
+from ._text_stream import TextStream
 
 # The most that one call asks for under a token or cost limit, unless its model has its own cap.
 # Providers refuse a cap above their model's, so the whole of a large budget cannot be asked for.
@@ -44,10 +44,6 @@ class Turns:
     narrowed_by: StopReason | None = None
     # The input tokens of the last call, and how many messages that covered.
     _known_tokens = _known_messages = 0
-    _step: Step
-    _pieces: list[str]
-    # Streamed text that listeners have not had, because it may be the start of a key.
-    _withheld = ""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -94,6 +90,8 @@ class Turns:
             raise Stop(reason)
         messages = tuple(journal.messages)
         grant = await self._reserve(entry, messages) if run.budget.metered else None
+        step = journal.begin("model", entry.name, run.ctx, journal.depth, None)
+        text = TextStream(journal, step.id)
         request = ModelRequest(
             setup.system,
             messages,
@@ -103,15 +101,13 @@ class Turns:
             setup.output.schema if setup.output else None,
             self.taken,
             cutoff,
-            self._on_text,
+            text.add,
             self._cache,
         )
-        self._pieces = []
-        step = self._step = journal.begin("model", entry.name, run.ctx, journal.depth, None)
         try:
             reply = cleaned(await entry.model.complete(request), setup.tools)
         except BaseException as error:
-            failure = self._fail(error, entry, request, grant)
+            failure = self._fail(error, entry, request, grant, step, text)
             if failure is None:
                 raise
             raise failure from None
@@ -120,7 +116,7 @@ class Turns:
             tokens = self._estimate(tokens, request, (reply.text, reply.tool_calls))
         self._known_tokens, self._known_messages = tokens.input_tokens, len(messages)
         if journal.listeners:
-            self._finish_text(reply.text)
+            text.finish(reply.text)
         outcome: Outcome = "overran" if run.now() >= run.deadline else "ok"
         self._charge(entry, grant, tokens, step, outcome, reply.text)
         return reply
@@ -139,11 +135,17 @@ class Turns:
         return grant
 
     def _fail(
-        self, error: BaseException, entry: ModelEntry, request: ModelRequest, grant: Grant | None
+        self,
+        error: BaseException,
+        entry: ModelEntry,
+        request: ModelRequest,
+        grant: Grant | None,
+        step: Step,
+        text: TextStream,
     ) -> ModelError | None:
         """Charge a call that did not finish. Gives `None` if it was interrupted from outside."""
         run = self._run
-        written = "".join(self._pieces)
+        written = text.so_far()
         failure = _as_model_error(error, entry.name)
         tokens = request.usage
         # A call that was refused, or says that it was never sent, used nothing.
@@ -152,12 +154,11 @@ class Turns:
         outcome: Outcome = "error"
         if failure is None:
             outcome = "timeout" if run.interruption() == "timeout" else "cancelled"
-        elif written and run.journal.listeners:
-            self._withdraw()
-        if written:
-            run.draft = redact(written[: len(written) - unfinished_secret(written)])
-        output = failure.message if failure else run.draft
-        self._charge(entry, grant, tokens or TokenUsage(), self._step, outcome, output)
+        else:
+            text.withdraw()
+        run.draft = written or run.draft
+        output = failure.message if failure else written
+        self._charge(entry, grant, tokens or TokenUsage(), step, outcome, output)
         return failure
 
     def _charge(
@@ -196,30 +197,6 @@ class Turns:
             input_tokens=reported.input_tokens or self._estimate_input(request.messages),
             output_tokens=reported.output_tokens or output,
         )
-
-    def _on_text(self, text: str) -> None:
-        text = encodable(text)
-        self._pieces.append(text)
-        if self._run.journal.listeners:
-            text = redact(self._withheld + text)
-            safe = len(text) - unfinished_secret(text)
-            self._withheld = text[safe:]
-            self._run.journal.emit_text(text[:safe], self._step.id)
-
-    def _finish_text(self, text: str) -> None:
-        """Make the deltas that listeners keep add up to the reply's text, streamed or not."""
-        streamed = redact("".join(self._pieces))
-        sent = streamed[: len(streamed) - len(self._withheld)]
-        if not text.startswith(sent):
-            self._withdraw()
-            sent = ""
-        self._withheld = ""
-        self._run.journal.emit_text(text[len(sent) :], self._step.id)
-
-    def _withdraw(self) -> None:
-        journal = self._run.journal
-        self._withheld = ""
-        journal.emit(TextWithdrawn(journal.run_id, self._step.id, journal.depth, journal.time()))
 
 
 def _retry_delay(

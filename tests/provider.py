@@ -114,3 +114,40 @@ class Provider(ThreadingHTTPServer):
         self.closing = True
         self.shutdown()
         self.server_close()
+
+
+def anthropic_message(*blocks, stop="end_turn", **usage):
+    content = [{"type": "text", "text": b} if isinstance(b, str) else b for b in blocks]
+    usage = {"input_tokens": 10, "output_tokens": 5, **usage}
+    return {"type": "message", "content": content, "stop_reason": stop, "usage": usage}
+
+
+def anthropic_stream(texts, arguments=None, *, whole=True):
+    """Signed thinking, then `texts`, then a call of `add` if there are `arguments`."""
+
+    def block(index, start, *deltas):
+        yield {"type": "content_block_start", "index": index, "content_block": start}
+        for kind, key, value in deltas:
+            yield {
+                "type": "content_block_delta",
+                "index": index,
+                "delta": {"type": kind, key: value},
+            }
+        yield {"type": "content_block_stop", "index": index}
+
+    start = anthropic_message(stop=None, output_tokens=1, cache_read_input_tokens=90)
+    thought = ("thinking_delta", "thinking", "hm"), ("signature_delta", "signature", "signed")
+    events = [{"type": "message_start", "message": start}, {"type": "ping"}]
+    events += block(0, {"type": "thinking", "thinking": ""}, *thought)
+    events += block(1, {"type": "text", "text": ""}, *(("text_delta", "text", t) for t in texts))
+    if arguments is not None:
+        use = {"type": "tool_use", "id": "toolu_1", "name": "add", "input": {}}
+        events += block(
+            2, use, *(("input_json_delta", "partial_json", c) for c in json.dumps(arguments))
+        )
+    if whole:
+        end = {"delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 20}}
+        events += [{"type": "message_delta", **end}, {"type": "message_stop"}]
+    return "".join(
+        f"event: {e['type']}\ndata: {json.dumps(e, ensure_ascii=False)}\n\n" for e in events
+    )

@@ -74,6 +74,9 @@ class OpenAIReader(Reader):
             if choice.get("error") or reason in ("error", "insufficient_system_resource"):
                 raise failure_from(choice.get("error") or f"the reply ended with {reason}", 200)
             message = choice.get("message") if whole else choice.get("delta")
+            # A stream may hold one whole message, or repeat at its end what it has already said.
+            if message is None and not (self.generated or self._calls):
+                message = choice.get("message")
             self._read_message(message or {}, whole)
             if reason:
                 self.finished = True
@@ -117,10 +120,19 @@ class OpenAIReader(Reader):
         function = delta.get("function") or {}
         id, name = str(delta.get("id") or ""), str(function.get("name") or "")
         arguments = function.get("arguments")
-        call = None if whole else self._continued(delta.get("index"), id, name, arguments)
+        index = delta.get("index")
+        call = self._by_index.get(index)
+        if (
+            not whole
+            and call
+            and id
+            and (id, name, arguments) == (call.id, call.name, call.arguments())
+        ):
+            return  # Some servers end a call by sending all of it again.
+        call = None if whole else self._continued(index, id, name, arguments)
         if call is None:
             self._calls.append(call := _Call())
-        self._by_index[delta.get("index")] = call
+        self._by_index[index] = call
         call.id = call.id or id
         # Some servers repeat the name on every piece, and a few split it.
         call.name += name if name != call.name else ""
@@ -151,10 +163,12 @@ class OpenAIReader(Reader):
         details = usage.get("prompt_tokens_details") or {}
         before = self.reported
         cached = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")
+        read = count(usage.get("prompt_tokens", usage.get("input_tokens")))
+        written = count(usage.get("completion_tokens", usage.get("output_tokens")))
         self.reported = TokenUsage(
-            count(usage.get("prompt_tokens", usage.get("input_tokens"))) or before.input_tokens,
-            count(usage.get("completion_tokens", usage.get("output_tokens")))
-            or before.output_tokens,
+            read or before.input_tokens,
+            written or before.output_tokens,
             count(cached or usage.get("num_cached_tokens")) or before.cached_input_tokens,
             count(details.get("cache_write_tokens")) or before.cache_write_tokens,
+            count(count(usage.get("total_tokens")) - read - written) if read and written else 0,
         )

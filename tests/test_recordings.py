@@ -1,0 +1,40 @@
+"""Real replies from many providers. They are not part of the project, so these may skip."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+from provider import Reply
+from support import assert_valid
+
+from hercules_trio import Agent, BoundedExecutionOptions
+from hercules_trio.models import AnthropicModel, OpenAIModel
+
+BESIDE = Path(__file__).parent.parent.parent / "shared/wire/replies.jsonl"
+PATH = Path(os.environ.get("HERCULES_TRIO_RECORDINGS", BESIDE))
+if not PATH.exists():
+    pytest.skip("no recordings: HERCULES_TRIO_RECORDINGS names their file", allow_module_level=True)
+CASES = [json.loads(line) for line in PATH.read_bytes().splitlines()]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+async def test_a_recorded_reply_is_read_correctly(provider, case):
+    server = provider(Reply(case["body"], case["status"], {"content-type": case["content_type"]}))
+    kind = {"openai": OpenAIModel, "anthropic": AnthropicModel}[case["api"]]
+    async with Agent(kind("m", base_url=server.url, max_retries=0)) as agent:
+        result = await agent.handle("go", BoundedExecutionOptions(max_iterations=0))
+    expect = case["expect"]
+    assert (result.stop_reason == "model_error") == bool(expect.get("error"))
+    assert_valid(result.messages)
+    if result.error:
+        assert result.error.status == case["status"]
+        return
+    said = result.messages[1:2]
+    visible = re.sub(r"\A<think>.*?(</think>\s*|\Z)", "", expect["text"], flags=re.DOTALL)
+    assert "".join(message.content for message in said) == visible
+    calls = [{"name": c.name, "arguments": c.arguments} for m in said for c in m.tool_calls]
+    assert calls == expect["tool_calls"]
+    assert result.usage.input_tokens == expect["input_tokens"]
+    assert result.usage.output_tokens == expect["output_tokens"]
