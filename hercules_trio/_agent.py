@@ -9,24 +9,24 @@ import trio
 from msgspec.structs import replace
 
 from ._context import DepsT, LoopContext, current_context
-from ._errors import ConfigError, suggest
+from ._errors import ConfigError
 from ._function_tool import is_async, tool
 from ._history import valid_history
 from ._limits import AgentConfig, BoundedExecutionOptions, limits_of
 from ._loop import Loop
-from ._messages import Message, UserMessage
+from ._messages import Message
 from ._model import Model
 from ._output import output_format
 from ._policy import Policy
 from ._resource import Resource, all_open
 from ._result import Result
-from ._routing import Router
 from ._setup import ModelEntry, Setup
-from ._skill import HandlerTool, Skill
+from ._skill import Skill
+from ._skill_set import SkillSet
 from ._subagent import TaskTool
-from ._tailor import Asked, LoadedSkill, by_name, tailor
+from ._tailor import Asked, by_name, tailor
 from ._text import encodable
-from ._tool import Owner, Tool, Toolset
+from ._tool import Owner, Tool, Toolset, with_toolsets
 from .events import Listener
 
 T = TypeVar("T")
@@ -79,19 +79,14 @@ class Agent(Resource, Generic[DepsT]):
             for item in given
             if not isinstance(item, Toolset)
         ]
-        self._skills: dict[str, LoadedSkill] = {}
-        for skill in skills:
-            if skill.name in self._skills:
-                raise ConfigError(f"two skills are named {skill.name}")
-            handler = HandlerTool(skill.name, skill.handler) if skill.handler else None
-            self._skills[skill.name] = LoadedSkill(skill, handler, ())
-        self._router = Router(loaded.skill for loaded in self._skills.values())
+        self._skills = SkillSet(skills)
+        self._tools += self._skills.as_tools(self.evaluate_skill, {t.name for t in self._tools})
 
         held = list(self._owner.resources.values())
-        helpers: list[Agent] = [item for item in held if isinstance(item, Agent)]
+        self._helpers: list[Agent] = [item for item in held if isinstance(item, Agent)]
         self._needs_opening: bool = any(not isinstance(r, Agent) or r._needs_opening for r in held)
         self._unpriced: list[str] = [entry.name for entry in models if entry.prices is None]
-        self._unpriced += [name for helper in helpers for name in helper._unpriced]
+        self._unpriced += [name for helper in self._helpers for name in helper._unpriced]
         self._base = Setup(
             agent=self,
             name=name,
@@ -105,11 +100,9 @@ class Agent(Resource, Generic[DepsT]):
             policies=(policy,) if policy else (),
             ceiling=ceiling,
         )
-        self._install(self._tools)
-        for loaded in self._skills.values():
-            if loaded.skill.options and loaded.skill.options.max_cost_usd is not None:
-                self._require_prices()
-        if self._default.limits.max_cost_usd is not None:
+        self._install_tools()
+        budgets = [self._default.limits, *(skill.options for skill in self._skills.skills)]
+        if any(limits and limits.max_cost_usd is not None for limits in budgets):
             self._require_prices()
 
     @overload
@@ -189,7 +182,9 @@ class Agent(Resource, Generic[DepsT]):
             raise ConfigError("on_event must be a plain function; Agent.stream is the async way")
 
         parent = None if detached else current_context()
-        chosen = self._choose_skill(skill, text, messages) if skill or self._skills else None
+        chosen = (
+            self._skills.choose(skill, text, messages) if skill or self._skills.skills else None
+        )
         setup = self._default
         if options or parent or chosen or instructions or tools or output_type is not None:
             if options and not isinstance(options, BoundedExecutionOptions):
@@ -246,7 +241,7 @@ class Agent(Resource, Generic[DepsT]):
     async def _open(self) -> AsyncIterator[None]:
         async with all_open(self._owner.resources.values()):
             if self._toolsets:
-                self._install(_with_toolsets(self._tools, self._toolsets))
+                self._install_tools()
             try:
                 yield
             finally:
@@ -270,24 +265,16 @@ class Agent(Resource, Generic[DepsT]):
             self._owner.hold(model)
         return ModelEntry.of(model)
 
-    def _install(self, tools: list[Tool]) -> None:
-        named = by_name(tools)
+    def _install_tools(self) -> None:
+        """Settle the list of tools: at first, and again once toolsets have told theirs."""
+        named = by_name(with_toolsets(self._tools, self._toolsets))
         self._base = replace(self._base, tools=named, specs=tuple(t.spec() for t in named.values()))
         self._default = tailor(self._base, Asked(), None)
+        if self._skills.skills and all(toolset._is_open for toolset in self._toolsets):
+            self._skills.warn_of_unknown_tools(self._tool_names())
 
-    def _choose_skill(
-        self, name: str | None, text: str | None, history: list[Message]
-    ) -> LoadedSkill | None:
-        if name is not None:
-            if name not in self._skills:
-                raise ConfigError(f"no skill is named {name[:80]!r}{suggest(name, self._skills)}")
-            return self._skills[name]
-        if text is None:
-            # Continued work keeps the budget and the tools of the skill that it began under.
-            asked = (m.content for m in reversed(history) if isinstance(m, UserMessage))
-            text = next((t for t in asked if not (t.startswith("[") and t.endswith(".]"))), "")
-        routed = self._router.route(text)
-        return self._skills[routed.name] if routed else None
+    def _tool_names(self) -> set[str]:
+        return set(self._base.tools).union(*(helper._tool_names() for helper in self._helpers))
 
     def _require_prices(self) -> None:
         if self._unpriced:
@@ -302,20 +289,3 @@ def _checked(text: str, what: str) -> str:
     if len(text) > MAX_TEXT_CHARS:
         raise ConfigError(f"{what} has more than {MAX_TEXT_CHARS} characters")
     return encodable(text)
-
-
-def _with_toolsets(own: list[Tool], toolsets: list[Toolset]) -> list[Tool]:
-    """All the tools. Those of a toolset get its name in front where they would clash."""
-    names = [item.name for item in (*own, *(t for toolset in toolsets for t in toolset.tools))]
-    taken = set(names)
-    tools = list(own)
-    for toolset in toolsets:
-        for item in toolset.tools:
-            if names.count(item.name) > 1:
-                name = stem = re.sub(r"[^A-Za-z0-9_-]", "_", f"{toolset.name}_{item.name}")[:64]
-                for number in range(2, len(taken) + 3):
-                    name = f"{stem[:58]}_{number}" if name in taken else name
-                taken.add(name)
-                item = item.renamed(name)
-            tools.append(item)
-    return tools

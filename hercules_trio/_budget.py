@@ -167,7 +167,7 @@ class Budget:
             self.input_tokens,
             self.output_tokens,
             self.cached_input_tokens,
-            self.hidden_tokens,
             self.cost if self.priced else None,
             self.max_depth,
+            self.hidden_tokens,
         )

@@ -38,7 +38,7 @@ def output_format(output_type: Any) -> OutputFormat:
     if not isinstance(output_type, dict):
         try:
             return _typed(output_type)
-        except TypeError as error:
+        except (TypeError, NameError) as error:
             raise ConfigError(f"output_type has no JSON form: {error}") from None
     check = checker_for(output_type, "the output schema")
 

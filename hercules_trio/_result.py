@@ -55,9 +55,9 @@ class Usage(Struct, frozen=True, gc=False):
     input_tokens: int
     output_tokens: int
     cached_input_tokens: int
-    hidden_tokens: int
     cost_usd: float | None
     max_depth: int
+    hidden_tokens: int = 0
 
 
 class ErrorInfo(Struct, frozen=True, gc=False):

@@ -23,7 +23,7 @@ class Skill(Struct, frozen=True):
 
     `answer` is a fixed answer. `handler(text, ctx)`, plain or async, computes one, or returns
     `None` to pass the request on to the model. `allowed_tools=None` allows every tool. The
-    model may read the files in `folder`.
+    model may read the files in `folder`. `offered=False` keeps the model from choosing it.
     """
 
     name: str
@@ -35,6 +35,7 @@ class Skill(Struct, frozen=True):
     answer: str | None = None
     handler: Handler | None = None
     folder: str | None = None
+    offered: bool = True
 
     def __post_init__(self) -> None:
         if not self.name.strip():

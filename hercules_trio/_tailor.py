@@ -22,6 +22,8 @@ class LoadedSkill(NamedTuple):
     skill: Skill
     handler: Tool | None
     own_tools: tuple[Tool, ...]
+    # How the model calls it, which its own run has no use for.
+    as_tool: Tool | None = None
 
 
 class Asked(NamedTuple):
@@ -50,13 +52,15 @@ def tailor(base: Setup, asked: Asked, parent: LoopContext | None) -> Setup:
     while own is not None and own.setup.agent is not base.agent:
         own = own.outer
     above = outer.setup if outer else None
-    skill, handler, skill_tools = asked.skill or (None, None, ())
+    skill, handler, skill_tools, itself = asked.skill or (None, None, (), None)
 
     instructions = asked.instructions or (own.setup.request_instructions if own else None)
     request_tools = tuple(asked.tools) or (own.setup.request_tools if own else ())
     tools = base.tools
-    if request_tools or skill_tools:
-        tools = by_name((*tools.values(), *request_tools, *skill_tools))
+    if request_tools or skill_tools or itself:
+        tools = by_name(
+            t for t in (*tools.values(), *request_tools, *skill_tools) if t is not itself
+        )
 
     allowed = above.allowed_tools if above else None
     if skill and skill.allowed_tools is not None:

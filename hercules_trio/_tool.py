@@ -124,3 +124,20 @@ class Toolset(Resource):
 
     def attach(self, owner: Owner) -> None:
         owner.hold(self)
+
+
+def with_toolsets(own: list[Tool], toolsets: list[Toolset]) -> list[Tool]:
+    """All the tools. Those of a toolset get its name in front where they would clash."""
+    names = [item.name for item in (*own, *(t for toolset in toolsets for t in toolset.tools))]
+    taken = set(names)
+    tools = list(own)
+    for toolset in toolsets:
+        for item in toolset.tools:
+            if names.count(item.name) > 1:
+                name = stem = re.sub(r"[^A-Za-z0-9_-]", "_", f"{toolset.name}_{item.name}")[:64]
+                for number in range(2, len(taken) + 3):
+                    name = f"{stem[:58]}_{number}" if name in taken else name
+                taken.add(name)
+                item = item.renamed(name)
+            tools.append(item)
+    return tools

@@ -59,7 +59,7 @@ def main(arguments: argparse.Namespace) -> int:
     output = Output()
     agent = build_agent(configuration_from(arguments))
     # Find a wrong name before the model has taken its time to start.
-    agent._choose_skill(arguments.skill, "", [])
+    agent._skills.choose(arguments.skill, "")
     return trio.run(_answer, agent, text, history, arguments, output)
 
 

@@ -8,6 +8,7 @@ from .._errors import ConfigError
 from .._limits import AgentConfig, BoundedExecutionOptions
 from ._file import Configuration, read_configuration
 from ._models import build_model
+from ._skills import load_skills
 from ._tools import build_tools, import_object
 
 
@@ -33,6 +34,7 @@ def build_agent(
             **{name: getattr(agent, name) for name in AgentConfig.__struct_fields__}
         ),
         instructions=agent.instructions,
+        skills=[s for folder in agent.skills for s in load_skills(configuration.locate(folder))],
         policy=policy,
         fallbacks=[build_model(fallback, configuration) for fallback in model.fallbacks],
         ceiling=ceiling,

@@ -76,23 +76,24 @@ def _hint(key: str, kind: type[Struct]) -> str:
     key = key[:200].strip().lower().replace("-", "_").replace(" ", "_")
     if key == "model" and issubclass(kind, ModelSection):
         return "; did you mean 'name'?"
-    if meant := _meant(key, kind):
+    if meant := meant_key(key, kind):
         return f"; did you mean {meant!r}?"
     if key in ConfigFile.__struct_fields__:
         return f"; it is a table of its own, [{key}]"
-    if kind is ServeSection and (meant := _meant(key, BoundedExecutionOptions)):
+    if kind is ServeSection and (meant := meant_key(key, BoundedExecutionOptions)):
         return f"; did you mean {meant!r} in [serve.ceiling]?"
     for near in (False, True):
         if near and (close := get_close_matches(key, kind.__struct_fields__, n=1, cutoff=0.75)):
             return f"; did you mean {close[0]!r}?"
         for where, home in _HOMES.items():
             close = get_close_matches(key, home.__struct_fields__, n=1, cutoff=0.8) if near else []
-            if meant := close[0] if close else _meant(key, home):
+            if meant := close[0] if close else meant_key(key, home):
                 return f"; did you mean {meant!r} in {where}?"
     return suggest(key, kind.__struct_fields__)
 
 
-def _meant(key: str, kind: type[Struct]) -> str | None:
+def meant_key(key: str, kind: type[Struct]) -> str | None:
+    """The field of `kind` that `key` is, or is another name for."""
     fields = kind.__struct_fields__
     if key in fields:
         return key

@@ -1,0 +1,16 @@
+"""The shop's one tool, over made-up orders."""
+
+from hercules_trio import ToolError, tool
+
+ORDERS = {
+    1042: "Order 1042, a helmet for 60 euros, was shipped and arrives on Thursday.",
+    1043: "Order 1043, a saddle for 85 euros, was delivered 41 days ago.",
+}
+
+
+@tool
+async def find_order(number: int) -> str:
+    """Look up an order by its number."""
+    if number not in ORDERS:
+        raise ToolError(f"there is no order {number}")
+    return ORDERS[number]

@@ -1,0 +1,111 @@
+"""Validate the configuration, skills, tools and MCP servers.
+
+It starts MCP servers and process workers, but calls no model. It prints each
+skill's limits with where each came from, and where PROMPT would be routed.
+
+exit status: 0 valid, 2 not
+"""
+
+import argparse
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+import trio
+from msgspec.structs import asdict
+
+from .._agent import Agent
+from .._limits import CONFIG_NAMES, BoundedExecutionOptions, settings_of
+from .._resource import all_open
+from .._secrets import redact
+from .._skill import Skill
+from .._tailor import Asked, tailor
+from .._text import one_line, printable
+from ..config._build import build_agent
+from ..config._file import Configuration
+from ..models import LocalModel
+from ._console import Output, log_to_stderr, say
+from ._flags import LIMIT_FLAGS, add_agent_flags, configuration_from, options_from
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="show where this is routed")
+    parser.add_argument("--skill", metavar="NAME", help="show this skill alone")
+    add_agent_flags(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    log_to_stderr(verbose=arguments.verbose)
+    output = Output()
+    configuration = configuration_from(arguments)
+    agent = build_agent(configuration)
+    ceiling = configuration.tables.serve.ceiling
+    if ceiling and ceiling.max_cost_usd is not None:
+        agent._require_prices()
+    trio.run(_try_tools, agent)
+    output.text(printable(redact("\n".join(_report(agent, configuration, arguments)))))
+    return 0
+
+
+async def _try_tools(agent: Agent[Any]) -> None:
+    """Open all that the agent would, except a local model, which may take a download."""
+    held = list(agent._owner.resources.values())
+    others = [resource for resource in held if not isinstance(resource, LocalModel)]
+    if others != held and not importlib.util.find_spec("xllamacpp"):
+        say('warning: the local model needs the extra `local`: in a clone, pip install ".[local]"')
+    async with all_open(others):
+        agent._install_tools()
+
+
+def _report(
+    agent: Agent[Any], configuration: Configuration, arguments: argparse.Namespace
+) -> Iterator[str]:
+    options, skills = options_from(arguments), agent._skills
+    yield f"configuration: {configuration.path or 'the defaults'}"
+    yield f"model: {', then '.join(entry.name for entry in agent._base.models)}"
+    for toolset in agent._toolsets:
+        yield f"MCP server {toolset.name}: {', '.join(t.name for t in toolset.tools) or 'no tools'}"
+
+    shown = [None, *skills.loaded.values()]
+    for loaded in [skills.choose(arguments.skill, "")] if arguments.skill else shown:
+        setup = tailor(agent._base, Asked(options, loaded), None)
+        skill = loaded.skill if loaded else None
+        yield f"\nskill {skill.name}: {_how_chosen(skill)}" if skill else "\nwith no skill"
+        if skill and skill.answer:
+            yield f"  fixed answer, with no model call: {one_line(skill.answer, 60)}"
+        yield f"  tools: {', '.join(spec.name for spec in setup.specs) or 'none'}"
+        for name, value in asdict(setup.limits).items():
+            source = _source(name, value, options, skill, configuration)
+            yield f"  {name:<20} {'none' if value is None else f'{value:.15g}':>8}  {source}"
+
+    if arguments.prompt is not None:
+        routed = skills.choose(arguments.skill, arguments.prompt)
+        target = f"skill {routed.skill.name}" if routed else "no skill: no trigger matches"
+        yield f"\nthe prompt is routed to {target}"
+
+
+def _how_chosen(skill: Skill) -> str:
+    if skill.triggers:
+        return f"triggered by {', '.join(skill.triggers)}"
+    return "offered to the model" if skill.offered else "used only when forced"
+
+
+def _source(
+    name: str,
+    value: float | None,
+    options: BoundedExecutionOptions,
+    skill: Skill | None,
+    configuration: Configuration,
+) -> str:
+    if name in settings_of(options):
+        source = f"from {LIMIT_FLAGS[name][0]}"
+    elif skill and skill.options and name in settings_of(skill.options):
+        source = "from the skill"
+    elif CONFIG_NAMES.get(name, name) in configuration.agent_keys:
+        source = f"from the configuration, {configuration.path}"
+    else:
+        source = "default"
+    most = getattr(configuration.tables.serve.ceiling, name, None)
+    if most is not None and (value is None or most < value):
+        source += f"; under serve, the ceiling makes it {most:.15g}"
+    return source

@@ -1,0 +1,68 @@
+"""Splits `SKILL.md` into its YAML front matter and its body."""
+
+import json
+import re
+from typing import Any
+
+import yaml
+
+from .._errors import ConfigError
+
+MAX_CHARS = 64_000
+
+_PARTS = re.compile(r"(\s*---[ \t]*\n)(.*?)^---[ \t]*$\n?(.*)", re.DOTALL | re.MULTILINE)
+# Published skills have prose here that other agents accept, although YAML does not.
+_LOOSE_PROSE = re.compile(
+    r"""^(description|compatibility|when_to_use):[ \t]+([^\s"'|>\[{].*)"""
+    r"|^(argument-hint):[ \t]+(.+)",
+    re.MULTILINE,
+)
+
+
+class _Loader(yaml.BaseLoader):
+    """Reads every value as text, so that `no`, `010` and `1.10` stay as they were written."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str):
+                if key.value in seen:
+                    problem = f"{key.value} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def split_skill(text: str) -> tuple[dict[str, Any], str]:
+    if not (parts := _PARTS.match(text)):
+        problem = "has no closing ---" if text.lstrip().startswith("---") else "is missing"
+        raise ConfigError(f"line 1: the front matter, between two lines of ---, {problem}")
+    opening, source, body = parts.groups()
+    if len(source) > MAX_CHARS:
+        raise ConfigError(f"the front matter is longer than {MAX_CHARS} characters")
+    source = _trimmed(source)
+    try:
+        try:
+            front = yaml.load(source, _Loader)
+        except yaml.YAMLError:
+            front = yaml.load(_LOOSE_PROSE.sub(_quoted, source), _Loader)
+    except yaml.MarkedYAMLError as error:
+        # An unclosed quote or bracket is noticed at the end, and is best shown where it opens.
+        is_unclosed = "flow" in (error.context or "") or "quoted" in (error.context or "")
+        mark = (is_unclosed and error.context_mark) or error.problem_mark
+        line = opening.count("\n") + 1 + (mark.line if mark else 0)
+        raise ConfigError(f"line {line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"not valid YAML: {error}") from None
+    if not isinstance(front, dict):
+        raise ConfigError("the front matter must be lines of `key: value`")
+    return front, _trimmed(body).strip()
+
+
+def _trimmed(text: str) -> str:
+    return "\n".join(line.rstrip(" \t") for line in text.split("\n"))
+
+
+def _quoted(match: re.Match[str]) -> str:
+    value = json.dumps(match[2] or match[4], ensure_ascii=False)
+    return f"{match[1] or match[3]}: {value}"

@@ -1,0 +1,139 @@
+"""Loads skill folders in the Agent Skills format."""
+
+import os
+import re
+import unicodedata
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from .._errors import ConfigError
+from .._limits import BoundedExecutionOptions
+from .._log import logger
+from .._skill import Skill
+from .._text import one_line
+from .._user_files import read_text
+from ._keys import meant_key
+
+MAX_BYTES = 2**20
+
+_LIMITS = BoundedExecutionOptions.__struct_fields__
+_OUR_METADATA = ("triggers", "answer", *_LIMITS)
+_STANDARD = ("name", "description", "allowed-tools", "metadata")
+# Commas as Latin, Chinese, Japanese and Arabic keyboards type them.
+_SEPARATORS = re.compile("[,;\n\uff0c\u3001\u060c]")
+# A name with another agent's pattern after it, such as `Bash(git add:*)`, is one name.
+_TOOL_NAMES = re.compile(r"[^\s,(]+(?:\([^)]*\))?")
+
+
+def load_skills(folder: str | os.PathLike[str]) -> list[Skill]:
+    """The skills in a folder that holds `NAME/SKILL.md`, or the one skill that the folder is."""
+    root = Path(folder)
+    try:
+        own = _skill_file(root)
+        inner = () if own else sorted(p for p in root.iterdir() if not p.name.startswith("."))
+        files = [own] if own else [file for p in inner if p.is_dir() and (file := _skill_file(p))]
+    except OSError as error:
+        raise ConfigError(f"skills folder {error.filename}: {error.strerror}") from None
+    if not files:
+        logger.warning("%s holds no skills: each is a folder with a SKILL.md", root)
+    return [_load(file) for file in files]
+
+
+def _skill_file(folder: Path) -> Path | None:
+    return min((p for p in folder.iterdir() if p.name.lower() == "skill.md"), default=None)
+
+
+def _load(path: Path) -> Skill:
+    from ._front_matter import split_skill
+
+    text = read_text(path, MAX_BYTES)
+    try:
+        front, body = split_skill(text)
+        metadata = front.get("metadata") or {}
+        if not isinstance(metadata, dict):
+            logger.warning("%s: metadata is ignored, since it is not lines of `key: value`", path)
+            metadata = {}
+        _warn_of_near_misses(path, front, metadata)
+        skill = Skill(
+            unicodedata.normalize("NFC", _text(front, "name") or path.resolve().parent.name),
+            description=_text(front, "description"),
+            instructions=body,
+            triggers=_triggers(path, metadata),
+            options=_options(metadata),
+            allowed_tools=_allowed_tools(front),
+            answer=_text(metadata, "answer") if "answer" in metadata else None,
+            folder=str(path.parent.absolute()),
+            offered=front.get("disable-model-invocation") not in ("true", "True", "yes"),
+        )
+        if not skill.description and not skill.triggers:
+            raise ConfigError("it needs a description, by which the model can choose it")
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return skill
+
+
+def _text(table: dict[str, Any], key: str) -> str:
+    value = table.get(key, "")
+    if not isinstance(value, str):
+        raise ConfigError(f"{key} must be text; put it in quotes")
+    return value.strip()
+
+
+def _texts(table: dict[str, Any], key: str) -> list[str]:
+    value = table.get(key, "")
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise ConfigError(f"{key} must be text, or a list of texts")
+    return items
+
+
+def _triggers(path: Path, metadata: dict[str, Any]) -> tuple[str, ...]:
+    given = metadata.get("triggers", "")
+    if isinstance(given, dict):
+        logger.warning("%s: triggers is ignored, since it is neither text nor a list", path)
+        return ()
+    phrases = _SEPARATORS.split(given) if isinstance(given, str) else _texts(metadata, "triggers")
+    return tuple(phrase.strip() for phrase in phrases if phrase.strip())
+
+
+def _allowed_tools(front: dict[str, Any]) -> tuple[str, ...] | None:
+    if "allowed-tools" not in front:
+        return None
+    return tuple(_TOOL_NAMES.findall(" ".join(_texts(front, "allowed-tools"))))
+
+
+def _options(metadata: dict[str, Any]) -> BoundedExecutionOptions | None:
+    limits: dict[str, Any] = {}
+    for name in _LIMITS:
+        if (text := _text(metadata, name)) in ("", "null", "~"):
+            continue
+        try:
+            number = float(text)
+        except ValueError:
+            raise ConfigError(
+                f"{name} must be a plain number, not {one_line(text, 40)!r}"
+            ) from None
+        # To some writers 10.000 is ten thousand, so a count takes no such decimals.
+        is_count = not name.endswith(("_seconds", "_usd"))
+        if is_count and re.search(r"\.\d{3}", text):
+            raise ConfigError(f"{name} must be a whole number without separators, not {text!r}")
+        limits[name] = int(number) if is_count and number.is_integer() else number
+    return BoundedExecutionOptions(**limits) if limits else None
+
+
+def _warn_of_near_misses(path: Path, front: dict[str, Any], metadata: dict[str, Any]) -> None:
+    """Other keys belong to other agents and are ignored, but not in silence if they look ours."""
+    for table, own in ((front, _STANDARD), (metadata, _OUR_METADATA)):
+        for key in table:
+            if key in own or (table is metadata and key in ("name", "description")):
+                continue
+            plain = key[:80].lower().replace("-", "_")
+            close = get_close_matches(plain, (*_OUR_METADATA, *_STANDARD), n=1, cutoff=0.8)
+            meant = meant_key(plain, BoundedExecutionOptions) or (close[0] if close else None)
+            meant = "allowed-tools" if plain == "tools" else meant
+            if meant:
+                where = "under metadata" if meant in _OUR_METADATA else "at the top level"
+                logger.warning(
+                    "%s: %r is ignored; did you mean %r %s?", path, key[:80], meant, where
+                )
