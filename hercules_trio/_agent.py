@@ -3,7 +3,7 @@
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeVar, cast, overload
 
 import trio
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from ._context import DepsT, LoopContext, current_context
 from ._errors import ConfigError
 from ._function_tool import is_async, tool
 from ._history import valid_history
+from ._journal import together
 from ._limits import AgentConfig, BoundedExecutionOptions, limits_of
 from ._loop import Loop
 from ._messages import Message
@@ -19,10 +20,11 @@ from ._model import Model
 from ._output import output_format
 from ._policy import Policy
 from ._resource import Resource, all_open
-from ._result import Result
+from ._result import OutputT, Result
 from ._setup import ModelEntry, Setup
 from ._skill import Skill
 from ._skill_set import SkillSet
+from ._stream import EventStream, open_stream
 from ._subagent import TaskTool
 from ._tailor import Asked, by_name, tailor
 from ._text import encodable
@@ -209,6 +211,42 @@ class Agent(Resource, Generic[DepsT]):
             self._live.remove(loop)
             if self._idle is not None and not self._live:
                 self._idle.set()
+
+    def stream(
+        self,
+        text: str | None,
+        options: BoundedExecutionOptions | None = None,
+        *,
+        history: Iterable[Message] = (),
+        skill: str | None = None,
+        instructions: str | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | None = None,
+        detached: bool = False,
+        tools: Sequence[Tool] = (),
+        output_type: type[OutputT] | dict[str, Any] | None = None,
+    ) -> AbstractAsyncContextManager[EventStream[OutputT]]:
+        """`handle`, for `async with`: it gives the events to iterate over, and then `result`.
+
+        A slow reader loses no text and holds up no deadline. Leaving early cancels the request.
+        """
+
+        async def handle(hear: Listener, scope: trio.CancelScope) -> Result[Any]:
+            return await self.handle(
+                text,
+                options,
+                history=history,
+                skill=skill,
+                instructions=instructions,
+                deps=deps,
+                on_event=together(hear, on_event),
+                cancel_scope=scope,
+                detached=detached,
+                tools=tools,
+                output_type=cast(Any, output_type),
+            )
+
+        return open_stream(handle)
 
     async def process_message(self, text: str) -> Result[Any]:
         """`handle` with no options."""

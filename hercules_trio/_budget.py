@@ -6,6 +6,7 @@ Nothing here awaits, so no task can come between a check and its charge.
 from typing import NamedTuple
 
 import trio
+from msgspec import Struct
 
 from ._limits import Limits, StopReason
 from ._prices import Prices, most_cost_of
@@ -24,25 +25,37 @@ class Grant(NamedTuple):
     narrowed_by: StopReason | None
 
 
-class Budget:
+class Budget(Struct, eq=False):
     """What one run, or one `LoopContext.initial` root, may spend and has spent."""
 
-    # Class-level zeros keep a new budget cheap.
-    reserved_calls = tool_calls = model_calls = 0
-    input_tokens = output_tokens = cached_input_tokens = hidden_tokens = held_tokens = 0
-    cost = held_cost = 0.0
+    limits: Limits
+    # The nearest first.
+    ancestors: tuple["Budget", ...]
+    # Whether any budget in the line has a limit on tokens or cost.
+    metered: bool
+    priced: bool
+    max_depth: int
+
+    # Tool calls that have started, and those that are about to.
+    reserved_calls: int = 0
+    tool_calls: int = 0
+    model_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_input_tokens: int = 0
+    hidden_tokens: int = 0
+    cost: float = 0.0
+    # Set aside for model calls in flight.
+    held_tokens: int = 0
+    held_cost: float = 0.0
     _released: trio.Event | None = None
 
-    def __init__(self, limits: Limits, parent: "Budget | None", depth: int, priced: bool) -> None:
-        self.limits = limits
-        self.ancestors: tuple[Budget, ...] = (parent, *parent.ancestors) if parent else ()
-        self.max_depth = depth
-        self.priced = priced
-        self.metered: bool = (
-            limits.max_total_tokens is not None
-            or limits.max_cost_usd is not None
-            or (parent is not None and parent.metered)
-        )
+    @staticmethod
+    def under(parent: "Budget | None", limits: Limits, depth: int, priced: bool) -> "Budget":
+        metered = limits.max_total_tokens is not None or limits.max_cost_usd is not None
+        if parent is None:
+            return Budget(limits, (), metered, priced, depth)
+        return Budget(limits, (parent, *parent.ancestors), metered or parent.metered, priced, depth)
 
     def calls_left(self) -> int:
         left = self.limits.max_tool_calls - self.reserved_calls

@@ -8,10 +8,11 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 import trio
+from msgspec import Struct
 
 from ._budget import Budget
 from ._errors import ToolError
-from ._inherited import Inherited, to_environment
+from ._inherited import to_environment
 from ._limits import AgentConfig, BoundedExecutionOptions, check_limit, limits_of, overridden
 
 if TYPE_CHECKING:
@@ -35,83 +36,58 @@ class Host(Protocol):
     def abandon(self, name: str, finished: threading.Event) -> None: ...
 
 
-class Tree:
+class Tree(Struct, eq=False):
     """What all the contexts of one request share."""
 
-    flagged = False
-    last_step = direct_calls = 0
-    stopped_at = math.inf
+    grace: float
+    # That of the `LoopContext.initial` root around the request.
+    outer: Tree | None
+    flagged: bool = False
+    stopped_at: float = math.inf
+    last_step: int = 0
+    direct_calls: int = 0
 
-    def __init__(self, grace: float, outer: Tree | None) -> None:
-        self.grace = grace
-        self.outer = outer
 
-
-class LoopContext(Generic[DepsT]):
+class LoopContext(Struct, Generic[DepsT], eq=False):
     """What a tool, a policy or a handler may know and do about its request.
 
     Annotate a tool's parameter with this type to receive it. Its properties can be read from a
     tool's thread.
     """
 
-    # The rarely set parts of a context default here, which keeps one per tool call cheap.
-    _call_id: str | None = None
+    _parent: LoopContext | None
+    _host: Host | None
+    _tree: Tree
+    _budget: Budget
+    # Kept because Trio gives a thread no way to find it.
+    _clock: trio.abc.Clock | None
+    _start: float
+    _timeout: float
+    # The earliest deadline of this context and all above it.
+    _deadline: float
+    _depth: int
+    _max_depth: int
+    _iterations: int
     _step: int | None = None
-    _is_call = False
+    _call_id: str | None = None
+    _is_call: bool = False
+    _is_run: bool = False
+
     # Whether this level is paid for, so that `handle` and `call_tool` add none.
-    _ticked = False
+    _ticked: bool = False
     # Iterations for the runs that start here, from `with_max_iterations`.
     _given_iterations: int | None = None
-    _own_timeout = math.inf
+    _own_timeout: float = math.inf
     _scope: trio.CancelScope | None = None
     _token: Token[LoopContext | None] | None = None
     _end: float | None = None
     _children: dict[LoopContext, None] | None = None
     _drained: trio.Event | None = None
     # What an interrupted nested run had found, for this call's observation.
-    _findings = ""
+    _findings: str = ""
 
-    __slots__ = (
-        "__dict__",
-        "_budget",
-        "_clock",
-        "_deadline",
-        "_depth",
-        "_host",
-        "_iterations",
-        "_max_depth",
-        "_parent",
-        "_start",
-        "_timeout",
-        "_tree",
-    )
-
-    def __init__(
-        self,
-        parent: LoopContext | None,
-        host: Host | None,
-        tree: Tree,
-        budget: Budget,
-        clock: trio.abc.Clock | None,
-        start: float,
-        timeout: float,
-        deadline: float,
-        depth: int,
-        max_depth: int,
-        iterations: int,
-    ) -> None:
-        """Not for direct use: contexts come from the runtime, `initial` and the derivations."""
-        self._parent = parent
-        self._host = host
-        self._tree = tree
-        self._budget = budget
-        self._clock = clock
-        self._start = start
-        self._timeout = timeout
-        self._deadline = deadline
-        self._depth = depth
-        self._max_depth = max_depth
-        self._iterations = iterations
+    def __repr__(self) -> str:
+        return f"<LoopContext at depth {self._depth}, call {self._call_id}>"
 
     @classmethod
     def initial(
@@ -120,22 +96,21 @@ class LoopContext(Generic[DepsT]):
         """Make a root, to enter with `with`. Requests inside it share its budget and deadline."""
         config = config or AgentConfig()
         limits = overridden(limits_of(config), options)
-        root: LoopContext[Any] = LoopContext(
-            parent=None,
-            host=None,
-            tree=Tree(config.grace_seconds, None),
-            budget=Budget(limits, None, 0, True),
-            clock=None,
-            start=0.0,
-            timeout=limits.timeout_seconds,
-            deadline=math.inf,
-            depth=0,
-            max_depth=limits.max_recursion_depth,
-            iterations=limits.max_iterations,
+        return LoopContext(
+            _parent=None,
+            _host=None,
+            _tree=Tree(config.grace_seconds, None),
+            _budget=Budget.under(None, limits, 0, priced=True),
+            _clock=None,
+            _start=0.0,
+            _timeout=limits.timeout_seconds,
+            _deadline=math.inf,
+            _depth=0,
+            _max_depth=limits.max_recursion_depth,
+            _iterations=limits.max_iterations,
+            _ticked=True,
+            _own_timeout=limits.timeout_seconds,
         )
-        root._own_timeout = limits.timeout_seconds
-        root._ticked = True
-        return root
 
     @property
     def max_iterations(self) -> int:
@@ -252,14 +227,22 @@ class LoopContext(Generic[DepsT]):
     def __enter__(self) -> Self:
         if self._scope is not None:
             raise RuntimeError("a LoopContext is entered once; derive a child with a with_ method")
-        self._clock = trio.lowlevel.current_clock()
+        parent = self._parent
+        if self._clock is None:
+            self._clock = trio.lowlevel.current_clock()
         if self._own_timeout < math.inf:
             self._start = self._clock.current_time()
             self._deadline = min(self._deadline, self._start + self._own_timeout)
-        self._budget.reach(self._depth)
-        self._scope = trio.CancelScope(deadline=self._deadline).__enter__()
+        if self._depth > self._budget.max_depth:
+            self._budget.reach(self._depth)
+        # A call that a run makes is inside that run's scope, whose deadline fires by itself.
+        # Any other context may be entered in a task that its parent's scope does not enclose.
+        if self._is_call and parent and parent._is_run and self._deadline == parent._deadline:
+            self._scope = trio.CancelScope().__enter__()
+        else:
+            self._scope = trio.CancelScope(deadline=self._deadline).__enter__()
+            self._join()
         self._token = _current.set(self)
-        self._join()
         return self
 
     def __exit__(
@@ -282,7 +265,9 @@ class LoopContext(Generic[DepsT]):
         tree = self._tree
         return tree.flagged or (tree.outer is not None and tree.outer.flagged)
 
-    def _child(self, deadline: float, depth: int) -> LoopContext[DepsT]:
+    def _child(
+        self, deadline: float, depth: int, step: int | None, call_id: str | None
+    ) -> LoopContext[DepsT]:
         return LoopContext(
             self,
             self._host,
@@ -295,12 +280,13 @@ class LoopContext(Generic[DepsT]):
             depth,
             self._max_depth,
             self._iterations,
+            step,
+            call_id,
         )
 
     def _derive(self) -> LoopContext[DepsT]:
         parent = self._innermost()
-        child = parent._child(parent._deadline, parent._depth)
-        child._call_id, child._step = parent._call_id, parent._step
+        child = parent._child(parent._deadline, parent._depth, parent._step, parent._call_id)
         child._ticked, child._given_iterations = parent._ticked, parent._given_iterations
         return child
 
@@ -345,8 +331,7 @@ class LoopContext(Generic[DepsT]):
 
     def _child_environment(self) -> dict[str, str]:
         """The variables that make a runtime in a child process obey this context."""
-        inherited = Inherited(self.remaining_seconds, self._next_depth(), self._max_depth)
-        return to_environment(inherited)
+        return to_environment(self.remaining_seconds, self._next_depth(), self._max_depth)
 
 
 _current: ContextVar[LoopContext | None] = ContextVar("hercules_trio.context", default=None)

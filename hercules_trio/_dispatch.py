@@ -1,7 +1,7 @@
 """Takes tool calls from the model's request to their observations."""
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import trio
 
@@ -17,18 +17,17 @@ from ._work import Work, perform
 CALLS_USED_UP = "the limit on tool calls is reached"
 
 
-class Call(Work):
-    tool: Tool
+class Call(Work, eq=False):
+    request: ToolCall
+    # The tool and its validated arguments, once the call has been looked at.
+    tool: Tool = cast(Tool, None)
     bound: Any = None
     # Whether a tool call is set aside in the budget for this one, and not yet spent.
-    reserved = False
-    started = False
+    reserved: bool = False
+    started: bool = False
     # Sequential calls form a chain: each waits for the one before.
     after: trio.Event | None = None
     done: trio.Event | None = None
-
-    def __init__(self, request: ToolCall) -> None:
-        self.request = request
 
 
 class Round:
@@ -36,7 +35,7 @@ class Round:
 
     def __init__(self, run: Run, requests: tuple[ToolCall, ...]) -> None:
         self.run = run
-        self.calls = [Call(request) for request in requests]
+        self.calls = list(map(Call, requests))
         self._running = 0
         self._finished = trio.Event()
 

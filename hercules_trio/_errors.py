@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import trio
+
 
 class ConfigError(ValueError):
     """A setting, skill, tool or history that cannot be used. The message names the cause."""
@@ -29,6 +31,12 @@ def leaves(error: BaseException) -> list[BaseException]:
     if isinstance(error, BaseExceptionGroup):
         return [leaf for inner in error.exceptions for leaf in leaves(inner)]
     return [error]
+
+
+def main_error(error: BaseException) -> BaseException:
+    """What to raise in place of the group that one of our own nurseries made."""
+    found = leaves(error)
+    return next((leaf for leaf in found if not isinstance(leaf, trio.Cancelled)), found[0])
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Carries the deadline and the depth across a process boundary, in environment variables."""
 
+import functools
 import math
 import os
 import time
@@ -13,29 +14,28 @@ MAX_DEPTH = "HERCULES_TRIO_MAX_DEPTH"
 
 
 class Inherited(NamedTuple):
-    seconds_left: float
+    # A time of day, not a duration, so that the child's start-up is charged too.
+    deadline: float
     depth: int
     max_depth: int
 
 
-def to_environment(limits: Inherited) -> dict[str, str]:
-    # A time of day, not a duration, so that the child's start-up is charged too.
-    return {
-        DEADLINE: f"{time.time() + limits.seconds_left:.6f}",
-        DEPTH: str(limits.depth),
-        MAX_DEPTH: str(limits.max_depth),
-    }
+def to_environment(seconds_left: float, depth: int, max_depth: int) -> dict[str, str]:
+    deadline = time.time() + seconds_left
+    return {DEADLINE: f"{deadline:.6f}", DEPTH: str(depth), MAX_DEPTH: str(max_depth)}
 
 
-def from_environment() -> Inherited | None:
-    """The limits of the tool call that started this process, if one did."""
+@functools.cache
+def process_limits() -> Inherited | None:
+    """The limits of the tool call that started this process, if one did.
+
+    They are read once. A worker, which serves one call after another, clears the cache.
+    """
     if not (deadline := os.environ.get(DEADLINE)):
         return None
     try:
-        limits = Inherited(
-            float(deadline) - time.time(), int(os.environ[DEPTH]), int(os.environ[MAX_DEPTH])
-        )
-        if math.isfinite(limits.seconds_left) and limits.depth >= 0 and limits.max_depth >= 0:
+        limits = Inherited(float(deadline), int(os.environ[DEPTH]), int(os.environ[MAX_DEPTH]))
+        if math.isfinite(limits.deadline) and limits.depth >= 0 and limits.max_depth >= 0:
             return limits
     except (KeyError, ValueError):
         pass

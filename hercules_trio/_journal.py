@@ -4,6 +4,8 @@ import itertools
 import threading
 from collections.abc import Callable
 
+from msgspec import Struct, field
+
 from ._context import LoopContext
 from ._log import logger
 from ._messages import AssistantMessage, Message, ToolCall
@@ -13,36 +15,44 @@ from .events import Event, Listener, MessageAdded, StepFinished, StepStarted, Te
 _run_ids = itertools.count(1)
 
 
-class Journal:
+class Journal(Struct, eq=False):
     """Steps and events also reach the journals of the runs that this one is nested in."""
 
+    run_id: int
+    outer: tuple["Journal", ...]
+    # Test this before building an event.
+    listeners: tuple[Listener, ...]
+    messages: list[Message]
+    inherited_messages: int
+    _now: Callable[[], float]
+    _origin: float
+    # The step that the run is nested in.
+    step: int | None
+    depth: int
+    steps: list[Step] = field(default_factory=list)
     abandoned: tuple[tuple[str, threading.Event], ...] = ()
     _failed_listeners: tuple[Listener, ...] = ()
     _call_ids: set[str] | None = None
 
-    def __init__(
-        self,
-        outer: "Journal | None",
-        history: list[Message],
-        listener: Listener | None,
-        now: Callable[[], float],
-        start: float,
-        step: int | None,
-        depth: int,
-    ) -> None:
-        self.run_id = next(_run_ids)
-        self.outer: tuple[Journal, ...] = (outer, *outer.outer) if outer else ()
-        self.messages = history
-        self.inherited_messages = len(history)
-        self.steps: list[Step] = []
-        # Test this before building an event.
-        self.listeners: tuple[Listener, ...] = outer.listeners if outer else ()
-        if listener is not None and listener not in self.listeners:
-            self.listeners += (listener,)
-        self._now = now
-        self._origin: float = outer._origin if outer else start
-        self.step = step
-        self.depth = depth
+    @staticmethod
+    def under(
+        outer: "Journal | None", ctx: LoopContext, history: list[Message], listener: Listener | None
+    ) -> "Journal":
+        assert ctx._clock is not None
+        listeners = outer.listeners if outer else ()
+        if listener is not None and listener not in listeners:
+            listeners += (listener,)
+        return Journal(
+            next(_run_ids),
+            (outer, *outer.outer) if outer else (),
+            listeners,
+            history,
+            len(history),
+            ctx._clock.current_time,
+            outer._origin if outer else ctx._start,
+            ctx._step,
+            ctx._depth,
+        )
 
     def time(self) -> float:
         return self._now() - self._origin
@@ -93,7 +103,13 @@ class Journal:
         return tuple(unique)
 
     def begin(
-        self, kind: StepKind, name: str, under: LoopContext, depth: int, call: ToolCall | None
+        self,
+        kind: StepKind,
+        name: str,
+        under: LoopContext,
+        depth: int,
+        call: ToolCall | None,
+        provider: str | None = None,
     ) -> Step:
         tree = under._tree
         tree.last_step += 1
@@ -103,7 +119,8 @@ class Journal:
         for journal in self.outer:
             journal.steps.append(step)
         if self.listeners:
-            self.emit(StepStarted(self.run_id, step.id, depth, time, step.parent, kind, name, call))
+            where = self.run_id, step.id, depth, time
+            self.emit(StepStarted(*where, step.parent, kind, name, call, provider))
         return step
 
     def end(
@@ -123,3 +140,23 @@ class Journal:
     def abandon(self, name: str, finished: threading.Event) -> None:
         for journal in (self, *self.outer):
             journal.abandoned += ((name, finished),)
+
+    def still_running(self) -> list[str]:
+        return [name for name, finished in self.abandoned if not finished.is_set()]
+
+
+def together(*listeners: Listener | None) -> Listener | None:
+    """One listener for all that are given. One that fails keeps no other from hearing."""
+    given = [listener for listener in listeners if listener is not None]
+
+    def hear(event: Event) -> None:
+        failure = None
+        for listener in given:
+            try:
+                listener(event)
+            except Exception as error:
+                failure = error
+        if failure is not None:
+            raise failure
+
+    return hear if len(given) > 1 else next(iter(given), None)

@@ -7,7 +7,7 @@ import trio
 from . import _wording as wording
 from ._context import LoopContext
 from ._dispatch import Round, call_tool
-from ._errors import leaves
+from ._errors import main_error
 from ._limits import StopReason
 from ._log import logger
 from ._messages import AssistantMessage, ToolMessage, UserMessage
@@ -20,10 +20,7 @@ from .events import RunFinished, RunStarted
 
 
 class Loop(Run):
-    # The calls that have no observation in the transcript yet.
-    _round: Round | None = None
-    _last_round: object = None
-    _reason: StopReason = "answered"
+    round: Round | None
 
     async def _loop(self, text: str | None, nursery: trio.Nursery) -> None:
         if text is not None and self.setup.skill and await self._answer_directly(text):
@@ -68,7 +65,7 @@ class Loop(Run):
         self._begin(text)
         try:
             if ctx._depth > ctx._max_depth:
-                self._reason = "max_recursion_depth"
+                self.reason = "max_recursion_depth"
                 await trio.lowlevel.checkpoint()
             elif self.cancel_scope is None:
                 await self._bounded(text)
@@ -77,9 +74,7 @@ class Loop(Run):
                     await self._bounded(text)
         except BaseException as error:
             self._abort()
-            # The nursery is ours, so the group that it makes is no concern of the caller's.
-            found = leaves(error)
-            raise next((e for e in found if not isinstance(e, trio.Cancelled)), found[0]) from None
+            raise main_error(error) from None
         return self._result()
 
     async def _bounded(self, text: str | None) -> None:
@@ -94,9 +89,9 @@ class Loop(Run):
                 try:
                     await self._loop(text, nursery)
                 except Stop as stop:
-                    self._reason = stop.reason
+                    self.reason = stop.reason
                 except BaseException:
-                    self._reason = self.interruption() or "cancelled"
+                    self.reason = self.interruption() or "cancelled"
                     if self.outer is None:
                         ctx._tree.stopped_at = self.now()
                     raise
@@ -133,8 +128,8 @@ class Loop(Run):
         calls = self.journal.with_unique_ids(reply.tool_calls) if reply.tool_calls else ()
         if calls or reply.text:
             self.journal.add(AssistantMessage(reply.text, calls, reply.provider_state))
-        self._round = Round(self, calls) if calls else None
-        return self._round
+        self.round = Round(self, calls) if calls else None
+        return self.round
 
     def _accept(self, reply: ModelReply, narrowed_by: StopReason | None) -> bool:
         """Take a reply as the answer, or send it back to be corrected."""
@@ -173,19 +168,19 @@ class Loop(Run):
         this_round = []
         for call in calls.calls:
             if call.started and call.tool.polling:
-                self.repeats, self._last_round = 0, None
+                self.repeats, self.last_round = 0, None
                 return
             this_round.append((call.request.name, call.request.arguments, call.text))
         if len(this_round) > 1:
             this_round.sort(key=repr)
-        self.repeats = self.repeats + 1 if this_round == self._last_round else 1
-        self._last_round = this_round
+        self.repeats = self.repeats + 1 if this_round == self.last_round else 1
+        self.last_round = this_round
 
     def _observe(self, note: str) -> None:
         """Give each call of the round its observation, however far it got."""
-        if (finished := self._round) is None:
+        if (finished := self.round) is None:
             return
-        self._round = None
+        self.round = None
         finished.release()
         last = finished.calls[-1]
         for call in finished.calls:
@@ -207,24 +202,26 @@ class Loop(Run):
     def _finish(self) -> None:
         self._observe(wording.STOPPED)
         self.ctx._close()
+        # Without this cycle, a finished run is freed at once and not by the garbage collector.
+        self.ctx._host = None
         if (journal := self.journal).listeners:
             usage = self.budget.usage(self.iterations)
-            journal.emit(RunFinished(*journal.where(), self._reason, usage))
+            journal.emit(RunFinished(*journal.where(), self.reason, usage))
 
     def _abort(self) -> None:
         """Close the record of a run that has no caller left to take a result."""
-        if self.outer is None or self._reason != "timeout":
-            self._reason = "cancelled"
+        if self.outer is None or self.reason != "timeout":
+            self.reason = "cancelled"
         self._finish()
         call = self.ctx._parent
         while call is not None and not call._is_call:
             call = call._parent
         if call is not None:
-            call._findings = wording.summary(self, self._reason)
+            call._findings = wording.summary(self, self.reason)
 
     def _result(self) -> Result[Any]:
         self._finish()
-        reason, journal = self._reason, self.journal
+        reason, journal = self.reason, self.journal
         # A run that the deadline of an outer one stopped leaves the warning to that one.
         if reason == "timeout" and not (self.outer and self.inherits_deadline):
             logger.warning("%s — wall-clock timeout reached", wording.culprits(self))
@@ -247,5 +244,5 @@ class Loop(Run):
             self.now() - self.ctx._start,
             journal.steps,
             journal.messages,
-            [name for name, finished in journal.abandoned if not finished.is_set()],
+            journal.still_running() if journal.abandoned else [],
         )

@@ -80,7 +80,7 @@ class ModelError(Exception):
 class Model(Protocol):
     """Anything with this one method is a model.
 
-    The agent also reads these attributes where they exist: `name`, `prices`,
+    The agent also reads these attributes where they exist: `name`, `provider`, `prices`,
     `max_output_tokens` and `max_retries`. It enters a model that is an async context manager.
     """
 

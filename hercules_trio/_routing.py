@@ -3,6 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
+from typing import Literal
 
 from ._errors import ConfigError
 from ._skill import Skill
@@ -13,8 +15,12 @@ ROUTED_CHARS = 20_000
 _ASCII_WORD = re.compile(r"[a-z0-9_]+|\S")
 _APOSTROPHES = str.maketrans("\u2019\u02bc", "''")
 # Scripts written without spaces: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
-_UNSPACED = re.compile(
-    "[\u0e00-\u109f\u1780-\u17ff\u3005\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"
+_UNSPACED = (
+    ("\u0e00", "\u109f"),
+    ("\u1780", "\u17ff"),
+    ("\u3005", "\u30ff"),
+    ("\u3400", "\u9fff"),
+    ("\U00020000", "\U0003ffff"),
 )
 
 
@@ -28,17 +34,26 @@ def words(text: str) -> list[str]:
     found: list[str] = []
     in_word = False
     for char in folded:
-        kind = unicodedata.category(char)
-        if kind == "Cf" or "\ufe00" <= char <= "\ufe0f":
-            continue
-        is_letter = (kind[0] in "LN" or char == "_") and not _UNSPACED.match(char)
-        if (kind[0] == "M" and found) or (is_letter and in_word):
+        role = _role_of(char)
+        if (role == "mark" and found) or (role == "letter" and in_word):
             found[-1] += char
-            continue
-        in_word = is_letter
-        if not char.isspace():
-            found.append(char)
+        elif role != "invisible":
+            in_word = role == "letter"
+            if role != "space":
+                found.append(char)
     return found
+
+
+@lru_cache(maxsize=8192)
+def _role_of(char: str) -> Literal["letter", "mark", "space", "invisible", "alone"]:
+    kind = unicodedata.category(char)
+    if kind == "Cf" or "\ufe00" <= char <= "\ufe0f":
+        return "invisible"
+    if kind[0] == "M":
+        return "mark"
+    if (kind[0] in "LN" or char == "_") and not any(a <= char <= z for a, z in _UNSPACED):
+        return "letter"
+    return "space" if char.isspace() else "alone"
 
 
 class _Node:

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -9,7 +10,7 @@ import trio
 
 from ._budget import Budget
 from ._context import LoopContext, Tree
-from ._inherited import from_environment
+from ._inherited import process_limits
 from ._journal import Journal
 from ._limits import StopReason
 from ._messages import Message
@@ -26,19 +27,6 @@ class Stop(Exception):
 
 
 class Run(ABC):
-    iterations = 0
-    # Rounds in a row with the same calls and outputs.
-    repeats = 0
-    exhausted: tuple[StopReason, ...] = ()
-    # The model's answer, whole or cut off by a token limit.
-    answer = ""
-    # Text that the model had written when it was stopped.
-    draft = ""
-    output: Any = None
-    error: ErrorInfo | None = None
-    # Whether the deadline is that of a context or process around this run.
-    inherits_deadline = False
-
     def __init__(
         self,
         setup: Setup,
@@ -60,15 +48,15 @@ class Run(ABC):
             max_depth = min(parent._max_depth, depth + limits.max_recursion_depth)
             tree = parent._tree if outer else Tree(setup.config.grace_seconds, parent._tree)
             step, above = parent._step, parent._budget
-        if outer is None and (inherited := from_environment()):
+        if outer is None and (inherited := process_limits()):
             depth += inherited.depth
             max_depth = min(max_depth + inherited.depth, inherited.max_depth)
-            due = min(due, start + inherited.seconds_left)
+            due = min(due, start + inherited.deadline - time.time())
 
         timeout = limits.timeout_seconds
-        deadline = start + timeout
-        if due <= deadline:
-            deadline, self.inherits_deadline = due, True
+        # Whether the deadline is that of a context or process around this run.
+        self.inherits_deadline = due <= start + timeout
+        deadline = due if self.inherits_deadline else start + timeout
         self.setup = setup
         self.outer = outer
         self.deps: Any = outer.deps if deps is None and outer else deps
@@ -79,7 +67,7 @@ class Run(ABC):
         self.work_deadline = deadline
         if limits.wrap_up_seconds and deadline > start:
             self.work_deadline -= min(limits.wrap_up_seconds, (deadline - start) / 2)
-        self.budget = budget = Budget(limits, above, depth, setup.priced)
+        self.budget = budget = Budget.under(above, limits, depth, setup.priced)
         self.ctx: LoopContext = LoopContext(
             parent,
             self,
@@ -92,11 +80,27 @@ class Run(ABC):
             depth,
             max_depth,
             limits.max_iterations,
+            step,
         )
-        self.ctx._step = step
-        self.journal: Journal = Journal(
-            outer.journal if outer else None, history, listener, self.now, start, step, depth
+        self.ctx._is_run = True
+        self.journal: Journal = Journal.under(
+            outer.journal if outer else None, self.ctx, history, listener
         )
+
+        self.iterations = 0
+        # The calls that have no observation in the transcript yet.
+        self.round: Any = None
+        # The last round's calls and outputs, and how many rounds in a row were the same.
+        self.last_round: object = None
+        self.repeats = 0
+        self.exhausted: tuple[StopReason, ...] = ()
+        self.reason: StopReason = "answered"
+        # The model's answer, whole or cut off by a token limit.
+        self.answer = ""
+        # Text that the model had written when it was stopped.
+        self.draft = ""
+        self.output: Any = None
+        self.error: ErrorInfo | None = None
 
     @abstractmethod
     async def call_tool(self, ctx: LoopContext, name: str, arguments: dict[str, Any]) -> Any: ...

@@ -20,6 +20,7 @@ class ModelEntry(Struct, frozen=True):
     prices: Prices | None
     max_output_tokens: int | None
     max_retries: int
+    provider: str | None
 
     @classmethod
     def of(cls, model: Model) -> "ModelEntry":
@@ -29,6 +30,7 @@ class ModelEntry(Struct, frozen=True):
             getattr(model, "prices", None),
             getattr(model, "max_output_tokens", None),
             getattr(model, "max_retries", 0),
+            getattr(model, "provider", None),
         )
 
 
@@ -45,6 +47,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     tools: dict[str, Tool]
     # The tools that the model is shown.
     specs: tuple[ToolSpec, ...]
+    # An estimate for the system text and the tools, made once.
+    fixed_tokens: int = 0
 
     # These bind every run nested in this one.
     policies: tuple[Policy, ...] = ()

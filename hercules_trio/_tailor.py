@@ -13,6 +13,7 @@ from ._run import run_of
 from ._setup import Setup
 from ._skill import Skill
 from ._tool import Tool
+from ._turns import estimate_tokens
 from ._wording import allowance
 
 
@@ -82,10 +83,12 @@ def tailor(base: Setup, asked: Asked, parent: LoopContext | None) -> Setup:
         specs and allowance(limits),
         asked.output and asked.output.instructions(),
     )
+    text = "\n\n".join(part for part in system if isinstance(part, str) and part)
     return replace(
         base,
+        fixed_tokens=estimate_tokens((text, specs)),
         limits=limits,
-        system="\n\n".join(part for part in system if isinstance(part, str) and part),
+        system=text,
         tools=tools,
         specs=specs,
         policies=policies + tuple(policy for policy in base.policies if policy not in policies),

@@ -1,5 +1,7 @@
 """One model step's text on its way to listeners."""
 
+from msgspec import Struct, field
+
 from ._journal import Journal
 from ._secrets import redact, unfinished_secret
 from ._text import encodable
@@ -9,51 +11,50 @@ from .events import TextWithdrawn
 _HARMLESS = 3
 
 
-class TextStream:
+class TextStream(Struct, eq=False):
     """Holds back what may be the start of a key, since a stream can split one anywhere."""
 
+    _journal: Journal
+    _step: int
+    # As UTF-8, which takes far less memory than a list of short pieces.
+    _written: bytearray = field(default_factory=bytearray)
+    _sent: bytearray = field(default_factory=bytearray)
     # The end of the text that may start a key, and how much of it listeners have had.
-    _tail = ""
-    _tail_sent = 0
-
-    def __init__(self, journal: Journal, step: int) -> None:
-        self._journal = journal
-        self._step = step
-        self._pieces: list[str] = []
-        self._sent: list[str] = []
+    _tail: str = ""
+    _tail_sent: int = 0
 
     def add(self, piece: str) -> None:
         piece = encodable(piece)
-        self._pieces.append(piece)
+        self._written += piece.encode()
         if not self._journal.listeners:
             return
         text, sent = self._tail + piece, self._tail_sent
         if redact(text) != text:
             self.withdraw()
-            text, sent = redact("".join(self._pieces)), 0
+            text, sent = redact(self._written.decode()), 0
         safe = len(text) - unfinished_secret(text)
         end = max(sent, safe if len(text) - safe > _HARMLESS else len(text))
         self._send(text[sent:end])
         self._tail, self._tail_sent = text[safe:], end - safe
 
     def so_far(self) -> str:
-        text = redact("".join(self._pieces))
+        text = redact(self._written.decode())
         unsafe = unfinished_secret(text)
         return text[:-unsafe] if unsafe > _HARMLESS else text
 
     def finish(self, text: str) -> None:
         """Make the deltas that listeners keep add up to the reply's text, streamed or not."""
-        if not text.startswith("".join(self._sent)):
+        if not text.encode().startswith(self._sent):
             self.withdraw()
-        self._send(text[sum(map(len, self._sent)) :])
+        self._send(text.encode()[len(self._sent) :].decode())
 
     def withdraw(self) -> None:
         if self._sent:
-            self._sent = []
+            self._sent.clear()
             journal = self._journal
             journal.emit(TextWithdrawn(journal.run_id, self._step, journal.depth, journal.time()))
 
     def _send(self, text: str) -> None:
         if text:
-            self._sent.append(text)
+            self._sent += text.encode()
             self._journal.emit_text(text, self._step)

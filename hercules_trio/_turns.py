@@ -34,20 +34,19 @@ def estimate_tokens(value: object) -> int:
     return len(_encode(value)) // BYTES_PER_TOKEN + 1
 
 
-class Turns:
+class Turns(msgspec.Struct, eq=False):
     """A run's conversation with its models."""
 
-    taken = 0
+    _run: Run
+    _cache: dict[object, Any] = msgspec.field(default_factory=dict)
+    _taken: int = 0
     # A run stays with the model that it fell back to, and does not wait for the first again.
-    _model = 0
+    _model: int = 0
     # The limit that set the last call's output cap, if one did.
     narrowed_by: StopReason | None = None
     # The input tokens of the last call, and how many messages that covered.
-    _known_tokens = _known_messages = 0
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._cache: dict[object, Any] = {}
+    _known_tokens: int = 0
+    _known_messages: int = 0
 
     async def next(self, tools_enabled: bool) -> ModelReply:
         """Raises `ModelError` once every model has failed, or `Stop` at a limit."""
@@ -62,12 +61,12 @@ class Turns:
             while True:
                 try:
                     reply = await self._call(entry, tools_enabled, cutoff)
-                    self.taken += 1
+                    self._taken += 1
                     return reply
                 except ModelError as error:
                     failure = error
                 if failure.kind == "bad_tool_call":
-                    self.taken += 1
+                    self._taken += 1
                     raise failure
                 delay = _retry_delay(failure, retries, entry, has_fallback)
                 if delay is None or run.now() + delay >= cutoff:
@@ -90,7 +89,7 @@ class Turns:
             raise Stop(reason)
         messages = tuple(journal.messages)
         grant = await self._reserve(entry, messages) if run.budget.metered else None
-        step = journal.begin("model", entry.name, run.ctx, journal.depth, None)
+        step = journal.begin("model", entry.name, run.ctx, journal.depth, None, entry.provider)
         text = TextStream(journal, step.id)
         request = ModelRequest(
             setup.system,
@@ -99,7 +98,7 @@ class Turns:
             tools_enabled,
             grant.output_tokens if grant else None,
             setup.output.schema if setup.output else None,
-            self.taken,
+            self._taken,
             cutoff,
             text.add,
             self._cache,
@@ -178,10 +177,8 @@ class Turns:
         self._run.journal.end(step, outcome, output, tokens, cost)
 
     def _estimate_input(self, messages: tuple[Message, ...]) -> int:
-        if self._known_messages:
-            return self._known_tokens + estimate_tokens(messages[self._known_messages :])
-        setup = self._run.setup
-        return estimate_tokens((setup.system, setup.specs, messages))
+        known = self._known_tokens or self._run.setup.fixed_tokens
+        return known + estimate_tokens(messages[self._known_messages :])
 
     def _estimate(
         self, reported: TokenUsage | None, request: ModelRequest, written: object

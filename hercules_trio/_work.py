@@ -1,8 +1,9 @@
 """Runs the user's code (a tool, a policy, a handler) as one step, in a context of its own."""
 
-import math
 from collections.abc import Awaitable, Callable
 from typing import Any
+
+from msgspec import Struct
 
 from ._context import LoopContext
 from ._errors import ToolError
@@ -14,11 +15,11 @@ from ._secrets import redact
 from ._text import cut, encodable
 
 
-class Work:
+class Work(Struct, eq=False, kw_only=True):
     """A piece of work and what came of it. `text` is true at every moment, so any stop is safe."""
 
-    text = NOT_RUN
-    failed = True
+    text: str = NOT_RUN
+    failed: bool = True
     value: Any = None
     error: ToolError | None = None
 
@@ -44,11 +45,14 @@ async def perform(
     once the step is closed and whatever joined it from other tasks has unwound.
     """
     config = run.setup.config
-    own_deadline = math.inf if seconds is None else run.now() + seconds
-    deadline = min(own_deadline, under._deadline, run.work_deadline)
+    deadline = under._deadline if under._deadline < run.work_deadline else run.work_deadline
+    own_deadline = None
+    if seconds is not None:
+        own_deadline = run.now() + seconds
+        deadline = min(deadline, own_deadline)
     step = run.journal.begin(kind, name, under, depth, call)
-    ctx = under._child(deadline, depth)
-    ctx._is_call, ctx._step, ctx._call_id = True, step.id, call.id if call else None
+    ctx = under._child(deadline, depth, step.id, call.id if call else None)
+    ctx._is_call = True
     text = None
     try:
         with ctx:

@@ -51,6 +51,8 @@ class StepStarted(_Event, frozen=True, tag="step_started"):
     kind: StepKind
     name: str
     call: ToolCall | None
+    # For a model that says so, the API that it speaks, such as "openai".
+    provider: str | None = None
 
 
 class StepFinished(_Event, frozen=True, tag="step_finished"):

@@ -41,7 +41,7 @@ class ScriptedModel:
 
     async def complete(self, request: ModelRequest, /) -> ModelReply:
         await trio.lowlevel.checkpoint()
-        step = self._script[min(request.turn, len(self._script) - 1)]
+        step = self._script[request.turn if request.turn < len(self._script) else -1]
         if callable(step):
             made = step(request)
             step = await made if inspect.isawaitable(made) else made

@@ -62,6 +62,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, encoding, line_en
     ("old", "new"),
     [
         ('"6"', "6"),
+        ("  ", "\u00a0\u00a0"),
         ('"6"', "6.0  # rounds"),
         ('"refund, money back"', "[refund, money back]"),
         ('"refund, money back"', "\n    - refund\n    - money back"),

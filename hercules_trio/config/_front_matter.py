@@ -40,7 +40,8 @@ def split_skill(text: str) -> tuple[dict[str, Any], str]:
     opening, source, body = parts.groups()
     if len(source) > MAX_CHARS:
         raise ConfigError(f"the front matter is longer than {MAX_CHARS} characters")
-    source = _trimmed(source)
+    # Indentation pasted from a web page is made of no-break spaces.
+    source = _trimmed(source.replace("\u00a0", " "))
     try:
         try:
             front = yaml.load(source, _Loader)

@@ -54,6 +54,8 @@ class LocalModel(Resource):
     repository. Opening the agent downloads and starts it, outside any request's clock.
     """
 
+    provider = "llama.cpp"
+
     def __init__(
         self,
         name: str = DEFAULT_MODEL,

@@ -8,6 +8,7 @@ from ._openai_request import OpenAICodec
 class OpenAIModel(HTTPModel):
     """Any server that speaks OpenAI's Chat Completions API."""
 
+    provider = "openai"
     _codec_type = OpenAICodec
     _default_url = "https://api.openai.com/v1"
     _default_key_env = "OPENAI_API_KEY"
@@ -16,6 +17,7 @@ class OpenAIModel(HTTPModel):
 class AnthropicModel(HTTPModel):
     """Any server that speaks the Anthropic Messages API. Prompts are marked for caching."""
 
+    provider = "anthropic"
     _codec_type = AnthropicCodec
     _default_url = "https://api.anthropic.com/v1"
     _default_key_env = "ANTHROPIC_API_KEY"

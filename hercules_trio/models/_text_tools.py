@@ -25,6 +25,7 @@ class TextToolsModel(Resource):
         self.prices = entry.prices
         self.max_output_tokens = entry.max_output_tokens
         self.max_retries = entry.max_retries
+        self.provider = entry.provider
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[None]:
