@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import trio
 
 from .._errors import ToolError
+from .._inherited import process_limits
 from .importing import load_main, resolve
 from .protocol import HEADER_BYTES, Call, Reply, Setup, frame, pack
 from .supervisor import adopt_orphans
@@ -61,6 +62,7 @@ def _set_up(setup: Setup) -> Reply:
 
 def _answer(call: Call) -> Reply:
     os.environ.update(call.environment)
+    process_limits.cache_clear()
     try:
         function = resolve(call.target)
         arguments = pickle.loads(call.arguments)
