@@ -2,7 +2,7 @@
 
 import math
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
 
 import httpx2
@@ -18,6 +18,43 @@ _MAX_ERROR_BYTES = 2**20
 _CONNECT_SECONDS = 10.0
 # A stream that has said it is done gets this long to end, so that its connection can be reused.
 _LINGER_SECONDS = 0.05
+_CALLS_A_CLIENT = 16
+_CLIENTS_KEPT = 16
+
+
+class _Clients:
+    """Spreads calls over small pools. Leaving it closes them.
+
+    A client looks at all of its connections twice for each call, so with hundreds open, one
+    client would spend longer on that than on the calls.
+    """
+
+    def __init__(self, make: Callable[[], httpx2.AsyncClient]) -> None:
+        self._make = make
+        self._calls = {make(): 0}
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, *exception: object) -> None:
+        with trio.CancelScope(shield=True):
+            for client in list(self._calls):
+                await client.aclose()
+
+    def take(self) -> httpx2.AsyncClient:
+        """The oldest client with room, so that its connections are the ones that stay warm."""
+        with_room = (client for client, calls in self._calls.items() if calls < _CALLS_A_CLIENT)
+        client = next(with_room, None) or self._make()
+        self._calls[client] = self._calls.get(client, 0) + 1
+        return client
+
+    async def give_back(self, client: httpx2.AsyncClient) -> None:
+        """It cannot be cancelled. What a burst left idle is closed."""
+        self._calls[client] -= 1
+        if not self._calls[client] and len(self._calls) > _CLIENTS_KEPT:
+            del self._calls[client]
+            with trio.CancelScope(shield=True):
+                await client.aclose()
 
 
 class Transport:
@@ -40,16 +77,19 @@ class Transport:
         self._stall = stall_seconds or math.inf
         # The request's own scope and the stall timeout are the only clocks once connected.
         timeout = httpx2.Timeout(None, connect=min(self._stall, _CONNECT_SECONDS))
-        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=256)
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=_CALLS_A_CLIENT)
+
+        def make_client() -> httpx2.AsyncClient:
+            # A client given its own transport ignores the proxy variables of the environment.
+            direct = httpx2.AsyncHTTPTransport(verify=tls, limits=limits) if proxy == "" else None
+            return httpx2.AsyncClient(
+                verify=tls, limits=limits, proxy=proxy or None, transport=direct
+            )
+
         try:
             self._url = httpx2.URL(url)
-            # A client given its own transport ignores the proxy variables of the environment.
-            direct = (
-                httpx2.AsyncHTTPTransport(verify=verify, limits=limits) if proxy == "" else None
-            )
-            self.client = httpx2.AsyncClient(
-                verify=verify, limits=limits, proxy=proxy or None, transport=direct
-            )
+            tls = httpx2.create_ssl_context(verify=verify)
+            self.client = _Clients(make_client)
         except (httpx2.InvalidURL, ValueError, ImportError, OSError) as error:
             raise ConfigError(f"base_url or the proxy cannot be used: {error}") from None
         self._where = f"{self._url.scheme}://{self._url.netloc.decode()}"
@@ -63,9 +103,10 @@ class Transport:
             "POST", self._url, headers=self._headers, content=body, extensions=self._extensions
         )
         headers: Mapping[str, str] = {}
+        client = self.client.take()
         try:
             with trio.move_on_after(self._stall) as patience:
-                response = await self.client.send(request, stream=True)
+                response = await client.send(request, stream=True)
                 try:
                     headers = response.headers
                     await self._read(response, reader, patience)
@@ -75,6 +116,8 @@ class Transport:
             # A fault after the model has finished costs only the usage report.
             if not (reader.finished or reader.done):
                 raise self._connection_failure(error) from None
+        finally:
+            await self.client.give_back(client)
         if patience.cancelled_caught and not (reader.finished or reader.done):
             raise ModelError(
                 f"{self._where} sent nothing for {self._stall:g} s. If the model is only slow, "
