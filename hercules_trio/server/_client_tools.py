@@ -1,0 +1,99 @@
+"""Tools that the client runs: a `tool_call` line out, and a `tool_result` line back."""
+
+import copy
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import trio
+
+from .._context import LoopContext
+from .._errors import ToolError
+from .._tool import SchemaTool
+from ._encode import encode
+from ._protocol import Id, ToolCallLine, ToolCancelLine, ToolDeclaration, ToolResult
+from ._schemas import Checked
+
+_NO_MORE_INPUT = "the client has closed its input, so this tool cannot answer"
+
+
+class _Awaited:
+    def __init__(self) -> None:
+        self.settled = trio.Event()
+        self.result: ToolResult | None = None
+
+
+class ClientTool(SchemaTool):
+    client: "ClientTools"
+    request_id: Id
+
+    async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> Any:
+        return await self.client.call(self.request_id, self.name, bound, ctx)
+
+
+class ClientTools:
+    """A session's declared tools and awaited calls.
+
+    Call ids are the session's own. A model's repeat across nested runs, and across requests that
+    reuse an id, where a late result would answer the wrong call.
+    """
+
+    def __init__(self, send: Callable[[bytes], None]) -> None:
+        self._send = send
+        self._numbers = itertools.count(1)
+        self._awaited: dict[tuple[Id, str], _Awaited] = {}
+        self._input_ended = False
+        self._declared = Checked(_make)
+
+    async def declare(self, request_id: Id, declaration: ToolDeclaration) -> ClientTool:
+        """The tool for one request. Raises `ConfigError`, and can be cancelled."""
+        tool = copy.copy(await self._declared.get(declaration))
+        tool.client, tool.request_id = self, request_id
+        return tool
+
+    async def call(
+        self, request_id: Id, name: str, arguments: dict[str, Any], ctx: LoopContext
+    ) -> Any:
+        """Ask the client, and wait. Cancellation sends `tool_cancel`."""
+        if self._input_ended:
+            raise ToolError(_NO_MORE_INPUT)
+        call_id = f"client_{next(self._numbers)}"
+        seconds = ctx.remaining_seconds
+        self._send(encode(ToolCallLine(request_id, call_id, name, arguments, seconds, ctx._step)))
+        awaited = self._awaited[request_id, call_id] = _Awaited()
+        try:
+            await awaited.settled.wait()
+        finally:
+            del self._awaited[request_id, call_id]
+            if awaited.result is None:
+                self._send(encode(ToolCancelLine(request_id, call_id)))
+        if awaited.result is None:
+            raise ToolError(f"{_NO_MORE_INPUT}; its outcome is unknown")
+        output = "" if awaited.result.output is None else awaited.result.output
+        if awaited.result.is_error:
+            text = output if isinstance(output, str) else msgspec.json.encode(output).decode()
+            raise ToolError(text or f"{name} failed")
+        return output
+
+    def deliver(self, result: ToolResult) -> None:
+        """A result that is late, repeated or for no call is ignored."""
+        awaited = self._awaited.get((result.id, result.call_id))
+        if awaited and not awaited.settled.is_set():
+            awaited.result = result
+            awaited.settled.set()
+
+    def end_input(self) -> None:
+        """No result can come now, so no call should wait for its deadline."""
+        self._input_ended = True
+        for awaited in self._awaited.values():
+            awaited.settled.set()
+
+
+def _make(declaration: ToolDeclaration) -> ClientTool:
+    return ClientTool(
+        declaration.name,
+        declaration.description or "",
+        declaration.parameters or {"type": "object", "properties": {}},
+        timeout_seconds=declaration.timeout_seconds,
+    )

@@ -1,0 +1,175 @@
+"""The agent as the one tool of an MCP server, on the official SDK."""
+
+from collections.abc import AsyncIterator
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+import trio
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+
+from .._agent import Agent
+from .._errors import ConfigError, ToolError, suggest
+from .._result import Result
+from .._secrets import redact
+from .._text import one_line
+from ..config._sections import ServeSection
+from ..events import Event, StepStarted
+from ._decode import leading_id, too_long
+from ._encode import as_line
+from ._service import QUEUE_BYTES, QUEUE_LENGTH, Service, describe_failure
+from ._stdio import Inbox, Outbox
+from ._ticket import NEVER_STARTED
+
+# The transcript and the steps are left out, since a client shows all of this to its own model.
+_REPORTED = ("answer", "stop_reason", "complete", "exhausted", "usage", "elapsed_seconds")
+_PROGRESS_BACKLOG = 64
+# The SDK sends a handler's response some time after the handler returns, and does not say when.
+_RESPONSE_SECONDS = 0.05
+
+
+class MCPService(Service):
+    def __init__(
+        self, agent: Agent[Any], settings: ServeSection, inbox: Inbox, outbox: Outbox
+    ) -> None:
+        super().__init__(agent, settings, inbox, outbox)
+        # Only its name, description and arguments are used: a call is a request of its own.
+        self._tool = agent.as_tool()
+        self._turns = trio.CapacityLimiter(settings.max_in_flight)
+        self._scopes: set[trio.CancelScope] = set()
+        self._calls = self._queued_chars = 0
+
+    async def run(self) -> None:
+        server: Server[Any] = Server(
+            "hercules-trio",
+            version=version("hercules-trio"),
+            on_list_tools=self._list_tools,
+            on_call_tool=self._call_tool,
+        )
+        # The SDK's own files have no limit on a line, and a read of theirs cannot be cancelled.
+        source: Any = self._lines()
+        sink: Any = _Sink(self.outbox)
+        try:
+            async with stdio_server(source, sink) as (incoming, outgoing):
+                await server.run(incoming, outgoing, server.create_initialization_options())
+        finally:
+            await source.aclose()
+
+    def stop(self, failure: str | None = None) -> None:
+        super().stop(failure)
+        for scope in self._scopes:
+            scope.cancel()
+
+    async def _lines(self) -> AsyncIterator[str]:
+        while lines := await self.inbox.receive():
+            for line in lines:
+                await self.changes.until(self._has_room)
+                if not line.too_long:
+                    yield line.data.decode(errors="replace")
+                    continue
+                problem = too_long(self.inbox.max_line_bytes)
+                error = {"code": types.INVALID_REQUEST, "message": problem}
+                reply = {"jsonrpc": "2.0", "id": leading_id(line.data), "error": error}
+                self.outbox.send(as_line(msgspec.json.encode(reply)))
+        # In MCP the end of the input means "shut down", and the SDK then drops what is running.
+        self.stop()
+        await self.changes.until(lambda: not self._calls)
+        await trio.sleep(_RESPONSE_SECONDS)
+
+    def _has_room(self) -> bool:
+        waiting = self._calls - self._turns.borrowed_tokens
+        has_room = waiting < QUEUE_LENGTH and self._queued_chars < QUEUE_BYTES
+        return has_room and self.outbox.has_room()
+
+    async def _list_tools(
+        self, context: ServerRequestContext[Any], params: types.PaginatedRequestParams | None
+    ) -> types.ListToolsResult:
+        spec = self._tool.spec()
+        tool = types.Tool(
+            name=spec.name, description=spec.description, input_schema=spec.parameters
+        )
+        return types.ListToolsResult(tools=[tool])
+
+    async def _call_tool(
+        self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        """The SDK cancels this when the client cancels the call."""
+        if params.name != self._tool.name:
+            hint = suggest(params.name, [self._tool.name])
+            raise MCPError(types.INVALID_PARAMS, f"no tool is named {params.name[:80]!r}{hint}")
+        self._calls += 1
+        try:
+            self._tool.bind(arguments := params.arguments or {})
+            result = await self._in_turn(str(arguments["task"]), context)
+        except (ConfigError, ToolError) as error:
+            return _reply(one_line(redact(str(error)), 1000), failed=True)
+        except BaseException as error:
+            return _reply(describe_failure(error), failed=True)
+        finally:
+            self._calls -= 1
+            self.changes.notify()
+        reported = msgspec.to_builtins({name: getattr(result, name) for name in _REPORTED})
+        return _reply(result.answer, reported, failed=result.stop_reason != "answered")
+
+    async def _in_turn(self, task: str, context: ServerRequestContext[Any]) -> Result[Any]:
+        self._queued_chars += len(task)
+        try:
+            await self.changes.until(lambda: self.is_open or self.stopped)
+            await self._turns.acquire()
+        finally:
+            self._queued_chars -= len(task)
+        self._scopes.add(scope := trio.CancelScope())
+        try:
+            if self.stopped:
+                raise ConfigError(self.failure or NEVER_STARTED)
+            return await self._handle(task, scope, context)
+        finally:
+            self._scopes.remove(scope)
+            self._turns.release()
+
+    async def _handle(
+        self, task: str, scope: trio.CancelScope, context: ServerRequestContext[Any]
+    ) -> Result[Any]:
+        """Each step that starts is a progress notification, unless the client is far behind."""
+        steps, unsent = trio.open_memory_channel[StepStarted](_PROGRESS_BACKLOG)
+
+        def listen(event: Event) -> None:
+            backlog = steps.statistics().current_buffer_used
+            if isinstance(event, StepStarted) and backlog < _PROGRESS_BACKLOG:
+                steps.send_nowait(event)
+
+        async def report() -> None:
+            async for step in unsent:
+                await context.session.report_progress(
+                    step.step or 0, message=f"{step.kind} {step.name}"
+                )
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(report)
+            with steps:
+                try:
+                    return await self.agent.handle(task, on_event=listen, cancel_scope=scope)
+                except ConfigError as error:
+                    refusal = error
+        raise refusal
+
+
+class _Sink:
+    """The part of a file that the SDK writes its lines to."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+
+    async def write(self, line: str) -> None:
+        self._outbox.send(as_line(line.removesuffix("\n").encode()))
+
+    async def flush(self) -> None:
+        await self._outbox.changes.until(self._outbox.has_room)
+
+
+def _reply(text: str, reported: object = None, *, failed: bool) -> types.CallToolResult:
+    content = types.TextContent(type="text", text=text)
+    structured: dict[str, Any] = {} if reported is None else {"structured_content": reported}
+    return types.CallToolResult(content=[content], is_error=failed, **structured)

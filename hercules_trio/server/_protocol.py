@@ -1,0 +1,145 @@
+"""The lines of the protocol, and the JSON Schema that is made from them."""
+
+import inspect
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from .._limits import BoundedExecutionOptions
+from .._messages import Message
+from .._result import Result
+from ..events import Event
+
+MAX_ID_CHARS = 1024
+MAX_TOOLS = 1024
+
+Id = int | Annotated[str, Meta(max_length=MAX_ID_CHARS)]
+ErrorCode = Literal[
+    "line_too_long",
+    "invalid_utf8",
+    "invalid_json",
+    "too_complex",
+    "invalid_message",
+    "duplicate_id",
+    "cannot_start",
+    "internal",
+]
+
+
+class _Strict(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class ToolDeclaration(_Strict, frozen=True):
+    """A tool that the client runs. `parameters` is the JSON Schema of its arguments."""
+
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    timeout_seconds: float | None = None
+
+
+class Request(_Strict, frozen=True):
+    """Starts a request. A null `input` continues `history`."""
+
+    id: Id
+    input: str | None
+    type: Literal["request"] | None = None
+    options: BoundedExecutionOptions | None = None
+    skill: str | None = None
+    instructions: str | None = None
+    history: list[Message] | None = None
+    output_schema: dict[str, Any] | None = None
+    events: bool | None = None
+    tools: Annotated[list[ToolDeclaration], Meta(max_length=MAX_TOOLS)] | None = None
+
+
+class Cancel(_Strict, frozen=True, tag="cancel"):
+    """Ends a running or queued request as `cancelled`. It is ignored for any other id."""
+
+    id: Id
+
+
+class ToolResult(_Strict, frozen=True, tag="tool_result"):
+    """Answers a `tool_call`. It is ignored unless that call is still awaited."""
+
+    id: Id
+    call_id: str
+    output: Any = None
+    is_error: bool | None = None
+
+
+class ResultHead(Struct, frozen=True, tag="result"):
+    """What a `result` line has besides the fields of `Result`."""
+
+    id: Id
+    queued_seconds: float
+    dropped_events: int
+
+
+class EventLine(Struct, frozen=True, tag="event"):
+    """Something that happened in a request that asked for `events`."""
+
+    id: Id
+    event: Event
+
+
+class ToolCallLine(Struct, frozen=True, tag="tool_call"):
+    """Asks the client to run one of its tools, and to answer within `timeout_seconds`."""
+
+    id: Id
+    call_id: str
+    name: str
+    arguments: dict[str, Any]
+    timeout_seconds: float
+    step: int | None
+
+
+class ToolCancelLine(Struct, frozen=True, tag="tool_cancel"):
+    """The call is no longer awaited."""
+
+    id: Id
+    call_id: str
+
+
+class ErrorLine(Struct, frozen=True, tag="error"):
+    """Refuses the input line numbered `line`. With an id, it is that request's last line."""
+
+    id: Id | None
+    code: ErrorCode
+    message: str
+    line: int
+
+
+ClientLine = Request | Cancel | ToolResult
+
+
+def json_schema() -> dict[str, Any]:
+    """A schema for any line, with `ClientLine` and `ServerLine` under `$defs` for each side's."""
+    fields = (*msgspec.structs.fields(ResultHead), *msgspec.structs.fields(Result[Any]))
+    result = msgspec.defstruct(
+        "ResultLine",
+        [(field.name, field.type) for field in fields],
+        tag="result",
+        namespace={"__doc__": "How a request ended. It is the request's last line."},
+    )
+    sides: dict[str, list[Any]] = {
+        "ClientLine": [Request, Cancel, ToolResult],
+        "ServerLine": [result, EventLine, ToolCallLine, ToolCancelLine, ErrorLine],
+    }
+    _, definitions = msgspec.json.schema_components([k for side in sides.values() for k in side])
+    for definition in definitions.values():
+        # Python versions differ in how much of a docstring's indentation they keep.
+        if "description" in definition:
+            definition["description"] = inspect.cleandoc(definition["description"])
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "A line of hercules-trio serve",
+        "anyOf": [{"$ref": f"#/$defs/{name}"} for name in sides],
+        "$defs": {
+            name: {"anyOf": [{"$ref": f"#/$defs/{kind.__name__}"} for kind in kinds]}
+            for name, kinds in sides.items()
+        }
+        | dict(sorted(definitions.items())),
+    }

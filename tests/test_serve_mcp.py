@@ -1,0 +1,85 @@
+"""`serve --mcp`, with the official SDK's client."""
+
+import json
+import subprocess
+
+import pytest
+import trio
+from fixtures.processes import linux_only
+from provider import HANG, completion, tool_call
+from support import COMMAND
+
+mcp = pytest.importorskip("mcp")
+
+
+def command(server, *flags):
+    return [*COMMAND, "serve", "--mcp", "--base-url", server.url, "--model", "m", *flags]
+
+
+async def test_an_mcp_client_calls_the_agent_with_progress_and_cancellation(provider, tmp_path):
+    (tmp_path / "hercules.toml").write_text('[agent]\nname = "maths"\nmax_tool_iterations = 1')
+    sum = completion(None, tool_call("calculator", {"expression": "6 * 7"}))
+    server = provider(sum, completion("It is 42."), HANG, sum)
+    program, *arguments = command(server)
+    parameters = mcp.StdioServerParameters(command=program, args=arguments, cwd=tmp_path)
+    progress = []
+
+    async def note(done, total, message):
+        progress.append((done, message))
+
+    with trio.fail_after(60), (tmp_path / "log").open("w") as log:
+        async with mcp.Client(mcp.stdio_client(parameters, errlog=log)) as client:
+            (tool,) = (await client.list_tools()).tools
+            assert (tool.name, tool.input_schema["required"]) == ("maths", ["task"])
+
+            reply = await client.call_tool("maths", {"task": "6 * 7?"}, progress_callback=note)
+            assert (reply.content[0].text, reply.is_error) == ("It is 42.", False)
+            assert reply.structured_content["usage"]["tool_calls"] == 1
+
+            server.asked.clear()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(client.call_tool, "maths", {"task": "wait"})
+                assert await trio.to_thread.run_sync(server.asked.wait, 30)
+                nursery.cancel_scope.cancel()
+            assert await trio.to_thread.run_sync(server.hung_up.wait, 30)
+
+            reply = await client.call_tool("maths", {"task": "for ever"})
+            assert reply.is_error and reply.structured_content["stop_reason"] == "max_iterations"
+            reply = await client.call_tool("maths", {"question": "?"})
+            assert reply.is_error and "`task`" in reply.content[0].text
+            with pytest.raises(mcp.MCPError, match="did you mean 'maths'"):
+                await client.call_tool("math", {"task": "?"})
+    assert sorted(progress) == [(1, "model m"), (2, "tool calculator"), (3, "model m")]
+    assert (tmp_path / "log").read_text() == ""
+
+
+@linux_only
+@pytest.mark.parametrize(("ending", "status"), [("signal", 130), ("end of input", 0)])
+def test_stopping_answers_the_calls_that_are_open(provider, tmp_path, ending, status):
+    server = provider(HANG)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    flags = "--max-line-bytes", "1000", "--max-in-flight", "1"
+    with subprocess.Popen(command(server, *flags), cwd=tmp_path, text=True, **pipes) as process:
+
+        def send(method, params, **id):
+            line = {"jsonrpc": "2.0", **id, "method": method, "params": params}
+            print(json.dumps(line), file=process.stdin, flush=True)
+
+        try:
+            hello = {"capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+            send("initialize", {"protocolVersion": "2025-06-18", **hello}, id=0)
+            assert "result" in json.loads(process.stdout.readline())
+            send("notifications/initialized", {})
+            for id, task in enumerate(["runs", "queues", "x" * 2000], 1):
+                send("tools/call", {"name": "agent", "arguments": {"task": task}}, id=id)
+            refusal = json.loads(process.stdout.readline())
+            assert refusal["id"] == 3 and "max_line_bytes" in refusal["error"]["message"]
+            assert server.asked.wait(30)
+            process.terminate() if ending == "signal" else process.stdin.close()
+            assert process.wait(30) == status
+        finally:
+            process.kill()
+        replies = [json.loads(line) for line in process.stdout]
+        assert sorted(reply["id"] for reply in replies) == [1, 2]
+        assert all("cancelled" in json.dumps(reply["result"]) for reply in replies)
+        assert process.stderr.read() == ""
