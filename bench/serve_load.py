@@ -1,0 +1,207 @@
+"""`serve` under load, as a client sees it through real pipes. It reads `/proc`, so it needs Linux.
+
+`burst` sends 3,000 requests at once, and the model hangs on one in five. `soak` pipes 100,000
+through, and samples the server's memory. `measure` gives both as data.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from .model_server import ModelServer, model_server
+
+OVERSHOOT_TARGET_MS = 100
+PEAK_TARGET_MIB = 150
+# "Flat": at the end, no more than this above the figure after 10,000 requests.
+GROWTH_TARGET_MIB = 5
+
+
+class _Line(msgspec.Struct):
+    type: str
+    id: int | None
+    answer: str = ""
+    stop_reason: str = ""
+    elapsed_seconds: float = 0.0
+    queued_seconds: float = 0.0
+    messages: list[dict[str, Any]] = []
+
+
+class _Load:
+    """One server, a numbered series of requests, and a check of every line that comes back."""
+
+    def __init__(self, process: subprocess.Popen[bytes], count: int, hang_every: int) -> None:
+        assert process.stdin is not None and process.stdout is not None
+        self.pid = process.pid
+        self._input: IO[bytes] = process.stdin
+        self._output: IO[bytes] = process.stdout
+        self._count, self._hang_every = count, hang_every
+        self._seen = bytearray(count)
+        self.wrong = 0
+        # The clock starts once the server is up.
+        self._input.write(b'{"id": -1, "input": "ready?"}\n')
+        self._input.flush()
+        self._output.readline()
+
+    def text(self, number: int) -> str:
+        return f"{'hang' if number % self._hang_every == 0 else 'echo'} {number}"
+
+    def results(self, timeout: float) -> Iterator[tuple[_Line, float]]:
+        """Each last line, with the seconds from the first byte sent until it was read."""
+        options = {"timeout_seconds": timeout}
+        payload = b"".join(
+            msgspec.json.encode({"id": n, "input": self.text(n), "options": options}) + b"\n"
+            for n in range(self._count)
+        )
+        decode = msgspec.json.Decoder(_Line).decode
+        writer = threading.Thread(target=self._write, args=(payload,), daemon=True)
+        start = time.monotonic()
+        writer.start()
+        for _, data in zip(range(self._count), self._output, strict=False):
+            seconds = time.monotonic() - start
+            self._check(line := decode(data))
+            yield line, seconds
+
+    def finish(self) -> dict[str, int]:
+        self._input.close()
+        self.wrong += len(self._output.readlines())
+        return {"requests": self._count, "lost": self._seen.count(0), "wrong": self.wrong}
+
+    def _write(self, payload: bytes) -> None:
+        self._input.write(payload)
+        self._input.flush()
+
+    def _check(self, line: _Line) -> None:
+        """Wrong is a repeat, an error, another's text, or any stop but the one that was due."""
+        if line.type != "result" or line.id is None or self._seen[line.id]:
+            self.wrong += 1
+            return
+        self._seen[line.id] = 1
+        text = self.text(line.id)
+        if text.startswith("hang"):
+            right = line.stop_reason == "timeout"
+        else:
+            right = line.stop_reason == "answered" and line.answer == text
+        self.wrong += not (right and line.messages[0]["content"] == text)
+
+
+@contextmanager
+def _served(model: ModelServer, count: int, hang_every: int) -> Iterator[_Load]:
+    """The server with its default settings. Its log, a warning for each timeout, goes to a file."""
+    command = [sys.executable, "-m", "hercules_trio", "serve"]
+    command += ["--base-url", model.url, "--model", "bench"]
+    environment = os.environ | {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Path(folder, "log").open("wb") as log,
+        subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            cwd=folder,
+            env=environment,
+        ) as process,
+    ):
+        yield _Load(process, count, hang_every)
+    if process.returncode:
+        raise RuntimeError(f"the server exited with status {process.returncode}")
+
+
+def burst(requests: int = 3000, timeout: float = 1.0) -> dict[str, Any]:
+    """`overshoot_ms` is the server's own figure: `elapsed_seconds` less the timeout.
+
+    `seen_overshoot_ms` is from the client's clock: from sending the burst to reading the result,
+    less `queued_seconds` and the timeout. It adds the time in both pipes, so it is an upper bound.
+    """
+    with model_server() as model, _served(model, requests, hang_every=5) as load:
+        cpu, model_cpu = _cpu_seconds(load.pid), _cpu_seconds(model.pid)
+        results = list(load.results(timeout))
+        late = [(line, seconds) for line, seconds in results if line.stop_reason == "timeout"]
+        return {
+            "timeout_seconds": timeout,
+            "seconds": round(results[-1][1], 2),
+            "overshoot_ms": _spread([line.elapsed_seconds - timeout for line, _ in late]),
+            "seen_overshoot_ms": _spread([s - line.queued_seconds - timeout for line, s in late]),
+            "queued_ms": _spread([line.queued_seconds for line, _ in results]),
+            "peak_mib": _memory_mib(load.pid, "VmHWM"),
+            "cpu_ms_a_request": round((_cpu_seconds(load.pid) - cpu) / requests * 1000, 3),
+            "model_cpu_ms_a_request": round(
+                (_cpu_seconds(model.pid) - model_cpu) / requests * 1000, 3
+            ),
+        } | load.finish()
+
+
+def soak(requests: int = 100_000, timeout: float = 1.0) -> dict[str, Any]:
+    """The same mix for longer. `resident_mib` is sampled at each tenth of the results."""
+    with model_server() as model, _served(model, requests, hang_every=5) as load:
+        resident, overshoots, seconds = {}, [], 0.0
+        for done, (line, seconds) in enumerate(load.results(timeout), 1):  # noqa: B007
+            if line.stop_reason == "timeout":
+                overshoots.append(line.elapsed_seconds - timeout)
+            if done % max(1, requests // 10) == 0:
+                resident[done] = _memory_mib(load.pid, "VmRSS")
+        first, *_, last = resident.values()
+        return {
+            "seconds": round(seconds, 1),
+            "requests_a_second": round(requests / seconds),
+            "overshoot_ms": _spread(overshoots),
+            "resident_mib": resident,
+            "growth_mib": round(last - first, 1),
+            "peak_mib": _memory_mib(load.pid, "VmHWM"),
+        } | load.finish()
+
+
+def measure(*, quick: bool = False) -> dict[str, Any]:
+    """Both runs, and under `met` whether each target was. `quick` leaves the soak out."""
+    figures: dict[str, Any] = {"burst": burst()}
+    met = {
+        "overshoot": figures["burst"]["overshoot_ms"]["p99"] < OVERSHOOT_TARGET_MS,
+        "peak_memory": figures["burst"]["peak_mib"] < PEAK_TARGET_MIB,
+    }
+    if not quick:
+        figures["soak"] = soak()
+        met["flat_memory"] = figures["soak"]["growth_mib"] <= GROWTH_TARGET_MIB
+    met["none_lost_or_wrong"] = not any(run["lost"] or run["wrong"] for run in figures.values())
+    return figures | {"met": met}
+
+
+def _spread(seconds: list[float]) -> dict[str, float]:
+    ordered = sorted(seconds)
+    return {
+        name: round(ordered[math.ceil(share * len(ordered)) - 1] * 1000, 1)
+        for name, share in (("p50", 0.5), ("p99", 0.99), ("max", 1.0))
+    }
+
+
+def _memory_mib(pid: int, field: str) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return round(int(status.partition(f"{field}:")[2].split()[0]) / 1024, 1)
+
+
+def _cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="the burst alone")
+    figures = measure(quick=parser.parse_args().quick)
+    print(json.dumps(figures, indent=2))
+    return 0 if all(figures["met"].values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
