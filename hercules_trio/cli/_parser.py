@@ -4,7 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 from .._errors import ConfigError
-from . import _check, _run, _serve
+from . import _check, _run, _serve, _show
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,7 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"run": _run, "check": _check, "serve": _serve}.items():
+    for name, module in {"run": _run, "check": _check, "show": _show, "serve": _serve}.items():
         summary, _, details = (module.__doc__ or "").partition("\n\n")
         command = commands.add_parser(name, help=summary, description=summary, epilog=details)
         module.add_arguments(command)

@@ -12,6 +12,7 @@ examples:
 import argparse
 import os
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,16 @@ import trio
 from .._agent import MAX_TEXT_CHARS, Agent
 from .._errors import ConfigError
 from .._history import MAX_SAVED_BYTES, load_history
+from .._journal import together
 from .._messages import Message
 from .._result import Result
 from .._text import decode_file
 from .._user_files import read_text
 from .._wording import setting_behind
 from ..config._build import build_agent
+from ..events import Listener
 from ._console import Output, Status, log_to_stderr, say
+from ._export import tracing_from_environment
 from ._flags import LIMIT_FLAGS, add_agent_flags, configuration_from, options_from
 from ._signals import on_interrupt
 from ._step_log import StepLog
@@ -47,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skill", metavar="NAME", help="force a skill")
     add("--history", metavar="FILE", help="go on from a saved result, with or without a prompt")
     add("--save", metavar="FILE", help="save the result, with its transcript")
+    add("--no-progress", action="store_true", help="show no live progress on a terminal")
     add_agent_flags(parser)
 
 
@@ -60,7 +65,8 @@ def main(arguments: argparse.Namespace) -> int:
     agent = build_agent(configuration_from(arguments))
     # Find a wrong name before the model has taken its time to start.
     agent._skills.choose(arguments.skill, "")
-    return trio.run(_answer, agent, text, history, arguments, output)
+    with tracing_from_environment() as tracing:
+        return trio.run(_answer, agent, text, history, arguments, output, tracing)
 
 
 async def _answer(
@@ -69,6 +75,7 @@ async def _answer(
     history: list[Message],
     arguments: argparse.Namespace,
     output: Output,
+    tracing: Listener | None,
 ) -> int:
     starting, request = trio.CancelScope(), trio.CancelScope()
 
@@ -83,18 +90,27 @@ async def _answer(
             say("interrupted before the request began")
             return Status.INTERRUPTED
         try:
-            result = await agent.handle(
-                text,
-                options_from(arguments),
-                history=history,
-                skill=arguments.skill,
-                cancel_scope=request,
-                on_event=StepLog() if arguments.verbose else None,
-            )
+            with _progress(arguments) as progress:
+                result = await agent.handle(
+                    text,
+                    options_from(arguments),
+                    history=history,
+                    skill=arguments.skill,
+                    cancel_scope=request,
+                    on_event=together(progress, tracing),
+                )
             # Before the agent closes, which can take a while.
             return _report(result, arguments, output)
         finally:
             await agent.__aexit__(None, None, None)
+
+
+def _progress(arguments: argparse.Namespace) -> AbstractContextManager[Listener | None]:
+    if os.isatty(2) and os.environ.get("TERM") != "dumb" and not arguments.no_progress:
+        from ._live import live_progress
+
+        return live_progress(sys.stderr)
+    return nullcontext(StepLog() if arguments.verbose else None)
 
 
 def _report(result: Result[Any], arguments: argparse.Namespace, output: Output) -> int:

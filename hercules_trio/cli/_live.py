@@ -1,0 +1,184 @@
+"""Live progress on a terminal: the tree of steps, the answer as it comes, and the budgets."""
+
+import io
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import TextIO
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from .._limits import Limits
+from .._text import one_line, printable
+from ..events import (
+    Event,
+    Listener,
+    MessageAdded,
+    RunFinished,
+    RunStarted,
+    StepFinished,
+    StepStarted,
+    TextDelta,
+    TextWithdrawn,
+)
+from ._step_log import title_of
+
+_MOST_STEPS = 12
+_ANSWER_LINES = 5
+_ANSWER_CHARS = 4000
+_GAUGE_WIDTH = 20
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_MARKS = {"ok": ("✓", "green"), "error": ("✗", "red")}
+_CUT = ("✗", "yellow")
+
+
+class _Row:
+    def __init__(self, started: StepStarted, path: tuple[int, ...]) -> None:
+        self.title = title_of(started)
+        self.start = started.time
+        # The ids of its ancestors and its own, by which rows sort into a tree.
+        self.path = path
+        self.finished: StepFinished | None = None
+
+
+class Progress:
+    """Events only change its state. A thread draws it, so a slow terminal delays nothing."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._lock = threading.Lock()
+        self._rows: dict[int | None, _Row] = {}
+        self._limits: Limits | None = None
+        self._run = 0
+        self._began = time.monotonic()
+        self._ended: float | None = None
+        self._answer = ""
+        self._rounds = self._calls = self._tokens = 0
+        self._cost = 0.0
+
+    def __call__(self, event: Event) -> None:
+        with self._lock:
+            self._hear(event)
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, RunStarted) and event.parent_run is None:
+            self._run, self._limits, self._began = event.run, event.limits, time.monotonic()
+        elif isinstance(event, StepStarted):
+            above = self._rows[event.parent].path if event.parent in self._rows else ()
+            self._rows[event.step] = _Row(event, (*above, event.step or 0))
+            self._calls += event.kind == "tool"
+        elif isinstance(event, StepFinished):
+            self._rows[event.step].finished = event
+            if tokens := event.tokens:
+                self._tokens += tokens.input_tokens + tokens.output_tokens + tokens.hidden_tokens
+            self._cost += event.cost_usd or 0.0
+        elif event.run != self._run:
+            return
+        elif isinstance(event, TextDelta):
+            self._answer = (self._answer + event.text)[-_ANSWER_CHARS:]
+        elif isinstance(event, TextWithdrawn):
+            self._answer = ""
+        elif isinstance(event, MessageAdded):
+            self._answer = ""
+            self._rounds += bool(getattr(event.message, "tool_calls", ()))
+        elif isinstance(event, RunFinished):
+            self._ended, self._rounds, self._answer = event.time, event.usage.iterations, ""
+
+    def draw(self) -> RenderableType:
+        with self._lock:
+            rows, answer, limits = list(self._rows.values()), self._answer, self._limits
+        if limits is None:
+            return Text()
+        now = time.monotonic() - self._began if self._ended is None else self._ended
+        # Running steps first, then the latest, in as many lines as the screen has room for.
+        room = max(1, min(_MOST_STEPS, self._console.height - _ANSWER_LINES - 8))
+        shown = sorted(rows, key=lambda row: (row.finished is None, row.path[-1]))[-room:]
+        lines = [Text(f"… {len(rows) - room} more steps", "dim")] if len(rows) > room else []
+        lines += [_step_line(row, now) for row in sorted(shown, key=lambda row: row.path)]
+        if answer.strip():
+            wrapped = Text(printable(answer).strip()).wrap(self._console, self._console.width)
+            lines += list(wrapped)[-_ANSWER_LINES:]
+        lines += self._gauges(limits, now)
+        for line in lines:
+            line.no_wrap, line.overflow = True, "ellipsis"
+        return Group(*lines)
+
+    def _gauges(self, limits: Limits, now: float) -> Iterator[Text]:
+        for name, spent, most in (
+            ("seconds", round(now, 1), limits.timeout_seconds),
+            ("rounds", min(self._rounds, limits.max_iterations), limits.max_iterations),
+            ("tool calls", self._calls, limits.max_tool_calls),
+            ("tokens", self._tokens, limits.max_total_tokens),
+            ("USD", round(self._cost, 4), limits.max_cost_usd),
+        ):
+            if most is not None:
+                share = min(1.0, spent / most) if most else 1.0
+                full = round(share * _GAUGE_WIDTH)
+                bar = ("━" * full, "yellow" if share > 0.8 else "cyan")
+                rest = ("·" * (_GAUGE_WIDTH - full), "dim")
+                yield Text.assemble(f"{name:<11}", bar, rest, f" {spent:.10g} of {most:.10g}")
+            elif spent:
+                yield Text(f"{name:<11}{spent:.10g}")
+
+
+def _step_line(row: _Row, now: float) -> Text:
+    indent = "  " * (len(row.path) - 1)
+    if (end := row.finished) is None:
+        spinner = _SPINNER[int(now * 10) % len(_SPINNER)], "cyan"
+        return Text.assemble(
+            spinner, (f" {max(0, now - row.start):5.1f} s ", "dim"), indent, row.title
+        )
+    mark = _MARKS.get(end.outcome, _CUT)
+    line = Text.assemble(mark, (f" {end.time - row.start:5.1f} s ", "dim"), indent, row.title)
+    if end.outcome not in _MARKS:
+        line.append(f" ({end.outcome})", mark[1])
+    elif end.kind == "tool" or end.outcome == "error":
+        line.append(f" → {one_line(end.output)}", "dim")
+    return line
+
+
+class _Above(io.TextIOBase):
+    """Takes what tools and logs print, and puts it above the display as plain text."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._partial = ""
+
+    def write(self, text: str) -> int:
+        whole, newline, self._partial = (self._partial + text).rpartition("\n")
+        if newline:
+            self._console.print(Text(printable(whole)), soft_wrap=True)
+        return len(text)
+
+    def finish(self) -> None:
+        if self._partial:
+            self.write("\n")
+
+    def fileno(self) -> int:
+        return 2
+
+    @property
+    def buffer(self) -> object:
+        return self._console.file.buffer  # type: ignore[attr-defined]
+
+
+@contextmanager
+def live_progress(terminal: TextIO) -> Iterator[Listener]:
+    """The last frame stays on the screen, without the answer, which goes to standard output."""
+    console = Console(file=terminal, highlight=False, markup=False, emoji=False)
+    progress, above = Progress(console), _Above(console)
+    live = Live(
+        console=console,
+        get_renderable=progress.draw,
+        refresh_per_second=10,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    with live, redirect_stdout(above), redirect_stderr(above):
+        try:
+            yield progress
+        finally:
+            above.finish()

@@ -1,0 +1,91 @@
+"""Draw a saved result as a timeline.
+
+It reads what `run --save` or `run --json` wrote, or one result line of `serve`.
+"""
+
+import argparse
+import io
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from .._errors import ConfigError
+from .._history import MAX_SAVED_BYTES, check_version
+from .._limits import check_limit
+from .._result import Result
+from .._user_files import read_text
+
+_SVG_COLUMNS = 110
+# Black, red, green, yellow, blue, magenta, cyan and white.
+_PALETTE = [
+    (34, 38, 46),
+    (255, 112, 105),
+    (110, 200, 130),
+    (240, 200, 90),
+    (105, 165, 250),
+    (200, 140, 230),
+    (90, 200, 210),
+    (222, 226, 232),
+]
+# Rich's own template fetches a font from the web and draws a window around the text.
+_SVG = """\
+<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" xml:space="preserve">
+<style>
+.{unique_id}-matrix {{
+  font-family: "DejaVu Sans Mono", Menlo, Consolas, monospace;
+  font-size: {char_height}px;
+  white-space: pre;
+}}
+{styles}
+</style>
+<defs>{lines}</defs>
+<rect width="100%" height="100%" rx="8" fill="#22262e"/>
+<g transform="translate({terminal_x}, 24)" class="{unique_id}-matrix">{matrix}</g>
+</svg>
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("result", metavar="RESULT.json")
+    parser.add_argument("--svg", metavar="FILE", help="also write the timeline as a picture")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from rich.console import Console
+    from rich.terminal_theme import TerminalTheme
+
+    from ._timeline import LEAST_WIDTH, timeline
+
+    result = _read(Path(arguments.result))
+    if arguments.svg:
+        picture = Console(file=io.StringIO(), record=True, width=_SVG_COLUMNS, no_color=False)
+        for line in timeline(result, _SVG_COLUMNS):
+            picture.print(line)
+        theme = TerminalTheme((34, 38, 46), (222, 226, 232), _PALETTE)
+        try:
+            Path(arguments.svg).write_text(
+                picture.export_svg(code_format=_SVG, theme=theme), "utf-8"
+            )
+        except OSError as error:
+            raise ConfigError(f"cannot write {arguments.svg}: {error.strerror}") from None
+    width = max(LEAST_WIDTH, min(120, shutil.get_terminal_size((_SVG_COLUMNS, 24)).columns))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    console = Console(width=width)
+    for line in timeline(result, width):
+        console.print(line)
+    return 0
+
+
+def _read(path: Path) -> Result[Any]:
+    text = read_text(path, MAX_SAVED_BYTES)
+    try:
+        check_version(text)
+        result: Result[Any] = msgspec.json.decode(text, type=Result)
+        check_limit("timeout_seconds", result.limits.timeout_seconds)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise ConfigError(f"{path}: not a saved result: {error}") from None
+    return result

@@ -1,0 +1,152 @@
+"""Draws a result as lines of text: its steps as bars, its deadline, and why it stopped."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.text import Text
+
+from .._limits import CONFIG_NAMES
+from .._messages import NOT_RUN, ToolMessage, UserMessage
+from .._result import Result, Step
+from .._text import counted, one_line
+from .._wording import setting_behind
+from ._flags import LIMIT_FLAGS
+
+MOST_STEPS = 500
+LEAST_WIDTH = 80
+_LABEL_WIDTH = 32
+_NOTE_WIDTH = 24
+_COLOURS = {"model": "blue", "tool": "green", "approval": "magenta", "handler": "cyan"}
+_NOTES = {"timeout": "cut off", "cancelled": "cancelled", "overran": "overran", "error": "failed"}
+
+
+class _Axis:
+    """Time as columns. A deadline far beyond the end is drawn after a break in the scale."""
+
+    def __init__(self, result: Result[Any], width: int) -> None:
+        self.deadline = result.limits.timeout_seconds
+        # The steps of a nested run count from the start of the request around it.
+        self.origin = min((s.start for s in result.steps), default=0) if _is_nested(result) else 0
+        self.is_broken = result.elapsed_seconds < self.deadline / 2
+        self.span = max(result.elapsed_seconds, 1e-6 if self.is_broken else self.deadline)
+        self.width = width
+        self._columns = width - (4 if self.is_broken else 1)
+        self.line = width - 1 if self.is_broken else self.column(self.origin + self.deadline)
+
+    def column(self, time: float) -> int:
+        return round(min(1.0, max(0.0, (time - self.origin) / self.span)) * self._columns)
+
+    def bar(self, step: Step | None) -> Text:
+        cells: list[tuple[str, str]] = [(" ", "")] * self.width
+        if step:
+            first = min(self.column(step.start), self._columns - 1)
+            last = max(first + 1, self.column(step.end))
+            cell = ("█", _COLOURS[step.kind]) if step.outcome == "ok" else ("▒", "red")
+            cells[first:last] = [cell] * (last - first)
+        cells[self.line] = ("│", "bold red")
+        return Text.assemble(*cells)
+
+    def heading(self) -> Text:
+        end = f"{_seconds(self.span)} … " if self.is_broken else ""
+        label = f"{end}deadline {self.deadline:g} s "
+        if len(label) < self.line:
+            return Text.assemble("0", label.rjust(self.line - 1), ("┬", "bold red"))
+        return Text.assemble(" " * self.line, ("┬", "bold red"), f" deadline {self.deadline:g} s")
+
+
+def timeline(result: Result[Any], width: int) -> Iterator[Text]:
+    axis = _Axis(result, width - _LABEL_WIDTH - _NOTE_WIDTH)
+    asked = [m.content for m in result.messages if isinstance(m, UserMessage)]
+    if question := next((text for text in reversed(asked) if not text.startswith("[")), ""):
+        yield Text(one_line(question, width), "bold")
+        yield Text()
+    yield Text.assemble(" " * _LABEL_WIDTH, axis.heading())
+    for level, step in _in_tree_order(result.steps)[:MOST_STEPS]:
+        line = _row(
+            "  " * level + f"{step.kind} {one_line(step.name.rpartition('/')[2])}", axis.bar(step)
+        )
+        line.append(f" {_seconds(step.end - step.start):>8}", "dim")
+        if step.outcome in _NOTES:
+            line.append(f" ◀ {_NOTES[step.outcome]}", "bold red")
+        yield line
+    if len(result.steps) > MOST_STEPS:
+        yield Text(f"… and {counted(len(result.steps) - MOST_STEPS, 'more step')}", "dim")
+    for name, number in _left_undone(result).items():
+        line = _row(f"tool {one_line(name)}", axis.bar(None))
+        yield line.append(f" {counted(number, 'call'):>8} ◀ not run", "bold red")
+    yield Text()
+    yield from _verdict(result)
+
+
+def _row(label: str, bar: Text) -> Text:
+    text = Text(label)
+    text.truncate(_LABEL_WIDTH - 1, overflow="ellipsis", pad=True)
+    return Text.assemble(text, " ", bar)
+
+
+def _is_nested(result: Result[Any]) -> bool:
+    return bool(result.steps) and result.steps[0].parent is not None
+
+
+def _in_tree_order(steps: list[Step]) -> list[tuple[int, Step]]:
+    paths: dict[int | None, tuple[int, ...]] = {}
+    placed = []
+    for index, step in enumerate(steps):
+        paths[step.id] = path = (*paths.get(step.parent, ())[:100], index)
+        placed.append((path, step))
+    return [(len(path) - 1, step) for path, step in sorted(placed, key=lambda pair: pair[0])]
+
+
+def _left_undone(result: Result[Any]) -> dict[str, int]:
+    """The calls of the last round that did not run."""
+    undone: dict[str, int] = {}
+    seen = False
+    for message in reversed(result.messages):
+        if isinstance(message, ToolMessage):
+            seen = True
+            if message.is_error and message.content.startswith(NOT_RUN):
+                undone[message.name] = undone.get(message.name, 0) + 1
+        elif seen or isinstance(message, UserMessage):
+            break
+    return undone
+
+
+def _verdict(result: Result[Any]) -> Iterator[Text]:
+    usage, limits = result.usage, result.limits
+    ending = "Answered" if result.stop_reason == "answered" else f"Stopped by {result.stop_reason}"
+    skill = f", under the skill {one_line(result.skill)}" if result.skill else ""
+    style = "bold green" if result.complete else "bold red"
+    yield Text.assemble((ending, style), f" after {_seconds(result.elapsed_seconds)}{skill}.")
+    tokens = usage.input_tokens + usage.output_tokens + usage.hidden_tokens
+    spent = [
+        (usage.iterations, limits.max_iterations, "rounds"),
+        (usage.tool_calls, limits.max_tool_calls, "tool calls"),
+        (usage.max_depth, limits.max_recursion_depth, "levels"),
+        (tokens, limits.max_total_tokens, "tokens"),
+        (usage.cost_usd, limits.max_cost_usd, "USD"),
+    ]
+    parts = [
+        f"{round(used, 6):.10g}{'' if most is None else f' of {most:.10g}'} {what}"
+        for used, most, what in spent
+        if used is not None
+    ]
+    yield Text(f"Spent: {', '.join(parts)}.")
+    for setting in filter(None, map(setting_behind, result.exhausted)):
+        value, flag = getattr(limits, setting), LIMIT_FLAGS[setting][0]
+        now = "" if value is None else f" from {value:.10g}"
+        where = f" ({flag}, or {CONFIG_NAMES.get(setting, setting)} in [agent])."
+        yield Text.assemble("To allow more, raise ", (setting, "bold yellow"), now, where)
+    if result.stop_reason == "max_output_tokens":
+        yield Text.assemble(
+            "To allow more, raise ", ("max_output_tokens", "bold yellow"), " in [model]."
+        )
+    if "timeout" not in result.exhausted and any(s.outcome == "timeout" for s in result.steps):
+        yield Text("What was cut off met a tool's or a sub-agent's own timeout_seconds.")
+    if result.error:
+        yield Text(one_line(result.error.message, 1000))
+    if result.abandoned:
+        yield Text(f"Left running in threads: {one_line(', '.join(result.abandoned))}.")
+
+
+def _seconds(value: float) -> str:
+    return f"{value * 1000:.3g} ms" if value < 0.9995 else f"{value:.{1 if value >= 10 else 2}f} s"

@@ -1,0 +1,167 @@
+"""OpenTelemetry spans by the GenAI conventions. It needs the extra `otel`."""
+
+from typing import Any
+
+import msgspec
+
+try:
+    from opentelemetry import context, trace
+except ImportError:
+    raise ImportError('tracing needs the extra `otel`: in a clone, pip install ".[otel]"') from None
+
+from ._messages import AssistantMessage, Message, ToolMessage
+from ._secrets import redact
+from .events import Event, MessageAdded, RunFinished, RunStarted, StepFinished, StepStarted
+
+__all__ = ["Tracing"]
+
+
+class _Run:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.provider: str | None = None
+
+
+class Tracing:
+    """A listener for `on_event`. One serves any number of requests at once.
+
+    Spans nest as the work does, under the span that is current where `handle` is called, and each
+    is current while its work runs. Give the provider a batching processor: the simple one exports
+    on the event loop.
+
+    Args:
+        provider: The global tracer provider by default.
+        capture_content: Also record prompts, answers, arguments and tool output.
+    """
+
+    def __init__(
+        self, provider: trace.TracerProvider | None = None, *, capture_content: bool = False
+    ) -> None:
+        self._tracer = trace.get_tracer("hercules_trio", tracer_provider=provider)
+        self._capture = capture_content
+        # By run and step. A run's own span has no step.
+        self._open: dict[tuple[int, int | None], tuple[trace.Span, Any]] = {}
+        self._runs: dict[int, _Run] = {}
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, RunStarted):
+            self._run_started(event)
+        elif isinstance(event, StepStarted):
+            self._step_started(event)
+        elif isinstance(event, StepFinished):
+            self._step_finished(event)
+        elif isinstance(event, RunFinished):
+            self._run_finished(event)
+        elif self._capture and isinstance(event, MessageAdded):
+            self._runs[event.run].messages.append(event.message)
+
+    def _run_started(self, event: RunStarted) -> None:
+        self._runs[event.run] = _Run()
+        limits = msgspec.structs.asdict(event.limits)
+        attributes = {
+            "gen_ai.operation.name": "invoke_agent",
+            "gen_ai.agent.name": event.agent,
+            "hercules.depth": event.depth,
+            "hercules.skill": event.skill,
+            **{f"hercules.limit.{name}": value for name, value in limits.items()},
+        }
+        self._start((event.run, None), f"invoke_agent {event.agent}", attributes)
+
+    def _run_finished(self, event: RunFinished) -> None:
+        run, usage = self._runs.pop(event.run), event.usage
+        attributes = {
+            "gen_ai.provider.name": run.provider,
+            "hercules.stop_reason": event.stop_reason,
+            # Not under `gen_ai.usage`, where a backend would add them to the model calls' own.
+            **{f"hercules.usage.{key}": n for key, n in msgspec.structs.asdict(usage).items()},
+        }
+        if self._capture:
+            attributes["gen_ai.input.messages"] = _json([_parts(m) for m in run.messages[:1]])
+            if event.stop_reason == "answered":
+                attributes["gen_ai.output.messages"] = _output(run.messages[-1].content)
+        failure = None if event.stop_reason == "answered" else event.stop_reason
+        self._end((event.run, None), attributes, failure)
+
+    def _step_started(self, event: StepStarted) -> None:
+        key, run = (event.run, event.step), self._runs[event.run]
+        attributes: dict[str, Any] = {"hercules.depth": event.depth}
+        if event.kind == "model":
+            run.provider = event.provider or "custom"
+            attributes["gen_ai.operation.name"] = "chat"
+            attributes["gen_ai.provider.name"] = run.provider
+            attributes["gen_ai.request.model"] = event.name
+            if self._capture:
+                attributes["gen_ai.input.messages"] = _json([_parts(m) for m in run.messages])
+            self._start(key, f"chat {event.name}", attributes, trace.SpanKind.CLIENT)
+        elif event.kind == "tool" and event.call:
+            attributes["gen_ai.operation.name"] = "execute_tool"
+            attributes["gen_ai.tool.name"] = event.name
+            attributes["gen_ai.tool.type"] = "function"
+            attributes["gen_ai.tool.call.id"] = event.call.id
+            if self._capture:
+                attributes["gen_ai.tool.call.arguments"] = _json(event.call.arguments)
+            self._start(key, f"execute_tool {event.name}", attributes)
+        else:
+            self._start(key, f"{event.kind} {event.name}", attributes)
+
+    def _step_finished(self, event: StepFinished) -> None:
+        attributes: dict[str, Any] = {"hercules.cost_usd": event.cost_usd}
+        if tokens := event.tokens:
+            attributes |= {
+                "gen_ai.usage.input_tokens": tokens.input_tokens,
+                "gen_ai.usage.output_tokens": tokens.output_tokens + tokens.hidden_tokens,
+                "gen_ai.usage.cache_read.input_tokens": tokens.cached_input_tokens or None,
+                "gen_ai.usage.cache_creation.input_tokens": tokens.cache_write_tokens or None,
+            }
+        if self._capture and event.kind == "tool":
+            attributes["gen_ai.tool.call.result"] = event.output
+        elif self._capture and event.kind == "model" and event.outcome == "ok" and event.output:
+            attributes["gen_ai.output.messages"] = _output(event.output)
+        failure = None if event.outcome == "ok" else event.outcome
+        self._end((event.run, event.step), attributes, failure)
+
+    def _start(
+        self,
+        key: tuple[int, int | None],
+        name: str,
+        attributes: dict[str, Any],
+        kind: trace.SpanKind = trace.SpanKind.INTERNAL,
+    ) -> None:
+        # Work starts and finishes in one task, and a task inherits the context it was started in.
+        span = self._tracer.start_span(name, kind=kind, attributes=_given(attributes))
+        self._open[key] = span, context.attach(trace.set_span_in_context(span))
+
+    def _end(
+        self, key: tuple[int, int | None], attributes: dict[str, Any], failure: str | None
+    ) -> None:
+        span, token = self._open.pop(key)
+        context.detach(token)
+        span.set_attributes(_given({**attributes, "error.type": failure}))
+        if failure:
+            span.set_status(trace.StatusCode.ERROR, failure)
+        span.end()
+
+
+def _given(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _json(value: object) -> str:
+    return redact(msgspec.json.encode(value, enc_hook=str).decode())
+
+
+def _output(text: str) -> str:
+    return _json([{**_parts(AssistantMessage(text)), "finish_reason": "stop"}])
+
+
+def _parts(message: Message) -> dict[str, Any]:
+    """A message in the conventions' form."""
+    if isinstance(message, ToolMessage):
+        part = {"type": "tool_call_response", "id": message.call_id, "response": message.content}
+        return {"role": "tool", "parts": [part]}
+    parts: list[Any] = [{"type": "text", "content": message.content}] if message.content else []
+    for call in message.tool_calls if isinstance(message, AssistantMessage) else ():
+        parts.append(
+            {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
+        )
+    return {"role": message.role, "parts": parts}

@@ -1,0 +1,132 @@
+import json
+import os
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import trio
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from provider import completion, tool_call
+from support import agent_of, command_line, using
+
+from hercules_trio import BoundedExecutionOptions as Options
+from hercules_trio.otel import Tracing
+from hercules_trio.testing import call
+
+
+@pytest.fixture
+def traces():
+    provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    provider.spans = exporter.get_finished_spans
+    return provider
+
+
+def paths(spans):
+    by_id = {span.context.span_id: span for span in spans}
+
+    def path(span):
+        return f"{path(by_id[span.parent.span_id])} > {span.name}" if span.parent else span.name
+
+    return sorted(map(path, spans))
+
+
+async def test_spans_nest_as_the_work_did_under_each_callers_span(traces, autojump_clock):
+    helper = agent_of([call("nap", seconds=99)])
+    agent = agent_of([using(7, 3, call("helper", task="private"))], helper.as_tool("helper"))
+    tracing = Tracing(traces)
+
+    async def ask(name):
+        with traces.get_tracer("app").start_as_current_span(name):
+            await agent.handle("private", Options(timeout_seconds=1), on_event=tracing)
+
+    async with trio.open_nursery() as nursery:
+        for name in "AB":
+            nursery.start_soon(ask, name)
+    below = " > invoke_agent agent > execute_tool helper"
+    assert paths(traces.spans()) == [
+        name + tail
+        for name in "AB"
+        for tail in (
+            "",
+            " > invoke_agent agent",
+            " > invoke_agent agent > chat scripted",
+            below,
+            f"{below} > invoke_agent agent",
+            f"{below} > invoke_agent agent > chat scripted",
+            f"{below} > invoke_agent agent > execute_tool nap",
+        )
+    ]
+    chat = traces.spans()[0].attributes
+    assert (chat["gen_ai.operation.name"], chat["gen_ai.usage.input_tokens"]) == ("chat", 7)
+    naps = [span for span in traces.spans() if span.name == "execute_tool nap"]
+    assert [span.attributes["error.type"] for span in naps] == ["timeout"] * 2
+    assert "private" not in "".join(span.to_json() for span in traces.spans())
+
+
+async def test_content_is_recorded_when_asked_for(traces):
+    agent = agent_of([call("add", a=1, b=2), "It is 3."])
+    await agent.handle("1 + 2?", on_event=Tracing(traces, capture_content=True))
+    _, tool, chat, run = (span.attributes for span in traces.spans())
+    assert (tool["gen_ai.tool.call.arguments"], tool["gen_ai.tool.call.result"]) == (
+        '{"a":1,"b":2}',
+        "3",
+    )
+    roles = [message["role"] for message in json.loads(chat["gen_ai.input.messages"])]
+    assert roles == ["user", "assistant", "tool"]
+    assert json.loads(run["gen_ai.output.messages"])[0]["parts"][0]["content"] == "It is 3."
+
+
+@pytest.fixture
+def collector():
+    class Handler(BaseHTTPRequestHandler):
+        def log_message(self, *ignored):
+            pass
+
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["content-length"]))
+            for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
+                server.spans += [span for scope in resource.scope_spans for span in scope.spans]
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.spans = []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def traced(command, provider, port, folder):
+    server = provider(
+        completion(None, tool_call("calculator", {"expression": "6*7"})), completion("42")
+    )
+    environment = {
+        **os.environ,
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}",
+        "TRACEPARENT": f"00-{'a' * 32}-{'b' * 16}-01",
+    }
+    model = "--base-url", server.url, "--model", "m"
+    return command_line(
+        *command, *model, cwd=folder, env=environment, input='{"id":1,"input":"go"}'
+    )
+
+
+@pytest.mark.parametrize("command", [("run", "go"), ("serve",)])
+def test_the_commands_export_when_the_variables_are_set(provider, collector, tmp_path, command):
+    done = traced(command, provider, collector.server_port, tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    names = [span.name for span in collector.spans]
+    assert names == ["chat m", "execute_tool calculator", "chat m", "invoke_agent agent"]
+    assert collector.spans[-1].parent_span_id.hex() == "b" * 16
+
+
+def test_a_collector_that_never_answers_fails_nothing(provider, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        done = traced(("run", "go"), provider, silent.getsockname()[1], tmp_path)
+    assert (done.returncode, done.stdout) == (0, "42\n")
+    assert "did not take the last spans" in done.stderr

@@ -1,0 +1,98 @@
+"""Live progress on a real terminal, and the timeline of a saved result."""
+
+import contextlib
+import os
+import pty
+import re
+import subprocess
+from xml.etree import ElementTree
+
+import msgspec
+import pytest
+from provider import Reply, completion, delta, sse, tool_call
+from support import COMMAND, agent_of, busy, command_line
+
+from hercules_trio import BoundedExecutionOptions as Options
+from hercules_trio.testing import call
+
+HOSTILE = "\x1b]0;title\x07\x9b2J[bold]"
+
+
+def on_a_terminal(server, folder, *flags, **environment):
+    master, slave = pty.openpty()
+    arguments = ["run", "go", "--base-url", server.url, "--model", "m", *flags]
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100", "NO_COLOR": "", **environment}
+    screen = b""
+    with subprocess.Popen(
+        [*COMMAND, *arguments], cwd=folder, stdout=slave, stderr=slave, env=environment
+    ):
+        os.close(slave)
+        with contextlib.suppress(OSError):
+            while chunk := os.read(master, 65536):
+                screen += chunk
+    os.close(master)
+    return screen.decode()
+
+
+def test_a_terminal_shows_steps_text_and_budgets_but_no_foreign_escape(provider, tmp_path):
+    (tmp_path / "mine.py").write_text("def echo(text: str):\n    print(text)\n    return text\n")
+    server = provider(
+        completion(None, tool_call("echo", {"text": HOSTILE})),
+        Reply(sse(delta(content=f"So far {HOSTILE}")), ending="hang"),
+    )
+    screen = on_a_terminal(server, tmp_path, "--tool", "mine:echo", "--timeout", "1.5")
+    assert "\x1b]" not in screen and "\x9b" not in screen and "\x07" not in screen
+    assert "\x1b[32m" in screen
+    plain = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", screen)
+    assert re.search(r"tool echo .* → \\x1b\]0;title\\x07\\x9b2J\[bold\]", plain)
+    assert re.search(
+        r"\nSo far .*\nseconds .* of 1.5\r\nrounds .* 1 of 3\r\ntool calls .* 1 of 32", plain
+    )
+    assert "model m (timeout)" in plain
+
+
+def test_no_color_and_no_progress(provider, tmp_path):
+    server = provider(completion("hi"))
+    screen = on_a_terminal(server, tmp_path, NO_COLOR="1")
+    assert "model m" in screen
+    assert not re.search(r"\x1b\[(\d+;)*[349]\d", screen)
+    assert on_a_terminal(server, tmp_path, "--no-progress") == "hi\r\n"
+
+
+def shown(result, folder, *flags):
+    (folder / "r.json").write_bytes(msgspec.json.encode(result))
+    done = command_line("show", "r.json", *flags, cwd=folder, env={**os.environ, "COLUMNS": "97"})
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+async def test_the_timeline_of_a_timeout(autojump_clock, tmp_path):
+    helper = agent_of([call("nap", seconds=1), call("nap", seconds=99)]).as_tool("helper")
+    agent = agent_of([call("helper", task="x")], helper)
+    result = await agent.handle(f"<go> {HOSTILE}", Options(timeout_seconds=4))
+    text = shown(result, tmp_path, "--svg", "r.svg")
+    naps = [line[32:] for line in text.splitlines() if line.startswith("  tool nap")]
+    assert naps == [
+        "█" * 10 + " " * 30 + "│   1.00 s",
+        " " * 10 + "▒" * 30 + "│   3.00 s ◀ cut off",
+    ]
+    assert "raise timeout_seconds from 4 (--timeout, or max_wall_clock_timeout_seconds" in text
+    assert "\x1b" not in text
+    picture = "".join(ElementTree.parse(tmp_path / "r.svg").getroot().itertext()).replace(
+        "\xa0", " "
+    )
+    assert "<go>" in picture and "cut off" in picture
+
+
+async def test_the_timeline_of_another_limit(tmp_path):
+    text = shown(await agent_of([busy], max_tool_iterations=1).handle("go"), tmp_path)
+    assert "1 call ◀ not run" in text
+    assert "… deadline 120 s" in text
+    assert "raise max_iterations from 1 (--max-iterations" in text
+
+
+@pytest.mark.parametrize("content", ["", "[1]", '{"version": 1}', '{"version": 9}'])
+def test_what_is_no_result_is_refused_in_one_line(tmp_path, content):
+    (tmp_path / "r.json").write_text(content)
+    done = command_line("show", "r.json", cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("\n"), "r.json" in done.stderr) == (2, 1, True)
