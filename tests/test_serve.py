@@ -171,7 +171,7 @@ def test_a_signal_cancels_every_request_and_cleans_up(serve, tmp_path, number):
     found = by_id(process.stdout.read())
     assert [found[id]["stop_reason"] for id in range(500)] == ["cancelled"] * 500
     assert (process.wait(30), process.stderr.read()) == (130, b"")
-    assert not alive(int((tmp_path / "pid").read_text()))
+    assert not alive([int((tmp_path / "pid").read_text())])
 
 
 def test_a_signal_ends_a_server_whose_output_is_not_read(serve, model):

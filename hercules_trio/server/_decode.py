@@ -66,8 +66,7 @@ def decode(line: Line, max_bytes: int) -> ClientLine | Refusal:
         return Refusal("too_complex", f"the line {problem}", leading_id(data))
     message = _decode_json(data)
     if isinstance(message, Refusal) and message.code == "invalid_json":
-        # JavaScript writes half of a surrogate pair where a string was cut in the middle of one.
-        mended = _SURROGATES.sub(lambda found: rb"\ufffd" if found[1] else found[0], data)
+        mended = _without_half_pairs(data)
         if mended != data:
             again = _decode_json(mended)
             # A client would not know an id that was changed.
@@ -83,6 +82,16 @@ def leading_id(data: bytes) -> Id | None:
     """The id of a line that cannot be decoded whole, if only short, plain values precede it."""
     found = _LEADING_ID.match(data[: 8 * MAX_ID_CHARS])
     return _read_id(found[1]) if found else None
+
+
+def _without_half_pairs(data: bytes) -> bytes:
+    """JavaScript writes half of a surrogate pair where a string was cut in the middle of one."""
+    # In place, since `re.sub` would hold an object for each of up to millions of escapes.
+    mended = bytearray(data)
+    for found in _SURROGATES.finditer(data):
+        if found[1]:
+            mended[found.start() : found.end()] = rb"\ufffd"
+    return bytes(mended)
 
 
 def _encoding_problem(data: bytes) -> str | None:
