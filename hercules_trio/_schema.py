@@ -1,6 +1,7 @@
 """JSON Schemas: made from Python types, and applied to values."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -45,19 +46,28 @@ def schema_of(kind: Any) -> dict[str, Any]:
 
 def checker_for(schema: dict[str, Any], owner: str) -> Callable[[Any], str | None]:
     """A function that says what is wrong with a value, if anything. It never fetches a `$ref`."""
+    try:
+        encoded = msgspec.json.encode(schema)
+        if len(encoded) > MAX_SCHEMA_BYTES:
+            raise ValueError(f"it is larger than {MAX_SCHEMA_BYTES >> 20} MiB")
+        return _checker(encoded)
+    except (ValueError, RecursionError, TypeError, AttributeError) as error:
+        raise ConfigError(f"{owner} is not a usable JSON Schema: {one_line(str(error))}") from None
+
+
+# Checking a schema is slow, and requests bring the same ones again and again.
+@lru_cache(maxsize=16)
+def _checker(encoded: bytes) -> Callable[[Any], str | None]:
     import jsonschema
     import referencing
     from referencing.exceptions import Unresolvable
 
+    schema = msgspec.json.decode(encoded)
+    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     try:
-        if len(msgspec.json.encode(schema)) > MAX_SCHEMA_BYTES:
-            raise ConfigError(f"{owner} is larger than {MAX_SCHEMA_BYTES >> 20} MiB")
-        kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
         kind.check_schema(schema)
     except jsonschema.SchemaError as error:
-        raise ConfigError(f"{owner} is not a JSON Schema: {one_line(error.message)}") from None
-    except (RecursionError, TypeError, AttributeError) as error:
-        raise ConfigError(f"{owner} is not a JSON Schema: {one_line(str(error))}") from None
+        raise ValueError(error.message) from None
     validator = kind(schema, registry=referencing.Registry())
 
     def check(value: Any) -> str | None:

@@ -26,7 +26,9 @@ from .._limits import check_count
 from .._log import logger
 from ..config._build import build_agent
 from ..config._sections import ServeSection
+from ..events import Listener
 from ._console import Output, Status, log_to_stderr, say
+from ._export import tracing_from_environment
 from ._flags import add_agent_flags, configuration_from
 from ._signals import on_interrupt
 
@@ -75,15 +77,21 @@ def main(arguments: argparse.Namespace) -> int:
     agent = build_agent(configuration, settings.ceiling)
     if is_typed and not arguments.mcp:
         say('type one request a line, like {"id": 1, "input": "What is 17 * 23?"}; Ctrl-D ends')
-    return trio.run(_serve, kind, agent, settings, source, sink)
+    with tracing_from_environment() as tracing:
+        return trio.run(_serve, kind, agent, settings, source, sink, tracing)
 
 
 async def _serve(
-    kind: "type[Service]", agent: Agent[Any], settings: ServeSection, source: int, sink: int
+    kind: "type[Service]",
+    agent: Agent[Any],
+    settings: ServeSection,
+    source: int,
+    sink: int,
+    tracing: Listener | None,
 ) -> int:
     from ..server._stdio import Inbox, Outbox
 
-    service = kind(agent, settings, Inbox(source, settings.max_line_bytes), Outbox(sink))
+    service = kind(agent, settings, Inbox(source, settings.max_line_bytes), Outbox(sink), tracing)
     status = Status.ANSWERED
 
     def interrupt() -> None:

@@ -3,7 +3,6 @@
 import math
 import ssl
 from collections.abc import Callable, Mapping
-from contextlib import aclosing
 
 import httpx2
 import trio
@@ -130,26 +129,31 @@ class Transport:
     async def _read(
         self, response: httpx2.Response, reader: Reader, patience: trio.CancelScope
     ) -> None:
-        failed = response.status_code >= 300
-        size, error_body = 0, bytearray()
-        async with aclosing(response.aiter_bytes()) as chunks:
-            async for chunk in chunks:
+        status = response.status_code
+        size, error_body, failure = 0, bytearray(), None
+        # Breaking out of the loop would leave the client's inner generators to the garbage
+        # collector. A cancellation unwinds them all.
+        with trio.CancelScope() as reading:
+            async for chunk in response.aiter_bytes():
                 size += len(chunk)
-                if failed:
-                    error_body += chunk
-                    if size > _MAX_ERROR_BYTES:
-                        break
-                elif size > self._max_bytes:
-                    raise ModelError(
-                        f"the reply is larger than max_reply_bytes ({self._max_bytes})",
-                        kind="bad_reply",
-                        status=response.status_code,
-                    )
-                elif reader.feed(chunk):
-                    wait = _LINGER_SECONDS if reader.done else self._stall
-                    patience.deadline = trio.current_time() + wait
-        if failed:
-            raise failure_from_body(response.status_code, bytes(error_body), response.headers)
+                try:
+                    if status >= 300:
+                        error_body += chunk
+                        if size > _MAX_ERROR_BYTES:
+                            reading.cancel()
+                    elif size > self._max_bytes:
+                        problem = f"the reply is larger than max_reply_bytes ({self._max_bytes})"
+                        raise ModelError(problem, kind="bad_reply", status=status)
+                    elif failure is None and reader.feed(chunk):
+                        wait = _LINGER_SECONDS if reader.done else self._stall
+                        patience.deadline = trio.current_time() + wait
+                except ModelError as error:
+                    failure = failure or error
+                    reading.cancel()
+        if status >= 300:
+            raise failure_from_body(status, bytes(error_body), response.headers)
+        if failure:
+            raise failure
 
     def _connection_failure(self, error: Exception) -> ModelError:
         cause: BaseException = error

@@ -12,11 +12,12 @@ from mcp.server.stdio import stdio_server
 
 from .._agent import Agent
 from .._errors import ConfigError, ToolError, suggest
+from .._journal import together
 from .._result import Result
 from .._secrets import redact
 from .._text import one_line
 from ..config._sections import ServeSection
-from ..events import Event, StepStarted
+from ..events import Event, Listener, StepStarted
 from ._decode import leading_id, too_long
 from ._encode import as_line
 from ._service import QUEUE_BYTES, QUEUE_LENGTH, Service, describe_failure
@@ -32,9 +33,14 @@ _RESPONSE_SECONDS = 0.05
 
 class MCPService(Service):
     def __init__(
-        self, agent: Agent[Any], settings: ServeSection, inbox: Inbox, outbox: Outbox
+        self,
+        agent: Agent[Any],
+        settings: ServeSection,
+        inbox: Inbox,
+        outbox: Outbox,
+        listener: Listener | None = None,
     ) -> None:
-        super().__init__(agent, settings, inbox, outbox)
+        super().__init__(agent, settings, inbox, outbox, listener)
         # Only its name, description and arguments are used: a call is a request of its own.
         self._tool = agent.as_tool()
         self._turns = trio.CapacityLimiter(settings.max_in_flight)
@@ -150,7 +156,9 @@ class MCPService(Service):
             nursery.start_soon(report)
             with steps:
                 try:
-                    return await self.agent.handle(task, on_event=listen, cancel_scope=scope)
+                    return await self.agent.handle(
+                        task, on_event=together(listen, self.listener), cancel_scope=scope
+                    )
                 except ConfigError as error:
                     refusal = error
         raise refusal

@@ -10,6 +10,7 @@ from .._agent import Agent
 from .._errors import ConfigError, leaves
 from .._log import logger
 from ..config._sections import ServeSection
+from ..events import Listener
 from ._stdio import Inbox, Outbox
 
 QUEUE_LENGTH = 10_000
@@ -23,12 +24,19 @@ class Service(ABC):
     failure: str | None = None
 
     def __init__(
-        self, agent: Agent[Any], settings: ServeSection, inbox: Inbox, outbox: Outbox
+        self,
+        agent: Agent[Any],
+        settings: ServeSection,
+        inbox: Inbox,
+        outbox: Outbox,
+        listener: Listener | None = None,
     ) -> None:
         self.agent = agent
         self.settings = settings
         self.inbox = inbox
         self.outbox = outbox
+        # Hears every request.
+        self.listener = listener
         # One for all, since every wait here is for room in the outbox among other things.
         self.changes = outbox.changes
         self._opening = trio.CancelScope()

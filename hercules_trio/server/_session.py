@@ -11,6 +11,7 @@ from .._output import output_format
 from .._secrets import redact
 from .._text import one_line
 from ..config._sections import ServeSection
+from ..events import Listener
 from ._client_tools import ClientTools
 from ._decode import Refusal, decode
 from ._encode import encode
@@ -29,11 +30,18 @@ _BYTES_A_PASS = 2**16
 
 class Session(Service):
     def __init__(
-        self, agent: Agent[Any], settings: ServeSection, inbox: Inbox, outbox: Outbox
+        self,
+        agent: Agent[Any],
+        settings: ServeSection,
+        inbox: Inbox,
+        outbox: Outbox,
+        listener: Listener | None = None,
     ) -> None:
-        super().__init__(agent, settings, inbox, outbox)
+        super().__init__(agent, settings, inbox, outbox, listener)
         self._client = ClientTools(outbox.send)
-        self._shared = Shared(agent, settings.ceiling, self._client, Checked(output_format))
+        self._shared = Shared(
+            agent, settings.ceiling, self._client, Checked(output_format), listener
+        )
         # Every request that has had no last line yet.
         self._tickets: dict[Id, Ticket] = {}
         self._queue: OrderedDict[Id, Ticket] = OrderedDict()

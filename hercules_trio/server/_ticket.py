@@ -6,15 +6,16 @@ import trio
 
 from .._agent import Agent
 from .._history import valid_history
+from .._journal import together
 from .._limits import BoundedExecutionOptions, capped, limits_of, overridden
 from .._messages import UserMessage
 from .._output import OutputFormat
 from .._result import Result, Usage
-from ..events import Event
+from ..events import Event, Listener
 from ._client_tools import ClientTools
 from ._encode import encode, encode_result
 from ._framing import Line
-from ._protocol import EventLine, Id, Request, ResultHead
+from ._protocol import Event, Id, Request, ResultHead
 from ._schemas import Checked
 from ._stdio import EVENT_BACKLOG_BYTES, Outbox
 
@@ -28,6 +29,7 @@ class Shared(NamedTuple):
     ceiling: BoundedExecutionOptions | None
     client: ClientTools
     output_formats: Checked[Any, OutputFormat]
+    listener: Listener | None
 
 
 class Ticket:
@@ -66,7 +68,7 @@ class Ticket:
                 history=request.history or (),
                 skill=request.skill,
                 instructions=request.instructions,
-                on_event=self._send_event if request.events else None,
+                on_event=together(self._send_event if request.events else None, shared.listener),
                 cancel_scope=self.scope,
                 tools=tools,
                 output_type=request.output_schema,
