@@ -48,11 +48,11 @@ def checker_for(schema: dict[str, Any], owner: str) -> Callable[[Any], str | Non
     """A function that says what is wrong with a value, if anything. It never fetches a `$ref`."""
     try:
         encoded = msgspec.json.encode(schema)
-        if len(encoded) > MAX_SCHEMA_BYTES:
-            raise ValueError(f"it is larger than {MAX_SCHEMA_BYTES >> 20} MiB")
-        return _checker(encoded)
+        if len(encoded) <= MAX_SCHEMA_BYTES:
+            return _checker(encoded)
     except (ValueError, RecursionError, TypeError, AttributeError) as error:
-        raise ConfigError(f"{owner} is not a usable JSON Schema: {one_line(str(error))}") from None
+        raise ConfigError(f"{owner} is not a JSON Schema: {one_line(str(error))}") from None
+    raise ConfigError(f"{owner} is larger than {MAX_SCHEMA_BYTES >> 20} MiB")
 
 
 # Checking a schema is slow, and requests bring the same ones again and again.

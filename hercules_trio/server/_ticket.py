@@ -15,7 +15,7 @@ from ..events import Event, Listener
 from ._client_tools import ClientTools
 from ._encode import encode, encode_result
 from ._framing import Line
-from ._protocol import Event, Id, Request, ResultHead
+from ._protocol import EventLine, Id, Request, ResultHead
 from ._schemas import Checked
 from ._stdio import EVENT_BACKLOG_BYTES, Outbox
 
