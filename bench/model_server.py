@@ -3,8 +3,12 @@
 The last user message decides the reply, streamed or not:
 
     hang ...        nothing, until the client hangs up
+    endless ...     a stream that never ends, a piece every millisecond
     sleep S ...     the message itself, after S seconds
     calls N ...     N rounds of the first tool on offer, and then the message itself
+    fan N ...       one round of N calls of it, and then the message itself
+    use TEXT        one call of it with TEXT as its first argument, and then the message itself
+    stall TEXT      the same call, and then nothing
     anything else   the message itself
 
 It parses just enough HTTP, on asyncio's callbacks, to cost far less than the client that is being
@@ -25,7 +29,8 @@ from typing import Any, NamedTuple, cast
 import msgspec
 
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
-_USAGE = {"prompt_tokens": 10, "completion_tokens": 5}
+_USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
+_COMPLETION = {"id": "1", "object": "chat.completion", "created": 1, "model": "bench"}
 _SAMPLES: dict[str, Any] = {"boolean": True, "array": [], "object": {}}
 _encode = msgspec.json.encode
 
@@ -63,36 +68,79 @@ class _Connection(asyncio.Protocol):
             self._answer(body)
 
     def _answer(self, body: dict[str, Any]) -> None:
-        messages = body["messages"]
-        asked = max(index for index, item in enumerate(messages) if item["role"] == "user")
-        text: str = messages[asked]["content"]
+        text, rounds = _question(body)
         order, _, rest = text.partition(" ")
-        amount = rest.partition(" ")[0]
-        rounds = sum(item["role"] == "assistant" for item in messages[asked:])
-        message: dict[str, Any] = {"role": "assistant", "content": text}
-        if order == "calls" and rounds < int(amount) and body.get("tool_choice") != "none":
-            message |= {"content": None, "tool_calls": [_call(body["tools"][0], rounds)]}
-        response = _response(message, stream=body.get("stream", False))
+        if order == "hang" or (order == "stall" and rounds):
+            return
+        if order == "endless":
+            self._send(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n")
+            return self._go_on()
+        response = _response(_message(body, text, rounds), stream=body.get("stream", False))
         if order == "sleep":
-            asyncio.get_running_loop().call_later(float(amount), self._send, response)
-        elif order != "hang":
+            asyncio.get_running_loop().call_later(float(rest.split()[0]), self._send, response)
+        else:
             self._send(response)
+
+    def _go_on(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(b'data: {"choices": [{"delta": {"content": "and on "}}]}\n\n')
+            asyncio.get_running_loop().call_later(0.001, self._go_on)
 
     def _send(self, response: bytes) -> None:
         if not self._transport.is_closing():
             self._transport.write(response)
 
 
-def _call(tool: dict[str, Any], number: int) -> dict[str, Any]:
-    """Arguments of the right types that differ by the round, so that no call is a repeat."""
-    schema = tool["function"]["parameters"]
+def _answers_by_tool(body: dict[str, Any]) -> bool:
+    """smolagents does, and it sends its observations as user messages."""
+    return any(tool["function"]["name"] == "final_answer" for tool in body.get("tools") or ())
+
+
+def _question(body: dict[str, Any]) -> tuple[str, int]:
+    """What the user asked, and how many turns the model has had since."""
+    messages = body["messages"]
+    users = [index for index, item in enumerate(messages) if item["role"] == "user"]
+    asked = users[0 if _answers_by_tool(body) else -1]
+    content = messages[asked]["content"]
+    text = content if isinstance(content, str) else content[0]["text"].removeprefix("New task:\n")
+    return text, sum(item["role"] == "assistant" for item in messages[asked:])
+
+
+def _message(body: dict[str, Any], text: str, rounds: int) -> dict[str, Any]:
+    order, _, rest = text.partition(" ")
+    calls: list[tuple[str, dict[str, Any]]] = []
+    if body.get("tools") and body.get("tool_choice") != "none":
+        first = body["tools"][0]["function"]
+        if order == "calls" and rounds < int(rest.split()[0]):
+            calls = [_sample_call(first, rounds)]
+        elif order == "fan" and not rounds:
+            calls = [_sample_call(first, number) for number in range(int(rest.split()[0]))]
+        elif order in ("use", "stall") and not rounds:
+            calls = [(first["name"], {next(iter(first["parameters"]["properties"])): rest})]
+        elif _answers_by_tool(body):
+            calls = [("final_answer", {"answer": text})]
+    if not calls:
+        return {"role": "assistant", "content": text}
+    asked = [
+        {
+            "index": index,
+            "id": f"call_{rounds}_{index}",
+            "type": "function",
+            "function": {"name": name, "arguments": _encode(arguments).decode()},
+        }
+        for index, (name, arguments) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": None, "tool_calls": asked}
+
+
+def _sample_call(function: dict[str, Any], number: int) -> tuple[str, dict[str, Any]]:
+    """Arguments of the right types that differ by the number, so that no call is a repeat."""
+    schema = function["parameters"]
     samples = _SAMPLES | {"integer": number, "number": number}
-    arguments = {
+    return function["name"], {
         name: samples.get(str(schema["properties"][name].get("type")), str(number))
         for name in schema.get("required", ())
     }
-    function = {"name": tool["function"]["name"], "arguments": _encode(arguments).decode()}
-    return {"index": 0, "id": f"call_{number}", "type": "function", "function": function}
 
 
 def _response(message: dict[str, Any], *, stream: bool) -> bytes:
@@ -106,7 +154,7 @@ def _response(message: dict[str, Any], *, stream: bool) -> bytes:
         body = b"".join(b"data: %b\n\n" % data for data in (*map(_encode, chunks), b"[DONE]"))
     else:
         choice = {"index": 0, "message": message, "finish_reason": finish}
-        body = _encode({"id": "1", "model": "bench", "choices": [choice], "usage": _USAGE})
+        body = _encode(_COMPLETION | {"choices": [choice], "usage": _USAGE})
     kind = b"text/event-stream" if stream else b"application/json"
     head = b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\ncontent-length: %d\r\n\r\n"
     return head % (kind, len(body)) + body

@@ -1,0 +1,12 @@
+"""One module for each runtime. Each is imported only in that runtime's own process.
+
+`LOOP`
+    How its coroutines are run.
+`scripted(calls, wait)`
+    Yields a request to an in-process model that asks for `add` in `calls` turns, and then answers
+    with the last result. The model awaits `wait`, if there is one, before it answers.
+`over_http(url, lanes)`
+    Yields a request through its real client, for up to `lanes` callers at once.
+`guarded(hazard, url)`
+    Yields a way to ask an agent that has the hazard's tool, and the runtime's best defences.
+"""

@@ -1,0 +1,73 @@
+"""The least that a bounded loop costs on Trio.
+
+A deadline and a nursery for each request; a nested deadline and a checkpoint for each model call
+and each tool call; a task for each tool call; arguments decoded by msgspec.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import msgspec
+import trio
+
+from ..worker.loops import trio_loop
+from ..worker.work import DIRECT_ANSWER, QUESTION, Request, Wait, arguments, async_add
+
+LOOP = trio_loop()
+add = async_add(LOOP.checkpoint)
+
+
+class _Arguments(msgspec.Struct):
+    a: int
+    b: int
+
+
+_decode = msgspec.json.Decoder(_Arguments).decode
+
+
+async def _call_tool(encoded: bytes, results: list[str], done: trio.Event) -> None:
+    with trio.move_on_after(60):
+        given = _decode(encoded)
+        results.append(str(await add(given.a, given.b)))
+    done.set()
+
+
+@asynccontextmanager
+async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
+    script = [msgspec.json.encode(arguments(turn)) for turn in range(calls)]
+
+    async def model(transcript: list[str]) -> bytes | str:
+        await trio.lowlevel.checkpoint()
+        if len(transcript) <= calls:
+            return script[len(transcript) - 1]
+        if wait:
+            await wait()
+        return transcript[-1] if calls else DIRECT_ANSWER
+
+    async def request() -> str:
+        transcript = [QUESTION]
+        with trio.move_on_after(120):
+            async with trio.open_nursery() as nursery:
+                while True:
+                    with trio.move_on_after(60):
+                        reply = await model(transcript)
+                    if isinstance(reply, str):
+                        return reply
+                    done = trio.Event()
+                    nursery.start_soon(_call_tool, reply, transcript, done)
+                    await done.wait()
+        return "timed out"
+
+    yield request
+
+
+@asynccontextmanager
+async def hung() -> AsyncIterator[Callable[[float], Awaitable[bool]]]:
+    """For overshoot, the measure is one bare `move_on_after`, with no loop at all."""
+
+    async def request(seconds: float) -> bool:
+        with trio.move_on_after(seconds) as scope:
+            await trio.sleep_forever()
+        return scope.cancelled_caught
+
+    yield request

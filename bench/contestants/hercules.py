@@ -1,0 +1,104 @@
+"""hercules-trio, through its public API."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import trio
+
+from hercules_trio import Agent, AgentConfig, BoundedExecutionOptions, ModelRequest, Tool, tool
+from hercules_trio.models import OpenAIModel
+from hercules_trio.testing import ScriptedModel, call
+
+from ..worker import hazards, work
+from ..worker.loops import trio_loop
+from ..worker.work import DIRECT_ANSWER, HTTP_CALLS, HTTP_QUESTION, QUESTION, Request, Wait
+
+LOOP = trio_loop()
+add = tool(work.async_add(LOOP.checkpoint))
+
+
+def script(calls: int, wait: Wait | None = None) -> ScriptedModel:
+    def answer(request: ModelRequest) -> str:
+        return request.messages[-1].content if calls else DIRECT_ANSWER
+
+    async def answer_later(request: ModelRequest) -> str:
+        assert wait is not None
+        await wait()
+        return answer(request)
+
+    steps = [call("add", **work.arguments(turn)) for turn in range(calls)]
+    return ScriptedModel([*steps, answer_later if wait else answer])
+
+
+def room_for(calls: int) -> AgentConfig:
+    """Limits that the work does not reach, so that the last turn is an ordinary one."""
+    return AgentConfig(max_tool_iterations=calls + 1, max_tool_calls=calls + 1)
+
+
+def asking(agent: Agent, question: str) -> Request:
+    async def request() -> str:
+        result = await agent.handle(question)
+        return result.answer if result.complete else f"incomplete: {result.answer}"
+
+    return request
+
+
+@asynccontextmanager
+async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
+    async with Agent(script(calls, wait), [add], config=room_for(calls)) as agent:
+        yield asking(agent, QUESTION)
+
+
+@asynccontextmanager
+async def over_http(url: str, lanes: int, stream: bool = False) -> AsyncIterator[Request]:
+    model = OpenAIModel("bench", base_url=url, api_key="unused", stream=stream)
+    async with Agent(model, [add], config=room_for(HTTP_CALLS)) as agent:
+        yield asking(agent, HTTP_QUESTION)
+
+
+@asynccontextmanager
+async def hung() -> AsyncIterator[Callable[[float], Awaitable[bool]]]:
+    async def never(request: ModelRequest) -> str:
+        await trio.sleep_forever()
+
+    async def request(seconds: float) -> bool:
+        result = await agent.handle(QUESTION, BoundedExecutionOptions(timeout_seconds=seconds))
+        return result.stop_reason == "timeout"
+
+    async with Agent(ScriptedModel([never])) as agent:
+        yield request
+
+
+async def hang_in_worker(trace: str) -> str:
+    """Wait on the worker's event loop."""
+    return str(await hazards.function_for("coroutine", LOOP)(trace))
+
+
+@asynccontextmanager
+async def guarded(hazard: str, url: str, isolated: bool = False) -> AsyncIterator[hazards.Ask]:
+    async def again(task: str) -> str:
+        """Ask this agent."""
+        result = await agent.handle(task)
+        work.ledger.nested_runs += result.usage.model_calls > 0
+        return result.answer
+
+    async def ask(prompt: str) -> tuple[Any, Any]:
+        result = await agent.handle(prompt)
+        return result, result.messages
+
+    offered: Tool
+    if hazard == "recursion":
+        offered = tool(again)
+    elif isolated:
+        function = hang_in_worker if hazard == "coroutine" else hazards.function_for(hazard, LOOP)
+        offered = tool(isolation="process")(function)
+    else:
+        offered = tool(hazards.function_for(hazard, LOOP))
+    config = AgentConfig(
+        max_wall_clock_timeout_seconds=hazards.seconds_for(hazard),
+        max_tool_calls=hazards.CALL_LIMIT,
+        max_recursion_depth=hazards.DEPTH_LIMIT,
+    )
+    async with Agent(OpenAIModel("bench", base_url=url), [offered], config=config) as agent:
+        yield ask

@@ -1,0 +1,145 @@
+"""Jobs for what only hercules-trio is measured on: its kinds of tool, nesting and routing."""
+
+import os
+import shlex
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from hercules_trio import (
+    Agent,
+    AgentConfig,
+    BoundedExecutionOptions,
+    ModelRequest,
+    Skill,
+    Tool,
+    ToolCall,
+    tool,
+)
+from hercules_trio.models import OpenAIModel
+from hercules_trio.testing import ScriptedModel, call
+from hercules_trio.tools import delegate, shell
+
+from ..worker import hazards, trace, work
+from ..worker.jobs import batch
+from ..worker.work import QUESTION, require
+from .hercules import LOOP as LOOP
+from .hercules import asking
+
+
+def where() -> int:
+    """Give this process's id."""
+    return os.getpid()
+
+
+async def where_async() -> int:
+    """Give this process's id."""
+    return os.getpid()
+
+
+def _repeat_result(request: ModelRequest) -> str:
+    return request.messages[-1].content
+
+
+async def _timed(agent: Agent, question: str, seconds: float) -> tuple[float, set[str]]:
+    async with agent:
+        request = asking(agent, question)
+        await request()
+        cost, answers = await batch(request, seconds, time.perf_counter)
+    return cost, set(answers)
+
+
+async def one_call(kind: str, seconds: float) -> float:
+    """Wall-clock microseconds for a request that makes one call of this kind."""
+    kinds: dict[str, Tool] = {
+        "coroutine": tool(name="where")(where_async),
+        "thread": tool(where),
+        "process": tool(isolation="process")(where),
+    }
+    agent = Agent(ScriptedModel([call("where"), _repeat_result]), [kinds[kind]])
+    cost, answers = await _timed(agent, QUESTION, seconds)
+    pid = answers.pop()
+    require(not answers and pid.isdigit(), f"the {kind} tool did not run in one warm process")
+    require((int(pid) != os.getpid()) == (kind == "process"), "a tool ran in the wrong process")
+    return cost
+
+
+async def one_level(seconds: float) -> float:
+    """The same, where the call is to the agent itself, which then answers directly."""
+
+    def first_turn(request: ModelRequest) -> ToolCall | str:
+        if request.messages[0].content == QUESTION:
+            return call("delegate", task="Go on.")
+        return work.DIRECT_ANSWER
+
+    agent = Agent(ScriptedModel([first_turn, _repeat_result]), [delegate])
+    cost, answers = await _timed(agent, QUESTION, seconds)
+    require(answers == {work.DIRECT_ANSWER}, f"the nested run gave {answers}")
+    return cost
+
+
+async def routed(skills: int, seconds: float) -> float:
+    """Wall-clock microseconds for a whole request that one skill of many answers."""
+    every = [
+        Skill(f"skill-{n}", triggers=[f"topic{n}", f"order of part{n}"], answer=f"answer {n}")
+        for n in range(skills)
+    ]
+    question = "I wrote last week and have heard nothing since then. " * 4
+    question += f"Where is my order of part{skills - 1}?"
+    agent = Agent(ScriptedModel(["not routed"]), skills=every)
+    cost, answers = await _timed(agent, question, seconds)
+    require(answers == {f"answer {skills - 1}"}, f"routing gave {answers}")
+    return cost
+
+
+async def grace_ms() -> float:
+    return AgentConfig().grace_seconds * 1000
+
+
+@asynccontextmanager
+async def _stuck_on(fault: str, url: str) -> AsyncIterator[Agent]:
+    def use_tool(request: ModelRequest) -> ToolCall | str:
+        path = request.messages[0].content
+        if fault == "tree":
+            return call("shell", command=shlex.join(hazards.tree_command(path)))
+        return call(request.tools[0].name, trace=path)
+
+    if fault in ("hang", "endless"):
+        agent = Agent(OpenAIModel("bench", base_url=url))
+    else:
+        offered = shell if fault == "tree" else tool(hazards.function_for(fault, LOOP))
+        agent = Agent(ScriptedModel([use_tool]), [offered])
+    async with agent:
+        yield agent
+
+
+async def stopped(fault: str, url: str, seconds: float, repeats: int) -> list[float]:
+    """Milliseconds from the deadline until the caller has its result, for each repeat."""
+    late = []
+    options = BoundedExecutionOptions(timeout_seconds=seconds)
+    async with _stuck_on(fault, url) as agent:
+        if fault in ("hang", "endless"):
+            require((await agent.handle("ready")).complete, "the model server did not answer")
+        for _ in range(repeats):
+            path = os.path.join(tempfile.mkdtemp(), "trace")
+            start = time.perf_counter()
+            result = await agent.handle(fault if fault in ("hang", "endless") else path, options)
+            late.append((time.perf_counter() - start - seconds) * 1000)
+            require(result.stop_reason == "timeout", f"{fault}: {result.answer}")
+            _check_fault(fault, path, str(result.messages) + result.answer, len(result.abandoned))
+    return late
+
+
+def _check_fault(fault: str, path: str, text: str, abandoned: int) -> None:
+    if fault == "endless":
+        require("and on" in text, "no text of the endless stream was kept")
+    elif fault == "thread":
+        require(trace.running(path) and abandoned == 1, "the thread was not left and reported")
+    elif fault != "hang":
+        survivors = trace.running(path) if fault == "tree" else {}
+        if survivors:
+            trace.kill_survivors(path)
+        due = hazards.TREE_ROLES if fault == "tree" else {"task"}
+        require(trace.started(path) == due, f"the {fault} did not start before the deadline")
+        require(not (survivors or trace.running(path)), f"the {fault} outlived the request")

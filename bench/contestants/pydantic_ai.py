@@ -1,0 +1,99 @@
+"""pydantic-ai: one `Agent`, reused, with `FunctionModel` as the in-process model."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from pydantic_ai import (
+    Agent,
+    ModelResponse,
+    RequestUsage,
+    RunContext,
+    TextPart,
+    ToolCallPart,
+    UsageLimits,
+    capture_run_messages,
+)
+from pydantic_ai.capabilities import LocalWorkspace
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from ..worker import hazards, work
+from ..worker.loops import ASYNCIO as LOOP
+from ..worker.work import DIRECT_ANSWER, HTTP_QUESTION, QUESTION, Request, Wait
+
+add = work.async_add(LOOP.checkpoint)
+
+
+def _client(url: str) -> OpenAIChatModel:
+    return OpenAIChatModel("bench", provider=OpenAIProvider(base_url=url, api_key="unused"))
+
+
+def _asking(agent: Agent, question: str) -> Request:
+    limits = UsageLimits(request_limit=None)
+
+    async def request() -> str:
+        return str((await agent.run(question, usage_limits=limits)).output)
+
+    return request
+
+
+@asynccontextmanager
+async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
+    script = [json.dumps(work.arguments(turn)) for turn in range(calls)]
+
+    async def model(messages: list[Any], info: Any) -> ModelResponse:
+        await LOOP.checkpoint()
+        # Without this, the test model would estimate usage from the whole history at each turn.
+        usage = RequestUsage(input_tokens=10, output_tokens=5)
+        turn = len(messages) // 2
+        if turn < calls:
+            return ModelResponse([ToolCallPart("add", script[turn], f"call_{turn}")], usage=usage)
+        if wait:
+            await wait()
+        text = str(messages[-1].parts[0].content) if calls else DIRECT_ANSWER
+        return ModelResponse([TextPart(text)], usage=usage)
+
+    async with Agent(FunctionModel(model), tools=[add]) as agent:
+        yield _asking(agent, QUESTION)
+
+
+@asynccontextmanager
+async def over_http(url: str, lanes: int) -> AsyncIterator[Request]:
+    async with Agent(_client(url), tools=[add]) as agent:
+        yield _asking(agent, HTTP_QUESTION)
+
+
+@asynccontextmanager
+async def guarded(hazard: str, url: str) -> AsyncIterator[hazards.Ask]:
+    seconds = hazards.seconds_for(hazard)
+    limits = UsageLimits(request_limit=hazards.DEPTH_LIMIT + 1, tool_calls_limit=hazards.CALL_LIMIT)
+
+    async def again(ctx: RunContext, task: str) -> str:
+        """Ask this agent."""
+        before = ctx.usage.requests
+        try:
+            return str((await agent.run(task, usage=ctx.usage, usage_limits=limits)).output)
+        finally:
+            work.ledger.nested_runs += ctx.usage.requests > before
+
+    async def command(ctx: RunContext, trace: str) -> str:
+        """Run the process tree."""
+        return str(await ctx.workspace.run(hazards.tree_command(trace), timeout=seconds))
+
+    async def ask(prompt: str) -> tuple[Any, Any]:
+        with capture_run_messages() as messages:
+            outcome = await hazards.caught(agent.run(prompt, timeout=seconds, usage_limits=limits))
+        return outcome, messages
+
+    own = {"recursion": again, "tree": command}
+    agent = Agent(
+        _client(url),
+        tools=[own.get(hazard) or hazards.function_for(hazard, LOOP)],
+        tool_timeout=seconds,
+        capabilities=[LocalWorkspace(".")] if hazard == "tree" else [],
+    )
+    async with agent:
+        yield ask

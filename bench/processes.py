@@ -1,0 +1,93 @@
+"""Starts a contestant's process, gives it jobs, and always ends it."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .roster import ROOT, BenchmarkError, Contestant
+
+_JOB_SECONDS = 180
+_INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH")
+_NO_REPORTING = {
+    "DO_NOT_TRACK": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "AGNO_TELEMETRY": "false",
+    "LANGSMITH_TRACING": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def environment() -> dict[str, str]:
+    """No key, proxy or tracing setting of the user's reaches a contestant."""
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    return inherited | _NO_REPORTING | {"PYTHONPATH": str(ROOT)}
+
+
+class Worker:
+    def __init__(self, name: str, process: subprocess.Popen[bytes], log: Path) -> None:
+        assert process.stdin is not None and process.stdout is not None
+        self._name, self._log = name, log
+        self._input, self._output = process.stdin, process.stdout
+        self._received = b""
+
+    def run(self, job: str, **settings: Any) -> Any:
+        """The job's first reply."""
+        with contextlib.suppress(BrokenPipeError):  # Its log will say why.
+            self._input.write(json.dumps([job, settings]).encode() + b"\n")
+        try:
+            return self.reply(_JOB_SECONDS)
+        except TimeoutError:
+            raise self.failure(f"did not finish {job} in {_JOB_SECONDS} s") from None
+
+    def reply(self, seconds: float) -> Any:
+        while b"\n" not in self._received:
+            if not select.select([self._output], [], [], seconds)[0]:
+                raise TimeoutError
+            if not (data := self._output.read(2**16)):
+                raise self.failure("failed")
+            self._received += data
+        line, _, self._received = self._received.partition(b"\n")
+        return json.loads(line)
+
+    def failure(self, what: str) -> BenchmarkError:
+        tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-25:])
+        return BenchmarkError(f"{self._name} {what}. The end of its log:\n{tail}")
+
+
+@contextlib.contextmanager
+def worker(contestant: Contestant) -> Iterator[Worker]:
+    """It works in a temporary folder, and its standard error goes to a file there."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        log = Path(folder, "log")
+        with (
+            log.open("wb") as errors,
+            subprocess.Popen(
+                [contestant.python, "-m", "bench.worker", contestant.module],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                cwd=folder,
+                env=environment() | {"TMPDIR": folder},
+                start_new_session=True,
+            ) as process,
+        ):
+            try:
+                yield Worker(contestant.name, process, log)
+            finally:
+                # It has not been waited for, so its id is still its own.
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def workers(contestants: list[Contestant]) -> Iterator[dict[str, Worker]]:
+    with contextlib.ExitStack() as stack:
+        yield {each.name: stack.enter_context(worker(each)) for each in contestants}

@@ -1,0 +1,86 @@
+"""Who takes part, at which versions, and the environments in which the peers are installed."""
+
+import fcntl
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+_OPENAI = "openai==3.76.1"
+
+
+class BenchmarkError(Exception):
+    """The run cannot go on: a contestant failed, or did the wrong work."""
+
+
+class Contestant(NamedTuple):
+    name: str
+    module: str
+    # What a program runs to get at the agent.
+    import_statement: str
+    pins: tuple[str, ...] = ()
+    is_async: bool = True
+
+    @property
+    def python(self) -> str:
+        return str(self.environment / "bin" / "python") if self.pins else sys.executable
+
+    @property
+    def environment(self) -> Path:
+        """A change of pins or of interpreter gives a new folder."""
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        key = hashlib.sha256(repr((self.pins, sys.version, sys.base_prefix)).encode()).hexdigest()
+        return cache / "hercules-trio-bench" / f"{self.name}-{key[:12]}"
+
+
+FLOOR = Contestant("bare Trio", "floor", "import trio, msgspec")
+OURS = Contestant("hercules-trio", "hercules", "from hercules_trio import Agent")
+FEATURES = OURS._replace(module="hercules_features")
+PEERS = (
+    Contestant("agno", "agno", "from agno.agent import Agent", ("agno==3.1.10", _OPENAI)),
+    Contestant(
+        "langgraph",
+        "langgraph",
+        "from langchain.agents import create_agent",
+        ("langgraph==1.3.6", "langchain==1.7.1", "langchain-openai==1.8.11", _OPENAI),
+    ),
+    Contestant(
+        "openai-agents",
+        "openai_agents",
+        "from agents import Agent",
+        ("openai-agents==0.28.0", _OPENAI),
+    ),
+    Contestant(
+        "pydantic-ai",
+        "pydantic_ai",
+        "from pydantic_ai import Agent",
+        ("pydantic-ai-slim[openai]==2.82.0", _OPENAI),
+    ),
+    Contestant(
+        "smolagents",
+        "smolagents",
+        "from smolagents import ToolCallingAgent",
+        ("smolagents==1.26.0", _OPENAI),
+        is_async=False,
+    ),
+)
+
+
+def install(peer: Contestant) -> None:
+    """Make the peer's environment, unless an earlier run finished making it."""
+    folder = peer.environment
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if (folder / "ready").exists():
+            return
+        venv.create(folder, clear=True, symlinks=True, with_pip=True)
+        command = [peer.python, "-m", "pip", "install", "--quiet", *peer.pins]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            raise BenchmarkError(f"{peer.name} could not be installed:\n{done.stderr.strip()}")
+        (folder / "ready").touch()

@@ -1,0 +1,1 @@
+"""What runs in a contestant's own process. It needs only the standard library."""
