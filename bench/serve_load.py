@@ -1,12 +1,9 @@
 """`serve` under load, as a client sees it through real pipes. It reads `/proc`, so it needs Linux.
 
 `burst` sends 3,000 requests at once, and the model hangs on one in five. `soak` pipes 100,000
-through, and samples the server's memory. `measure` gives both as data.
+through, and samples the server's memory.
 """
 
-import argparse
-import json
-import math
 import os
 import subprocess
 import sys
@@ -21,11 +18,7 @@ from typing import IO, Any
 import msgspec
 
 from .model_server import ModelServer, model_server
-
-OVERSHOOT_TARGET_MS = 100
-PEAK_TARGET_MIB = 150
-# "Flat": at the end, no more than this above the figure after 10,000 requests.
-GROWTH_TARGET_MIB = 5
+from .report import percentile
 
 
 class _Line(msgspec.Struct):
@@ -163,24 +156,9 @@ def soak(requests: int = 100_000, timeout: float = 1.0) -> dict[str, Any]:
         } | load.finish()
 
 
-def measure(*, quick: bool = False) -> dict[str, Any]:
-    """Both runs, and under `met` whether each target was. `quick` leaves the soak out."""
-    figures: dict[str, Any] = {"burst": burst()}
-    met = {
-        "overshoot": figures["burst"]["overshoot_ms"]["p99"] < OVERSHOOT_TARGET_MS,
-        "peak_memory": figures["burst"]["peak_mib"] < PEAK_TARGET_MIB,
-    }
-    if not quick:
-        figures["soak"] = soak()
-        met["flat_memory"] = figures["soak"]["growth_mib"] <= GROWTH_TARGET_MIB
-    met["none_lost_or_wrong"] = not any(run["lost"] or run["wrong"] for run in figures.values())
-    return figures | {"met": met}
-
-
 def _spread(seconds: list[float]) -> dict[str, float]:
-    ordered = sorted(seconds)
     return {
-        name: round(ordered[math.ceil(share * len(ordered)) - 1] * 1000, 1)
+        name: round(percentile(seconds, share) * 1000, 1)
         for name, share in (("p50", 0.5), ("p99", 0.99), ("max", 1.0))
     }
 
@@ -193,15 +171,3 @@ def _memory_mib(pid: int, field: str) -> float:
 def _cpu_seconds(pid: int) -> float:
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="the burst alone")
-    figures = measure(quick=parser.parse_args().quick)
-    print(json.dumps(figures, indent=2))
-    return 0 if all(figures["met"].values()) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,0 +1,123 @@
+"""Measures hercules-trio's overhead and its bounds, beside bare Trio and other runtimes."""
+
+import argparse
+import datetime
+import importlib.util
+import signal
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+
+from . import machine, terminal
+from .plan import Plan
+from .publish import publish
+from .report import Report
+from .roster import PEERS, ROOT, BenchmarkError, install
+from .sections import SECTIONS
+
+_STATUS = "Exit status: 0 if all is well, 1 for wrong or failed work, 3 for a missed target."
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__, epilog=_STATUS)
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION", help=f"only these, of: {', '.join(SECTIONS)}")
+    add("--peers", action="store_true", help="add the other runtimes, installing them once")
+    add("--soak", action="store_true", help="add 100,000 requests through serve")
+    add("--quick", action="store_true", help="check that everything works, and judge no times")
+    add("--json", type=Path, metavar="FILE", help="save the tables and their samples")
+    add("--load", type=Path, metavar="FILE", help="use a saved run in place of measuring")
+    add("--publish", action="store_true", help="rewrite the charts and the figures in the docs")
+    options = parser.parse_args(argv)
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"no section {', '.join(sorted(unknown))}; choose from {', '.join(SECTIONS)}")
+    if options.load and (options.sections or options.peers or options.soak or options.quick):
+        parser.error("--load measures nothing, so it takes only --json and --publish")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {options.json.parent}")
+    if options.publish:
+        if not options.load and (options.quick or options.sections or not options.peers):
+            parser.error("--publish needs a whole run with --peers")
+        if not importlib.util.find_spec("matplotlib"):
+            parser.error('--publish needs matplotlib: pip install -e ".[bench]"')
+    if not options.load and sys.platform != "linux":
+        parser.error("the benchmark reads /proc, so it runs on Linux only")
+    return options
+
+
+def _measure(options: argparse.Namespace) -> Report:
+    peers = PEERS if options.peers else ()
+    start, stage = time.monotonic(), "peers"
+
+    def progress(step: str) -> None:
+        line = f"[{time.monotonic() - start:3.0f} s] {stage}: {step}"
+        # On a terminal each line replaces the last, and a table replaces that.
+        in_place = sys.stderr.isatty()
+        print(f"\x1b[K{line}\r" if in_place else f"{line}\n", end="", file=sys.stderr, flush=True)
+
+    for peer in peers:
+        progress(f"preparing {peer.environment}")
+        install(peer)
+    flags = [f"--{flag}" for flag in ("peers", "soak", "quick") if getattr(options, flag)]
+    report = Report(
+        command=" ".join(["python -m bench", *options.sections, *flags]),
+        date=datetime.date.today().isoformat(),
+        machine=machine.describe(),
+        versions=machine.versions(peers),
+        quick=options.quick,
+        sections={},
+    )
+    plan = Plan(peers, options.quick, options.soak, progress)
+    start = time.monotonic()
+    for stage in dict.fromkeys(options.sections or SECTIONS):
+        section = report.sections[stage] = SECTIONS[stage](plan)
+        for target in section.targets:
+            target.judge(quick=options.quick)
+        if sys.stderr.isatty():
+            print("\x1b[K", end="", file=sys.stderr, flush=True)
+        terminal.show_section(section)
+    report.seconds = time.monotonic() - start
+    return report
+
+
+def _load(path: Path) -> Report:
+    try:
+        report = msgspec.json.decode(path.read_bytes(), type=Report)
+    except msgspec.DecodeError as error:
+        raise BenchmarkError(f"{path} is not a saved run: {error}") from None
+    for section in report.sections.values():
+        terminal.show_section(section)
+    return report
+
+
+def _is_whole(report: Report) -> bool:
+    if report.quick or report.sections.keys() != SECTIONS.keys():
+        return False
+    return all(peer.name in report.sections["loop"].data for peer in PEERS)
+
+
+def main(argv: list[str]) -> int:
+    options = _parse(argv)
+    try:
+        report = _load(options.load) if options.load else _measure(options)
+        terminal.show_summary(report)
+        if options.json:
+            options.json.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+        if options.publish:
+            if not _is_whole(report):
+                raise BenchmarkError("--publish needs a whole run with --peers")
+            for path in publish(report, ROOT):
+                print(f"Wrote {path.relative_to(ROOT)}", file=sys.stderr)
+    except (BenchmarkError, OSError) as error:
+        print(f"\nbench: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 3 if report.missed() else 0
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up.
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,79 @@
+"""The manual's charts. They have no background, and colours that read on white and on black."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from .report import Report, number
+from .roster import FLOOR, OURS
+from .sections.loop import CALLS
+
+_INK, _BLUE, _GREY = "#737d88", "#2f7de1", "#8b949e"
+_LINES = ("#c9761a", "#2f9a5d", "#d1578a", "#9a6fdc", "#1a97a3")
+_STYLE: dict[Any, Any] = {
+    "font.size": 11,
+    "axes.titlesize": 11,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "svg.hashsalt": "bench",  # The same figures give the same file.
+    "savefig.transparent": True,
+} | dict.fromkeys(
+    ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), _INK
+)
+
+
+def overhead(report: Report, path: Path) -> None:
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(9, 3.3), layout="constrained")
+        left, right = figure.subplots(1, 2)
+        title = "CPU for a request with three tool calls (less is better)"
+        figure.suptitle(title, x=0.006, ha="left", weight="bold")
+        _bars(left, "in-process model", report.best("loop", "3"))
+        _bars(right, "over loopback HTTP, one at a time", report.best("http", "1"))
+        figure.savefig(path, metadata={"Date": None})
+
+
+def _bars(axes: Axes, title: str, microseconds: dict[str, float]) -> None:
+    names = sorted(microseconds, key=microseconds.__getitem__)
+    costs = [microseconds[name] / 1000 for name in names]
+    colours = [_BLUE if name.startswith(OURS.name) else _GREY for name in names]
+    bars = axes.barh([name.replace(", ", ",\n") for name in names], costs, 0.62, color=colours)
+    values = axes.bar_label(bars, [f"{number(cost)} ms" for cost in costs], padding=4)
+    for name, label, value in zip(names, axes.get_yticklabels(), values, strict=True):
+        label.set_linespacing(0.9)
+        if name.startswith(OURS.name):
+            for text in (label, value):
+                text.set(color=_BLUE, weight="bold" if name == OURS.name else "normal")
+    axes.set(title=title, xticks=[], xlim=(0, costs[-1] * 1.28))
+    axes.invert_yaxis()
+    axes.spines["bottom"].set_visible(False)
+    axes.tick_params(length=0)
+
+
+def turns(report: Report, path: Path) -> None:
+    best = {calls: report.best("loop", str(calls)) for calls in CALLS}
+    lines = {name: [best[n][name] / (n + 1) for n in CALLS] for name in best[CALLS[0]]}
+    peers = [name for name in lines if name not in (OURS.name, FLOOR.name)]
+    colours = {OURS.name: _BLUE, FLOOR.name: _INK} | dict(zip(peers, _LINES, strict=False))
+    places = [calls + 1 for calls in CALLS]
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(9, 4), layout="constrained")
+        axes = figure.subplots()
+        label_height = -math.inf
+        for name in sorted(lines, key=lambda name: lines[name][-1]):
+            width = 2.8 if name == OURS.name else 1.5
+            axes.loglog(places, lines[name], "o-", color=colours[name], lw=width, markersize=4)
+            label_height = max(lines[name][-1], label_height * 1.45)  # Clear of the one below.
+            axes.text(places[-1] * 1.12, label_height, name, color=colours[name], va="center")
+        axes.set_title("CPU for each turn as a request grows (less is better)", weight="bold")
+        axes.set(xlabel="tool calls in the request", ylabel="µs, on a log scale")
+        axes.set_xticks(places, map(str, CALLS))
+        axes.yaxis.set_major_formatter("{x:,.0f}")
+        axes.minorticks_off()
+        axes.grid(axis="y", color=_GREY, alpha=0.25)
+        figure.savefig(path, metadata={"Date": None})

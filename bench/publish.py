@@ -1,0 +1,65 @@
+"""Writes a report into the manual and the README, between their markers."""
+
+import textwrap
+from pathlib import Path
+
+from .report import Report, Table, number
+from .roster import FLOOR, OURS, BenchmarkError
+
+_START, _END = "<!-- bench -->", "<!-- /bench -->"
+_OVERHEAD = "![CPU for a request with three tool calls, for each runtime]({}bench-overhead.svg)"
+_TURNS = "![CPU for each turn as a request grows, for each runtime](bench-turns.svg)"
+
+
+def publish(report: Report, root: Path) -> list[Path]:
+    """The files that were written. The README is left alone if it has no markers."""
+    from . import charts  # Only publishing needs matplotlib.
+
+    page, readme = root / "docs" / "benchmarks.md", root / "README.md"
+    overhead, turns = page.with_name("bench-overhead.svg"), page.with_name("bench-turns.svg")
+    if not rewrite(page, figures(report)):
+        raise BenchmarkError(f"{page} has no {_START} and {_END} markers")
+    charts.overhead(report, overhead)
+    charts.turns(report, turns)
+    return [page, overhead, turns, *([readme] if rewrite(readme, headline(report)) else [])]
+
+
+def rewrite(path: Path, block: str) -> bool:
+    before, _, rest = path.read_text(encoding="utf-8").partition(_START)
+    _, found, after = rest.partition(_END)
+    if found:
+        path.write_text(f"{before}{_START}\n\n{block}\n\n{_END}{after}", encoding="utf-8")
+    return bool(found)
+
+
+def figures(report: Report) -> str:
+    blocks = [_wrap(report.provenance())]
+    for name, section in report.sections.items():
+        blocks += [f"## {section.title}", _wrap(section.method)]
+        blocks += map(_markdown, section.all_tables())
+        if name == "loop":
+            blocks += [_OVERHEAD.format(""), _TURNS]
+    return "\n\n".join(blocks)
+
+
+def headline(report: Report) -> str:
+    costs = report.best("loop", "3")
+    ours, floor = costs.pop(OURS.name), costs.pop(FLOOR.name)
+    fastest = min(costs, key=costs.__getitem__)
+    sentence = (
+        f"A request with three tool calls costs **{number(ours)} µs of CPU**, with an in-process "
+        f"model. That is {ours / floor:.2f} times a bare Trio loop; {fastest}, the fastest of "
+        f"{len(costs)} other runtimes, takes {costs[fastest] / ours:.1f} times as much. "
+        "[Benchmarks](docs/benchmarks.md) has the method and the machine, and shows whose "
+        "bounds hold."
+    )
+    return f"{_wrap(sentence)}\n\n{_OVERHEAD.format('docs/')}"
+
+
+def _wrap(text: str) -> str:
+    return textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False)
+
+
+def _markdown(table: Table) -> str:
+    rule = ["---"] + ["--:" if table.numeric else "---"] * (len(table.header) - 1)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (table.header, rule, *table.rows))

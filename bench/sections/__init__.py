@@ -1,0 +1,18 @@
+"""The parts of the benchmark, in the order in which they run."""
+
+from collections.abc import Callable
+
+from ..plan import Plan
+from ..report import Section
+from . import bounds, costs, deadlines, http, imports, loop, memory, serve
+
+SECTIONS: dict[str, Callable[[Plan], Section]] = {
+    "bounds": bounds.measure,
+    "loop": loop.measure,
+    "http": http.measure,
+    "memory": memory.measure,
+    "import": imports.measure,
+    "deadlines": deadlines.measure,
+    "costs": costs.measure,
+    "serve": serve.measure,
+}

@@ -1,0 +1,34 @@
+"""The time to import each runtime."""
+
+import subprocess
+
+from ..plan import Plan
+from ..processes import environment
+from ..report import Section, Table, Target, number
+from ..roster import FLOOR, OURS, BenchmarkError, Contestant
+
+_PROGRAM = "import time; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
+
+
+def _milliseconds(contestant: Contestant) -> float:
+    command = [contestant.python, "-P", "-c", _PROGRAM.format(contestant.import_statement)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=120)
+    if done.returncode:
+        raise BenchmarkError(f"{contestant.name} could not be imported:\n{done.stderr}")
+    return float(done.stdout.split()[-1]) * 1000
+
+
+def measure(plan: Plan) -> Section:
+    rounds = plan.size(5, 1)
+    samples: dict[Contestant, list[float]] = {each: [] for each in (FLOOR, OURS, *plan.peers)}
+    for contestant in plan.interleaved(samples, rounds, "fresh interpreters"):
+        samples[contestant].append(_milliseconds(contestant))
+    table = Table(
+        ["", "statement", "ms"],
+        [[who.name, f"`{who.import_statement}`", number(min(ms))] for who, ms in samples.items()],
+        numeric=False,
+    )
+    target = Target("over Trio and msgspec", min(samples[OURS]) / min(samples[FLOOR]), 1.3, "times")
+    method = f"Wall-clock milliseconds in a fresh interpreter, the best of {rounds}."
+    data = {contestant.name: ms for contestant, ms in samples.items()}
+    return Section("Import", method, [table], [target], data)
