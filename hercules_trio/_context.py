@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from contextvars import ContextVar, Token
 from types import TracebackType
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     DepsT = typing_extensions.TypeVar("DepsT", default=Any)
 else:
     DepsT = TypeVar("DepsT")
+
+# Even work with no clean-up needs a few task switches, after an overrun has used up the grace.
+_LEAST_UNWIND_SECONDS = 0.01
 
 
 class Host(Protocol):
@@ -85,6 +89,8 @@ class LoopContext(Struct, Generic[DepsT], eq=False):
     _drained: trio.Event | None = None
     # What an interrupted nested run had found, for this call's observation.
     _findings: str = ""
+    # When it was told to stop, by its own end or by that of a context above it.
+    _stopped_at: float = math.inf
 
     def __repr__(self) -> str:
         return f"<LoopContext at depth {self._depth}, call {self._call_id}>"
@@ -171,7 +177,7 @@ class LoopContext(Struct, Generic[DepsT], eq=False):
 
     @property
     def remaining_iterations(self) -> int:
-        if self._host is None or self._given_iterations is not None:
+        if self._host is None or self._iterations_for_runs() is not None:
             return self._iterations
         return max(0, self._iterations - self._host.iterations)
 
@@ -196,8 +202,8 @@ class LoopContext(Struct, Generic[DepsT], eq=False):
 
         Cancelling the caller cancels the tool.
         """
-        ctx = self._innermost()
-        if ctx._host is None or ctx._end is not None:
+        ctx = self._derive()
+        if ctx._host is None or ctx._parent is None or ctx._parent._end is not None:
             raise ToolError(f"{name} was not run: call_tool works only during a tool call")
         return await ctx._host.call_tool(ctx, name, arguments)
 
@@ -212,7 +218,7 @@ class LoopContext(Struct, Generic[DepsT], eq=False):
         """Derive a context whose block is left quietly `seconds` after it is entered."""
         check_limit("timeout_seconds", seconds)
         child = self._derive()
-        child._timeout = child._own_timeout = seconds
+        child._timeout = child._own_timeout = min(seconds, child._own_timeout)
         return child
 
     def tick_recursion(self) -> LoopContext[DepsT]:
@@ -286,9 +292,21 @@ class LoopContext(Struct, Generic[DepsT], eq=False):
 
     def _derive(self) -> LoopContext[DepsT]:
         parent = self._innermost()
+        if parent._scope is None:
+            # A link in a chain of `with_` calls is never entered, so its limits move to the next.
+            return copy.copy(parent)
         child = parent._child(parent._deadline, parent._depth, parent._step, parent._call_id)
-        child._ticked, child._given_iterations = parent._ticked, parent._given_iterations
+        child._ticked = parent._ticked
         return child
+
+    def _iterations_for_runs(self) -> int | None:
+        """What the innermost `with_max_iterations` within this run gives, if there is one."""
+        node: LoopContext | None = self
+        while node is not None and not node._is_run:
+            if node._given_iterations is not None:
+                return node._given_iterations
+            node = node._parent
+        return None
 
     def _innermost(self) -> LoopContext[DepsT]:
         """The innermost entered context if it descends from this one, or else this one."""
@@ -299,32 +317,59 @@ class LoopContext(Struct, Generic[DepsT], eq=False):
 
     def _join(self) -> None:
         """Tie this context to its parent, which may be in a task that does not enclose it."""
-        if (parent := self._parent) is not None:
-            if parent._children is None:
-                parent._children = {}
-            parent._children[self] = None
+        if (parent := self._parent) is None:
+            return
+        if parent._children is None:
+            parent._children = {}
+            # A run's own call joins it only now that a stop has something to reach through it.
+            if parent._is_call and parent._end is None:
+                parent._join()
+        parent._children[self] = None
+        stopped_at = min(parent._stopped_at, math.inf if parent._end is None else parent._end)
+        if stopped_at < math.inf:
+            self._cancel(stopped_at)
+
+    def _cancel(self, time: float) -> None:
+        assert self._scope is not None
+        self._scope.cancel()
+        self._stop(time)
+
+    def _stop(self, time: float) -> None:
+        """Cancel all that has joined, at every level at once, so that clean-ups do not add up."""
+        if self._stopped_at == math.inf:
+            self._stopped_at = time
+            for child in self._children or ():
+                child._cancel(time)
 
     def _close(self) -> None:
         """End this context, and cancel whatever joined it from another task."""
         self._end = self._now()
         if self._children:
-            for child in self._children:
-                assert child._scope is not None
-                child._scope.cancel()
+            self._stop(self._end)
         if (parent := self._parent) is not None and parent._children:
-            parent._children.pop(self, None)
-            if parent._drained is not None and not parent._children:
-                parent._drained.set()
+            self._leave(parent)
+
+    def _leave(self, parent: LoopContext) -> None:
+        # A `with` block cannot wait for what it cancelled, so it stays for its call to wait on.
+        if (self._children and not self._is_call) or not parent._children:
+            return
+        parent._children.pop(self, None)
+        if parent._drained is not None and not parent._children:
+            parent._drained.set()
+        elif parent._end is not None and parent._parent is not None:
+            parent._leave(parent._parent)
 
     async def _drain(self) -> None:
         """Wait, shielded and within the grace, for what `_close` cancelled to unwind."""
         self._drained = trio.Event()
-        with trio.CancelScope(deadline=self._grace_deadline(), shield=True):
+        deadline = max(self._grace_deadline(), self._now() + _LEAST_UNWIND_SECONDS)
+        with trio.CancelScope(deadline=deadline, shield=True):
             await self._drained.wait()
 
     def _grace_deadline(self) -> float:
         """When clean-up that starts now must end. A stopped request has one such time."""
-        return min(self._now(), self._deadline, self._tree.stopped_at) + self._tree.grace
+        tree = self._tree
+        return min(self._now(), self._deadline, self._stopped_at, tree.stopped_at) + tree.grace
 
     def _next_depth(self) -> int:
         return self._depth if self._ticked else self._depth + 1

@@ -12,7 +12,7 @@ from ._policy import Deny, Verdict
 from ._run import Run
 from ._text import one_line
 from ._tool import Tool
-from ._work import Work, perform
+from ._work import Work, as_task, perform
 
 CALLS_USED_UP = "the limit on tool calls is reached"
 
@@ -29,6 +29,12 @@ class Call(Work, eq=False):
     after: trio.Event | None = None
     done: trio.Event | None = None
 
+    def release(self, run: Run) -> None:
+        """Give back what was reserved, if the call never started."""
+        if self.reserved:
+            self.reserved = False
+            run.budget.release_call()
+
 
 class Round:
     """One turn's calls. They are admitted in order, and only then started."""
@@ -41,9 +47,10 @@ class Round:
 
     async def act(self, nursery: trio.Nursery) -> None:
         """Run the calls as tasks in the request's nursery, and wait for them all."""
-        run = self.run
-        for call in self.calls:
-            await _admit(run, call, run.ctx, run.ctx._depth)
+        if self.run.setup.policies:
+            await as_task(nursery, self._admit_all)
+        else:
+            await self._admit_all()
         last_in_sequence = None
         for call in self.calls:
             if call.reserved:
@@ -55,6 +62,11 @@ class Round:
         if not self._running:
             self._finished.set()
         await self._finished.wait()
+
+    async def _admit_all(self) -> None:
+        run = self.run
+        for call in self.calls:
+            await _admit(run, call, run.ctx, run.ctx._depth)
 
     async def _task(self, call: Call) -> None:
         if call.after is not None:
@@ -70,24 +82,27 @@ class Round:
         """Give back what was reserved for calls that never started."""
         for call in self.calls:
             if call.reserved:
-                self.run.budget.release_call()
+                call.release(self.run)
 
 
 async def call_tool(run: Run, ctx: LoopContext, name: str, arguments: dict[str, Any]) -> Any:
-    """`LoopContext.call_tool`: one call, in the caller's task, a level below `ctx`."""
-    await trio.lowlevel.checkpoint()
-    depth = ctx._next_depth()
-    if depth > ctx._max_depth:
-        raise ToolError(f"{name} was not run: max_recursion_depth = {ctx._max_depth} is reached")
+    """`LoopContext.call_tool`: one call, in the caller's task, a level below `ctx`.
+
+    `ctx` is a fresh child. Entering it ties even the call's admission to the caller's own call.
+    """
     ctx._tree.direct_calls += 1
     call = Call(ToolCall(f"direct_{ctx._tree.direct_calls}", name, arguments))
-    try:
-        await _admit(run, call, ctx, depth)
-        if call.reserved:
-            await _start(run, call, ctx, depth)
-    finally:
-        if call.reserved:
-            run.budget.release_call()
+    with ctx:
+        await trio.lowlevel.checkpoint()
+        depth, most = ctx._next_depth(), ctx._max_depth
+        if depth > most:
+            raise ToolError(f"{name} was not run: max_recursion_depth = {most} is reached")
+        try:
+            await _admit(run, call, ctx, depth)
+            if call.reserved:
+                await _start(run, call, ctx, depth)
+        finally:
+            call.release(run)
     if call.failed:
         raise call.error or ToolError(f"{name}: {call.text}")
     return call.value
@@ -122,6 +137,9 @@ async def _objection(run: Run, request: ToolCall, under: LoopContext, depth: int
 
     async def ask(request: ToolCall, ctx: LoopContext) -> str | None:
         for policy in run.setup.policies:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            if reason := _halt(run, under):
+                return reason
             answer = policy(request, ctx)
             verdict: Verdict = await answer if inspect.isawaitable(answer) else answer
             if isinstance(verdict, Deny):
@@ -150,6 +168,7 @@ def _halt(run: Run, under: LoopContext) -> str | None:
 async def _start(run: Run, call: Call, under: LoopContext, depth: int) -> None:
     await trio.lowlevel.checkpoint_if_cancelled()
     if reason := _halt(run, under):
+        call.release(run)
         return call.refuse(reason)
     call.reserved, call.started = False, True
     run.budget.start_call()

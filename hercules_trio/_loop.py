@@ -15,7 +15,7 @@ from ._model import ModelError, ModelReply
 from ._result import ErrorInfo, Result
 from ._run import Run, Stop
 from ._turns import Turns
-from ._work import Work, perform
+from ._work import Work, as_task, perform
 from .events import RunFinished, RunStarted
 
 
@@ -23,7 +23,7 @@ class Loop(Run):
     round: Round | None
 
     async def _loop(self, text: str | None, nursery: trio.Nursery) -> None:
-        if text is not None and self.setup.skill and await self._answer_directly(text):
+        if text is not None and self.setup.skill and await self._answer_directly(text, nursery):
             return
         turns = Turns(self)
         self.exhausted = self.run_out()
@@ -44,7 +44,7 @@ class Loop(Run):
 
             # Act.
             if blocked := self.exhausted or (self.budget.metered and self.budget.used_up()):
-                raise Stop(blocked[0])
+                raise Stop(self.interruption() or blocked[0])
             self.iterations += 1
             await calls.act(nursery)
             if reason := self.interruption():
@@ -61,13 +61,9 @@ class Loop(Run):
         A cancellation from outside passes through, after clean-up and after listeners have had
         a valid transcript. Every other stop gives a result.
         """
-        ctx = self.ctx
         self._begin(text)
         try:
-            if ctx._depth > ctx._max_depth:
-                self.reason = "max_recursion_depth"
-                await trio.lowlevel.checkpoint()
-            elif self.cancel_scope is None:
+            if self.cancel_scope is None:
                 await self._bounded(text)
             else:
                 with self.cancel_scope:
@@ -84,6 +80,10 @@ class Loop(Run):
                 # A run in another task's nursery has no scope of its parent's around it.
                 ctx._scope.deadline = self.deadline
                 ctx._join()
+            if ctx._depth > ctx._max_depth:
+                self.reason, self.budget.max_depth = "max_recursion_depth", ctx._max_depth
+                return await trio.lowlevel.checkpoint()
+            if ctx._depth:
                 self.budget.reach(ctx._depth)
             async with trio.open_nursery() as nursery:
                 try:
@@ -92,6 +92,7 @@ class Loop(Run):
                     self.reason = stop.reason
                 except BaseException:
                     self.reason = self.interruption() or "cancelled"
+                    ctx._stop(self.now())
                     if self.outer is None:
                         ctx._tree.stopped_at = self.now()
                     raise
@@ -99,22 +100,23 @@ class Loop(Run):
     async def call_tool(self, ctx: LoopContext, name: str, arguments: dict[str, Any]) -> Any:
         return await call_tool(self, ctx, name, arguments)
 
-    async def _answer_directly(self, text: str) -> bool:
+    async def _answer_directly(self, text: str, nursery: trio.Nursery) -> bool:
         """The fast path: a skill's fixed answer or handler. False passes on to the model."""
-        setup, ctx = self.setup, self.ctx
-        await trio.lowlevel.checkpoint_if_cancelled()
+        setup, ctx, work = self.setup, self.ctx, Work()
+
+        async def ask_handler() -> None:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            if setup.handler and setup.skill and not self.interruption():
+                invoke = setup.handler.invoke
+                await perform(
+                    self, work, "handler", setup.skill, invoke, text, ctx, ctx._depth, None, None
+                )
+
+        await (as_task(nursery, ask_handler) if setup.handler else ask_handler())
+        answer = setup.fixed_answer if work.failed or work.value is None else work.value
         if reason := self.interruption():
+            self.draft = "" if work.failed else answer or ""
             raise Stop(reason)
-        answer = setup.fixed_answer
-        if setup.handler and setup.skill:
-            work, invoke = Work(), setup.handler.invoke
-            await perform(
-                self, work, "handler", setup.skill, invoke, text, ctx, ctx._depth, None, None
-            )
-            answer = answer if work.failed or work.value is None else work.value
-            if reason := self.interruption():
-                self.draft = answer or ""
-                raise Stop(reason)
         if not answer or self._problem_with(answer):
             return False
         self.answer = answer
@@ -137,7 +139,7 @@ class Loop(Run):
             self.answer = reply.text
             raise Stop(narrowed_by or "max_output_tokens")
         if self.setup.output and (problem := self._problem_with(reply.text)):
-            self._correct(problem, otherwise="max_iterations")
+            self._correct(problem)
             return False
         self.answer = reply.text
         return True
@@ -154,12 +156,14 @@ class Loop(Run):
         self.error = ErrorInfo(error.kind, error.status, error.message, error.retryable)
         if error.kind != "bad_tool_call":
             raise Stop(self.interruption() or "model_error")
-        self._correct(error.message, otherwise="model_error")
+        if self.exhausted:
+            raise Stop(self.interruption() or self.exhausted[0])
+        self._correct(error.message)
 
-    def _correct(self, problem: str, otherwise: StopReason) -> None:
+    def _correct(self, problem: str) -> None:
         """Spend an iteration on telling the model what was wrong, if one is left."""
         if self.iterations >= self.setup.limits.max_iterations:
-            raise Stop(otherwise)
+            raise Stop("max_iterations")
         self.iterations += 1
         self.exhausted = self.run_out()
         self.journal.add(UserMessage(wording.correction(problem)))

@@ -112,7 +112,9 @@ class Run(ABC):
         """Why nothing new may start, if that is so. A cancellation is never called a timeout."""
         if self.ctx._flagged() or (self.cancel_scope and self.cancel_scope.cancel_called):
             return "cancelled"
-        return "timeout" if self.now() >= self.deadline else None
+        if self.now() < self.deadline:
+            return None
+        return "cancelled" if self.ctx._stopped_at < self.deadline else "timeout"
 
     def run_out(self) -> tuple[StopReason, ...]:
         """The limits that leave the model only a last turn, in their order of precedence."""

@@ -116,7 +116,7 @@ def _limits(base: Setup, own: Setup | None, asked: Asked, parent: LoopContext | 
     limits = overridden(limits, asked.options)
     if parent is None:
         return limits
-    if (given := parent._given_iterations) is not None:
+    if (given := parent._iterations_for_runs()) is not None:
         wanted = asked.options.max_iterations if asked.options else None
         return replace(limits, max_iterations=given if wanted is None else min(given, wanted))
     if parent._host is None:

@@ -103,9 +103,14 @@ class Turns(msgspec.Struct, eq=False):
             text.add,
             self._cache,
         )
+        reply = None
         try:
-            reply = cleaned(await entry.model.complete(request), setup.tools)
+            reply = await entry.model.complete(request)
+            reply = cleaned(reply, setup.tools)
         except BaseException as error:
+            if isinstance(reply, ModelReply):
+                # A reply that cannot be used was still paid for.
+                request.usage = self._estimate(reply.usage or request.usage, request, reply.text)
             failure = self._fail(error, entry, request, grant, step, text)
             if failure is None:
                 raise
@@ -126,6 +131,7 @@ class Turns(msgspec.Struct, eq=False):
         input_tokens = self._estimate_input(messages)
         while isinstance(grant := run.budget.grant(input_tokens, wanted, entry.prices), trio.Event):
             await grant.wait()
+            await trio.lowlevel.checkpoint_if_cancelled()
             if reason := run.interruption():
                 raise Stop(reason)
         if isinstance(grant, str):

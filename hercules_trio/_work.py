@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import trio
 from msgspec import Struct
 
 from ._context import LoopContext
@@ -25,6 +26,21 @@ class Work(Struct, eq=False, kw_only=True):
 
     def refuse(self, reason: object) -> None:
         self.text = encodable(redact(f"{NOT_RUN}: {reason}"))
+
+
+async def as_task(nursery: trio.Nursery, function: Callable[[], Awaitable[None]]) -> None:
+    """Wait for `function` to run in `nursery`.
+
+    The loop must be free to pass a cancellation on at once, while the user's code cleans up.
+    """
+    done = trio.Event()
+
+    async def task() -> None:
+        await function()
+        done.set()
+
+    nursery.start_soon(task)
+    await done.wait()
 
 
 async def perform(
@@ -69,6 +85,8 @@ async def perform(
             await ctx._drain()
         outcome: Outcome = "overran" if late else "error" if work.failed else "ok"
         if text is None:
+            # Clean-up that passes the deadline does not turn a cancellation into a timeout.
+            late = late and min(under._stopped_at, run.ctx._stopped_at) >= deadline
             outcome = "timeout" if late else "cancelled"
             text = f"{INTERRUPTED}. {ctx._findings}" if ctx._findings else INTERRUPTED
         if late and deadline == own_deadline:

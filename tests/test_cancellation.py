@@ -6,7 +6,7 @@ from support import add, after, agent_of, assert_valid, hang, nap, observations
 
 from hercules_trio import Agent, LoopContext, ModelError, Skill, tool
 from hercules_trio import BoundedExecutionOptions as Options
-from hercules_trio.events import MessageAdded, StepFinished, StepStarted
+from hercules_trio.events import MessageAdded, RunFinished, RunStarted, StepFinished, StepStarted
 from hercules_trio.testing import ScriptedModel, call
 from hercules_trio.tools import delegate
 
@@ -105,6 +105,7 @@ async def test_an_outer_cancellation_is_a_bare_cancelled_after_clean_up(autojump
     scope = trio.move_on_after(1)
     result = await agent_of([call("tidy")], tidy).handle("go", cancel_scope=scope)
     assert (result.stop_reason, caplog.messages) == ("cancelled", [])
+    assert result.steps[1].outcome == "cancelled"
 
 
 async def test_a_scope_cancelled_beforehand_costs_nothing():
@@ -140,6 +141,97 @@ async def test_a_flag_raised_deep_down_stops_the_whole_request_and_is_no_timeout
     helper = agent_of([call("halt")], halt)
     result = await agent_of([call("agent", task="x"), "never"], helper.as_tool()).handle("go")
     assert result.stop_reason == "cancelled"
+
+
+async def test_a_flag_raised_during_the_wrap_up_is_no_timeout(autojump_clock):
+    def flag_and_ask(request):
+        root.request_cancellation()
+        return call("nap", seconds=1)
+
+    agent = agent_of([call("nap", seconds=999), flag_and_ask], wrap_up_seconds=60)
+    with LoopContext.initial() as root:
+        result = await agent.handle("go")
+    assert result.stop_reason == "cancelled"
+
+
+async def slow_to_stop(*ignored):
+    try:
+        await trio.sleep_forever()
+    finally:
+        with trio.CancelScope(shield=True):
+            await trio.sleep(0.0625)
+
+
+@pytest.mark.parametrize("place", ["tool", "handler", "policy"])
+async def test_a_cancellation_reaches_another_nursery_at_once(autojump_clock, nursery, place):
+    joined = []
+
+    async def elsewhere():
+        joined.append(await agent_of([slow_to_stop]).handle("x", Options(timeout_seconds=1.03125)))
+
+    async def spawn(*ignored):
+        nursery.start_soon(elsewhere)
+        await slow_to_stop()
+
+    async def work():
+        await spawn()
+
+    skills = [Skill("s", triggers=["go"], handler=spawn)] if place == "handler" else []
+    policy = spawn if place == "policy" else None
+    agent = agent_of([call("work")], work, skills=skills, policy=policy)
+    result = await agent.handle("go", cancel_scope=trio.move_on_after(1))
+    # The two clean-ups ran side by side, and that of the joined run passed its own deadline.
+    assert (result.stop_reason, result.elapsed_seconds) == ("cancelled", 1.0625)
+    assert [inner.stop_reason for inner in joined] == ["cancelled"]
+
+
+async def test_a_call_waits_for_a_run_that_joined_one_of_its_blocks(autojump_clock, nursery):
+    @tool
+    async def spawn(ctx: LoopContext):
+        with ctx.with_timeout(1):
+            nursery.start_soon(agent_of([slow_to_stop]).handle, "x")
+            await trio.sleep(0.5)
+
+    result = await agent_of([call("spawn"), "ok"], spawn).handle("go")
+    assert (result.usage.model_calls, result.elapsed_seconds) == (3, 0.5625)
+
+
+async def test_a_joined_run_still_unwinds_after_an_overrun(autojump_clock, nursery):
+    @tool
+    async def hog():
+        nursery.start_soon(helper.handle, "x")
+        await trio.sleep(1)
+        autojump_clock.jump(999)
+
+    helper = agent_of([call("nap", seconds=99)])
+    for _ in range(8):
+        helper = agent_of([call("agent", task="x")], helper.as_tool(), max_recursion_depth=9)
+    result = await agent_of([call("hog")], hog, max_recursion_depth=9).handle("go")
+    outcomes = [step.outcome for step in result.steps if step.kind == "tool"]
+    assert outcomes == ["overran"] + ["timeout"] * 9
+
+
+async def test_a_run_that_is_too_deep_ends_before_its_call(nursery):
+    events = []
+
+    def hear(event):
+        events.append(event)
+        if isinstance(event, RunStarted) and event.depth:
+            started.set()
+
+    @tool
+    async def spawn():
+        nursery.start_soon(agent_of(["hi"]).handle, "x")
+        await started.wait()
+
+    # Which task goes first is left to chance.
+    for _ in range(20):
+        started = trio.Event()
+        events.clear()
+        agent = agent_of([call("spawn"), "ok"], spawn, max_recursion_depth=0)
+        await agent.handle("go", on_event=hear)
+        ends = [e for e in events if isinstance(e, RunFinished | StepFinished)]
+        assert [event.depth for event in ends] == [0, 1, 0, 0, 0]
 
 
 async def test_a_tool_that_fails_while_it_is_cancelled_breaks_nothing(autojump_clock):

@@ -17,7 +17,7 @@ from support import (
     observations,
 )
 
-from hercules_trio import Agent, AgentConfig, ConfigError, ModelReply, Skill, tool
+from hercules_trio import Agent, AgentConfig, ConfigError, ModelError, ModelReply, Skill, tool
 from hercules_trio import BoundedExecutionOptions as Options
 from hercules_trio.testing import ScriptedModel, call
 
@@ -268,3 +268,19 @@ async def test_an_empty_reply_is_a_model_error_with_an_answer():
     result = await agent_of([" "]).handle("go")
     assert (result.stop_reason, result.error.kind) == ("model_error", "empty_reply")
     assert "empty" in result.answer
+
+
+async def test_calls_that_the_wrap_up_refuses_do_not_use_up_the_limit(autojump_clock):
+    script = [[call("nap", seconds=99)] * 3, "so far"]
+    agent = agent_of(script, tool(nap, sequential=True), max_tool_calls=3, wrap_up_seconds=60)
+    result = await agent.handle("go")
+    assert (result.usage.tool_calls, result.exhausted) == (1, ["timeout"])
+
+
+@pytest.mark.parametrize(("limit", "turns"), [("max_iterations", 3), ("max_tool_calls", 2)])
+async def test_a_call_that_cannot_be_parsed_on_the_last_turn_gives_the_limit(limit, turns):
+    def garble(request):
+        raise ModelError("not JSON", kind="bad_tool_call")
+
+    result = await agent_of([busy, garble]).handle("go", Options(**{limit: turns - 1}))
+    assert (result.stop_reason, result.usage.model_calls, result.error) == (limit, turns, None)

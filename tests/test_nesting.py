@@ -1,6 +1,6 @@
 import pytest
 import trio
-from support import Recorder, add, after, agent_of, busy, hang, nap, observations
+from support import Recorder, add, after, agent_of, busy, hang, nap, obedient, observations
 
 from hercules_trio import Agent, AgentConfig, Deny, LoopContext, ToolError, tool
 from hercules_trio import BoundedExecutionOptions as Options
@@ -73,7 +73,7 @@ async def test_too_deep_makes_no_model_call():
     helper = agent_of(["hi"])
     inner, result = await inside(lambda ctx: helper.handle("x"), max_recursion_depth=0)
     assert (inner.stop_reason, inner.usage.model_calls) == ("max_recursion_depth", 0)
-    assert result.usage.max_depth == 0
+    assert inner.usage.max_depth == result.usage.max_depth == 0
 
 
 async def test_a_stopped_sub_agent_reports_its_reason_and_findings(autojump_clock):
@@ -205,6 +205,20 @@ async def test_a_tool_that_calls_itself_stops_at_the_depth_limit():
     assert (result.usage.tool_calls, result.usage.max_depth) == (3, 2)
 
 
+async def test_a_stop_reaches_the_bottom_of_the_deepest_tree(autojump_clock):
+    @tool
+    async def down(ctx: LoopContext):
+        if ctx.is_recursion_exceeded:
+            await trio.sleep_forever()
+        with ctx.tick_recursion():
+            await ctx.call_tool("down")
+
+    agent = agent_of([call("down")], down, max_recursion_depth=100, max_tool_calls=200)
+    result = await agent.handle("go", cancel_scope=trio.move_on_after(1))
+    assert (result.stop_reason, result.usage.max_depth) == ("cancelled", 100)
+    assert {step.outcome for step in result.steps[1:]} == {"cancelled"}
+
+
 async def test_with_timeout_leaves_its_block_quietly(autojump_clock):
     async def body(ctx):
         with ctx.with_timeout(1) as quick:
@@ -228,6 +242,62 @@ async def test_with_max_iterations_binds_nested_runs_until_it_is_left():
         return within.usage.iterations, (await helper.handle("x")).usage.iterations
 
     assert (await inside(body))[0] == (1, 3)
+
+
+async def test_with_max_iterations_reaches_a_run_through_call_tool():
+    async def body(ctx):
+        with ctx.with_max_iterations(1):
+            await ctx.call_tool("agent", task="x")
+
+    _, result = await inside(body, agent_of([obedient]).as_tool())
+    assert [step.name for step in result.steps].count("add") == 1
+
+
+async def test_a_chain_of_derived_contexts_keeps_every_limit(autojump_clock):
+    async def body(ctx):
+        with ctx.with_timeout(1).with_max_iterations(2).with_timeout(9).tick_recursion() as child:
+            await trio.sleep(99)
+        with pytest.raises(ToolError, match="interrupted"):
+            await ctx.with_timeout(2).call_tool("nap", seconds=99)
+        return child.is_wall_clock_expired, child.max_iterations, child.recursion_depth
+
+    told, result = await inside(body)
+    assert (told, result.elapsed_seconds) == ((True, 2, 1), 3)
+
+
+@pytest.mark.parametrize("switches", range(4))
+async def test_call_tool_from_another_nursery_ends_with_its_call(autojump_clock, nursery, switches):
+    ended = []
+
+    async def elsewhere(ctx):
+        with pytest.raises(ToolError, match=r"not run|interrupted"):
+            await ctx.call_tool("nap", seconds=9)
+        ended.append(trio.current_time())
+
+    async def body(ctx):
+        nursery.start_soon(elsewhere, ctx)
+        for _ in range(switches):
+            await trio.lowlevel.checkpoint()
+
+    # Which task goes first is left to chance.
+    for _ in range(20):
+        await inside(body)
+    await trio.sleep(10)
+    assert ended == [0] * 20
+
+
+async def test_a_context_derived_from_an_ended_call_runs_nothing():
+    async def body(ctx):
+        return ctx
+
+    ctx, _ = await inside(body)
+    model = Recorder(["hi"])
+    with ctx.with_timeout(9):
+        await agent_of(model).handle("x")
+    with ctx.with_max_iterations(1):
+        await ctx.call_tool("add", a=1, b=1)
+        pytest.fail("not reached")
+    assert model.requests == []
 
 
 async def test_tick_recursion_is_the_only_level_that_is_added_under_it():

@@ -46,3 +46,15 @@ async def test_waiting_for_approval_spends_the_deadline(autojump_clock, caplog):
 
     result = await agent.handle("go", Options(timeout_seconds=5, wrap_up_seconds=2))
     assert (result.answer, result.elapsed_seconds, result.usage.tool_calls) == ("done", 3, 0)
+
+
+async def test_no_further_policy_is_asked_once_the_request_is_flagged():
+    asked = []
+
+    def flag(call, ctx):
+        if call.name == "add":
+            ctx.request_cancellation()
+
+    helper = agent_of(SUMS, policy=lambda call, ctx: asked.append(call))
+    result = await agent_of([call("agent", task="x")], helper.as_tool(), policy=flag).handle("go")
+    assert (result.stop_reason, asked) == ("cancelled", [])

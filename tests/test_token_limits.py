@@ -4,6 +4,7 @@ from support import Recorder, add, agent_of, using
 
 from hercules_trio import Agent, AgentConfig, ConfigError, ModelReply, Prices, Skill, TokenUsage
 from hercules_trio import BoundedExecutionOptions as Options
+from hercules_trio.events import StepFinished
 from hercules_trio.testing import ScriptedModel, call
 
 PRICES = Prices(input=1000, output=2000, cached_input=100)
@@ -104,3 +105,27 @@ async def test_a_cost_limit_needs_prices_for_every_model():
             build()
     with pytest.raises(ConfigError, match="free has none"):
         await Agent(free).handle("go", options)
+
+
+async def test_an_empty_reply_is_charged():
+    usage = (await agent_of([using(100, 7)]).handle("go")).usage
+    assert (usage.input_tokens, usage.output_tokens) == (100, 7)
+    estimated = (await Agent(ScriptedModel([""])).handle("y" * 4000)).usage
+    assert 1000 <= estimated.input_tokens < 1020
+
+
+async def test_a_run_cancelled_just_as_its_tokens_come_free_calls_no_model(autojump_clock):
+    scope = trio.CancelScope()
+
+    async def slow(request):
+        await trio.sleep(1)
+        return using(5, 5, text="ok")
+
+    def cancel_after_the_helper(event):
+        if isinstance(event, StepFinished) and event.depth == 1:
+            scope.cancel()
+
+    helper = Recorder([slow])
+    agent = agent_of([[call("agent", task="x")] * 2], Agent(helper).as_tool(), max_total_tokens=999)
+    result = await agent.handle("go", cancel_scope=scope, on_event=cancel_after_the_helper)
+    assert (result.stop_reason, len(helper.requests)) == ("cancelled", 1)
