@@ -1,0 +1,72 @@
+"""Breaks each limit check in a temporary copy of the package, and sees the simulation fail.
+
+    python tests/mutation_check.py [WORD ...]
+
+Words select mutations by name. The exit status is 1 if a mutation survives, crashes the simulation
+without breaking a promise, or no longer applies to the source.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from simulation.mutations import MUTATIONS
+
+TESTS = Path(__file__).resolve().parent
+PACKAGE = TESTS.parent / "hercules_trio"
+# The original must pass the very cases that catch the mutations.
+CASES = 5000
+CAUGHT = 3
+
+
+def simulate(folder):
+    """Gives the exit status and the output of a simulation of the package in `folder`."""
+    done = subprocess.run(
+        [sys.executable, "-B", "-m", "simulation.hunt", str(folder), str(CASES), str(CAUGHT)],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (folder, TESTS)))},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    return done.returncode, (done.stdout + done.stderr).strip()
+
+
+def check(folder, mutation):
+    """Gives whether the mutation was caught, and what to say of it."""
+    path = folder / PACKAGE.name / mutation.file
+    source = path.read_text("utf-8")
+    if (found := source.count(mutation.old)) != 1:
+        return False, f"NO LONGER APPLIES: {mutation.file} has its text {found} times"
+    path.write_text(source.replace(mutation.old, mutation.new), "utf-8")
+    try:
+        status, output = simulate(folder)
+    finally:
+        path.write_text(source, "utf-8")
+    verdict = {CAUGHT: "caught", 0: "SURVIVED"}.get(status, "CRASHED")
+    return status == CAUGHT, f"{verdict}, {output}"
+
+
+def main(words):
+    chosen = [m for m in MUTATIONS if not words or any(word in m.name for word in words)]
+    caught = 0
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        shutil.copytree(PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("*.pyc"))
+        status, output = simulate(folder)
+        if status:
+            print(f"The simulation fails with no mutation: {output}")
+            return 1
+        for mutation in chosen:
+            is_caught, report = check(folder, mutation)
+            caught += is_caught
+            print(f"{mutation.name}: {report}", flush=True)
+    print(f"{caught} of {len(chosen)} mutations caught")
+    return 0 if chosen and caught == len(chosen) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,177 @@
+"""What must hold of each model call, and what it spends."""
+
+import msgspec
+
+from . import check_steps
+from .ledger import EPSILON, METERS, Span
+
+DEFAULT_OUTPUT_CAP = 4096
+# More than any simulated agent's system text and tools come to.
+LARGEST_PREAMBLE = 600
+
+
+class Attempt:
+    """One call of a model. Its `outcome` is "calls", "text", "truncated" or a kind of failure."""
+
+    def __init__(self, run, model, request, underestimate):
+        self.model, self.request, self.underestimate = model, request, underestimate
+        self.estimate = input_estimate(run, request.messages, request)
+        self.retries, self.narrowed_by = 0, set()
+        self.outcome = self.text = self.ended = None
+        self.is_retryable = self.spent_it_all = False
+
+    @property
+    def is_turn(self):
+        return self.outcome in ("calls", "text", "truncated", "bad_tool_call")
+
+    def at_most(self, meter):
+        """What it may spend, apart from the input that the estimate missed."""
+        return price(meter, self.model, self.estimate.low, self.request.max_output_tokens or 0)
+
+
+def price(meter, model, input_tokens, output_tokens, cached=0):
+    if meter == "max_total_tokens":
+        return input_tokens + output_tokens
+    if (prices := model.prices) is None:
+        return 0
+    fresh = (input_tokens - cached) * prices.input
+    return (fresh + cached * prices.cached_input + output_tokens * prices.output) / 1e6
+
+
+def input_estimate(run, messages, request=None):
+    """A token for four bytes of what is new: at least of its text, at most of its JSON."""
+    new = messages[run.known_messages :]
+    least, most = sum(len(message.content) for message in new), len(msgspec.json.encode(new))
+    if not run.known_messages and request:
+        least += len(request.system) + sum(len(spec.description) for spec in request.tools)
+        most += len(msgspec.json.encode((request.system, request.tools)))
+    elif not run.known_messages:
+        most += 4 * LARGEST_PREAMBLE
+    return run.known_input + Span(max(1, least // 4), most // 4 + 2)
+
+
+def short_meters(run, model, input_tokens, output_tokens):
+    """The limits that may have no room for such a call."""
+    return {
+        meter
+        for meter, account, limit in run.meters()
+        if account.spent[meter].high + price(meter, model, input_tokens, output_tokens)
+        > limit - EPSILON
+    }
+
+
+def begin(ledger, run, attempt):
+    expect, request, before = ledger.expect, attempt.request, run.attempt
+    check_steps.may_start(ledger, run)
+    if before:
+        earlier = before.request
+        same = (request.system, request.tools) == (earlier.system, earlier.tools)
+        grown = request.messages[: len(earlier.messages)] == earlier.messages
+        expect(same and grown, "the prompt changed other than by growing", run)
+        step = run.agent.models.index(attempt.model) - run.agent.models.index(before.model)
+        expect(step == 0 or (step == 1 and not before.is_turn), "a fallback was out of turn", run)
+    if before is None or before.is_turn:
+        _begin_turn(ledger, run, request)
+    elif attempt.model is before.model:
+        attempt.retries = before.retries + 1
+        is_allowed = before.is_retryable and attempt.retries <= attempt.model.max_retries
+        expect(is_allowed, "too many retries", run)
+    run.attempt = attempt
+    for account in run.accounts:
+        account.in_flight.append(attempt)
+    _fits(ledger, run, attempt)
+
+
+def _begin_turn(ledger, run, request):
+    expect, limits, before = ledger.expect, run.limits, run.attempt
+    if before:
+        run.iterations += 1
+        is_correction = before.outcome == "text" and run.is_typed
+        goes_on = before.outcome in ("calls", "bad_tool_call") and before.request.tools_enabled
+        expect(goes_on or is_correction, "a turn came after the last", run)
+    finished = run.round
+    if finished:
+        _end_round(ledger, run, request.messages)
+    run.turns += 1
+    expect(run.turns <= limits["max_iterations"] + 1, "too many turns", run)
+
+    must = {
+        "max_iterations": run.iterations >= limits["max_iterations"],
+        "timeout": run.active.time >= run.tools_deadline,
+        "max_tool_calls": run.had_no_calls_left,
+        "repeated_calls": run.repeats >= limits["max_repeated_calls"],
+    }
+    may = must | {
+        "timeout": ledger.now() >= run.tools_deadline,
+        "max_tool_calls": run.calls_may_be_taken(run.active, finished),
+    }
+    run.must_be_out = {reason for reason, is_out in must.items() if is_out}
+    run.may_be_out = {reason for reason, is_out in may.items() if is_out}
+    if request.tools_enabled:
+        expect(not run.must_be_out, "tools stayed on", run, run.must_be_out)
+    else:
+        expect(run.may_be_out, "tools were switched off for no reason", run)
+
+
+def _end_round(ledger, run, messages):
+    observations = check_steps.round_is_true(ledger, run, messages)
+    for call in run.round:
+        if not call.started:
+            check_steps.was_rightly_refused(ledger, call)
+        call.settled = ledger.moment()
+    this_round = sorted(
+        (call.request.name, repr(call.request.arguments), message.content)
+        for call, message in zip(run.round, observations, strict=True)
+    )
+    if any(call.started and call.tool.polling for call in run.round):
+        run.repeats, run.last_round = 0, None
+    else:
+        run.repeats = run.repeats + 1 if this_round == run.last_round else 1
+        run.last_round = this_round
+    run.round = []
+
+
+def _fits(ledger, run, attempt):
+    """The calls in flight fit every limit above them, even if each writes all that it may."""
+    expect, model, cap = ledger.expect, attempt.model, attempt.request.max_output_tokens
+    meters = run.meters()
+    if cap is None or not meters:
+        return expect(cap is None and not meters, "the output cap does not match the limits", run)
+    wanted = model.max_output_tokens or DEFAULT_OUTPUT_CAP
+    expect(1 <= cap <= wanted, "the output cap is out of range", run, cap)
+    for meter, account, limit in meters:
+        most = account.spent[meter].low + sum(a.at_most(meter) for a in account.in_flight)
+        expect(most <= limit + EPSILON, f"a model call could pass {meter}", run, most, limit)
+        account.overshoot[meter] = sum(
+            price(meter, a.model, a.underestimate, 0) for a in account.in_flight
+        )
+    if cap < wanted:
+        attempt.narrowed_by = short_meters(run, model, attempt.estimate.high, cap + 1)
+        expect(attempt.narrowed_by, "the output was capped for no reason", run, cap)
+    return None
+
+
+def end(ledger, run, attempt, input_tokens, output_tokens, cached=0, hidden=0):
+    """Count what the call used. The first two amounts are spans."""
+    check_steps.ends_in_time(ledger, run)
+    attempt.ended = ledger.moment()
+    run.mark_activity(attempt.ended)
+    if attempt.is_turn and attempt.outcome != "bad_tool_call":
+        run.known_input, run.known_messages = input_tokens, len(attempt.request.messages)
+    for meter in METERS:
+        ends = zip(input_tokens, output_tokens, strict=True)
+        amount = Span(*(price(meter, attempt.model, i, o + hidden, cached) for i, o in ends))
+        for account in run.accounts:
+            account.spent[meter] += amount
+    for account in run.accounts:
+        account.in_flight.remove(attempt)
+        account.model_calls += 1
+        account.input += input_tokens
+        account.output += output_tokens
+        account.cached += cached
+        account.hidden += hidden
+    for meter, account, limit in run.meters():
+        spent = account.spent[meter].low
+        attempt.spent_it_all |= spent >= limit
+        most = limit + account.overshoot[meter] + EPSILON
+        ledger.expect(spent <= most, f"{meter} was overshot by too much", run, spent, limit)

@@ -1,0 +1,278 @@
+"""The simulation's own record of what ran, and of the limits that the manual puts on it.
+
+Nothing here reads the runtime's state. The actors write to it as they are really called.
+"""
+
+import math
+from typing import NamedTuple
+
+import trio
+
+from .cases import GRACE
+
+EPSILON = 1e-9
+METERS = ("max_total_tokens", "max_cost_usd")
+DEFAULTS = {
+    "max_iterations": 3,
+    "timeout_seconds": 120,
+    "max_recursion_depth": 2,
+    "max_tool_calls": 32,
+    "max_total_tokens": None,
+    "max_cost_usd": None,
+    "max_repeated_calls": 5,
+    "wrap_up_seconds": 0,
+}
+
+
+class Moment(NamedTuple):
+    order: int
+    time: float
+    # The time less all overruns. Two moments share it if no task could wait between them.
+    instant: float
+
+
+class Ledger:
+    def __init__(self, clock):
+        self.clock, self.now = clock, clock.current_time
+        self.faults, self.trace, self.overruns = [], [], []
+        # The tools, approvals, model calls and runs that have begun and not ended.
+        self.live = set()
+        self._order = self._overrun_seconds = 0
+
+    def moment(self):
+        self._order += 1
+        return Moment(self._order, self.now(), self.now() - self._overrun_seconds)
+
+    def note(self, *words):
+        self.trace.append((self.now(), *words))
+
+    def expect(self, holds, fault, *details):
+        """Faults are collected, since the runtime would turn an exception into an observation."""
+        if not holds:
+            self.faults.append(fault)
+            self.note("FAULT:", fault, *details)
+
+    def overrun(self, seconds):
+        """Hold the event loop."""
+        self.note("the loop is held for", seconds)
+        self.overruns.append((self.now(), self.now() + seconds))
+        self._overrun_seconds += seconds
+        self.clock.jump(seconds)
+
+    def overran_since(self, time):
+        return bool(self.overruns) and self.overruns[-1][1] >= time
+
+    def latest_end(self, due):
+        """One grace after `due`, or after the overruns that kept it from being noticed."""
+        for start, end in self.overruns:
+            if start <= due + GRACE + EPSILON:
+                due = max(due, end)
+        return due + GRACE + EPSILON
+
+
+class Span(NamedTuple):
+    """An amount that is exact where the model reported it, and bounded where it is estimated."""
+
+    low: float = 0
+    high: float = 0
+
+    def __add__(self, other):
+        return Span(self.low + other.low, self.high + other.high)
+
+    def __contains__(self, value):
+        return self.low - EPSILON <= value <= self.high + EPSILON
+
+
+class Account:
+    """What was spent under one run or root."""
+
+    def __init__(self, limits, depth):
+        self.limits, self.max_depth = limits, depth
+        self.tool_calls = self.model_calls = self.cached = self.hidden = 0
+        self.input = self.output = Span()
+        self.spent = dict.fromkeys(METERS, Span())
+        self.asked, self.in_flight = [], []
+        # The most that underestimated input may add to each meter.
+        self.overshoot = dict.fromkeys(METERS, 0)
+
+
+class Frame:
+    """A root, a run, a step or a derived context: a place with a deadline and a depth."""
+
+    def __init__(self, parent, label, deadline=math.inf):
+        self.parent, self.label, self.deadline = parent, label, deadline
+        self.task = trio.lowlevel.current_task()
+        self.is_open, self.is_step, self.is_ticked = True, False, False
+        self.cancelled = self.flagged = None
+        # For a detached run: the frame whose scope is around it, though they share no budget.
+        self.enclosing = None
+        self.run, self.request, self.accounts = None, self, ()
+        self.depth, self.max_depth, self.given_iterations = 0, math.inf, None
+        # Whether it runs in a task that its parent's scope does not enclose.
+        self.is_elsewhere = parent is not None and parent.task is not self.task
+        if parent:
+            self.deadline = min(deadline, parent.deadline)
+            self.run, self.request, self.accounts = parent.run, parent.request, parent.accounts
+            self.depth, self.max_depth = parent.depth, parent.max_depth
+            self.given_iterations = parent.given_iterations
+
+    def __repr__(self):
+        return self.label
+
+    def line(self):
+        frame = self
+        while frame:
+            yield frame
+            frame = frame.parent
+
+    def innermost_open(self):
+        """What `handle` joins: nothing once the tool call has ended."""
+        for frame in self.line():
+            if frame.is_open or frame.is_step:
+                return frame if frame.is_open else None
+        return None
+
+    def next_depth(self):
+        return self.depth + (not self.is_ticked)
+
+    def reach(self):
+        for account in self.accounts:
+            account.max_depth = max(account.max_depth, self.depth)
+
+    def cancel(self, moment):
+        self.cancelled = self.cancelled or moment
+
+    def close(self, moment):
+        """Ending cancels whatever still runs under it."""
+        self.is_open = False
+        self.cancel(moment)
+
+    def first_cancelled(self):
+        return min((frame.cancelled for frame in self.line() if frame.cancelled), default=None)
+
+    def may_be_cancelled(self, now):
+        return now >= self.deadline or any(
+            frame.cancelled or (frame.enclosing and frame.enclosing.may_be_cancelled(now))
+            for frame in self.line()
+        )
+
+    def first_flagged(self):
+        return min((frame.flagged for frame in self.line() if frame.flagged), default=None)
+
+
+class Call:
+    """A tool call that a model or a tool asked for."""
+
+    def __init__(self, frame, request, is_valid, asked, is_direct=False):
+        self.frame, self.request, self.asked, self.is_direct = frame, request, asked, is_direct
+        allowed = frame.run.allowed_tools
+        self.is_valid = is_valid and (allowed is None or request.name in allowed)
+        self.approvals, self.is_denied = [], False
+        self.started = self.ended = self.settled = None
+        self.tool = self.outcome = self.value = None
+        self.is_late = False
+        for account in frame.accounts if self.is_valid else ():
+            account.asked.append(self)
+
+    def __repr__(self):
+        return f"{self.request.name}#{self.request.id}"
+
+
+class Run(Frame):
+    """One call of `handle`."""
+
+    def __init__(self, parent, label, agent, options, skill, is_forced, begun):
+        outer = parent.run if parent else None
+        self.outer, self.agent, self.begun = outer, agent, begun
+        self.ceilings = (*(outer.ceilings if outer else ()), agent.ceiling)
+        self.limits = limits = self._limits(parent, options, skill, is_forced)
+        super().__init__(parent, label, begun.time + limits["timeout_seconds"])
+        self.run, self.given_iterations = self, None
+        if outer is None:
+            self.request = self
+            # A root's scope encloses the tasks that make its requests.
+            self.is_elsewhere = False
+        self.depth = parent.next_depth() if parent else 0
+        self.max_depth = min(self.max_depth, self.depth + limits["max_recursion_depth"])
+        self.is_too_deep = self.depth > self.max_depth
+        self.account = Account(limits, min(self.depth, self.max_depth))
+        self.accounts = (self.account, *self.accounts)
+        wrap_up = min(limits["wrap_up_seconds"], max(0, self.deadline - begun.time) / 2)
+        self.tools_deadline = self.deadline - wrap_up
+
+        self.policies = outer.policies if outer else ()
+        if agent.has_policy and agent not in self.policies:
+            self.policies += (agent,)
+        self.allowed_tools = outer.allowed_tools if outer else None
+        if skill and skill.allowed_tools is not None:
+            listed = set(skill.allowed_tools)
+            self.allowed_tools = (
+                listed if self.allowed_tools is None else listed & self.allowed_tools
+            )
+
+        self.is_typed, self.deps, self.history = False, None, []
+        self.turns = self.iterations = self.repeats = 0
+        # The last model call, the calls of its reply, and every call that the model asked for.
+        self.attempt, self.round, self.calls = None, [], {}
+        self.last_asked = self.last_round = None
+        self.direct_answer = None
+        # What the last turn must and may have been told had run out.
+        self.must_be_out, self.may_be_out = set(), set()
+        self.known_input, self.known_messages = Span(), 0
+        self.mark_activity(begun)
+
+    def _limits(self, parent, options, skill, is_forced):
+        same = self.outer
+        while same and same.agent is not self.agent:
+            same = same.outer
+        limits = dict(same.limits if same else self.agent.limits)
+        if skill:
+            given = self.agent.skill_limits
+            limits |= given if is_forced or not same else _lowered(limits, given)
+        limits |= options
+        if parent and parent.given_iterations is not None:
+            wanted = options.get("max_iterations", math.inf)
+            limits["max_iterations"] = min(parent.given_iterations, wanted)
+        elif parent and not parent.run:
+            most = parent.accounts[0].limits["max_iterations"]
+            limits["max_iterations"] = min(limits["max_iterations"], most)
+        for ceiling in self.ceilings:
+            limits |= _lowered(limits, ceiling)
+        return limits
+
+    def mark_activity(self, moment):
+        """The runtime decides on the next turn at some time after the last such moment."""
+        self.active = moment
+        self.had_no_calls_left = any(
+            account.tool_calls >= account.limits["max_tool_calls"] for account in self.accounts
+        )
+
+    def calls_may_be_taken(self, since, ignored):
+        """Whether a limit is reached by the calls started and those that may be reserved."""
+        return any(
+            account.tool_calls
+            + sum(
+                not (call.started or call.is_denied or call in ignored)
+                and (call.settled is None or call.settled > since)
+                for call in account.asked
+            )
+            >= account.limits["max_tool_calls"]
+            for account in self.accounts
+        )
+
+    def meters(self):
+        """Each token or cost limit over this run."""
+        return [
+            (meter, account, account.limits[meter])
+            for account in self.accounts
+            for meter in METERS
+            if account.limits[meter] is not None
+        ]
+
+
+def _lowered(limits, others):
+    return {
+        name: value
+        for name, value in others.items()
+        if limits[name] is None or value < limits[name]
+    }
