@@ -19,16 +19,20 @@ def _milliseconds(contestant: Contestant) -> float:
 
 
 def measure(plan: Plan) -> Section:
-    rounds = plan.size(5, 1)
+    rounds, peer_rounds = plan.size((12, 4), (1, 1))
     samples: dict[Contestant, list[float]] = {each: [] for each in (FLOOR, OURS, *plan.peers)}
     for contestant in plan.interleaved(samples, rounds, "fresh interpreters"):
-        samples[contestant].append(_milliseconds(contestant))
+        if contestant not in plan.peers or len(samples[contestant]) < peer_rounds:
+            samples[contestant].append(_milliseconds(contestant))
     table = Table(
         ["", "statement", "ms"],
         [[who.name, f"`{who.import_statement}`", number(min(ms))] for who, ms in samples.items()],
         numeric=False,
     )
     target = Target("over Trio and msgspec", min(samples[OURS]) / min(samples[FLOOR]), 1.3, "times")
-    method = f"Wall-clock milliseconds in a fresh interpreter, the best of {rounds}."
+    method = (
+        f"Wall-clock milliseconds in a fresh interpreter: the best of {rounds}, or for a peer of "
+        f"{peer_rounds}."
+    )
     data = {contestant.name: ms for contestant, ms in samples.items()}
     return Section("Import", method, [table], [target], data)
