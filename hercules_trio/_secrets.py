@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from urllib.parse import quote
 
 MASK = "[redacted]"
 
@@ -22,7 +23,9 @@ def remember(value: str, variable: str | None = None) -> None:
     if variable:
         _variables.add(variable)
     if len(value) >= _SHORTEST_SECRET and value not in _values:
-        _values[:] = sorted([*_values, value], key=len, reverse=True)
+        # As it is, and as a URL or JSON may spell it.
+        forms = {value, quote(value, safe="", errors="replace"), value.replace("/", "\\/")}
+        _values[:] = sorted({*_values, *forms}, key=len, reverse=True)
 
 
 def redact(text: str) -> str:

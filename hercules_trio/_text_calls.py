@@ -10,7 +10,15 @@ from ._messages import ToolCall
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _OPENING = re.compile(r'[\[\s]*\{\s*"(?:action|name)"\s*:\s*"([^"]{1,64})"\s*,\s*"(?:argu|param)')
-_MARKER = "[TOOL_CALLS]"
+_MARKERS = re.compile(r"\A(?:\[TOOL_CALLS\]|<\|python_tag\|>)")
+_NAME_THEN_ARGUMENTS = re.compile(
+    r"\[TOOL_CALLS\]([\w-]+)\[ARGS\](.*?)(?=\[TOOL_CALLS\]|\Z)", re.DOTALL
+)
+_ARGUMENT_KEYS = ("arguments", "parameters", "action_input", "args")
+_NOT_ARGUMENTS = ("action", "thought", "thoughts", "reasoning")
+
+# The action that gives the answer.
+FINISH = "finish"
 
 
 def unfenced(text: str) -> str:
@@ -52,10 +60,15 @@ def _as_call(value: Any) -> ToolCall | None:
     if not isinstance(value, dict):
         return None
     name = value.get("action", value.get("name"))
-    has_arguments = "arguments" in value or "parameters" in value
-    if not isinstance(name, str) or not (has_arguments or "action" in value):
+    key = next((key for key in _ARGUMENT_KEYS if key in value), None)
+    if not isinstance(name, str) or not (key or "action" in value):
         return None
-    return call_with("", name, value.get("arguments", value.get("parameters")))
+    if key is None:
+        # The arguments stand beside the action.
+        return call_with("", name, {k: v for k, v in value.items() if k not in _NOT_ARGUMENTS})
+    if name == FINISH and isinstance(value[key], str) and not value[key].lstrip().startswith("{"):
+        return call_with("", name, {"answer": value[key]})
+    return call_with("", name, value[key])
 
 
 def leaked_calls(text: str, tools: Container[str]) -> tuple[ToolCall, ...]:
@@ -68,7 +81,9 @@ def leaked_calls(text: str, tools: Container[str]) -> tuple[ToolCall, ...]:
     if "<tool_call>" in text and (text.startswith("<tool_call>") or text.endswith("</tool_call>")):
         unreadable = (ToolCall("", "unknown", {}, "the call is not valid JSON"),)
         return tuple(c for body in _TAGGED.findall(text) for c in parse_calls(body) or unreadable)
-    if not text.startswith(("{", "[", "`")):
+    if not text.startswith(("{", "[", "`", "<|")):
         return ()
-    calls = parse_calls(text.removeprefix(_MARKER))
+    if _NAME_THEN_ARGUMENTS.match(text):
+        return tuple(call_with("", *found) for found in _NAME_THEN_ARGUMENTS.findall(text))
+    calls = parse_calls(_MARKERS.sub("", text))
     return calls if all(call.name in tools for call in calls) else ()

@@ -108,9 +108,13 @@ def finish(answer):
         f"```json\n{ACTION}\n```",
         f"I will add.\n```\n{ACTION}\n```\nNow wait.",
         f"[{ACTION}]",
+        '{"action": "add", "a": 1, "b": 2}',
+        'Sure:\n{"thought": "x", "action": "add", "action_input": {"a": 1, "b": 2}}',
     ],
 )
-@pytest.mark.parametrize("answer", ["It is 3.", finish("It is 3.")])
+@pytest.mark.parametrize(
+    "answer", ["It is 3.", finish("It is 3."), '{"action": "finish", "answer": "It is 3."}']
+)
 async def test_the_text_protocol_reads_calls_fenced_or_bare(text, answer):
     async with Agent(TextToolsModel(ScriptedModel([text, answer])), [add]) as agent:
         result = await agent.handle("1 + 2?")
@@ -163,3 +167,15 @@ async def test_a_text_protocol_answer_that_is_cut_off_keeps_its_words():
     async with Agent(TextToolsModel(ScriptedModel([cut])), [add]) as agent:
         result = await agent.handle("A story?")
     assert (result.answer, result.stop_reason) == ("Once upon", "max_output_tokens")
+
+
+REFUND = '{"action": "refund"}'
+
+
+@pytest.mark.parametrize("text", [REFUND, finish(REFUND), finish({"action": "refund"})])
+async def test_a_typed_answer_in_the_text_protocol(text):
+    async with Agent(TextToolsModel(ScriptedModel([text])), [add]) as agent:
+        assert (await agent.handle("go", output_type=dict[str, str])).output == {"action": "refund"}
+        prose = f"Your payload is {REFUND}, so it is fine."
+    async with Agent(TextToolsModel(ScriptedModel([prose])), [add]) as agent:
+        assert (await agent.handle("go")).answer == prose

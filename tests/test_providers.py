@@ -1,5 +1,7 @@
 """What is sent to each API, how a history moves between them, and where a key may go."""
 
+import gzip
+import json
 import logging
 import ssl
 
@@ -252,6 +254,8 @@ async def test_a_proxy_from_the_settings_or_the_environment(provider, monkeypatc
     monkeypatch.setenv("no_proxy", "")
     assert (await ask(OpenAIModel("m", base_url=direct.url))).answer == "by proxy"
     assert (await ask(OpenAIModel("m", base_url=direct.url, proxy=""))).answer == "direct"
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    assert (await ask(OpenAIModel("m", base_url=direct.url))).answer == "direct"
 
 
 async def test_reasoning_that_shows_only_in_the_total_is_charged(provider):
@@ -261,3 +265,16 @@ async def test_reasoning_that_shows_only_in_the_total_is_charged(provider):
     result = await ask(model, options=Options(max_total_tokens=1000))
     assert (result.stop_reason, result.usage.model_calls) == ("max_total_tokens", 1)
     assert (result.usage.output_tokens, result.usage.cost_usd) == (5, 990)
+
+
+async def test_compressed_replies_and_other_character_sets(provider):
+    def packed(data):
+        return Reply(gzip.compress(data), headers={"content-encoding": "gzip"})
+
+    refusal = Reply("Ошибка".encode("cp1251"), 400, {"content-type": "text/plain; charset=cp1251"})
+    server = provider(packed(json.dumps(completion("hi")).encode()), packed(b"{" * 10**7), refusal)
+    model = OpenAIModel("m", base_url=server.url.replace("//", "//me:pw@"), max_reply_bytes=10**6)
+    good, huge, refused = [await ask(model) for _ in range(3)]
+    assert (good.answer, server.heads[0][1]["authorization"]) == ("hi", "Basic bWU6cHc=")
+    assert "max_reply_bytes" in huge.error.message
+    assert "Ошибка" in refused.error.message

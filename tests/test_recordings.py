@@ -26,10 +26,13 @@ async def test_a_recorded_reply_is_read_correctly(provider, case):
     async with Agent(kind("m", base_url=server.url, max_retries=0)) as agent:
         result = await agent.handle("go", BoundedExecutionOptions(max_iterations=0))
     expect = case["expect"]
-    assert (result.stop_reason == "model_error") == bool(expect.get("error"))
+    assert (result.steps[0].outcome == "error") == bool(expect.get("error"))
     assert_valid(result.messages)
-    if result.error:
-        assert result.error.status == case["status"]
+    if expect.get("error"):
+        if "tool_use_failed" in case["body"]:
+            assert result.stop_reason == "max_iterations"
+        else:
+            assert result.error.status == case["status"]
         return
     said = result.messages[1:2]
     visible = re.sub(r"\A<think>.*?(</think>\s*|\Z)", "", expect["text"], flags=re.DOTALL)

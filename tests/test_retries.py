@@ -88,6 +88,7 @@ async def test_when_all_fail_the_error_tells_of_each():
     [
         *[(failure(s, "x", NOW), 2) for s in (408, 429, 500, 529)],
         (Reply(None, ending="cut"), 2),
+        (Reply("{", 401, ending="cut"), 1),
         *[(failure(s, "x", NOW), 1) for s in (400, 401, 404)],
         (failure(429, "x", code="insufficient_quota"), 1),
     ],
@@ -121,7 +122,11 @@ async def test_a_cut_stream_is_withdrawn_and_charged(provider):
 
 @pytest.mark.parametrize(
     "stall",
-    [HANG, Reply(sse(delta(content="It")), ending="hang"), Reply(": ping\n\n", ending="repeat")],
+    [
+        HANG,
+        Reply(sse(delta(content="It")), ending="hang"),
+        Reply(": ping\n\n" + sse(delta()), ending="repeat"),
+    ],
 )
 async def test_a_stall_gives_the_fallback_its_chance(provider, stall):
     first, second = provider(stall), provider(completion("ok"))
@@ -134,8 +139,9 @@ async def test_a_stall_gives_the_fallback_its_chance(provider, stall):
     assert "authorization" not in second.heads[0][1]
 
 
-async def test_a_stream_that_stays_open_after_its_end_is_not_waited_for(provider):
-    server = provider(Reply(sse(delta(content="ok"), "[DONE]"), ending="hang"))
+@pytest.mark.parametrize("end", ["[DONE]", delta("stop")])
+async def test_a_stream_that_stays_open_after_its_end_is_not_waited_for(provider, end):
+    server = provider(Reply(sse(delta(content="ok"), end), ending="hang"))
     async with Agent(OpenAIModel("m", base_url=server.url)) as agent:
         assert (await agent.handle("go", Options(timeout_seconds=20))).answer == "ok"
 

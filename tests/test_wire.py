@@ -38,6 +38,18 @@ def piece(index=None, id=None, name=None, arguments=None):
 
 A, B = '{"a": 1}', '{"b": 2}'
 TWO_CALLS = {
+    "index on first pieces only": [
+        piece(0, "x", "f"),
+        piece(arguments=A),
+        piece(1, "y", "g"),
+        piece(arguments=B),
+    ],
+    "a placeholder first": [piece(0, "x", "f", "{}"), piece(0, arguments=A), piece(1, "y", "g", B)],
+    "the name again at the end": [
+        piece(0, "", "f", A),
+        piece(0, "", "f", ""),
+        piece(1, "", "g", B),
+    ],
     "interleaved": [
         piece(0, "x", "f", A[:3]),
         piece(1, "y", "g", B[:3]),
@@ -109,6 +121,8 @@ THINKING_PART = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}
         completion([THINKING_PART, {"type": "text", "text": "Yes"}]),
         completion("\n<think>hm</think>\n\nYes"),
         completion("Yes", reasoning="hm", finish=""),
+        completion("<thought>a</thought> <think>b</think>Yes"),
+        sse("null", "ping", delta("stop", content="Yes"), "DONE"),
         completion(None, refusal="Yes"),
         sse(*(delta(content=c) for c in "<think>h</m</think> Yes"), "[DONE]"),
         sse(delta(reasoning_content="hm"), delta(content="Yes"), delta("stop")),
@@ -119,7 +133,7 @@ THINKING_PART = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}
         sse(delta(content="Yes"), completion("Yes")),
         "\n \n" + json.dumps(completion("Yes")),
     ],
-    ids=range(12),
+    ids=lambda value: repr(value)[:30],
 )
 def test_only_the_visible_text_is_the_answer(body):
     assert read(body).text == "Yes"
@@ -148,6 +162,13 @@ def test_a_running_total_is_not_added_up():
         (sse(delta(content="x"), {"error": {"code": 502, "message": "gone"}}), "server", True),
         ('event: error\ndata: {"error": {"code": "tool_use_failed"}}\n\n', "bad_tool_call", False),
         (sse(delta("error"), "[DONE]"), "server", True),
+        (sse(delta("abort", content="x"), "[DONE]"), "server", True),
+        (sse(delta(content="x"), {"code": 500, "message": "x"}, "[DONE]"), "server", True),
+        (
+            sse(delta(content="x")) + 'error: {"code": 400}\n\n' + sse("[DONE]"),
+            "bad_request",
+            False,
+        ),
         ({"error": {"code": 401, "message": "no"}}, "auth", False),
         (completion("x", finish="content_filter"), "refused", False),
         ({"choices": []}, "server", True),
@@ -156,7 +177,7 @@ def test_a_running_total_is_not_added_up():
         ("<!doctype html><title>Sign in</title>", "bad_reply", False),
         ("", "bad_reply", True),
     ],
-    ids=range(12),
+    ids=lambda value: repr(value)[:30],
 )
 def test_a_failure_with_status_200(body, kind, retryable):
     with pytest.raises(ModelError) as caught:
@@ -275,3 +296,36 @@ def test_any_json_gives_a_reply_or_a_model_error(value, kind):
             assert isinstance(read(body, kind).text, str)
         except ModelError as error:
             assert error.message
+
+
+def test_calls_with_one_index_and_id_are_told_apart():
+    pieces = [
+        piece(0, "", "now", ""),
+        piece(0, "", "f"),
+        piece(0, arguments=A),
+        piece(0, "", "f", ""),
+        piece(0, arguments=B),
+    ]
+    calls = read(sse(*pieces, "[DONE]")).tool_calls
+    assert [(call.name, call.arguments) for call in calls] == [
+        ("now", {}),
+        ("f", {"a": 1}),
+        ("f", {"b": 2}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [("Hm.\n</think>\n\nYes", "Yes"), ("End it with </think> tags.", "End it with </think> tags.")],
+)
+def test_reasoning_whose_opening_tag_was_in_the_prompt(text, answer):
+    reader = OpenAIReader("here", lambda piece: None)
+    reader.feed(json.dumps(completion(text)).encode())
+    assert reader.finish({}).text == answer
+
+
+def test_usage_inside_the_choice_as_strings():
+    body = delta("MAX_TOKENS", content="x")
+    body["choices"][0]["usage"] = {"prompt_tokens": "1000", "completion_tokens": "500"}
+    reply = read(sse(body))
+    assert (reply.usage, reply.truncated) == (TokenUsage(1000, 500), True)

@@ -75,7 +75,7 @@ class AnthropicCodec(Codec):
             body["system"] = [{**_text(request.system), **mark}]
         if request.tools:
             body["tools"] = turns.tools
-            if not request.tools_enabled:
+            if not request.tools_enabled and "tool_choice" not in self.refused:
                 body["tool_choice"] = {"type": "none"}
         body["messages"] = [*turns.settled, last]
         if stream:
@@ -83,7 +83,7 @@ class AnthropicCodec(Codec):
         return body
 
     def blamed_field(self, message: str, sent: Mapping[str, Any]) -> str | None:
-        return "cache_control" if "cache_control" in message else None
+        return next((field for field in ("cache_control", "tool_choice") if field in message), None)
 
     def _blocks(self, message: Message) -> list[Block]:
         if isinstance(message, ToolMessage):

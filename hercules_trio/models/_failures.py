@@ -127,6 +127,8 @@ def _kind_of(status: int, text: str) -> str:
         return "rate_limit"
     if status in (401, 403) or _BAD_KEY.search(text):
         return "auth"
+    if "per minute" in text or "per day" in text:
+        return "quota"
     if status == 413 or (_FULL_CONTEXT.search(text) and "deadline" not in text):
         return "context_overflow"
     if status == 408 or status >= 500:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import unquote, urlsplit
 
@@ -16,6 +16,7 @@ from .._prices import Prices
 from .._resource import Resource
 from .._result import TokenUsage
 from .._secrets import MASK, remember
+from .._text import encodable
 from ._throttle import Throttle
 from ._wire import Codec
 
@@ -79,8 +80,8 @@ class HTTPModel(Resource):
         proxy: str | None = None,
         ca_file: str | None = None,
     ) -> None:
-        if not name:
-            raise ConfigError("the model needs a name")
+        if not name or encodable(name) != name:
+            raise ConfigError("the model needs a name, in valid Unicode")
         check_count("max_retries", max_retries)
         check_count("max_reply_bytes", max_reply_bytes, least=1)
         if max_output_tokens is not None:
@@ -125,7 +126,7 @@ class HTTPModel(Resource):
 
         transport = Transport(self._url, self._headers, **self._transport_settings)
         self._throttle = Throttle(self._max_concurrency)
-        async with transport.client:
+        async with aclosing(transport.connections):
             self._transport = transport
             try:
                 yield

@@ -7,31 +7,16 @@ from .._model import ModelError, ModelReply
 from .._result import TokenUsage
 from .._text_calls import call_with
 from ._failures import failure_from
+from ._openai_calls import CallPieces
 from ._wire import Reader, count
 
-
-class _Call:
-    def __init__(self) -> None:
-        self.id = ""
-        self.name = ""
-        self.pieces: list[str] = []
-        # Arguments that came as a JSON value, not as its text.
-        self.value: Any = None
-        self.extra: Any = None
-
-    def arguments(self) -> Any:
-        return self.value or "".join(self.pieces) or self.value
-
-    def is_complete(self) -> bool:
-        text = "".join(self.pieces).rstrip()
-        return self.value is not None or (text.endswith("}") and not call_with("", "", text).error)
+_FAILED_ENDINGS = ("error", "abort", "network_error", "insufficient_system_resource")
 
 
 class OpenAIReader(Reader):
     def __init__(self, origin: str, on_text: Callable[[str], None]) -> None:
         super().__init__(origin, on_text)
-        self._calls: list[_Call] = []
-        self._by_index: dict[Any, _Call] = {}
+        self._calls = CallPieces()
         self._reasoning: list[str] = []
         self._details: list[dict[str, Any]] = []
         self._extra: Any = None
@@ -48,7 +33,7 @@ class OpenAIReader(Reader):
 
     def reply(self) -> ModelReply:
         text = self.text.finish()
-        found = [call for call in self._calls if call.name or call.arguments()]
+        found = self._calls.finish()
         if self._filtered and not found:
             raise ModelError(
                 "the provider's content filter stopped the reply", kind="refused", status=200
@@ -65,17 +50,19 @@ class OpenAIReader(Reader):
 
     def _read(self, body: dict[str, Any], whole: bool) -> None:
         self._read_usage(body)
-        if body.get("error") or body.get("object") == "error":
+        is_bare_error = "choices" not in body and "message" in body and "code" in body
+        if body.get("error") or body.get("object") == "error" or is_bare_error:
             raise failure_from(body, 200)
         for choice in (body.get("choices") or ())[:1]:
             if choice.get("index") and not whole:
                 continue
-            reason = choice.get("finish_reason")
-            if choice.get("error") or reason in ("error", "insufficient_system_resource"):
+            self._read_usage(choice)
+            reason = str(choice.get("finish_reason") or "").lower()
+            if choice.get("error") or reason in _FAILED_ENDINGS:
                 raise failure_from(choice.get("error") or f"the reply ended with {reason}", 200)
             message = choice.get("message") if whole else choice.get("delta")
             # A stream may hold one whole message, or repeat at its end what it has already said.
-            if message is None and not (self.generated or self._calls):
+            if message is None and not (self.generated):
                 message = choice.get("message")
             self._read_message(message or {}, whole)
             if reason:
@@ -88,6 +75,7 @@ class OpenAIReader(Reader):
         for part in content if isinstance(content, list) else (content,):
             if isinstance(part, dict):
                 is_text = part.get("type", "text") in ("text", "output_text", "refusal")
+                self.generated += 0 if is_text else len(str(part.get("thinking") or ""))
                 part = part.get("text") or part.get("refusal") if is_text else None
             if part:
                 self.generated += len(part)
@@ -102,7 +90,7 @@ class OpenAIReader(Reader):
         if not deltas and message.get("function_call"):
             deltas = [{"function": message["function_call"]}]
         for delta in deltas:
-            self._read_call(delta, whole)
+            self.generated += self._calls.add(delta, whole)
 
     def _read_detail(self, detail: dict[str, Any], whole: bool) -> None:
         """OpenRouter streams a reasoning block in pieces, and wants it back in one."""
@@ -115,45 +103,6 @@ class OpenAIReader(Reader):
             last.update({key: value for key, value in detail.items() if value}, **{field: text})
         else:
             self._details.append(detail)
-
-    def _read_call(self, delta: dict[str, Any], whole: bool) -> None:
-        function = delta.get("function") or {}
-        id, name = str(delta.get("id") or ""), str(function.get("name") or "")
-        arguments = function.get("arguments")
-        index = delta.get("index")
-        call = self._by_index.get(index)
-        if (
-            not whole
-            and call
-            and id
-            and (id, name, arguments) == (call.id, call.name, call.arguments())
-        ):
-            return  # Some servers end a call by sending all of it again.
-        call = None if whole else self._continued(index, id, name, arguments)
-        if call is None:
-            self._calls.append(call := _Call())
-        self._by_index[index] = call
-        call.id = call.id or id
-        # Some servers repeat the name on every piece, and a few split it.
-        call.name += name if name != call.name else ""
-        call.extra = delta.get("extra_content") or call.extra
-        if isinstance(arguments, str):
-            call.pieces.append(arguments)
-            self.generated += len(arguments)
-        elif arguments is not None:
-            call.value = arguments
-
-    def _continued(self, index: Any, id: str, name: str, arguments: Any) -> _Call | None:
-        """The call that a streamed piece adds to. Its index may be missing, or always 0."""
-        call = self._by_index.get(index)
-        if call is None:
-            return self._calls[-1] if self._calls and index is None and not name else None
-        if id and call.id and id != call.id:
-            known = next((other for other in self._calls if other.id == id), None)
-            return known or (None if name else call)
-        if name and call.name and (arguments or name != call.name or not id) and call.is_complete():
-            return None
-        return call
 
     def _read_usage(self, body: dict[str, Any]) -> None:
         """The last report stands, since some servers repeat a running total on each chunk."""

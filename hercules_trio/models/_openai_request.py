@@ -54,7 +54,7 @@ class OpenAICodec(Codec):
 
     def blamed_field(self, message: str, sent: Mapping[str, Any]) -> str | None:
         signs = {
-            "max_tokens": "max_completion_tokens",
+            "max_tokens": "max_completion_tokens|(unknown|unrecognized|unsupported).*max_tokens",
             "max_completion_tokens": r"(unknown|unrecognized|unsupported).*max_completion_tokens",
             "stream_options": "stream_options|include_usage",
             "response_format": "response.format|json.schema|grammar",

@@ -38,6 +38,9 @@ class EventParser:
                     self._data.append(value.removeprefix(b" "))
                 elif field == b"event":
                     self._name = value.strip()
+                elif field == b"error":
+                    # No part of the format, but llama.cpp has reported failures this way.
+                    events.append(ServerEvent(field, value))
                 continue
             if self._data:
                 events.append(ServerEvent(self._name, b"\n".join(self._data)))

@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import msgspec
 
 from .._messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from .._model import ModelReply, ModelRequest
-from .._text_calls import parse_calls
+from .._text_calls import FINISH, parse_calls
 
-_CALL_START = re.compile(r'(?:```\w*\s*)?(?:\[\s*)?\{\s*"action"\s*:')
+_OBJECT_START = re.compile(r'(?:```\w*\s*)?((?:\[\s*)?\{)\s*"')
+_MOST_TRIES = 20
 _STRING_PART = re.compile(
     r'(?:[^"\\]|\\[^u]|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[0-9a-fA-F]{4}'
     r"|\\u(?![dD][89abAB])[0-9a-fA-F]{4})*"
@@ -24,7 +26,7 @@ def _json(value: object) -> str:
 
 def finish_name(request: ModelRequest) -> str:
     """The action that gives the answer. It yields its name to a tool that has it."""
-    name = "finish"
+    name = FINISH
     while any(spec.name == name for spec in request.tools):
         name += "_"
     return name
@@ -97,10 +99,11 @@ def as_text(messages: Sequence[Message], finish: str | None) -> list[Message]:
 class ReplyReader:
     """Passes on the answer as it streams, and never the JSON around it."""
 
-    def __init__(self, finish: str, typed: bool, on_text: Callable[[str], None]) -> None:
-        self._finish = finish
-        self._typed = typed
-        self._on_text = on_text
+    def __init__(self, request: ModelRequest) -> None:
+        self._finish = finish = finish_name(request)
+        self._actions = {finish, *(spec.name for spec in request.tools)}
+        self._schema = request.output_schema
+        self._on_text = request.on_text
         self._opening = re.compile(
             rf'\{{\s*"action"\s*:\s*"{finish}"\s*,\s*"arguments"\s*:\s*\{{\s*"answer"\s*:\s*"'
         )
@@ -125,7 +128,7 @@ class ReplyReader:
                 self._state = "over"
         if self._state == "answer":
             text, self._pending = _string_start(self._pending)
-            if text and not self._typed:
+            if text and self._schema is None:
                 self._on_text(text)
             if self._pending.startswith('"'):
                 self._state = "over"
@@ -133,9 +136,11 @@ class ReplyReader:
     def read(self, reply: ModelReply) -> ModelReply:
         """The model's text as calls, or as an answer. Text with no action in it is an answer."""
         calls, prose = reply.tool_calls or parse_calls(reply.text), ""
-        if not calls and (start := _CALL_START.search(reply.text)):
-            prose = reply.text[: start.start()].strip()
-            calls = _calls_from(reply.text[start.start() :])
+        if self._schema is not None and not any(call.name in self._actions for call in calls):
+            # A typed answer may have a field named `action`.
+            calls = ()
+        if not calls:
+            prose, calls = self._calls_among_prose(reply.text)
         if not calls:
             return reply
         wanted = tuple(call for call in calls if call.name != self._finish)
@@ -152,7 +157,22 @@ class ReplyReader:
             return text if reply.truncated or is_whole else None
         values = list(call.arguments.values())
         answer = call.arguments.get("answer", values[0] if len(values) == 1 else call.arguments)
-        return answer if isinstance(answer, str) and not self._typed else _json(answer)
+        wants_json_string = self._schema is not None and self._schema.get("type") == "string"
+        if isinstance(answer, str) and not wants_json_string:
+            return answer
+        return _json(answer) if call.arguments else None
+
+    def _calls_among_prose(self, text: str) -> tuple[str, tuple[ToolCall, ...]]:
+        """The words before a call, and the call. JSON that names no action of ours is prose."""
+        for start in islice(_OBJECT_START.finditer(text), _MOST_TRIES):
+            try:
+                _, end = json.JSONDecoder().raw_decode(text, start.start(1))
+            except (ValueError, RecursionError):
+                end = len(text)
+            calls = parse_calls(text[start.start(1) : end])
+            if any(call.name in self._actions for call in calls):
+                return text[: start.start()].strip(), calls
+        return "", ()
 
 
 def _string_start(text: str) -> tuple[str, str]:
@@ -163,13 +183,3 @@ def _string_start(text: str) -> tuple[str, str]:
         return json.loads(f'"{match[0]}"', strict=False), text[match.end() :]
     except ValueError:
         return match[0], text[match.end() :]
-
-
-def _calls_from(text: str) -> tuple[ToolCall, ...]:
-    """The calls at the start of `text`, whatever follows them."""
-    text = re.sub(r"\A```\w*\s*", "", text)
-    try:
-        _, end = json.JSONDecoder().raw_decode(text)
-    except (ValueError, RecursionError):
-        return parse_calls(text) or (ToolCall("", "unknown", {}, "the call is not valid JSON"),)
-    return parse_calls(text[:end])

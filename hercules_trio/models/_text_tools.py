@@ -48,7 +48,7 @@ async def complete_as_text(
     )
     reader = None
     if finish:
-        reader = protocol.ReplyReader(finish, request.output_schema is not None, request.on_text)
+        reader = protocol.ReplyReader(request)
         inner.system = protocol.system_text(request)
         inner.reply_schema = protocol.reply_schema(request)
         inner.on_text = reader.add

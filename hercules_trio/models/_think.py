@@ -1,8 +1,11 @@
-"""Keeps a leading `<think>` block out of the visible text, as that text streams."""
+"""Keeps leading `<think>` blocks out of the visible text, as that text streams."""
 
+import re
 from collections.abc import Callable
 
-_OPEN, _CLOSE = "<think>", "</think>"
+_TAGS = ("<think>", "<thought>")
+# Where the server's template wrote the opening tag, only the closing one arrives.
+_UNOPENED = re.compile(r"\A(?:(?!<think>|```).)*?\n</think>\s*\n\s*", re.DOTALL)
 
 
 class VisibleText:
@@ -10,35 +13,38 @@ class VisibleText:
         self._on_text = on_text
         self._pieces: list[str] = []
         self._held = ""
-        self._state = "start"
+        # The tag that ends the block that is being skipped.
+        self._closing = ""
+        self._has_thought = self._is_visible = False
 
     def add(self, piece: str) -> None:
-        if self._state != "text":
+        if not self._is_visible:
             piece = self._skip_thinking(self._held + piece)
         if piece:
             self._pieces.append(piece)
             self._on_text(piece)
 
     def _skip_thinking(self, text: str) -> str:
-        self._held = ""
-        if self._state == "start":
-            opening = text.lstrip()[: len(_OPEN)]
-            if not _OPEN.startswith(opening):
-                self._state = "text"
+        while True:
+            if self._closing:
+                _, closed, rest = text.partition(self._closing)
+                if not closed:
+                    self._held = text[-len(self._closing) :]
+                    return ""
+                self._closing, self._has_thought, text = "", True, rest
+            start = text.lstrip()
+            self._held = text = start if self._has_thought else text
+            if tag := next((tag for tag in _TAGS if start.startswith(tag)), None):
+                self._closing = tag.replace("<", "</")
+            elif any(tag.startswith(start) for tag in _TAGS):
+                return ""
+            else:
+                self._is_visible = True
                 return text
-            if opening != _OPEN:
-                self._held = text
-                return ""
-            self._state = "thinking"
-        if self._state == "thinking":
-            _, closed, rest = text.partition(_CLOSE)
-            if not closed:
-                self._held = text[-len(_CLOSE) :]
-                return ""
-            self._state, text = "gap", rest
-        if text := text.lstrip():
-            self._state = "text"
-        return text
 
     def finish(self) -> str:
-        return self._held if self._state == "start" else "".join(self._pieces)
+        """The text. It can be shorter than what was streamed, which the runtime then withdraws."""
+        if not self._is_visible:
+            return "" if self._closing else self._held
+        text = "".join(self._pieces)
+        return _UNOPENED.sub("", text) if "</think>" in text else text

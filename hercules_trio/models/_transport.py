@@ -1,15 +1,19 @@
 """Posts a request on a pooled connection, and feeds the reply's bytes to a reader."""
 
 import math
+import re
 import ssl
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import AsyncIterable, Mapping
+from contextlib import suppress
 
-import httpx2
+import httpcore2
 import trio
 
-from .._errors import ConfigError, leaves
+from .._errors import leaves
 from .._model import ModelError, ModelReply
 from .._text import one_line
+from ._connections import Connections
 from ._failures import failure_from_body
 from ._wire import Reader
 
@@ -17,43 +21,16 @@ _MAX_ERROR_BYTES = 2**20
 _CONNECT_SECONDS = 10.0
 # A stream that has said it is done gets this long to end, so that its connection can be reused.
 _LINGER_SECONDS = 0.05
-_CALLS_A_CLIENT = 16
-_CLIENTS_KEPT = 16
-
-
-class _Clients:
-    """Spreads calls over small pools. Leaving it closes them.
-
-    A client looks at all of its connections twice for each call, so with hundreds open, one
-    client would spend longer on that than on the calls.
-    """
-
-    def __init__(self, make: Callable[[], httpx2.AsyncClient]) -> None:
-        self._make = make
-        self._calls = {make(): 0}
-
-    async def __aenter__(self) -> None:
-        pass
-
-    async def __aexit__(self, *exception: object) -> None:
-        with trio.CancelScope(shield=True):
-            for client in list(self._calls):
-                await client.aclose()
-
-    def take(self) -> httpx2.AsyncClient:
-        """The oldest client with room, so that its connections are the ones that stay warm."""
-        with_room = (client for client, calls in self._calls.items() if calls < _CALLS_A_CLIENT)
-        client = next(with_room, None) or self._make()
-        self._calls[client] = self._calls.get(client, 0) + 1
-        return client
-
-    async def give_back(self, client: httpx2.AsyncClient) -> None:
-        """It cannot be cancelled. What a burst left idle is closed."""
-        self._calls[client] -= 1
-        if not self._calls[client] and len(self._calls) > _CLIENTS_KEPT:
-            del self._calls[client]
-            with trio.CancelScope(shield=True):
-                await client.aclose()
+# One whose model has finished gets this long to report its usage.
+_USAGE_SECONDS = 1.0
+_FAULTS = (
+    httpcore2.NetworkError,
+    httpcore2.ProtocolError,
+    httpcore2.ProxyError,
+    httpcore2.TimeoutException,
+    OSError,
+    zlib.error,
+)
 
 
 class Transport:
@@ -69,91 +46,93 @@ class Transport:
         stall_seconds: float | None,
         max_reply_bytes: int,
     ) -> None:
-        try:
-            verify = ssl.create_default_context(cafile=ca_file) if ca_file else True
-        except OSError as error:
-            raise ConfigError(f"ca_file {ca_file} cannot be used: {error}") from None
+        self.connections = Connections(url, proxy, ca_file)
+        sent = {**self.connections.headers, "accept-encoding": "gzip", **headers}
+        self._headers = [(name.encode(), value.encode()) for name, value in sent.items()]
         self._stall = stall_seconds or math.inf
         # The request's own scope and the stall timeout are the only clocks once connected.
-        timeout = httpx2.Timeout(None, connect=min(self._stall, _CONNECT_SECONDS))
-        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=_CALLS_A_CLIENT)
-
-        def make_client() -> httpx2.AsyncClient:
-            # A client given its own transport ignores the proxy variables of the environment.
-            direct = httpx2.AsyncHTTPTransport(verify=tls, limits=limits) if proxy == "" else None
-            return httpx2.AsyncClient(
-                verify=tls, limits=limits, proxy=proxy or None, transport=direct
-            )
-
-        try:
-            self._url = httpx2.URL(url)
-            tls = httpx2.create_ssl_context(verify=verify)
-            self.client = _Clients(make_client)
-        except (httpx2.InvalidURL, ValueError, ImportError, OSError) as error:
-            raise ConfigError(f"base_url or the proxy cannot be used: {error}") from None
-        self._where = f"{self._url.scheme}://{self._url.netloc.decode()}"
-        self._headers = httpx2.Headers(headers)
-        self._extensions = {"timeout": timeout.as_dict()}
+        self._extensions = {"timeout": {"connect": min(self._stall, _CONNECT_SECONDS)}}
         self._max_bytes = max_reply_bytes
 
     async def post(self, body: bytes, reader: Reader) -> ModelReply:
         """Raises `ModelError`. Cancellation closes the connection, which stops a generation."""
-        request = httpx2.Request(
-            "POST", self._url, headers=self._headers, content=body, extensions=self._extensions
+        request = httpcore2.Request(
+            b"POST",
+            self.connections.url,
+            headers=[*self._headers, (b"content-length", b"%d" % len(body))],
+            content=body,
+            extensions=self._extensions,
         )
-        headers: Mapping[str, str] = {}
-        client = self.client.take()
+        headers: dict[str, str] = {}
+        pool = self.connections.take()
         try:
             with trio.move_on_after(self._stall) as patience:
-                response = await client.send(request, stream=True)
+                response = await pool.handle_async_request(request)
                 try:
-                    headers = response.headers
-                    await self._read(response, reader, patience)
+                    headers = {
+                        k.decode("latin-1").lower(): v.decode("latin-1")
+                        for k, v in response.headers
+                    }
+                    await self._read(response, headers, reader, patience)
                 finally:
                     await response.aclose()
-        except (httpx2.HTTPError, OSError) as error:
+        except _FAULTS as error:
             # A fault after the model has finished costs only the usage report.
             if not (reader.finished or reader.done):
                 raise self._connection_failure(error) from None
         finally:
-            await self.client.give_back(client)
+            await self.connections.give_back(pool)
         if patience.cancelled_caught and not (reader.finished or reader.done):
             raise ModelError(
-                f"{self._where} sent nothing for {self._stall:g} s. If the model is only slow, "
-                "raise stall_timeout_seconds.",
+                f"{self.connections.where} sent nothing for {self._stall:g} s. If the model is "
+                "only slow, raise stall_timeout_seconds.",
                 kind="stalled",
                 retryable=True,
             )
         return reader.finish(headers)
 
     async def _read(
-        self, response: httpx2.Response, reader: Reader, patience: trio.CancelScope
+        self,
+        response: httpcore2.Response,
+        headers: Mapping[str, str],
+        reader: Reader,
+        patience: trio.CancelScope,
     ) -> None:
-        status = response.status_code
-        size, error_body, failure = 0, bytearray(), None
-        # Breaking out of the loop would leave the client's inner generators to the garbage
-        # collector. A cancellation unwinds them all.
-        with trio.CancelScope() as reading:
-            async for chunk in response.aiter_bytes():
-                size += len(chunk)
+        status = response.status
+        room = _MAX_ERROR_BYTES if status >= 300 else self._max_bytes
+        is_packed = headers.get("content-encoding", "").lower() in ("gzip", "x-gzip", "deflate")
+        unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32) if is_packed else None
+        error_body, failure = bytearray(), None
+        assert isinstance(response.stream, AsyncIterable)
+        # Breaking out of the loop would leave the pool's inner generators to the garbage
+        # collector, and a cancellation unwinds them all. An error's status says enough if its
+        # body is cut.
+        with trio.CancelScope() as reading, suppress(*(_FAULTS if status >= 300 else ())):
+            async for packed in response.stream:
+                if failure:
+                    continue
                 try:
+                    chunk = unpacker.decompress(packed, room + 1) if unpacker else packed
+                    room -= len(chunk)
                     if status >= 300:
                         error_body += chunk
-                        if size > _MAX_ERROR_BYTES:
-                            reading.cancel()
-                    elif size > self._max_bytes:
+                    if room < 0:
                         problem = f"the reply is larger than max_reply_bytes ({self._max_bytes})"
                         raise ModelError(problem, kind="bad_reply", status=status)
-                    elif failure is None and reader.feed(chunk):
-                        wait = _LINGER_SECONDS if reader.done else self._stall
-                        patience.deadline = trio.current_time() + wait
-                except ModelError as error:
-                    failure = failure or error
+                    if status < 300 and reader.feed(chunk):
+                        patience.deadline = trio.current_time() + self._patience_with(reader)
+                except (ModelError, zlib.error) as error:
+                    failure = error
                     reading.cancel()
         if status >= 300:
-            raise failure_from_body(status, bytes(error_body), response.headers)
+            raise failure_from_body(status, _as_utf8(error_body, headers), headers)
         if failure:
             raise failure
+
+    def _patience_with(self, reader: Reader) -> float:
+        if reader.done:
+            return _LINGER_SECONDS
+        return min(self._stall, _USAGE_SECONDS) if reader.finished else self._stall
 
     def _connection_failure(self, error: Exception) -> ModelError:
         cause: BaseException = error
@@ -163,17 +142,25 @@ class Transport:
                 break
             cause = leaves(deeper)[0]
         detail = one_line(str(cause) or str(error) or type(error).__name__)
-        retryable = True
+        advice, retryable = "", True
         if isinstance(cause, ssl.SSLCertVerificationError):
             advice, retryable = " For a private certificate authority, set ca_file.", False
         elif isinstance(cause, ConnectionRefusedError):
             detail, advice = "connection refused", " Is the server running, and is base_url right?"
-        elif isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
+        elif isinstance(
+            error, httpcore2.ConnectError | httpcore2.ConnectTimeout | httpcore2.ProxyError
+        ):
             advice = " Check base_url, the network and any proxy."
-        else:
-            advice = ""
         return ModelError(
-            f"the connection to {self._where} failed: {detail.rstrip('.')}.{advice}",
-            kind="stalled" if isinstance(error, httpx2.ConnectTimeout) else "connection",
+            f"the connection to {self.connections.where} failed: {detail.rstrip('.')}.{advice}",
+            kind="stalled" if isinstance(error, httpcore2.ConnectTimeout) else "connection",
             retryable=retryable,
         )
+
+
+def _as_utf8(body: bytearray, headers: Mapping[str, str]) -> bytes:
+    """A gateway's error page may be in any character set."""
+    if declared := re.search(r"charset=\"?([\w-]+)", headers.get("content-type", "")):
+        with suppress(LookupError, UnicodeError):
+            return body.decode(declared[1], errors="replace").encode()
+    return bytes(body)

@@ -36,6 +36,8 @@ def wire_name(name: str) -> str:
 
 def count(value: object) -> int:
     """A token count as a provider reports it, or zero if that is no count."""
+    if isinstance(value, str) and re.fullmatch("[0-9]{1,12}", value):
+        return int(value)
     return int(value) if isinstance(value, int | float) and 0 < value < 1e12 else 0
 
 
@@ -84,11 +86,14 @@ class Reader(ABC):
             start = bytes(self._whole.removeprefix(_BOM).lstrip())
             if len(start) < 6 and not start.startswith(b":"):
                 return False
-            if not start.startswith((b"data", b"event:", b":", b"id:", b"retry:")):
+            if not start.startswith((b"data", b"event:", b"error:", b":", b"id:", b"retry:")):
                 self._is_whole = True
                 return True
             self._parser, chunk = EventParser(), start
-        return any([self._take(event, cut=False) for event in self._parser.feed(chunk)])  # noqa: C419
+        before = self.generated, self.finished, self.done
+        for event in self._parser.feed(chunk):
+            self._take(event, cut=False)
+        return before != (self.generated, self.finished, self.done)
 
     def finish(self, headers: Mapping[str, str]) -> ModelReply:
         """The reply, once the bytes have ended. Raises `ModelError` for a failure."""
@@ -136,29 +141,26 @@ class Reader(ABC):
             error.message += f" (not a {api} reply: check the settings api and base_url)"
         return error
 
-    def _take(self, event: ServerEvent, cut: bool) -> bool:
+    def _take(self, event: ServerEvent, cut: bool) -> None:
         data = event.data.strip()
         if self.done or not data or event.name == b"ping":
-            return False
-        if data == b"[DONE]":
-            self.done = True
-            return True
+            return
         try:
-            value = parse_json(data)
+            value = parse_json(data) if data.startswith(b"{") else data.decode(errors="replace")
         except (ValueError, RecursionError) as error:
-            if event.name == b"error":
-                raise failure_from(data.decode(errors="replace"), 200) from None
             if b"\n" in data:
                 # Some servers put no blank line between events.
-                lines = [ServerEvent(b"", line) for line in data.split(b"\n")]
-                return any([self._take(line, cut) for line in lines])  # noqa: C419
-            if cut:
-                return False
-            raise _unreadable(error) from None
+                for line in data.split(b"\n"):
+                    self._take(ServerEvent(event.name, line), cut)
+            elif not cut:
+                raise _unreadable(error) from None
+            return
         if event.name == b"error":
             raise failure_from(value, 200)
-        self._guarded(self.read_event, value)
-        return True
+        if isinstance(value, dict):
+            self._guarded(self.read_event, value)
+        # Any other word, such as `ping`, is a keep-alive.
+        self.done |= value in ("[DONE]", "DONE")
 
     def _guarded(self, read: Callable[[dict[str, Any]], None], value: Any) -> None:
         try:

@@ -1,0 +1,87 @@
+"""Connections to one endpoint, kept for reuse, directly or through a proxy."""
+
+import base64
+import ssl
+import urllib.request
+from importlib.util import find_spec
+
+import httpcore2
+import httpx2
+import trio
+
+from .._errors import ConfigError
+
+_MOST_IDLE = 256
+_IDLE_SECONDS = 5.0
+
+
+class Connections:
+    """A stack of pools with one connection each, so that the warmest is used first.
+
+    One large pool would look at all of its connections twice for each call, which with hundreds
+    open costs more than the call.
+    """
+
+    def __init__(self, address: str, proxy: str | None, ca_file: str | None) -> None:
+        try:
+            url = httpx2.URL(address)
+            proxy = _proxy_for(url) if proxy is None else proxy
+            through = httpx2.Proxy(proxy) if proxy else None
+        except (httpx2.InvalidURL, ValueError) as error:
+            raise ConfigError(f"base_url or the proxy cannot be used: {error}") from None
+        is_secure = "https" in (url.scheme, through and through.url.scheme)
+        self._tls = _tls(ca_file) if is_secure or ca_file else None
+        self._through = None
+        if through:
+            if through.url.scheme.startswith("socks") and not find_spec("socksio"):
+                raise ConfigError("a SOCKS proxy needs the package socksio")
+            tls = self._tls if through.url.scheme == "https" else None
+            self._through = httpcore2.Proxy(str(through.url), through.raw_auth, ssl_context=tls)
+        self.url = httpcore2.URL(
+            scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
+        )
+        # For messages: it has no password, path or query.
+        self.where = f"{url.scheme}://{url.netloc.decode()}"
+        self.headers = {"host": url.netloc.decode()}
+        if url.userinfo:
+            login = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+            self.headers["authorization"] = f"Basic {login}"
+        self._idle: list[httpcore2.AsyncConnectionPool] = []
+        self._is_closed = False
+
+    def take(self) -> httpcore2.AsyncConnectionPool:
+        if self._idle:
+            return self._idle.pop()
+        return httpcore2.AsyncConnectionPool(
+            self._tls, self._through, max_connections=None, keepalive_expiry=_IDLE_SECONDS
+        )
+
+    async def give_back(self, pool: httpcore2.AsyncConnectionPool) -> None:
+        """It cannot be cancelled."""
+        if len(self._idle) < _MOST_IDLE and not self._is_closed:
+            self._idle.append(pool)
+        else:
+            with trio.CancelScope(shield=True):
+                await pool.aclose()
+
+    async def aclose(self) -> None:
+        self._is_closed = True
+        while self._idle:
+            await self.give_back(self._idle.pop())
+
+
+def _proxy_for(url: httpx2.URL) -> str:
+    proxies = urllib.request.getproxies()
+    found = proxies.get(url.scheme) or proxies.get("all")
+    if not found or urllib.request.proxy_bypass(url.netloc.decode()):
+        return ""
+    return found if "://" in found else f"http://{found}"
+
+
+def _tls(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        return (
+            ssl.create_default_context(cafile=ca_file) if ca_file else httpx2.create_ssl_context()
+        )
+    except OSError as error:
+        raise ConfigError(f"{ca_file or 'SSL_CERT_FILE'} cannot be used: {error}") from None
