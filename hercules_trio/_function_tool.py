@@ -2,12 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from ._context import LoopContext
 from ._errors import ConfigError
 from ._limits import check_count
+from ._observation import listed
 from ._signature import Signature
 from ._threads import Threads
 from ._tool import Tool
@@ -73,7 +74,14 @@ class ThreadTool(FunctionTool[P, R]):
     async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> Any:
         if parameter := self.signature.context_parameter:
             bound[parameter] = ctx
-        value = await self._threads.run(functools.partial(self.function, **bound), ctx)
+        function: Callable[..., Any] = self.function
+
+        def work() -> Any:
+            value = function(**bound)
+            # A lazy value does its work as it is read, which belongs in this thread too.
+            return listed(value) if isinstance(value, Iterator) else value
+
+        value = await self._threads.run(work, ctx)
         # A plain decorator can hide that the function under it is async.
         return await value if inspect.iscoroutine(value) else value
 

@@ -1,5 +1,7 @@
 """Puts a tool's value or failure into words for the model."""
 
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -9,10 +11,22 @@ from ._errors import ToolCrash, ToolError, leaves
 from ._log import logger
 from ._text import encodable
 
+_MOST_ITEMS = 100_000
+
 
 def _fallback(value: Any) -> Any:
     dump = getattr(value, "model_dump", None) or getattr(value, "tolist", None)
-    return dump() if callable(dump) else str(value)
+    if callable(dump):
+        return dump()
+    if hasattr(value, "keys") and hasattr(value, "__getitem__"):
+        return dict(value)
+    return listed(value) if isinstance(value, Iterable) else str(value)
+
+
+def listed(items: Iterable[Any]) -> list[Any]:
+    """What a tool gave lazily, which may be endless."""
+    found = list(islice(items, _MOST_ITEMS + 1))
+    return found if len(found) <= _MOST_ITEMS else [*found[:-1], "[and more]"]
 
 
 _encode = msgspec.json.Encoder(enc_hook=_fallback, decimal_format="number").encode

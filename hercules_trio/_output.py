@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ._errors import ConfigError
-from ._schema import checker_for, schema_of
+from ._schema import checker_for, decoder_of, schema_of
 from ._text_calls import unfenced
 
-_FENCED = re.compile(r"```(?:json)?\n(.*?)```", re.DOTALL)
+_FENCED = re.compile(r"```(?:json|JSON)?\s*\n(.*?)```", re.DOTALL)
 
 
 class OutputFormat(NamedTuple):
@@ -24,13 +24,18 @@ class OutputFormat(NamedTuple):
 
     def read(self, text: str) -> Any:
         """The value in an answer, bare or in one code fence. Raises `ValueError` if invalid."""
-        body = unfenced(text)
-        if not body.startswith(("{", "[", '"')) and len(blocks := _FENCED.findall(text)) == 1:
-            body = blocks[0]
-        try:
-            return self.decode(body)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise ValueError(str(error)) from None
+        bodies = [unfenced(text)]
+        if not text.lstrip().startswith(("{", "[", '"')):
+            bodies += _FENCED.findall(text)[-1:]
+        problem = ""
+        for body in bodies:
+            try:
+                return self.decode(body)
+            except (ValueError, msgspec.DecodeError, RecursionError) as error:
+                problem = str(error)
+            except Exception as error:
+                problem = f"a check failed with {type(error).__name__}"
+        raise ValueError(problem)
 
 
 def output_format(output_type: Any) -> OutputFormat:
@@ -53,4 +58,4 @@ def output_format(output_type: Any) -> OutputFormat:
 
 @lru_cache(maxsize=128)
 def _typed(kind: Any) -> OutputFormat:
-    return OutputFormat(schema_of(kind), msgspec.json.Decoder(kind).decode)
+    return OutputFormat(schema_of(kind), decoder_of(kind))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -12,12 +13,29 @@ from ._text import one_line
 MAX_SCHEMA_BYTES = 2**20
 
 
+def _path_schema(kind: type) -> dict[str, Any]:
+    if issubclass(kind, PurePath):
+        return {"type": "string"}
+    raise NotImplementedError
+
+
+def _as_path(kind: type, value: Any) -> Any:
+    if not isinstance(value, str):
+        raise TypeError(f"Expected `str`, got `{type(value).__name__}`")
+    return kind(value)
+
+
+def decoder_of(kind: Any) -> Callable[[bytes | str], Any]:
+    """Decodes JSON as any type that `schema_of` takes: msgspec's own, and paths."""
+    return msgspec.json.Decoder(kind, dec_hook=_as_path).decode
+
+
 def schema_of(kind: Any) -> dict[str, Any]:
     """The schema of a type, with references written out, since some providers take none.
 
     Only a recursive type keeps its `$defs`.
     """
-    (root,), definitions = msgspec.json.schema_components([kind])
+    (root,), definitions = msgspec.json.schema_components([kind], schema_hook=_path_schema)
     recursive = False
 
     def expand(node: Any, within: tuple[str, ...]) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import types
 import typing
 from collections.abc import Callable
@@ -11,19 +12,27 @@ import msgspec
 
 from ._context import LoopContext
 from ._errors import ConfigError, ToolError
-from ._schema import schema_of
+from ._schema import decoder_of, schema_of
+
+# In Google, NumPy and Sphinx style.
+_PARAMETER_SECTIONS = re.compile(
+    r"^(?:Args|Arguments|Parameters|Params):\n(?:[ \t]+.*\n?|\n)*"
+    r"|^Parameters\n-+\n(?:(?!.*\n-+$).+\n?|\n)*"
+    r"|^:(?:param|type) .*\n?(?:[ \t]+.*\n?)*",
+    re.MULTILINE,
+)
 
 
 class Signature:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         source = _source_of(function)
-        self.description, notes = _read_docstring(inspect.getdoc(source) or "")
+        self.description, notes = _read_docstring(_docstring_of(function, source))
         # The parameter that receives the `LoopContext`, if there is one.
         self.context_parameter: str | None = None
         hints = _hints_of(source, name)
         fixed = function.keywords if isinstance(function, functools.partial) else {}
         fields: list[Any] = []
-        for parameter in inspect.signature(function).parameters.values():
+        for parameter in _parameters_of(function, name):
             _check_parameter(parameter, name)
             hint = hints.get(parameter.name, Any)
             if _is_context(hint):
@@ -34,10 +43,10 @@ class Signature:
             struct = msgspec.defstruct(
                 "_Arguments", fields, kw_only=True, forbid_unknown_fields=True
             )
-            self._decode = msgspec.json.Decoder(struct).decode
+            self._decode = decoder_of(struct)
             self.parameters = schema_of(struct)
         except (TypeError, NameError) as error:
-            cause = str(error).partition(" Please ")[0]
+            cause = re.split(r" (?:Please|requires either)", str(error))[0]
             raise ConfigError(f"tool {name}: a parameter has no JSON form: {cause}") from None
         for key, schema in self.parameters["properties"].items():
             if key in notes:
@@ -49,6 +58,9 @@ class Signature:
             return msgspec.structs.asdict(self._decode(msgspec.json.encode(arguments)))
         except (msgspec.MsgspecError, TypeError, ValueError, RecursionError) as error:
             raise ToolError(f"bad arguments: {error}") from None
+        except Exception as error:
+            # From a check in a parameter's own type, such as an `assert` in `__post_init__`.
+            raise ToolError(f"bad arguments: a check failed with {type(error).__name__}") from None
 
 
 def _source_of(function: Callable[..., Any]) -> Any:
@@ -68,11 +80,18 @@ def _hints_of(function: Any, name: str) -> dict[str, Any]:
     holder = types.SimpleNamespace(__annotations__=annotations)
     try:
         return typing.get_type_hints(holder, scope, include_extras=True)
-    except NameError as error:
+    except Exception as error:
         raise ConfigError(
             f"tool {name}: an annotation cannot be resolved ({error}); "
             "define or import that type at the top of the module"
         ) from None
+
+
+def _parameters_of(function: Callable[..., Any], name: str) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:
+        raise ConfigError(f"tool {name} has no signature; wrap it in a function") from None
 
 
 def _check_parameter(parameter: inspect.Parameter, name: str) -> None:
@@ -95,9 +114,18 @@ def _field_of(parameter: inspect.Parameter, hint: Any) -> tuple[Any, ...]:
     default = parameter.default
     if default is parameter.empty:
         return parameter.name, hint
-    if default is None or isinstance(default, str | int | float):
+    if default is None:
+        return parameter.name, typing.Optional[hint], None  # noqa: UP045
+    if isinstance(default, str | int | float):
         return parameter.name, hint, default
     return parameter.name, hint, msgspec.field(default_factory=lambda: default)
+
+
+def _docstring_of(function: Any, source: Any) -> str:
+    """For a callable object, that of its `__call__`, or else of its class."""
+    if source is type(function).__call__:
+        return inspect.cleandoc(source.__doc__ or type(function).__doc__ or "")
+    return inspect.getdoc(source) or ""
 
 
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
@@ -113,7 +141,5 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     notes = {p.arg_name: " ".join(p.description.split()) for p in parsed.params if p.description}
     if not notes:
         return text, {}
-    description = (parsed.description or "").strip()
-    if parsed.returns and parsed.returns.description:
-        description += f"\nReturns: {parsed.returns.description}"
-    return description, notes
+    # Every other section stays, since a note or a warning is meant for the model too.
+    return _PARAMETER_SECTIONS.sub("", text).strip(), notes

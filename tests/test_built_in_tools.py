@@ -16,6 +16,7 @@ from hercules_trio.tools import calculator, file_tools
     [
         ("(2 + 3) * 4", 20),
         ("7 / 2", 3.5),
+        ("factorial(10 / 2)", 120),
         ("2^10 + 1", 1025),
         ("-2 ** 2", -4),
         (" 6 × 7\n", 42),

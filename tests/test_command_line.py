@@ -57,6 +57,10 @@ def test_exit_statuses(provider, run, script, flags, status, reason, note):
         (["run", "x", "--base-url", "localhost:1", "--model", "m"], "http or https"),
         (["run", "x", "--model", "absent.gguf"], "absent.gguf|extra"),
         (["run", "x", "--save", "absent/out.json"], "cannot save"),
+        (["run", "x", "--save", ""], "cannot save"),
+        (["run", "x", "--save", "x" * 300], "too long|cannot save"),
+        (["run", "x", "--tool", "time:time"], "no signature"),
+        (["run", "x", "--api-key", "sk-private"], "unknown flag --api-key (see"),
     ],
 )
 def test_a_mistake_is_one_line(tmp_path, arguments, why):
@@ -115,3 +119,9 @@ def test_a_saved_result_is_continued(provider, run, tmp_path):
 def test_verbose_shows_each_step(provider, run):
     done = run(provider(SUM, completion("42")), "go", "--verbose")
     assert 'tool calculator {"expression":"6 * 7"} -> 42' in done.stderr
+
+
+def test_closed_input_and_error_streams_do_no_harm(provider, tmp_path):
+    model = ["--base-url", provider(completion("42")).url, "--model", "m"]
+    command = ["sh", "-c", '"$@" <&- 2>&-', "sh", *COMMAND, "run", "go", *model]
+    assert subprocess.check_output(command, cwd=tmp_path) == b"42\n"

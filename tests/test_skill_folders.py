@@ -62,6 +62,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, encoding, line_en
     ("old", "new"),
     [
         ('"6"', "6"),
+        ('"6"', "6\n  answer: null"),
+        ('"refund, money back"', """'["refund", "money back"]'"""),
         ("  ", "\u00a0\u00a0"),
         ('"6"', "6.0  # rounds"),
         ('"refund, money back"', "[refund, money back]"),
@@ -81,7 +83,7 @@ def test_natural_spellings_and_other_agents_keys(load, caplog, old, new):
 def test_what_other_agents_publish(load):
     skill = load(
         "---\nname: PDF Tools\ndescription: Use when: a PDF is involved\n"
-        "allowed-tools: Bash(git add:*), Read\ndisable-model-invocation: true\n"
+        "allowed-tools: Bash(git add:*), Read\ndisable-model-invocation: TRUE\n"
         "metadata: {answer: no}\n---\nA rule:\n\n---\nMore."
     )
     assert (skill.description, skill.answer) == ("Use when: a PDF is involved", "no")

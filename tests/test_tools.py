@@ -4,6 +4,7 @@ import functools
 import sys
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
@@ -216,3 +217,52 @@ async def test_a_call_that_waits_for_a_thread_is_refused_once_all_are_abandoned(
         result = await agent.handle("second", Options(timeout_seconds=20))
     release.set()
     assert "abandoned calls" in observations(result)[0]
+
+
+@dataclass
+class Span:
+    low: int
+    high: int
+
+    def __post_init__(self):
+        assert self.low <= self.high
+
+
+async def test_natural_types_in_and_out():
+    @tool
+    def count(span: Span, folder: Path, step: int = None):  # noqa: RUF013
+        """Count.
+
+        Args:
+            span: From and to.
+
+        Note:
+            Never call this twice.
+        """
+        return ({folder.name: n} for n in range(span.low, span.high))
+
+    assert "Never call this twice" in count.description and "From and to" not in count.description
+    seen = await observe(count, span={"low": 1, "high": 3}, folder="a/b", step=None)
+    assert seen == '[{"b":1},{"b":2}]'
+    assert "failed with AssertionError" in await observe(
+        count, span={"low": 3, "high": 1}, folder="a"
+    )
+
+    agent = agent_of(['{"low": 3, "high": 1}', '```json\r\n{"low": 1, "high": 3}\r\n```\r\nEnjoy!'])
+    assert (await agent.handle("go", output_type=Span)).output == Span(1, 3)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "rest"),
+    [
+        ("Parameters\n----------\nn : int\n    How many.\n", "\nNotes\n-----\nSlow."),
+        (":param n: How many.\n:type n: int\n", ":returns: Slow."),
+    ],
+)
+def test_other_docstring_styles(parameters, rest):
+    def count(n: int): ...
+
+    count.__doc__ = f"Count.\n\n{parameters}{rest}"
+    made = tool(count)
+    assert made.description == f"Count.\n\n{rest.strip()}"
+    assert made.parameters["properties"]["n"]["description"] == "How many."

@@ -7,26 +7,29 @@ import threading
 from typing import NoReturn
 
 from .._errors import ConfigError, leaves
-from ._console import Status, say
+from .._log import logger
+from ._console import Status, keep_standard_streams_open, say
 from ._parser import build_parser
 
 _THREAD_WAIT_SECONDS = 0.2
 
 
 def main() -> NoReturn:
+    keep_standard_streams_open()
     try:
         arguments = build_parser().parse_args()
         status = arguments.command(arguments)
     except (Exception, BaseExceptionGroup, KeyboardInterrupt) as error:
         cause = leaves(error)[0]
-        if isinstance(cause, ConfigError):
-            say(f"error: {cause}")
-            status = Status.USAGE
-        elif isinstance(cause, KeyboardInterrupt):
+        status = Status.INTERRUPTED if isinstance(cause, KeyboardInterrupt) else Status.USAGE
+        if isinstance(cause, KeyboardInterrupt):
             say("interrupted")
-            status = Status.INTERRUPTED
+        elif isinstance(cause, ConfigError):
+            say(f"error: {cause}")
         else:
-            raise
+            # Mostly an odd path or stream, which Python's own message names.
+            say(f"error: {type(cause).__name__}: {cause}")
+            logger.info("its traceback", exc_info=error)
     _exit(status)
 
 

@@ -24,6 +24,20 @@ class Status(enum.IntEnum):
     INTERRUPTED = 130
 
 
+def keep_standard_streams_open() -> None:
+    """A closed descriptor 0 or 2 would go to the next file opened, and be used as that stream."""
+    for descriptor in (0, 2):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            if (null := os.open(os.devnull, os.O_RDWR)) != descriptor:
+                os.dup2(null, descriptor)
+                os.close(null)
+            os.set_inheritable(descriptor, True)
+    if sys.stderr is None:
+        sys.stderr = open(2, "w", closefd=False)  # noqa: SIM115
+
+
 def say(line: str) -> None:
     """One line on standard error."""
     with contextlib.suppress(OSError):
@@ -45,14 +59,14 @@ class Output:
 
     def text(self, text: str) -> None:
         """A pipe gets the text exactly. A terminal gets no escape sequence."""
-        self._write((printable(text) if self.is_terminal else text).removesuffix("\n") + "\n")
+        self.write((printable(text) if self.is_terminal else text).removesuffix("\n") + "\n")
 
     def json(self, encoded: bytes) -> None:
         # JSON allows these raw, but terminals obey some of them and line readers split at others.
         risky = "[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]"
-        self._write(re.sub(risky, lambda match: f"\\u{ord(match[0]):04x}", encoded.decode()) + "\n")
+        self.write(re.sub(risky, lambda match: f"\\u{ord(match[0]):04x}", encoded.decode()) + "\n")
 
-    def _write(self, text: str) -> None:
+    def write(self, text: str) -> None:
         try:
             with open(self.descriptor, "wb", closefd=False) as stream:
                 stream.write(text.encode(errors="replace"))

@@ -1,6 +1,7 @@
 """The commands, each of which adds its own arguments."""
 
 import argparse
+import re
 from typing import Any, NoReturn
 
 from .._errors import ConfigError
@@ -14,6 +15,12 @@ class _Parser(argparse.ArgumentParser):
         )
 
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments"):
+            # The value after an unknown flag, such as --api-key, may be a secret.
+            flags = re.findall(r" (--?[a-zA-Z][\w-]*)", message)
+            message = (
+                f"unknown flag {flags[0]}" if flags else "too many arguments: quote the prompt"
+            )
         raise ConfigError(f"{message} (see --help)")
 
 

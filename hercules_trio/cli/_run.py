@@ -58,8 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     log_to_stderr(verbose=arguments.verbose)
     text = _prompt(arguments)
-    history = _history(arguments.history) if arguments.history else []
-    if arguments.save:
+    history = _history(arguments.history) if arguments.history is not None else []
+    if arguments.save is not None:
         _check_writable(Path(arguments.save))
     output = Output()
     agent = build_agent(configuration_from(arguments))
@@ -161,7 +161,9 @@ def _history(path: str) -> list[Message]:
 
 
 def _check_writable(path: Path) -> None:
-    if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
+    if path.is_dir() or not os.access(
+        path if os.path.lexists(path) else path.absolute().parent, os.W_OK
+    ):
         raise ConfigError(f"cannot save to {path}: it is not a file in a writable folder")
 
 

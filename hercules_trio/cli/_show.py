@@ -6,7 +6,6 @@ It reads what `run --save` or `run --json` wrote, or one result line of `serve`.
 import argparse
 import io
 import shutil
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from .._history import MAX_SAVED_BYTES, check_version
 from .._limits import check_limit
 from .._result import Result
 from .._user_files import read_text
+from ._console import Output
 
 _SVG_COLUMNS = 110
 # Black, red, green, yellow, blue, magenta, cyan and white.
@@ -72,11 +72,12 @@ def main(arguments: argparse.Namespace) -> int:
         except OSError as error:
             raise ConfigError(f"cannot write {arguments.svg}: {error.strerror}") from None
     width = max(LEAST_WIDTH, min(120, shutil.get_terminal_size((_SVG_COLUMNS, 24)).columns))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-    console = Console(width=width)
-    for line in timeline(result, width):
-        console.print(line)
+    output = Output()
+    console = Console(file=io.StringIO(), force_terminal=output.is_terminal, width=width)
+    with console.capture() as drawn:
+        for line in timeline(result, width):
+            console.print(line)
+    output.write(drawn.get())
     return 0
 
 

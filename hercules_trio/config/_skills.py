@@ -11,7 +11,7 @@ from .._errors import ConfigError
 from .._limits import BoundedExecutionOptions
 from .._log import logger
 from .._skill import Skill
-from .._text import one_line
+from .._text import encodable, one_line
 from .._user_files import read_text
 from ._keys import meant_key
 
@@ -19,7 +19,8 @@ MAX_BYTES = 2**20
 
 _LIMITS = BoundedExecutionOptions.__struct_fields__
 _OUR_METADATA = ("triggers", "answer", *_LIMITS)
-_STANDARD = ("name", "description", "allowed-tools", "metadata")
+_UNSET = ("", "null", "~")
+_STANDARD = ("name", "description", "allowed-tools", "disable-model-invocation", "metadata")
 # Commas as Latin, Chinese, Japanese and Arabic keyboards type them.
 _SEPARATORS = re.compile("[,;\n\uff0c\u3001\u060c]")
 # A name with another agent's pattern after it, such as `Bash(git add:*)`, is one name.
@@ -62,9 +63,9 @@ def _load(path: Path) -> Skill:
             triggers=_triggers(path, metadata),
             options=_options(metadata),
             allowed_tools=_allowed_tools(front),
-            answer=_text(metadata, "answer") if "answer" in metadata else None,
+            answer=None if _text(metadata, "answer") in _UNSET else _text(metadata, "answer"),
             folder=str(path.parent.absolute()),
-            offered=front.get("disable-model-invocation") not in ("true", "True", "yes"),
+            offered=_text(front, "disable-model-invocation").lower() not in ("true", "yes", "on"),
         )
         if not skill.description and not skill.triggers:
             raise ConfigError("it needs a description, by which the model can choose it")
@@ -77,11 +78,14 @@ def _text(table: dict[str, Any], key: str) -> str:
     value = table.get(key, "")
     if not isinstance(value, str):
         raise ConfigError(f"{key} must be text; put it in quotes")
-    return value.strip()
+    return encodable(value).strip()
 
 
 def _texts(table: dict[str, Any], key: str) -> list[str]:
     value = table.get(key, "")
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        # The format wants metadata as strings, so a list may come written inside one.
+        value = [item.strip(" \"'") for item in value.strip().strip("[]").split(",")]
     items = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise ConfigError(f"{key} must be text, or a list of texts")
@@ -93,7 +97,9 @@ def _triggers(path: Path, metadata: dict[str, Any]) -> tuple[str, ...]:
     if isinstance(given, dict):
         logger.warning("%s: triggers is ignored, since it is neither text nor a list", path)
         return ()
-    phrases = _SEPARATORS.split(given) if isinstance(given, str) else _texts(metadata, "triggers")
+    phrases = _texts(metadata, "triggers")
+    if isinstance(given, str):
+        phrases = _SEPARATORS.split(",".join(phrases))
     return tuple(phrase.strip() for phrase in phrases if phrase.strip())
 
 
@@ -106,7 +112,7 @@ def _allowed_tools(front: dict[str, Any]) -> tuple[str, ...] | None:
 def _options(metadata: dict[str, Any]) -> BoundedExecutionOptions | None:
     limits: dict[str, Any] = {}
     for name in _LIMITS:
-        if (text := _text(metadata, name)) in ("", "null", "~"):
+        if (text := _text(metadata, name)) in _UNSET:
             continue
         try:
             number = float(text)

@@ -61,6 +61,9 @@ def import_object(reference: str, folder: Path) -> Any:
         where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
         cause = f"{type(error).__name__}: {error}{where}"
         raise ConfigError(f"cannot import {reference} from {folder}: {cause}") from None
+    own_file = folder / f"{module_name}.py"
+    if own_file.is_file() and not own_file.samefile(getattr(found, "__file__", None) or folder):
+        raise ConfigError(f"{reference}: another module is named {module_name}; rename {own_file}")
     for name in attribute.split("."):
         if not hasattr(found, name):
             public = (other for other in dir(found) if not other.startswith("_"))

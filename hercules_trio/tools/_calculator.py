@@ -84,11 +84,12 @@ async def calculator(expression: str) -> int | float:
         raise _too_large() from None
     except (ArithmeticError, ValueError, TypeError) as error:
         raise ToolError(re.sub(r"\b_(\w+\(\))", r"\1", str(error))) from None
-    return (
-        int(value)
-        if isinstance(value, float) and value.is_integer() and abs(value) < 1e15
-        else value
-    )
+    return _whole(value)
+
+
+def _whole(value: Number) -> Number:
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
+    return int(value) if is_whole else value
 
 
 def _evaluate(node: ast.expr) -> Number:
@@ -103,7 +104,7 @@ def _evaluate(node: ast.expr) -> Number:
         case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
             value = _OPERATORS[type(op)](_evaluate(left), _evaluate(right))
         case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
-            value = _FUNCTIONS[name](*map(_evaluate, arguments))
+            value = _FUNCTIONS[name](*(_whole(_evaluate(argument)) for argument in arguments))
         case _:
             raise ToolError(
                 f"{ast.unparse(node)[:60]} is not supported: use numbers without commas, "
