@@ -1,18 +1,18 @@
 """A runtime for LLM agents on Trio: every request ends on time, within budget, with a result."""
 
-from ._agent import Agent
-from ._context import LoopContext
-from ._errors import ConfigError, ToolError
-from ._function_tool import tool
-from ._history import dump_history, load_history
-from ._limits import AgentConfig, BoundedExecutionOptions, Limits, StopReason
-from ._messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
-from ._model import Model, ModelError, ModelReply, ModelRequest, ToolSpec
-from ._policy import Deny
-from ._prices import Prices
-from ._result import ErrorInfo, Result, Step, TokenUsage, Usage
-from ._skill import Skill
-from ._tool import Tool
+from ._agent.agent import Agent
+from ._agent.skill import Skill
+from ._contracts.function_tool import tool
+from ._contracts.model import Model, ModelError, ModelReply, ModelRequest, ToolSpec
+from ._contracts.policy import Deny
+from ._contracts.tool import Tool
+from ._data.errors import ConfigError, ToolError
+from ._data.history import dump_history, load_history
+from ._data.limits import AgentConfig, BoundedExecutionOptions, Limits, StopReason
+from ._data.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+from ._data.prices import Prices
+from ._data.result import ErrorInfo, Result, Step, TokenUsage, Usage
+from ._mechanisms.context import LoopContext
 from .events import Event
 
 __all__ = [

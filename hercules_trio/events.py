@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from ._limits import Limits, StopReason
-from ._messages import Message, ToolCall
-from ._result import Outcome, StepKind, TokenUsage, Usage
+from ._data.limits import Limits, StopReason
+from ._data.messages import Message, ToolCall
+from ._data.result import Outcome, StepKind, TokenUsage, Usage
 
 __all__ = [
     "Event",

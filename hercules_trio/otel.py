@@ -9,8 +9,8 @@ try:
 except ImportError:
     raise ImportError('tracing needs the extra `otel`: in a clone, pip install ".[otel]"') from None
 
-from ._messages import AssistantMessage, Message, ToolMessage
-from ._secrets import redact
+from ._data.messages import AssistantMessage, Message, ToolMessage
+from ._data.secrets import redact
 from .events import Event, MessageAdded, RunFinished, RunStarted, StepFinished, StepStarted
 
 __all__ = ["Tracing"]

@@ -6,11 +6,11 @@ from typing import Any
 
 import trio
 
-from ._errors import ConfigError
-from ._messages import ToolCall
-from ._model import ModelReply, ModelRequest
-from ._prices import Prices
-from ._turns import BYTES_PER_TOKEN
+from ._contracts.model import ModelReply, ModelRequest
+from ._data.errors import ConfigError
+from ._data.messages import ToolCall
+from ._data.prices import Prices
+from ._loop.turns import BYTES_PER_TOKEN
 
 __all__ = ["ScriptedModel", "call"]
 

@@ -17,7 +17,7 @@ import httpx2
 import pytest
 import trio
 
-from hercules_trio._errors import ConfigError
+from hercules_trio._data.errors import ConfigError
 from hercules_trio.models._llama import serve
 from hercules_trio.models._llama._llama_worker import Unusable, cache
 from hercules_trio.models._llama._llama_worker.names import Repository, choose_gguf

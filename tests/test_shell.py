@@ -9,7 +9,7 @@ import pytest
 from fixtures.processes import Caller, alive, linux_only, observe, read_pids, stubborn_tree
 
 from hercules_trio import Agent, AgentConfig, BoundedExecutionOptions, ConfigError
-from hercules_trio._secrets import remember
+from hercules_trio._data.secrets import remember
 from hercules_trio.testing import ScriptedModel, call
 from hercules_trio.tools import shell, shell_tool
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import trio
 
-from .._errors import ConfigError
+from .._data.errors import ConfigError
 from .protocol import MAIN_ALIAS, MainScript, Target
 
 

@@ -10,7 +10,7 @@ from os import environ
 
 import trio
 
-from .._errors import ConfigError, ToolError
+from .._data.errors import ConfigError, ToolError
 from .importing import describe_main
 from .protocol import HEADER_BYTES, MAX_MESSAGE_BYTES, Call, Message, Reply, Setup, Target, frame
 from .tree import Tree, describe_exit, open_tree

@@ -12,8 +12,8 @@ from contextlib import asynccontextmanager, suppress
 
 import trio
 
-from .._errors import ConfigError
-from .._log import logger
+from .._data.errors import ConfigError
+from .._data.log import logger
 
 # How long past the grace to wait for killed processes to vanish. The kernel can be slow to
 # take one down (a dead network mount), and that must not hold a request for ever.

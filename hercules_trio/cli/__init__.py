@@ -6,8 +6,8 @@ import sys
 import threading
 from typing import NoReturn
 
-from .._errors import ConfigError, leaves
-from .._log import logger
+from .._data.errors import ConfigError, leaves
+from .._data.log import logger
 from ._console import Status, keep_standard_streams_open, say
 from ._parser import build_parser
 

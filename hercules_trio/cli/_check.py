@@ -14,13 +14,13 @@ from typing import Any
 import trio
 from msgspec.structs import asdict
 
-from .._agent import Agent
-from .._limits import CONFIG_NAMES, BoundedExecutionOptions, settings_of
-from .._resource import all_open
-from .._secrets import redact
-from .._skill import Skill
-from .._tailor import Asked, tailor
-from .._text import one_line, printable
+from .._agent.agent import Agent
+from .._agent.skill import Skill
+from .._agent.tailor import Asked, tailor
+from .._data.limits import CONFIG_NAMES, BoundedExecutionOptions, settings_of
+from .._data.secrets import redact
+from .._data.text import one_line, printable
+from .._mechanisms.resource import all_open
 from ..config._build import build_agent
 from ..config._file import Configuration
 from ..models import LocalModel

@@ -9,10 +9,10 @@ import sys
 import traceback
 from pathlib import Path
 
-from .._errors import ConfigError, leaves
-from .._log import make_safe
-from .._secrets import redact
-from .._text import one_line, printable
+from .._data.errors import ConfigError, leaves
+from .._data.log import make_safe
+from .._data.secrets import redact
+from .._data.text import one_line, printable
 
 
 class Status(enum.IntEnum):

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from urllib.parse import unquote
 
-from .._errors import ConfigError
-from .._log import logger
-from .._secrets import remember
+from .._data.errors import ConfigError
+from .._data.log import logger
+from .._data.secrets import remember
 from ..events import Listener
 
 # How long the exit waits for a collector to take the last spans.

@@ -6,7 +6,13 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from .._limits import CONFIG_NAMES, AgentConfig, BoundedExecutionOptions, check_limit, settings_of
+from .._data.limits import (
+    CONFIG_NAMES,
+    AgentConfig,
+    BoundedExecutionOptions,
+    check_limit,
+    settings_of,
+)
 from ..config._file import Configuration, read_configuration
 from ..config._models import api_of
 from ..config._sections import FirstModelSection

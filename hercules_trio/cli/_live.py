@@ -11,8 +11,8 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from .._limits import Limits
-from .._text import one_line, printable
+from .._data.limits import Limits
+from .._data.text import one_line, printable
 from ..events import (
     Event,
     Listener,

@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import Any, NoReturn
 
-from .._errors import ConfigError
+from .._data.errors import ConfigError
 from . import _check, _run, _serve, _show
 
 

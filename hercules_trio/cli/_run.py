@@ -19,15 +19,15 @@ from typing import Any
 import msgspec
 import trio
 
-from .._agent import MAX_TEXT_CHARS, Agent
-from .._errors import ConfigError
-from .._history import MAX_SAVED_BYTES, load_history
-from .._journal import together
-from .._messages import Message
-from .._result import Result
-from .._text import decode_file
-from .._user_files import read_text
-from .._wording import setting_behind
+from .._agent.agent import MAX_TEXT_CHARS, Agent
+from .._data.errors import ConfigError
+from .._data.history import MAX_SAVED_BYTES, load_history
+from .._data.messages import Message
+from .._data.result import Result
+from .._data.text import decode_file
+from .._data.user_files import read_text
+from .._loop.journal import together
+from .._loop.wording import setting_behind
 from ..config._build import build_agent
 from ..events import Listener
 from ._console import Output, Status, log_to_stderr, say

@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import trio
 
-from .._agent import Agent
-from .._errors import ConfigError
-from .._limits import check_count
-from .._log import logger
+from .._agent.agent import Agent
+from .._data.errors import ConfigError
+from .._data.limits import check_count
+from .._data.log import logger
 from ..config._build import build_agent
 from ..config._sections import ServeSection
 from ..events import Listener

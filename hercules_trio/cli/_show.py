@@ -11,11 +11,11 @@ from typing import Any
 
 import msgspec
 
-from .._errors import ConfigError
-from .._history import MAX_SAVED_BYTES, check_version
-from .._limits import check_limit
-from .._result import Result
-from .._user_files import read_text
+from .._data.errors import ConfigError
+from .._data.history import MAX_SAVED_BYTES, check_version
+from .._data.limits import check_limit
+from .._data.result import Result
+from .._data.user_files import read_text
 from ._console import Output
 
 _SVG_COLUMNS = 110

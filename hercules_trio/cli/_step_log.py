@@ -5,8 +5,8 @@ import sys
 
 import msgspec
 
-from .._secrets import redact
-from .._text import counted, one_line
+from .._data.secrets import redact
+from .._data.text import counted, one_line
 from ..events import Event, RunFinished, RunStarted, StepFinished, StepStarted
 
 

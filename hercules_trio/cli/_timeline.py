@@ -5,11 +5,11 @@ from typing import Any
 
 from rich.text import Text
 
-from .._limits import CONFIG_NAMES
-from .._messages import NOT_RUN, ToolMessage, UserMessage
-from .._result import Result, Step
-from .._text import counted, one_line
-from .._wording import setting_behind
+from .._data.limits import CONFIG_NAMES
+from .._data.messages import NOT_RUN, ToolMessage, UserMessage
+from .._data.result import Result, Step
+from .._data.text import counted, one_line
+from .._loop.wording import setting_behind
 from ._flags import LIMIT_FLAGS
 
 MOST_STEPS = 500

@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from .._agent import Agent
-from .._errors import ConfigError
-from .._limits import AgentConfig, BoundedExecutionOptions
+from .._agent.agent import Agent
+from .._data.errors import ConfigError
+from .._data.limits import AgentConfig, BoundedExecutionOptions
 from ._file import Configuration, read_configuration
 from ._models import build_model
 from ._skills import load_skills

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import msgspec
 import tomli
 
-from .._errors import ConfigError
-from .._user_files import read_text
+from .._data.errors import ConfigError
+from .._data.user_files import read_text
 from ._keys import check_keys
 from ._sections import ConfigFile
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from .._errors import ConfigError
+from .._data.errors import ConfigError
 
 MAX_CHARS = 64_000
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from .._errors import ConfigError, suggest
-from .._limits import CONFIG_NAMES, BoundedExecutionOptions
-from .._prices import Prices
+from .._data.errors import ConfigError, suggest
+from .._data.limits import CONFIG_NAMES, BoundedExecutionOptions
+from .._data.prices import Prices
 from ._sections import (
     AgentSection,
     ConfigFile,

@@ -3,8 +3,8 @@
 import inspect
 from typing import Any
 
-from .._errors import ConfigError
-from .._model import Model
+from .._contracts.model import Model
+from .._data.errors import ConfigError
 from ..models import AnthropicModel, LocalModel, OpenAIModel, TextToolsModel
 from ._file import Configuration
 from ._sections import ModelSection

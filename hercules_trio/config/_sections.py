@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from .._limits import AgentConfig, BoundedExecutionOptions, check_count
-from .._prices import Prices
+from .._data.limits import AgentConfig, BoundedExecutionOptions, check_count
+from .._data.prices import Prices
 
 
 class _Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

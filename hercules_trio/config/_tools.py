@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import tools as built_in
-from .._agent import Agent
-from .._errors import ConfigError, suggest
-from .._tool import Tool, Toolset
+from .._agent.agent import Agent
+from .._contracts.tool import Tool, Toolset
+from .._data.errors import ConfigError, suggest
 from ._file import Configuration
 from ._sections import MCPSection
 

@@ -9,7 +9,7 @@ import httpcore2
 import httpx2
 import trio
 
-from .._errors import ConfigError
+from .._data.errors import ConfigError
 
 _MOST_IDLE = 256
 _IDLE_SECONDS = 5.0

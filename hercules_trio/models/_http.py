@@ -9,14 +9,14 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
-from .._errors import ConfigError
-from .._limits import check_amount, check_count
-from .._model import ModelError, ModelReply, ModelRequest
-from .._prices import Prices
-from .._resource import Resource
-from .._result import TokenUsage
-from .._secrets import MASK, remember
-from .._text import encodable
+from .._contracts.model import ModelError, ModelReply, ModelRequest
+from .._data.errors import ConfigError
+from .._data.limits import check_amount, check_count
+from .._data.prices import Prices
+from .._data.result import TokenUsage
+from .._data.secrets import MASK, remember
+from .._data.text import encodable
+from .._mechanisms.resource import Resource
 from ._throttle import Throttle
 from ._wire import Codec
 

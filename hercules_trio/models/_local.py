@@ -3,11 +3,11 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from .._limits import check_amount, check_count
-from .._messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
-from .._model import Model, ModelReply, ModelRequest
-from .._prices import Prices
-from .._resource import Resource
+from .._contracts.model import Model, ModelReply, ModelRequest
+from .._data.limits import check_amount, check_count
+from .._data.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+from .._data.prices import Prices
+from .._mechanisms.resource import Resource
 from ._llama import DEFAULT_MODEL, serve
 from ._providers import OpenAIModel
 from ._text_tools import complete_as_text

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._model import ModelError, ModelReply
-from .._result import TokenUsage
-from .._text_calls import call_with
+from .._contracts.model import ModelError, ModelReply
+from .._data.result import TokenUsage
+from .._data.text_calls import call_with
 from ._failures import failure_from
 from ._openai_calls import CallPieces
 from ._wire import Reader, count

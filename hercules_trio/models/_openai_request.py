@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from .._messages import AssistantMessage, Message, ToolMessage
-from .._model import ModelRequest
+from .._contracts.model import ModelRequest
+from .._data.messages import AssistantMessage, Message, ToolMessage
 from ._openai_reply import OpenAIReader
 from ._wire import EMPTY, Codec, Reader, digest, wire_name
 

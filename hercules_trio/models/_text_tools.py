@@ -5,10 +5,10 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 
 import msgspec
 
-from .._messages import Message
-from .._model import Model, ModelReply, ModelRequest
-from .._resource import Resource
-from .._setup import ModelEntry
+from .._contracts.model import Model, ModelReply, ModelRequest
+from .._data.messages import Message
+from .._loop.setup import ModelEntry
+from .._mechanisms.resource import Resource
 from . import _text_protocol as protocol
 
 

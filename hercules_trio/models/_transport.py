@@ -10,9 +10,9 @@ from contextlib import suppress
 import httpcore2
 import trio
 
-from .._errors import leaves
-from .._model import ModelError, ModelReply
-from .._text import one_line
+from .._contracts.model import ModelError, ModelReply
+from .._data.errors import leaves
+from .._data.text import one_line
 from ._connections import Connections
 from ._failures import failure_from_body
 from ._wire import Reader

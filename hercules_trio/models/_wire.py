@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from .._messages import AssistantMessage
-from .._model import ModelError, ModelReply, ModelRequest
-from .._result import TokenUsage
-from .._secrets import redact
-from .._text import encodable
-from .._tool import TOOL_NAME
+from .._contracts.model import ModelError, ModelReply, ModelRequest
+from .._contracts.tool import TOOL_NAME
+from .._data.messages import AssistantMessage
+from .._data.result import TokenUsage
+from .._data.secrets import redact
+from .._data.text import encodable
 from ._failures import failure_from, failure_from_body, parse_json
 from ._sse import EventParser, ServerEvent
 from ._think import VisibleText

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
-from .._errors import suggest
-from .._limits import BoundedExecutionOptions
+from .._data.errors import suggest
+from .._data.limits import BoundedExecutionOptions
 from ._framing import Line
 from ._protocol import (
     MAX_ID_CHARS,

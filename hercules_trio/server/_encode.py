@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from .._result import Result
-from .._text import encodable
+from .._data.result import Result
+from .._data.text import encodable
 from ._protocol import ResultHead
 from ._shape import MAX_DEPTH
 

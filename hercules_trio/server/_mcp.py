@@ -10,12 +10,12 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
-from .._agent import Agent
-from .._errors import ConfigError, ToolError, suggest
-from .._journal import together
-from .._result import Result
-from .._secrets import redact
-from .._text import one_line
+from .._agent.agent import Agent
+from .._data.errors import ConfigError, ToolError, suggest
+from .._data.result import Result
+from .._data.secrets import redact
+from .._data.text import one_line
+from .._loop.journal import together
 from ..config._sections import ServeSection
 from ..events import Event, Listener, StepStarted
 from ._decode import leading_id, too_long

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from .._limits import BoundedExecutionOptions
-from .._messages import Message
-from .._result import Result
+from .._data.limits import BoundedExecutionOptions
+from .._data.messages import Message
+from .._data.result import Result
 from ..events import Event
 
 MAX_ID_CHARS = 1024

@@ -6,9 +6,9 @@ from typing import Any
 
 import trio
 
-from .._agent import Agent
-from .._errors import ConfigError, leaves
-from .._log import logger
+from .._agent.agent import Agent
+from .._data.errors import ConfigError, leaves
+from .._data.log import logger
 from ..config._sections import ServeSection
 from ..events import Listener
 from ._stdio import Inbox, Outbox

@@ -13,8 +13,8 @@ from collections.abc import Callable
 
 import trio
 
-from .._errors import ConfigError
-from .._log import logger
+from .._data.errors import ConfigError
+from .._data.log import logger
 from ._changes import Changes
 from ._framing import Line, LineSplitter
 

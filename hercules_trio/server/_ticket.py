@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import trio
 
-from .._agent import Agent
-from .._history import valid_history
-from .._journal import together
-from .._limits import BoundedExecutionOptions, capped, limits_of, overridden
-from .._messages import UserMessage
-from .._output import OutputFormat
-from .._result import Result, Usage
+from .._agent.agent import Agent
+from .._contracts.output import OutputFormat
+from .._data.history import valid_history
+from .._data.limits import BoundedExecutionOptions, capped, limits_of, overridden
+from .._data.messages import UserMessage
+from .._data.result import Result, Usage
+from .._loop.journal import together
 from ..events import Event, Listener
 from ._client_tools import ClientTools
 from ._encode import encode, encode_result

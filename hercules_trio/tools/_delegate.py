@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .._context import LoopContext
-from .._result import Result
-from .._run import run_of
-from .._subagent import TaskTool
+from .._agent.subagent import TaskTool
+from .._data.result import Result
+from .._loop.run import run_of
+from .._mechanisms.context import LoopContext
 
 
 async def _delegate(task: str, ctx: LoopContext) -> Result[Any]:

@@ -10,14 +10,14 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
-from .._context import LoopContext
-from .._errors import ConfigError, ToolError
-from .._limits import AgentConfig, check_amount
-from .._log import logger
+from .._contracts.tool import TOOL_NAME, Owner, SchemaTool, Tool, Toolset
+from .._data.errors import ConfigError, ToolError
+from .._data.limits import AgentConfig, check_amount
+from .._data.log import logger
+from .._data.secrets import redact, remember
+from .._data.text import one_line
+from .._mechanisms.context import LoopContext
 from .._process.tree import Folder, check_environment
-from .._secrets import redact, remember
-from .._text import one_line
-from .._tool import TOOL_NAME, Owner, SchemaTool, Tool, Toolset
 
 if TYPE_CHECKING:
     import mcp.types

@@ -9,10 +9,10 @@ import trio
 from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
-from .._errors import ConfigError, ToolError, leaves
-from .._log import logger
-from .._secrets import redact
-from .._text import one_line
+from .._data.errors import ConfigError, ToolError, leaves
+from .._data.log import logger
+from .._data.secrets import redact
+from .._data.text import one_line
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 MAX_TOOLS = 10_000

@@ -19,11 +19,11 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from mcp import StdioServerParameters, stdio_client, types
 from mcp.shared.message import SessionMessage
 
-from .._log import logger
+from .._data.log import logger
+from .._data.secrets import redact, without_secrets
+from .._data.text import encodable, one_line, printable
 from .._process.command import Capture
 from .._process.tree import Tree, describe_exit, open_tree
-from .._secrets import redact, without_secrets
-from .._text import encodable, one_line, printable
 from ._mcp_link import MAX_MESSAGE_BYTES
 
 _STDERR_BYTES = 2000

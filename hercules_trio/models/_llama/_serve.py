@@ -17,7 +17,7 @@ from typing import IO, Any
 
 import trio
 
-from hercules_trio._errors import ConfigError
+from hercules_trio._data.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

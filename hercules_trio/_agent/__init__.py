@@ -1,0 +1,1 @@
+"""The agent: what it offers, and how it sets up each run."""

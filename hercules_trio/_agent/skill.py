@@ -1,0 +1,74 @@
+"""A skill: instructions, tools and a budget for one kind of request."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from .._contracts.function_tool import DEFAULT_THREADS, is_async
+from .._contracts.observation import render
+from .._contracts.tool import Tool
+from .._data.errors import ConfigError
+from .._data.limits import BoundedExecutionOptions
+from .._data.secrets import redact
+from .._mechanisms.context import LoopContext
+from .._mechanisms.threads import Threads
+
+Handler = Callable[[str, LoopContext], Any | Awaitable[Any]]
+
+
+class Skill(Struct, frozen=True):
+    """Chosen by its `triggers`, by name or, if it has no triggers, by the model.
+
+    `answer` is a fixed answer. `handler(text, ctx)`, plain or async, computes one, or returns
+    `None` to pass the request on to the model. `allowed_tools=None` allows every tool. The
+    model may read the files in `folder`. `offered=False` keeps the model from choosing it.
+    """
+
+    name: str
+    description: str = ""
+    instructions: str = ""
+    triggers: Sequence[str] = ()
+    options: BoundedExecutionOptions | None = None
+    allowed_tools: Sequence[str] | None = None
+    answer: str | None = None
+    handler: Handler | None = None
+    folder: str | None = None
+    offered: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.name.strip():
+            raise ConfigError("a skill needs a name")
+        for field in ("triggers", "allowed_tools"):
+            if isinstance(getattr(self, field), str):
+                raise ConfigError(f"skill {self.name}: {field} must be a list, not one string")
+        if self.answer is not None and not self.answer.strip():
+            raise ConfigError(f"skill {self.name}: its answer is empty")
+        if self.handler is not None:
+            try:
+                inspect.signature(self.handler).bind("", None)
+            except TypeError:
+                raise ConfigError(f"skill {self.name}: its handler must take (text, ctx)") from None
+
+
+class HandlerTool(Tool):
+    """Runs a handler as a tool is run: cancelled if async, left behind if it blocks."""
+
+    def __init__(self, skill: str, handler: Handler) -> None:
+        super().__init__("handler", "", {})
+        self._handler = handler
+        self._threads = None if is_async(handler) else Threads(skill, DEFAULT_THREADS)
+
+    def bind(self, arguments: dict[str, Any]) -> Any:
+        return arguments
+
+    async def invoke(self, bound: str, ctx: LoopContext) -> str | None:
+        if self._threads:
+            value = await self._threads.run(lambda: self._handler(bound, ctx), ctx)
+        else:
+            value = self._handler(bound, ctx)
+        if inspect.isawaitable(value):
+            value = await value
+        text = "" if value is None else redact(render(value))
+        return text if text.strip() else None

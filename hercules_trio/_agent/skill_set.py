@@ -1,0 +1,123 @@
+"""An agent's skills: which one a request gets, and how the rest are offered to the model."""
+
+import os
+import re
+import zlib
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from .._contracts.function_tool import tool
+from .._contracts.tool import TOOL_NAME, Tool
+from .._data.errors import ConfigError, ToolError, suggest
+from .._data.log import logger
+from .._data.messages import Message, UserMessage
+from .._data.result import Result
+from .._data.text import one_line
+from .._mechanisms.context import LoopContext
+from .file_tools import file_tools
+from .routing import Router
+from .skill import HandlerTool, Skill
+from .subagent import TaskTool, observation_of
+from .tailor import LoadedSkill
+
+READER_NAME = "read_skill_file"
+# Providers take 128 tools at most, so more skills than this share one tool.
+MOST_SKILL_TOOLS = 64
+_LISTED_FILES = 100
+
+Evaluate = Callable[[str, str], Awaitable[Result[Any]]]
+
+
+class SkillSet:
+    def __init__(self, skills: Iterable[Skill]) -> None:
+        self.loaded: dict[str, LoadedSkill] = {}
+        for skill in skills:
+            if twin := self.loaded.get(skill.name):
+                places = [folder for folder in (twin.skill.folder, skill.folder) if folder]
+                where = f", in {' and '.join(places)}" if places else ""
+                raise ConfigError(f"two skills are named {skill.name}{where}")
+            handler = HandlerTool(skill.name, skill.handler) if skill.handler else None
+            self.loaded[skill.name] = LoadedSkill(skill, handler, _own_tools(skill))
+        self.skills = [loaded.skill for loaded in self.loaded.values()]
+        self._router = Router(self.skills)
+
+    def choose(
+        self, name: str | None, text: str | None, history: Sequence[Message] = ()
+    ) -> LoadedSkill | None:
+        """The skill that is forced, or else the one that the request's words trigger."""
+        if name is not None:
+            if name not in self.loaded:
+                raise ConfigError(f"no skill is named {name[:80]!r}{suggest(name, self.loaded)}")
+            return self.loaded[name]
+        if text is None:
+            # Continued work keeps the budget and the tools of the skill that it began under.
+            asked = (m.content for m in reversed(history) if isinstance(m, UserMessage))
+            text = next((t for t in asked if not (t.startswith("[") and t.endswith(".]"))), "")
+        routed = self._router.route(text)
+        return self.loaded[routed.name] if routed else None
+
+    def as_tools(self, evaluate: Evaluate, taken: Collection[str]) -> list[Tool]:
+        """Tools that run the skills without triggers as sub-agents."""
+        offered = [skill for skill in self.skills if skill.offered and not skill.triggers]
+        if len(offered) > MOST_SKILL_TOOLS:
+            return [_one_tool_for(offered, evaluate)]
+
+        async def handle(name: str, task: str, ctx: LoopContext) -> Result[Any]:
+            return await evaluate(name, task)
+
+        tools: list[Tool] = []
+        for skill in offered:
+            name, description = skill.name, skill.description
+            if name in taken or not TOOL_NAME.fullmatch(name):
+                stem = re.sub(r"[^A-Za-z0-9-]+", "_", name).strip("_")[:48]
+                name = f"skill_{stem}_{zlib.crc32(name.encode(errors='replace')):08x}"
+                description = f"{skill.name}: {description}"
+            tools.append(TaskTool(name, description, partial(handle, skill.name)))
+            self.loaded[skill.name] = self.loaded[skill.name]._replace(as_tool=tools[-1])
+        return tools
+
+    def warn_of_unknown_tools(self, known: Collection[str]) -> None:
+        for skill in self.skills:
+            listed = skill.allowed_tools or ()
+            if unknown := [name for name in listed if name not in known and name != READER_NAME]:
+                logger.warning(
+                    "skill %s: allowed-tools has names that match no tool here: %s",
+                    skill.name,
+                    one_line(", ".join(unknown)),
+                )
+
+
+def _one_tool_for(skills: list[Skill], evaluate: Evaluate) -> Tool:
+    names = [skill.name for skill in skills]
+
+    async def use_skill(name: str, task: str) -> str:
+        if name not in names:
+            raise ToolError(f"no skill is named {one_line(name, 80)!r}{suggest(name, names)}")
+        return observation_of(await evaluate(name, task))
+
+    catalogue = "\n".join(f"- {skill.name}: {skill.description}" for skill in skills)
+    return tool(use_skill, description=f"Hand a task to one of these skills:\n{catalogue}")
+
+
+def _own_tools(skill: Skill) -> tuple[Tool, ...]:
+    """A reader of the skill's folder, if that holds more than the skill itself."""
+    if skill.folder is None:
+        return ()
+    files = list(islice(_files_in(skill.folder), _LISTED_FILES))
+    if not files:
+        return ()
+    reader = file_tools(skill.folder)[0].renamed(READER_NAME)
+    reader.description = f"Read one of this skill's files: {one_line(', '.join(files), 4000)}"
+    return (reader,)
+
+
+def _files_in(folder: str) -> Iterable[str]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+        for name in sorted(names):
+            path = Path(parent, name).relative_to(folder).as_posix()
+            if not name.startswith(".") and path.lower() != "skill.md":
+                yield path

@@ -1,0 +1,56 @@
+"""Agents as tools."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from .._contracts.tool import Owner, Tool
+from .._data.errors import ToolError
+from .._data.result import Result
+from .._mechanisms.context import LoopContext
+from .._mechanisms.resource import Resource
+
+_TASK = {
+    "type": "object",
+    "properties": {"task": {"type": "string", "description": "The task, with all that it needs."}},
+    "required": ["task"],
+    "additionalProperties": False,
+}
+
+
+def observation_of(result: Result[Any]) -> str:
+    """A nested run's answer. A stopped one is a `ToolError` with its reason and findings."""
+    if result.stop_reason != "answered":
+        raise ToolError(f"stopped with {result.stop_reason}: {result.answer}")
+    if result.exhausted:
+        return f"{result.answer}\n[Answered after running out of: {', '.join(result.exhausted)}]"
+    return result.answer
+
+
+class TaskTool(Tool):
+    """Hands a task to a nested run, which ends with this call."""
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        handle: Callable[[str, LoopContext], Awaitable[Result[Any]]],
+        agent: Resource | None = None,
+        timeout_seconds: float | None = None,
+    ) -> None:
+        super().__init__(name, description, _TASK, timeout_seconds=timeout_seconds)
+        self._handle = handle
+        self.agent = agent
+
+    def attach(self, owner: Owner) -> Tool:
+        if self.agent is not None:
+            owner.hold(self.agent)
+        return self
+
+    def bind(self, arguments: dict[str, Any]) -> str:
+        task = arguments.get("task")
+        if not isinstance(task, str) or not task.strip() or len(arguments) > 1:
+            raise ToolError("bad arguments: give one argument, `task`, as text that is not empty")
+        return task
+
+    async def invoke(self, bound: str, ctx: LoopContext) -> str:
+        return observation_of(await self._handle(bound, ctx))

@@ -1,0 +1,135 @@
+"""Fits an agent's setup to one request: its skill, its options and the run that it is nested in."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from .._contracts.output import OutputFormat
+from .._contracts.tool import Tool
+from .._data.errors import ConfigError
+from .._data.limits import BoundedExecutionOptions, Limits, capped, overridden, settings_of
+from .._loop.run import run_of
+from .._loop.setup import Setup
+from .._loop.turns import estimate_tokens
+from .._loop.wording import allowance
+from .._mechanisms.context import LoopContext
+from .skill import Skill
+
+
+class LoadedSkill(NamedTuple):
+    """A skill with the tools that exist for it alone."""
+
+    skill: Skill
+    handler: Tool | None
+    own_tools: tuple[Tool, ...]
+    # How the model calls it, which its own run has no use for.
+    as_tool: Tool | None = None
+
+
+class Asked(NamedTuple):
+    """What the caller of `handle` set."""
+
+    options: BoundedExecutionOptions | None = None
+    skill: LoadedSkill | None = None
+    skill_is_forced: bool = False
+    instructions: str | None = None
+    tools: Sequence[Tool] = ()
+    output: OutputFormat | None = None
+
+
+def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    named: dict[str, Tool] = {}
+    for tool in tools:
+        if named.setdefault(tool.name, tool) is not tool:
+            raise ConfigError(f"two tools are named {tool.name}; give one of them another name")
+    return named
+
+
+def tailor(base: Setup, asked: Asked, parent: LoopContext | None) -> Setup:
+    """`base` holds the agent's own settings, with only its instructions as `system`."""
+    outer = run_of(parent)
+    own = outer
+    while own is not None and own.setup.agent is not base.agent:
+        own = own.outer
+    above = outer.setup if outer else None
+    skill, handler, skill_tools, itself = asked.skill or (None, None, (), None)
+
+    instructions = asked.instructions or (own.setup.request_instructions if own else None)
+    request_tools = tuple(asked.tools) or (own.setup.request_tools if own else ())
+    tools = base.tools
+    if request_tools or skill_tools or itself:
+        tools = by_name(
+            t for t in (*tools.values(), *request_tools, *skill_tools) if t is not itself
+        )
+
+    allowed = above.allowed_tools if above else None
+    if skill and skill.allowed_tools is not None:
+        listed = frozenset(skill.allowed_tools)
+        allowed = listed if allowed is None else allowed & listed
+    if allowed is not None:
+        allowed |= {tool.name for tool in skill_tools}
+    specs = base.specs
+    if tools is not base.tools or allowed is not None:
+        specs = tuple(t.spec() for t in tools.values() if allowed is None or t.name in allowed)
+
+    ceiling = _lower(base.ceiling, above.ceiling if above else None)
+    limits = capped(_limits(base, own.setup if own else None, asked, parent), ceiling)
+    policies = above.policies if above else ()
+    system = (
+        base.system,
+        skill and skill.instructions,
+        instructions,
+        specs and allowance(limits),
+        asked.output and asked.output.instructions(),
+    )
+    text = "\n\n".join(part for part in system if isinstance(part, str) and part)
+    return replace(
+        base,
+        fixed_tokens=estimate_tokens((text, specs)),
+        limits=limits,
+        system=text,
+        tools=tools,
+        specs=specs,
+        policies=policies + tuple(policy for policy in base.policies if policy not in policies),
+        allowed_tools=allowed,
+        ceiling=ceiling,
+        request_instructions=instructions,
+        request_tools=request_tools,
+        skill=skill.name if skill else None,
+        fixed_answer=skill.answer if skill else None,
+        handler=handler,
+        output=asked.output,
+    )
+
+
+def _limits(base: Setup, own: Setup | None, asked: Asked, parent: LoopContext | None) -> Limits:
+    """The request's options over its skill's, over the config or what the agent inherits.
+
+    Time, depth, calls, tokens and cost need no narrowing here: the budget tree does that.
+    """
+    limits = own.limits if own else base.limits
+    if asked.skill:
+        # A word in a delegated task must not lift the limits of the request that delegated it.
+        apply = capped if own and not asked.skill_is_forced else overridden
+        limits = apply(limits, asked.skill.skill.options)
+    limits = overridden(limits, asked.options)
+    if parent is None:
+        return limits
+    if (given := parent._iterations_for_runs()) is not None:
+        wanted = asked.options.max_iterations if asked.options else None
+        return replace(limits, max_iterations=given if wanted is None else min(given, wanted))
+    if parent._host is None:
+        return replace(limits, max_iterations=min(limits.max_iterations, parent.max_iterations))
+    return limits
+
+
+def _lower(
+    one: BoundedExecutionOptions | None, other: BoundedExecutionOptions | None
+) -> BoundedExecutionOptions | None:
+    if one is None or other is None or one is other:
+        return one or other
+    lower = settings_of(one)
+    for name, value in settings_of(other).items():
+        lower[name] = min(value, lower.get(name, value))
+    return BoundedExecutionOptions(**lower)

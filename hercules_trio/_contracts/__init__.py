@@ -1,0 +1,1 @@
+"""What a model, a tool and a policy are."""

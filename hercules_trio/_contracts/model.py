@@ -1,0 +1,89 @@
+"""The one seam between the loop and a model."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from .._data.messages import Message, ToolCall
+from .._data.result import TokenUsage
+
+
+class ToolSpec(Struct, frozen=True):
+    """A tool as a model sees it. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class ModelRequest(Struct):
+    """One turn. Through a run, `system` and `tools` stay the same and `messages` only grows."""
+
+    system: str
+    messages: tuple[Message, ...]
+    tools: tuple[ToolSpec, ...]
+    # False on the last turn, when the model must answer.
+    tools_enabled: bool
+    # What a token or cost limit leaves for the output, if there is such a limit.
+    max_output_tokens: int | None
+    # The JSON Schema of a typed answer. The system text states it too.
+    output_schema: dict[str, Any] | None
+    # How many turns this run has had before.
+    turn: int
+    # On Trio's clock. A model that could not start before this should fail at once, not wait.
+    start_by: float
+    # Call this with each piece of visible text as it arrives.
+    on_text: Callable[[str], None]
+    # Lasts for the run: a place for a model to keep what it has already encoded.
+    cache: dict[object, Any]
+    # Set this as usage becomes known, so that a call that fails or is cancelled is charged.
+    usage: TokenUsage | None = None
+    # A JSON Schema to hold the whole reply to, for a model whose server can do that.
+    reply_schema: dict[str, Any] | None = None
+
+
+class ModelReply(Struct, frozen=True):
+    """A model's turn. The runtime estimates missing `usage` and fills in missing call ids."""
+
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    usage: TokenUsage | None = None
+    # An output cap cut the reply off.
+    truncated: bool = False
+    provider_state: dict[str, Any] | None = None
+
+
+class ModelError(Exception):
+    """A failed model call. `retry_after` is the server's own delay, in seconds."""
+
+    # Set where other calls to the model are getting through, so that waiting is no failure.
+    _queued = False
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        kind: str = "other",
+        status: int | None = None,
+        retryable: bool = False,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.kind = kind
+        self.status = status
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+class Model(Protocol):
+    """Anything with this one method is a model.
+
+    The agent also reads these attributes where they exist: `name`, `provider`, `prices`,
+    `max_output_tokens` and `max_retries`. It enters a model that is an async context manager.
+    """
+
+    async def complete(self, request: ModelRequest, /) -> ModelReply:
+        """Take one turn, or raise `ModelError`. Cancellation must stop the generation."""
+        ...

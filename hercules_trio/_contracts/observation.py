@@ -1,0 +1,72 @@
+"""Puts a tool's value or failure into words for the model."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import msgspec
+import trio
+
+from .._data.errors import ToolCrash, ToolError, leaves
+from .._data.log import logger
+from .._data.text import encodable
+
+_MOST_ITEMS = 100_000
+
+
+def _fallback(value: Any) -> Any:
+    dump = getattr(value, "model_dump", None) or getattr(value, "tolist", None)
+    if callable(dump):
+        return dump()
+    if hasattr(value, "keys") and hasattr(value, "__getitem__"):
+        return dict(value)
+    return listed(value) if isinstance(value, Iterable) else str(value)
+
+
+def listed(items: Iterable[Any]) -> list[Any]:
+    """What a tool gave lazily, which may be endless."""
+    found = list(islice(items, _MOST_ITEMS + 1))
+    return found if len(found) <= _MOST_ITEMS else [*found[:-1], "[and more]"]
+
+
+_encode = msgspec.json.Encoder(enc_hook=_fallback, decimal_format="number").encode
+
+
+def render(value: Any) -> str:
+    """Text stays as it is, and everything else becomes JSON where it can."""
+    if isinstance(value, str):
+        return encodable(str.__str__(value))
+    if isinstance(value, float):
+        return float.__repr__(value)
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="replace")
+    try:
+        return _encode(value).decode()
+    except (msgspec.EncodeError, TypeError, ValueError, RecursionError):
+        return encodable(str(value))
+
+
+def as_tool_error(error: BaseException, source: str, expose: bool) -> ToolError:
+    """What the model may learn of an exception. All but a `ToolError` is logged in full.
+
+    Raises what must not be absorbed: a cancellation or an interrupt.
+    """
+    found = leaves(error)
+    failures = [leaf for leaf in found if isinstance(leaf, Exception | SystemExit)]
+    if not all(isinstance(failure, ToolError) for failure in failures):
+        logger.error("%s raised an exception", source, exc_info=error)
+    if passing := [leaf for leaf in found if leaf not in failures]:
+        raise next((leaf for leaf in passing if not isinstance(leaf, trio.Cancelled)), passing[0])
+    if isinstance(error, ToolError):
+        return error
+    described = ToolError("; ".join(_describe(failure, source, expose) for failure in failures))
+    described.__cause__ = error
+    return described
+
+
+def _describe(error: BaseException, source: str, expose: bool) -> str:
+    if isinstance(error, ToolError):
+        return str(error)
+    crash = error if isinstance(error, ToolCrash) else None
+    text = f"{source} failed with {crash.type_name if crash else type(error).__name__}"
+    return f"{text}: {crash.message if crash else error}" if expose else text

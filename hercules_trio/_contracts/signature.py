@@ -1,0 +1,145 @@
+"""Reads a tool's description, schema and validator off its function."""
+
+import functools
+import inspect
+import re
+import types
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+
+from .._data.errors import ConfigError, ToolError
+from .._data.schema import decoder_of, schema_of
+from .._mechanisms.context import LoopContext
+
+# In Google, NumPy and Sphinx style.
+_PARAMETER_SECTIONS = re.compile(
+    r"^(?:Args|Arguments|Parameters|Params):\n(?:[ \t]+.*\n?|\n)*"
+    r"|^Parameters\n-+\n(?:(?!.*\n-+$).+\n?|\n)*"
+    r"|^:(?:param|type) .*\n?(?:[ \t]+.*\n?)*",
+    re.MULTILINE,
+)
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        source = _source_of(function)
+        self.description, notes = _read_docstring(_docstring_of(function, source))
+        # The parameter that receives the `LoopContext`, if there is one.
+        self.context_parameter: str | None = None
+        hints = _hints_of(source, name)
+        fixed = function.keywords if isinstance(function, functools.partial) else {}
+        fields: list[Any] = []
+        for parameter in _parameters_of(function, name):
+            _check_parameter(parameter, name)
+            hint = hints.get(parameter.name, Any)
+            if _is_context(hint):
+                self.context_parameter = parameter.name
+            elif parameter.name not in fixed:
+                fields.append(_field_of(parameter, hint))
+        try:
+            struct = msgspec.defstruct(
+                "_Arguments", fields, kw_only=True, forbid_unknown_fields=True
+            )
+            self._decode = decoder_of(struct)
+            self.parameters = schema_of(struct)
+        except (TypeError, NameError) as error:
+            cause = re.split(r" (?:Please|requires either)", str(error))[0]
+            raise ConfigError(f"tool {name}: a parameter has no JSON form: {cause}") from None
+        for key, schema in self.parameters["properties"].items():
+            if key in notes:
+                schema.setdefault("description", notes[key])
+
+    def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Validate and convert arguments. The values are copies, so a tool may change them."""
+        try:
+            return msgspec.structs.asdict(self._decode(msgspec.json.encode(arguments)))
+        except (msgspec.MsgspecError, TypeError, ValueError, RecursionError) as error:
+            raise ToolError(f"bad arguments: {error}") from None
+        except Exception as error:
+            # From a check in a parameter's own type, such as an `assert` in `__post_init__`.
+            raise ToolError(f"bad arguments: a check failed with {type(error).__name__}") from None
+
+
+def _source_of(function: Callable[..., Any]) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if inspect.isroutine(function) or hasattr(function, "__wrapped__"):
+        return function
+    return type(function).__call__
+
+
+def _hints_of(function: Any, name: str) -> dict[str, Any]:
+    """Only the parameters' hints: a return type may be imported for type checkers alone."""
+    original = inspect.unwrap(function)
+    annotations = dict(getattr(original, "__annotations__", {}))
+    annotations.pop("return", None)
+    scope = {"LoopContext": LoopContext, **getattr(original, "__globals__", {})}
+    holder = types.SimpleNamespace(__annotations__=annotations)
+    try:
+        return typing.get_type_hints(holder, scope, include_extras=True)
+    except Exception as error:
+        raise ConfigError(
+            f"tool {name}: an annotation cannot be resolved ({error}); "
+            "define or import that type at the top of the module"
+        ) from None
+
+
+def _parameters_of(function: Callable[..., Any], name: str) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:
+        raise ConfigError(f"tool {name} has no signature; wrap it in a function") from None
+
+
+def _check_parameter(parameter: inspect.Parameter, name: str) -> None:
+    if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        raise ConfigError(
+            f"tool {name}: a model passes arguments by name, so {parameter} cannot be"
+        )
+    if parameter.name == "self" and parameter.annotation is parameter.empty:
+        raise ConfigError(f"tool {name}: to use a method, pass tool(instance.{name})")
+
+
+def _is_context(hint: Any) -> bool:
+    origin = typing.get_origin(hint)
+    if origin in (typing.Union, types.UnionType, Annotated):
+        return any(map(_is_context, typing.get_args(hint)))
+    return hint is LoopContext or origin is LoopContext
+
+
+def _field_of(parameter: inspect.Parameter, hint: Any) -> tuple[Any, ...]:
+    default = parameter.default
+    if default is parameter.empty:
+        return parameter.name, hint
+    if default is None:
+        return parameter.name, typing.Optional[hint], None  # noqa: UP045
+    if isinstance(default, str | int | float):
+        return parameter.name, hint, default
+    return parameter.name, hint, msgspec.field(default_factory=lambda: default)
+
+
+def _docstring_of(function: Any, source: Any) -> str:
+    """For a callable object, that of its `__call__`, or else of its class."""
+    if source is type(function).__call__:
+        return inspect.cleandoc(source.__doc__ or type(function).__doc__ or "")
+    return inspect.getdoc(source) or ""
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """The description and the notes on parameters, in Google, NumPy or Sphinx style."""
+    if "\n" not in text:
+        return text, {}
+    import docstring_parser
+
+    try:
+        parsed = docstring_parser.parse(text)
+    except docstring_parser.ParseError:
+        return text, {}
+    notes = {p.arg_name: " ".join(p.description.split()) for p in parsed.params if p.description}
+    if not notes:
+        return text, {}
+    # Every other section stays, since a note or a warning is meant for the model too.
+    return _PARAMETER_SECTIONS.sub("", text).strip(), notes

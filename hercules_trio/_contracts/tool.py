@@ -1,0 +1,143 @@
+"""The tool contract. Everything that a model can call is a `Tool`."""
+
+import copy
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Self, TypeVar
+
+from .._data.errors import ConfigError, ToolError
+from .._data.limits import AgentConfig, check_amount
+from .._data.schema import checker_for
+from .._data.text import encodable
+from .._mechanisms.context import LoopContext
+from .._mechanisms.resource import Resource
+from .model import ToolSpec
+
+# What every provider accepts.
+TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+ResourceT = TypeVar("ResourceT", bound=Resource)
+
+
+class Owner:
+    """An agent as its tools see it: the one who keeps open what they need."""
+
+    def __init__(self, config: AgentConfig) -> None:
+        self.config = config
+        self.resources: dict[object, AbstractAsyncContextManager[object]] = {}
+
+    def hold(self, resource: AbstractAsyncContextManager[object]) -> None:
+        """Enter `resource` for as long as the agent is open."""
+        self.resources[id(resource)] = resource
+
+    def shared(self, key: object, make: Callable[[], ResourceT]) -> ResourceT:
+        """The agent's one resource under `key`, such as its pool of workers, made and held."""
+        if key not in self.resources:
+            self.resources[key] = make()
+        return self.resources[key]  # type: ignore[return-value]
+
+
+class Tool(ABC):
+    """Something that a model can call. Make one with `@tool`."""
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        parameters: dict[str, Any],
+        *,
+        timeout_seconds: float | None = None,
+        sequential: bool = False,
+        polling: bool = False,
+    ) -> None:
+        if not TOOL_NAME.fullmatch(name):
+            raise ConfigError(
+                f"the tool name {name[:80]!r} must be 1 to 64 ASCII letters, digits, _ or -"
+            )
+        if timeout_seconds is not None:
+            check_amount(f"timeout_seconds of tool {name}", timeout_seconds, above_zero=True)
+        self.name = name
+        self.description = encodable(description)
+        self.parameters = parameters
+        self.timeout_seconds = timeout_seconds
+        self.sequential = sequential
+        self.polling = polling
+
+    def __repr__(self) -> str:
+        return f"<tool {self.name}>"
+
+    def spec(self) -> ToolSpec:
+        return ToolSpec(self.name, self.description, self.parameters)
+
+    def renamed(self, name: str) -> Self:
+        twin = copy.copy(self)
+        twin.name = name
+        return twin
+
+    def attach(self, owner: Owner) -> "Tool":
+        """The tool that an agent should use. One tool may serve several agents.
+
+        A tool that needs something kept open asks `owner` for it, and returns a copy of itself
+        that is bound to it.
+        """
+        return self
+
+    @abstractmethod
+    def bind(self, arguments: dict[str, Any]) -> Any:
+        """Validate arguments for `invoke`. Raising `ToolError` refuses the call, at no charge."""
+
+    @abstractmethod
+    async def invoke(self, bound: Any, ctx: LoopContext) -> Any:
+        """Do the work and give its value. Cancellation must stop it or report it as abandoned."""
+
+
+class SchemaTool(Tool):
+    """A tool that runs elsewhere, and is known here only by the JSON Schema of its arguments."""
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        parameters: dict[str, Any],
+        *,
+        timeout_seconds: float | None = None,
+    ) -> None:
+        super().__init__(name, description, parameters, timeout_seconds=timeout_seconds)
+        self._check = checker_for(parameters, f"the parameters of tool {name}")
+
+    def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if problem := self._check(arguments):
+            raise ToolError(f"bad arguments: {problem}")
+        return arguments
+
+
+class Toolset(Resource):
+    """Tools that are known only once something is open, such as an MCP server's.
+
+    The agent reads `tools` when it opens. It renames any whose name clashes to `NAME_tool`.
+    """
+
+    name: str
+    tools: Sequence[Tool] = ()
+
+    def attach(self, owner: Owner) -> None:
+        owner.hold(self)
+
+
+def with_toolsets(own: list[Tool], toolsets: list[Toolset]) -> list[Tool]:
+    """All the tools. Those of a toolset get its name in front where they would clash."""
+    names = [item.name for item in (*own, *(t for toolset in toolsets for t in toolset.tools))]
+    taken = set(names)
+    tools = list(own)
+    for toolset in toolsets:
+        for item in toolset.tools:
+            if names.count(item.name) > 1:
+                name = stem = re.sub(r"[^A-Za-z0-9_-]", "_", f"{toolset.name}_{item.name}")[:64]
+                for number in range(2, len(taken) + 3):
+                    name = f"{stem[:58]}_{number}" if name in taken else name
+                taken.add(name)
+                item = item.renamed(name)
+            tools.append(item)
+    return tools

@@ -1,0 +1,1 @@
+"""Structs, text and errors. It imports nothing else of the package."""

@@ -1,0 +1,95 @@
+"""Checks, saves and loads transcripts."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from .errors import ConfigError
+from .messages import (
+    FORMAT_VERSION,
+    INTERRUPTED,
+    AssistantMessage,
+    Message,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+)
+from .text import decode_file, encodable
+
+MAX_MESSAGES = 100_000
+MAX_SAVED_BYTES = 256 * 2**20
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Saved(_Versioned):
+    messages: list[Message]
+
+
+def valid_history(history: Iterable[Message]) -> list[Message]:
+    """A copy of `history` in which every call has its observation.
+
+    A transcript that was saved as it grew can end in the middle of a round, so missing
+    observations are filled in. One that answers no call is a `ConfigError`.
+    """
+    messages: list[Message] = []
+    waiting: list[ToolCall] = []
+    for index, message in enumerate(history):
+        if index >= MAX_MESSAGES:
+            raise ConfigError(f"the history has more than {MAX_MESSAGES} messages")
+        if isinstance(message, ToolMessage):
+            call = next((call for call in waiting if call.id == message.call_id), None)
+            if call is None:
+                raise ConfigError(
+                    f"history[{index}] answers call {message.call_id!r}, "
+                    "which the assistant message before it did not leave open"
+                )
+            waiting.remove(call)
+        elif isinstance(message, UserMessage | AssistantMessage):
+            messages += map(_interrupted, waiting)
+            waiting = list(message.tool_calls) if isinstance(message, AssistantMessage) else []
+        else:
+            raise ConfigError(
+                f"history[{index}] is a {type(message).__name__}, not a message; "
+                "read JSON with load_history"
+            )
+        content = encodable(message.content)
+        if content is not message.content:
+            message = msgspec.structs.replace(message, content=content)
+        messages.append(message)
+    messages += map(_interrupted, waiting)
+    return messages
+
+
+def _interrupted(call: ToolCall) -> ToolMessage:
+    return ToolMessage(INTERRUPTED, call.id, call.name, is_error=True)
+
+
+def dump_history(messages: Iterable[Message]) -> bytes:
+    """The versioned JSON form of a transcript."""
+    return msgspec.json.encode(_Saved(FORMAT_VERSION, list(messages)))
+
+
+def load_history(data: bytes | str) -> list[Message]:
+    """Read what `dump_history` wrote, a `Result` saved as JSON, or a bare list of messages."""
+    if len(data) > MAX_SAVED_BYTES:
+        raise ConfigError(f"a saved transcript may have at most {MAX_SAVED_BYTES >> 20} MiB")
+    try:
+        text = decode_file(data) if isinstance(data, bytes) else data.lstrip("\ufeff")
+        if text.lstrip().startswith("["):
+            return valid_history(msgspec.json.decode(text, type=list[Message]))
+        check_version(text)
+        return valid_history(msgspec.json.decode(text, type=_Saved).messages)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ConfigError(f"not a saved transcript: {error}") from None
+
+
+def check_version(saved: str) -> None:
+    """Refuse a saved transcript or result whose format this release does not know."""
+    version = msgspec.json.decode(saved, type=_Versioned).version
+    if version != FORMAT_VERSION:
+        raise ConfigError(
+            f"saved in format version {version}, and this release reads version {FORMAT_VERSION}"
+        )

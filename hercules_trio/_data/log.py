@@ -1,0 +1,19 @@
+"""The package's logger. Its records hold no secrets and no terminal escapes."""
+
+import logging
+import traceback
+
+from .secrets import redact
+from .text import printable
+
+
+def make_safe(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(redact(record.getMessage())), None
+    if record.exc_info and record.exc_info[1] is not None:
+        text = "".join(traceback.format_exception(record.exc_info[1]))
+        record.exc_text = printable(redact(text.rstrip()))
+    return True
+
+
+logger = logging.getLogger("hercules_trio")
+logger.addFilter(make_safe)

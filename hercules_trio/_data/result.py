@@ -1,0 +1,88 @@
+"""What a request gives back."""
+
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
+
+from .limits import Limits, StopReason
+from .messages import FORMAT_VERSION, Message
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    OutputT = typing_extensions.TypeVar("OutputT", default=Any, covariant=True)
+else:
+    OutputT = TypeVar("OutputT", covariant=True)
+
+StepKind = Literal["model", "tool", "approval", "handler"]
+Outcome = Literal["running", "ok", "error", "timeout", "cancelled", "overran"]
+
+
+class Step(Struct, gc=False):
+    """One piece of work. Times are seconds since the outermost request began.
+
+    `parent` is the id of the step that this one ran under. The outcome `overran` marks a step
+    that could not be interrupted and finished after its deadline.
+    """
+
+    id: int
+    parent: int | None
+    depth: int
+    kind: StepKind
+    name: str
+    start: float
+    end: float
+    outcome: Outcome
+
+
+class TokenUsage(Struct, frozen=True, gc=False):
+    """The tokens of one model call. `input_tokens` includes both kinds of cached input."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_input_tokens: int = 0
+    cache_write_tokens: int = 0
+    # Reasoning that a provider bills as output but counts only in its total.
+    hidden_tokens: int = 0
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """What was spent: `iterations` by this agent, and the rest by its whole tree."""
+
+    iterations: int
+    tool_calls: int
+    model_calls: int
+    input_tokens: int
+    output_tokens: int
+    cached_input_tokens: int
+    cost_usd: float | None
+    max_depth: int
+    hidden_tokens: int = 0
+
+
+class ErrorInfo(Struct, frozen=True, gc=False):
+    """Why a model failed. `status` is the HTTP status, where there was one."""
+
+    kind: str
+    status: int | None
+    message: str
+    retryable: bool
+
+
+class Result(Struct, Generic[OutputT], frozen=True):
+    """How a request ended. `messages` is valid as the next request's history after any stop."""
+
+    answer: str
+    stop_reason: StopReason
+    exhausted: list[StopReason]
+    complete: bool
+    output: OutputT | None
+    error: ErrorInfo | None
+    skill: str | None
+    usage: Usage
+    limits: Limits
+    elapsed_seconds: float
+    steps: list[Step]
+    messages: list[Message]
+    abandoned: list[str]
+    version: int = FORMAT_VERSION

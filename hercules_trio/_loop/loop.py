@@ -1,0 +1,252 @@
+"""The loop: plan, act, observe, until there is an answer or a reason to stop."""
+
+from typing import Any
+
+import trio
+
+from .._contracts.model import ModelError, ModelReply
+from .._data.errors import main_error
+from .._data.limits import StopReason
+from .._data.log import logger
+from .._data.messages import AssistantMessage, ToolMessage, UserMessage
+from .._data.result import ErrorInfo, Result
+from .._mechanisms.context import LoopContext
+from ..events import RunFinished, RunStarted
+from . import wording
+from .dispatch import Round, call_tool
+from .run import Run, Stop
+from .turns import Turns
+from .work import Work, as_task, perform
+
+
+class Loop(Run):
+    round: Round | None
+
+    async def _loop(self, text: str | None, nursery: trio.Nursery) -> None:
+        if text is not None and self.setup.skill and await self._answer_directly(text, nursery):
+            return
+        turns = Turns(self)
+        self.exhausted = self.run_out()
+        while True:
+            # Plan. Once a limit has run out, this is the last turn and tools are off.
+            try:
+                reply = await turns.next(tools_enabled=not self.exhausted)
+            except ModelError as error:
+                self._recover(error)
+                continue
+            calls = self._record(reply)
+            if self.now() >= self.deadline:
+                raise Stop(self.interruption() or "timeout")
+            if calls is None:
+                if self._accept(reply, turns.narrowed_by):
+                    return
+                continue
+
+            # Act.
+            if blocked := self.exhausted or (self.budget.metered and self.budget.used_up()):
+                raise Stop(self.interruption() or blocked[0])
+            self.iterations += 1
+            await calls.act(nursery)
+            if reason := self.interruption():
+                raise Stop(reason)
+
+            # Observe.
+            self._count_repeats(calls)
+            self.exhausted = self.run_out()
+            self._observe(wording.LAST_TURN if self.exhausted else wording.remaining(self))
+
+    async def execute(self, text: str | None) -> Result[Any]:
+        """Run the loop in a nursery under the deadline.
+
+        A cancellation from outside passes through, after clean-up and after listeners have had
+        a valid transcript. Every other stop gives a result.
+        """
+        self._begin(text)
+        try:
+            if self.cancel_scope is None:
+                await self._bounded(text)
+            else:
+                with self.cancel_scope:
+                    await self._bounded(text)
+        except BaseException as error:
+            self._abort()
+            raise main_error(error) from None
+        return self._result()
+
+    async def _bounded(self, text: str | None) -> None:
+        ctx = self.ctx
+        with trio.move_on_after(ctx._timeout) as ctx._scope:
+            if ctx._parent is not None or self.inherits_deadline:
+                # A run in another task's nursery has no scope of its parent's around it.
+                ctx._scope.deadline = self.deadline
+                ctx._join()
+            if ctx._depth > ctx._max_depth:
+                self.reason, self.budget.max_depth = "max_recursion_depth", ctx._max_depth
+                return await trio.lowlevel.checkpoint()
+            if ctx._depth:
+                self.budget.reach(ctx._depth)
+            async with trio.open_nursery() as nursery:
+                try:
+                    await self._loop(text, nursery)
+                except Stop as stop:
+                    self.reason = stop.reason
+                except BaseException:
+                    self.reason = self.interruption() or "cancelled"
+                    ctx._stop(self.now())
+                    if self.outer is None:
+                        ctx._tree.stopped_at = self.now()
+                    raise
+
+    async def call_tool(self, ctx: LoopContext, name: str, arguments: dict[str, Any]) -> Any:
+        return await call_tool(self, ctx, name, arguments)
+
+    async def _answer_directly(self, text: str, nursery: trio.Nursery) -> bool:
+        """The fast path: a skill's fixed answer or handler. False passes on to the model."""
+        setup, ctx, work = self.setup, self.ctx, Work()
+
+        async def ask_handler() -> None:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            if setup.handler and setup.skill and not self.interruption():
+                invoke = setup.handler.invoke
+                await perform(
+                    self, work, "handler", setup.skill, invoke, text, ctx, ctx._depth, None, None
+                )
+
+        await (as_task(nursery, ask_handler) if setup.handler else ask_handler())
+        answer = setup.fixed_answer if work.failed or work.value is None else work.value
+        if reason := self.interruption():
+            self.draft = "" if work.failed else answer or ""
+            raise Stop(reason)
+        if not answer or self._problem_with(answer):
+            return False
+        self.answer = answer
+        self.journal.add(AssistantMessage(answer))
+        self.journal.emit_text(answer)
+        return True
+
+    def _record(self, reply: ModelReply) -> Round | None:
+        """Add the model's turn to the transcript, and give its calls."""
+        self.draft = ""
+        calls = self.journal.with_unique_ids(reply.tool_calls) if reply.tool_calls else ()
+        if calls or reply.text:
+            self.journal.add(AssistantMessage(reply.text, calls, reply.provider_state))
+        self.round = Round(self, calls) if calls else None
+        return self.round
+
+    def _accept(self, reply: ModelReply, narrowed_by: StopReason | None) -> bool:
+        """Take a reply as the answer, or send it back to be corrected."""
+        if reply.truncated:
+            self.answer = reply.text
+            raise Stop(narrowed_by or "max_output_tokens")
+        if self.setup.output and (problem := self._problem_with(reply.text)):
+            self._correct(problem)
+            return False
+        self.answer = reply.text
+        return True
+
+    def _problem_with(self, answer: str) -> str | None:
+        try:
+            self.output = self.setup.output.read(answer) if self.setup.output else None
+        except ValueError as error:
+            return str(error) or "it is not valid"
+        return None
+
+    def _recover(self, error: ModelError) -> None:
+        """A call that the provider could not parse is worth another turn. No other failure is."""
+        self.error = ErrorInfo(error.kind, error.status, error.message, error.retryable)
+        if error.kind != "bad_tool_call":
+            raise Stop(self.interruption() or "model_error")
+        if self.exhausted:
+            raise Stop(self.interruption() or self.exhausted[0])
+        self._correct(error.message)
+
+    def _correct(self, problem: str) -> None:
+        """Spend an iteration on telling the model what was wrong, if one is left."""
+        if self.iterations >= self.setup.limits.max_iterations:
+            raise Stop("max_iterations")
+        self.iterations += 1
+        self.exhausted = self.run_out()
+        self.journal.add(UserMessage(wording.correction(problem)))
+
+    def _count_repeats(self, calls: Round) -> None:
+        this_round = []
+        for call in calls.calls:
+            if call.started and call.tool.polling:
+                self.repeats, self.last_round = 0, None
+                return
+            this_round.append((call.request.name, call.request.arguments, call.text))
+        if len(this_round) > 1:
+            this_round.sort(key=repr)
+        self.repeats = self.repeats + 1 if this_round == self.last_round else 1
+        self.last_round = this_round
+
+    def _observe(self, note: str) -> None:
+        """Give each call of the round its observation, however far it got."""
+        if (finished := self.round) is None:
+            return
+        self.round = None
+        finished.release()
+        last = finished.calls[-1]
+        for call in finished.calls:
+            request, own_note = call.request, note if call is last else ""
+            self.journal.add(
+                ToolMessage(call.text, request.id, request.name, call.failed, own_note)
+            )
+
+    def _begin(self, text: str | None) -> None:
+        journal, setup = self.journal, self.setup
+        if journal.listeners:
+            outer = self.outer.journal.run_id if self.outer else None
+            journal.emit(RunStarted(*journal.where(), outer, setup.name, setup.skill, setup.limits))
+        if text is not None:
+            journal.add(UserMessage(text))
+        elif isinstance(journal.messages[-1], AssistantMessage):
+            journal.add(UserMessage(wording.CONTINUE))
+
+    def _finish(self) -> None:
+        self._observe(wording.STOPPED)
+        self.ctx._close()
+        # Without this cycle, a finished run is freed at once and not by the garbage collector.
+        self.ctx._host = None
+        if (journal := self.journal).listeners:
+            usage = self.budget.usage(self.iterations)
+            journal.emit(RunFinished(*journal.where(), self.reason, usage))
+
+    def _abort(self) -> None:
+        """Close the record of a run that has no caller left to take a result."""
+        if self.outer is None or self.reason != "timeout":
+            self.reason = "cancelled"
+        self._finish()
+        call = self.ctx._parent
+        while call is not None and not call._is_call:
+            call = call._parent
+        if call is not None:
+            call._findings = wording.summary(self, self.reason)
+
+    def _result(self) -> Result[Any]:
+        self._finish()
+        reason, journal = self.reason, self.journal
+        # A run that the deadline of an outer one stopped leaves the warning to that one.
+        if reason == "timeout" and not (self.outer and self.inherits_deadline):
+            logger.warning("%s — wall-clock timeout reached", wording.culprits(self))
+        exhausted = list(self.exhausted)
+        if self.budget.metered:
+            exhausted += self.budget.used_up()
+        if reason != "answered" and reason not in exhausted and wording.setting_behind(reason):
+            exhausted.append(reason)
+        answered = reason == "answered"
+        return Result(
+            self.answer if answered or self.answer.strip() else wording.summary(self, reason),
+            reason,
+            exhausted,
+            answered and not exhausted,
+            self.output if answered else None,
+            self.error if reason == "model_error" else None,
+            self.setup.skill,
+            self.budget.usage(self.iterations),
+            self.setup.limits,
+            self.now() - self.ctx._start,
+            journal.steps,
+            journal.messages,
+            journal.still_running() if journal.abandoned else [],
+        )

@@ -1,0 +1,49 @@
+"""Makes any model's reply fit to join a transcript."""
+
+from collections.abc import Container
+
+import msgspec
+
+from .._contracts.model import ModelError, ModelReply
+from .._data.messages import ToolCall
+from .._data.secrets import redact
+from .._data.text import encodable
+from .._data.text_calls import leaked_calls
+
+# Saving, sending and validating all recurse, and must not run out of stack on a model's whim.
+MAX_ARGUMENT_DEPTH = 64
+
+
+def cleaned(reply: ModelReply, tools: Container[str]) -> ModelReply:
+    """`reply`, encodable, without secrets, and with calls written as text read as calls."""
+    if not isinstance(reply, ModelReply):
+        raise TypeError(f"complete() must return a ModelReply, not {type(reply).__name__}")
+    text, calls = redact(encodable(reply.text)), reply.tool_calls
+    if calls:
+        calls = tuple(map(_storable, calls))
+    elif leaked := leaked_calls(text, tools):
+        text, calls = "", tuple(map(_storable, leaked))
+    elif not reply.truncated and (not text or text.isspace()):
+        raise ModelError("the model's reply was empty", kind="empty_reply", retryable=True)
+    return ModelReply(text, calls, reply.usage, reply.truncated, reply.provider_state)
+
+
+def _storable(call: ToolCall) -> ToolCall:
+    try:
+        encoded = msgspec.json.encode(call)
+        if len(encoded) < 2 * MAX_ARGUMENT_DEPTH or _depth(call.arguments) <= MAX_ARGUMENT_DEPTH:
+            return call
+        problem = f"they nest more than {MAX_ARGUMENT_DEPTH} deep"
+    except (TypeError, ValueError, RecursionError) as error:
+        problem = str(error)
+    return ToolCall(encodable(call.id), encodable(call.name), {}, f"bad arguments: {problem}")
+
+
+def _depth(value: object) -> int:
+    depth, level = 0, [value]
+    while level := [node for node in level if isinstance(node, dict | list)]:
+        depth += 1
+        level = [
+            child for node in level for child in (node.values() if isinstance(node, dict) else node)
+        ]
+    return depth

@@ -1,0 +1,104 @@
+"""What the runtime itself says: to the model about its budget, and to the caller about a stop."""
+
+from .._data.limits import Limits, StopReason
+from .._data.messages import INTERRUPTED, AssistantMessage, ToolMessage
+from .._data.text import counted, one_line
+from .._data.text_calls import leaked_calls
+from .run import Run
+
+# The runtime's messages to the model are in brackets, which tells them from the user's.
+CONTINUE = "[Continue.]"
+LAST_TURN = "[No more tools can run. Answer now, with what you have.]"
+STOPPED = "[The request stopped here. Continuing starts a fresh budget.]"
+
+_LISTED_CALLS = 10
+
+# For each stop: what happened, and the setting that allows more.
+_STOPS: dict[StopReason, tuple[str, str | None]] = {
+    "max_iterations": ("the limit on iterations was reached", "max_iterations"),
+    "timeout": ("the time limit was reached", "timeout_seconds"),
+    "max_recursion_depth": ("the depth limit was reached", "max_recursion_depth"),
+    "max_tool_calls": ("the limit on tool calls was reached", "max_tool_calls"),
+    "max_total_tokens": ("the token limit was reached", "max_total_tokens"),
+    "max_cost_usd": ("the cost limit was reached", "max_cost_usd"),
+    "repeated_calls": ("the same calls kept giving the same outputs", "max_repeated_calls"),
+    "cancelled": ("the request was cancelled", None),
+    "model_error": ("the model failed", None),
+    "max_output_tokens": ("the model reached its cap on output (max_output_tokens)", None),
+}
+
+
+def setting_behind(reason: StopReason) -> str | None:
+    """The field of `BoundedExecutionOptions` that would have allowed more."""
+    return _STOPS[reason][1] if reason in _STOPS else None
+
+
+def allowance(limits: Limits) -> str:
+    rounds, calls = counted(limits.max_iterations, "round"), counted(limits.max_tool_calls, "call")
+    return f"Each request allows up to {rounds} of tool calls, and {calls} in all."
+
+
+def remaining(run: Run) -> str:
+    budget = run.budget
+    text = (
+        f"[Remaining: rounds {run.setup.limits.max_iterations - run.iterations}, "
+        f"tool calls {budget.calls_left()}, seconds {int(run.work_deadline - run.now())}"
+    )
+    if budget.metered:
+        if (tokens := budget.tokens_left()) is not None:
+            text += f", tokens {tokens}"
+        if (cost := budget.cost_left()) is not None:
+            text += f", USD {cost:.4f}"
+    return text + "]"
+
+
+def correction(problem: str) -> str:
+    return f"[That reply could not be used: {one_line(problem, 1000)}. Correct it and reply again.]"
+
+
+def summary(run: Run, reason: StopReason) -> str:
+    """Stands in for the answer: which limit stopped the run, and what got done."""
+    what, setting = _STOPS[reason]
+    if run.error and reason == "model_error":
+        what += f": {run.error.message.rstrip('.')}"
+    elif setting and not (run.budget.ancestors or run.inherits_deadline):
+        what += f" ({setting} = {getattr(run.setup.limits, setting):g})"
+    elif setting:
+        what += f" ({setting})"
+    return f"Stopped because {what}. {findings(run)}"
+
+
+def findings(run: Run) -> str:
+    new = run.journal.messages[run.journal.inherited_messages :]
+    observations = [message for message in new if isinstance(message, ToolMessage)]
+    finished = [message for message in observations if not message.is_error]
+    parts = []
+    if finished:
+        listed = "; ".join(
+            f"{message.name} gave {one_line(message.content, 300) or 'no output'}"
+            for message in finished[-_LISTED_CALLS:]
+        )
+        latest = f", the last {_LISTED_CALLS} of them" if len(finished) > _LISTED_CALLS else ""
+        parts.append(f"{counted(len(finished), 'tool call')} finished{latest}: {listed}.")
+    else:
+        parts.append("No tool call finished.")
+    for message in observations[-_LISTED_CALLS:]:
+        if message.content.startswith(INTERRUPTED):
+            found = one_line(message.content.removeprefix(INTERRUPTED).lstrip(". "), 1000)
+            parts.append(f"{message.name} was interrupted{f' ({found})' if found else ''}.")
+    said = [m.content for m in new if isinstance(m, AssistantMessage) and m.content.strip()]
+    draft = (run.draft or (said[-1] if said else "")).strip()
+    if draft and "<tool_call" not in draft and not leaked_calls(draft, run.setup.tools):
+        parts.append(f"The model had written: {draft}")
+    return " ".join(parts)
+
+
+def culprits(run: Run) -> str:
+    """The steps that were running when the time ran out: the innermost of each branch."""
+    journal = run.journal
+    due = journal.time_of(run.deadline)
+    running = [step for step in journal.steps if step.end >= due]
+    running = [step for step in running if step.outcome == "overran"] or running
+    parents = {step.parent for step in running}
+    names = dict.fromkeys(f"{step.kind} {step.name}" for step in running if step.id not in parents)
+    return ", ".join(names) or "the next model call"

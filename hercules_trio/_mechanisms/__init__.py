@@ -1,0 +1,1 @@
+"""The budget tree, cancel scopes, threads and lifetimes."""
