@@ -1,4 +1,4 @@
-"""The public names, and the direction of imports. Changing either is a decision, not an accident."""
+"""The public names, and the direction of imports. Neither changes by accident."""
 
 import ast
 import importlib

@@ -269,7 +269,14 @@ async def test_leaving_the_agent_cancels_its_requests(autojump_clock, nursery):
     async def ask():
         results.append(await agent.handle("go"))
 
-    async with agent_of([hang]) as agent:
+    async def slow_to_stop(request):
+        try:
+            await hang(request)
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(2)
+
+    async with agent_of([slow_to_stop], max_wall_clock_timeout_seconds=2) as agent:
         nursery.start_soon(ask)
         await trio.sleep(1)
     assert [result.stop_reason for result in results] == ["cancelled"]

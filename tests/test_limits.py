@@ -86,6 +86,8 @@ async def test_calls_on_the_last_turn_are_not_run():
     [
         '<tool_call>{"name": "add", "arguments": {"a": 1, "b": 2}}</tool_call>',
         '<tool_call>{"name": "ad',
+        '[TOOL_CALLS]add[ARGS]{"a": 1}',
+        '<|python_tag|>{"name": "add", "parameters": {}}',
         '```json\n{"action": "add", "arguments": {"a": 1, "b": 2}}\n```',
         '[TOOL_CALLS][{"name": "add", "arguments": {"a": 1, "b": 2}}]',
     ],

@@ -345,3 +345,13 @@ async def test_concurrent_requests_have_budgets_of_their_own(autojump_clock):
         for n in range(20):
             nursery.start_soon(ask, n)
     assert used == {n: n for n in range(20)}
+
+
+async def test_the_answer_counts_nested_calls_that_finished(autojump_clock):
+    @tool
+    async def outer(ctx: LoopContext):
+        await ctx.call_tool("add", a=1, b=2)
+        await trio.sleep_forever()
+
+    result = await agent_of([call("outer")], outer, add).handle("go")
+    assert result.answer.endswith("1 nested tool call finished. outer was interrupted.")

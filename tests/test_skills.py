@@ -188,3 +188,8 @@ async def test_the_fast_path_gives_typed_answers_too():
 async def test_an_unusable_output_type_is_refused(kind):
     with pytest.raises(ConfigError, match="output"):
         await agent_of(["x"]).handle("go", output_type=kind)
+
+
+async def test_a_typed_answer_that_looks_like_a_call_is_not_run():
+    result = await agent_of(['{"name": "add", "arguments": {}}']).handle("go", output_type=dict)
+    assert (result.output["name"], result.usage.iterations) == ("add", 0)

@@ -290,8 +290,7 @@ class Agent(Resource, Generic[DepsT]):
             return
         self._idle = trio.Event()
         for loop in self._live:
-            if loop.ctx._scope:
-                loop.ctx._scope.cancel()
+            loop.ctx._cancel(loop.now())
         with trio.move_on_after(self.config.grace_seconds + _UNWIND_SECONDS, shield=True):
             await self._idle.wait()
         self._idle = None

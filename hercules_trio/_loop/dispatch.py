@@ -5,10 +5,11 @@ from typing import Any, cast
 
 import trio
 
+from .._contracts.observation import as_tool_error
 from .._contracts.policy import Deny, Verdict
 from .._contracts.tool import Tool
 from .._data.errors import ToolError, suggest
-from .._data.messages import ToolCall
+from .._data.messages import ToolCall, ToolMessage
 from .._data.text import one_line
 from .._mechanisms.context import LoopContext
 from .run import Run
@@ -78,11 +79,15 @@ class Round:
         if not self._running:
             self._finished.set()
 
-    def release(self) -> None:
-        """Give back what was reserved for calls that never started."""
+    def observe(self, note: str) -> None:
+        """Give each call its observation, however far it got, and the last one the `note`."""
+        run, last = self.run, self.calls[-1]
+        run.round = None
         for call in self.calls:
             if call.reserved:
-                call.release(self.run)
+                call.release(run)
+            request, own_note = call.request, note if call is last else ""
+            run.journal.add(ToolMessage(call.text, request.id, request.name, call.failed, own_note))
 
 
 async def call_tool(run: Run, ctx: LoopContext, name: str, arguments: dict[str, Any]) -> Any:
@@ -121,8 +126,9 @@ async def _admit(run: Run, call: Call, under: LoopContext, depth: int) -> None:
         return call.refuse(request.error)
     try:
         call.tool, call.bound = tool, tool.bind(request.arguments)
-    except ToolError as error:
-        return call.refuse(error)
+    except Exception as error:
+        expose = setup.config.expose_tool_errors
+        return call.refuse(as_tool_error(error, f"tool {tool.name}", expose))
     if setup.policies:
         # Nobody should be asked to approve a call that cannot run.
         reason = CALLS_USED_UP if run.budget.calls_left() <= 0 else _halt(run, under)

@@ -7,12 +7,10 @@ import trio
 from .._contracts.model import ModelError, ModelReply
 from .._data.errors import main_error
 from .._data.limits import StopReason
-from .._data.log import logger
-from .._data.messages import AssistantMessage, ToolMessage, UserMessage
+from .._data.messages import AssistantMessage, UserMessage
 from .._data.result import ErrorInfo, Result
 from .._mechanisms.context import LoopContext
-from ..events import RunFinished, RunStarted
-from . import wording
+from . import lifecycle, wording
 from .dispatch import Round, call_tool
 from .run import Run, Stop
 from .turns import Turns
@@ -20,8 +18,6 @@ from .work import Work, as_task, perform
 
 
 class Loop(Run):
-    round: Round | None
-
     async def _loop(self, text: str | None, nursery: trio.Nursery) -> None:
         if text is not None and self.setup.skill and await self._answer_directly(text, nursery):
             return
@@ -53,7 +49,7 @@ class Loop(Run):
             # Observe.
             self._count_repeats(calls)
             self.exhausted = self.run_out()
-            self._observe(wording.LAST_TURN if self.exhausted else wording.remaining(self))
+            calls.observe(wording.LAST_TURN if self.exhausted else wording.remaining(self))
 
     async def execute(self, text: str | None) -> Result[Any]:
         """Run the loop in a nursery under the deadline.
@@ -61,7 +57,7 @@ class Loop(Run):
         A cancellation from outside passes through, after clean-up and after listeners have had
         a valid transcript. Every other stop gives a result.
         """
-        self._begin(text)
+        lifecycle.begin(self, text)
         try:
             if self.cancel_scope is None:
                 await self._bounded(text)
@@ -69,9 +65,9 @@ class Loop(Run):
                 with self.cancel_scope:
                     await self._bounded(text)
         except BaseException as error:
-            self._abort()
+            lifecycle.abort(self)
             raise main_error(error) from None
-        return self._result()
+        return lifecycle.result_of(self)
 
     async def _bounded(self, text: str | None) -> None:
         ctx = self.ctx
@@ -85,17 +81,26 @@ class Loop(Run):
                 return await trio.lowlevel.checkpoint()
             if ctx._depth:
                 self.budget.reach(ctx._depth)
+            cancelled = None
             async with trio.open_nursery() as nursery:
                 try:
                     await self._loop(text, nursery)
                 except Stop as stop:
                     self.reason = stop.reason
-                except BaseException:
+                except BaseException as error:
                     self.reason = self.interruption() or "cancelled"
                     ctx._stop(self.now())
                     if self.outer is None:
                         ctx._tree.stopped_at = self.now()
-                    raise
+                    if not isinstance(error, trio.Cancelled):
+                        raise
+                    cancelled = error
+            # Raised out here, it costs no exception group. The tools are cancelled all the same.
+            if cancelled:
+                try:
+                    raise cancelled
+                finally:
+                    del cancelled
 
     async def call_tool(self, ctx: LoopContext, name: str, arguments: dict[str, Any]) -> Any:
         return await call_tool(self, ctx, name, arguments)
@@ -126,12 +131,12 @@ class Loop(Run):
 
     def _record(self, reply: ModelReply) -> Round | None:
         """Add the model's turn to the transcript, and give its calls."""
-        self.draft = ""
+        self.draft, self.error = "", None
         calls = self.journal.with_unique_ids(reply.tool_calls) if reply.tool_calls else ()
         if calls or reply.text:
             self.journal.add(AssistantMessage(reply.text, calls, reply.provider_state))
-        self.round = Round(self, calls) if calls else None
-        return self.round
+        self.round = made = Round(self, calls) if calls else None
+        return made
 
     def _accept(self, reply: ModelReply, narrowed_by: StopReason | None) -> bool:
         """Take a reply as the answer, or send it back to be corrected."""
@@ -179,74 +184,3 @@ class Loop(Run):
             this_round.sort(key=repr)
         self.repeats = self.repeats + 1 if this_round == self.last_round else 1
         self.last_round = this_round
-
-    def _observe(self, note: str) -> None:
-        """Give each call of the round its observation, however far it got."""
-        if (finished := self.round) is None:
-            return
-        self.round = None
-        finished.release()
-        last = finished.calls[-1]
-        for call in finished.calls:
-            request, own_note = call.request, note if call is last else ""
-            self.journal.add(
-                ToolMessage(call.text, request.id, request.name, call.failed, own_note)
-            )
-
-    def _begin(self, text: str | None) -> None:
-        journal, setup = self.journal, self.setup
-        if journal.listeners:
-            outer = self.outer.journal.run_id if self.outer else None
-            journal.emit(RunStarted(*journal.where(), outer, setup.name, setup.skill, setup.limits))
-        if text is not None:
-            journal.add(UserMessage(text))
-        elif isinstance(journal.messages[-1], AssistantMessage):
-            journal.add(UserMessage(wording.CONTINUE))
-
-    def _finish(self) -> None:
-        self._observe(wording.STOPPED)
-        self.ctx._close()
-        # Without this cycle, a finished run is freed at once and not by the garbage collector.
-        self.ctx._host = None
-        if (journal := self.journal).listeners:
-            usage = self.budget.usage(self.iterations)
-            journal.emit(RunFinished(*journal.where(), self.reason, usage))
-
-    def _abort(self) -> None:
-        """Close the record of a run that has no caller left to take a result."""
-        if self.outer is None or self.reason != "timeout":
-            self.reason = "cancelled"
-        self._finish()
-        call = self.ctx._parent
-        while call is not None and not call._is_call:
-            call = call._parent
-        if call is not None:
-            call._findings = wording.summary(self, self.reason)
-
-    def _result(self) -> Result[Any]:
-        self._finish()
-        reason, journal = self.reason, self.journal
-        # A run that the deadline of an outer one stopped leaves the warning to that one.
-        if reason == "timeout" and not (self.outer and self.inherits_deadline):
-            logger.warning("%s — wall-clock timeout reached", wording.culprits(self))
-        exhausted = list(self.exhausted)
-        if self.budget.metered:
-            exhausted += self.budget.used_up()
-        if reason != "answered" and reason not in exhausted and wording.setting_behind(reason):
-            exhausted.append(reason)
-        answered = reason == "answered"
-        return Result(
-            self.answer if answered or self.answer.strip() else wording.summary(self, reason),
-            reason,
-            exhausted,
-            answered and not exhausted,
-            self.output if answered else None,
-            self.error if reason == "model_error" else None,
-            self.setup.skill,
-            self.budget.usage(self.iterations),
-            self.setup.limits,
-            self.now() - self.ctx._start,
-            journal.steps,
-            journal.messages,
-            journal.still_running() if journal.abandoned else [],
-        )

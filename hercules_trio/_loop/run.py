@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Protocol
 
 import trio
 
@@ -12,8 +12,9 @@ from .._data.limits import StopReason
 from .._data.messages import Message
 from .._data.result import ErrorInfo
 from .._mechanisms.budget import Budget
-from .._mechanisms.context import LoopContext, Tree
+from .._mechanisms.context import LoopContext
 from .._mechanisms.inherited import process_limits
+from .._mechanisms.node import Tree
 from ..events import Listener
 from .journal import Journal
 from .setup import Setup
@@ -24,6 +25,10 @@ class Stop(Exception):
 
     def __init__(self, reason: StopReason) -> None:
         self.reason: StopReason = reason
+
+
+class OpenRound(Protocol):
+    def observe(self, note: str) -> None: ...
 
 
 class Run(ABC):
@@ -89,7 +94,7 @@ class Run(ABC):
 
         self.iterations = 0
         # The calls that have no observation in the transcript yet.
-        self.round: Any = None
+        self.round: OpenRound | None = None
         # The last round's calls and outputs, and how many rounds in a row were the same.
         self.last_round: object = None
         self.repeats = 0

@@ -106,7 +106,7 @@ class Turns(msgspec.Struct, eq=False):
         reply = None
         try:
             reply = await entry.model.complete(request)
-            reply = cleaned(reply, setup.tools)
+            reply = cleaned(reply, setup)
         except BaseException as error:
             if isinstance(reply, ModelReply):
                 # A reply that cannot be used was still paid for.

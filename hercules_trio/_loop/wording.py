@@ -65,6 +65,8 @@ def summary(run: Run, reason: StopReason) -> str:
         what += f" ({setting} = {getattr(run.setup.limits, setting):g})"
     elif setting:
         what += f" ({setting})"
+    if run.error and reason != "model_error":
+        what += f", after a call that the provider could not parse ({run.error.message})"
     return f"Stopped because {what}. {findings(run)}"
 
 
@@ -80,7 +82,10 @@ def findings(run: Run) -> str:
         )
         latest = f", the last {_LISTED_CALLS} of them" if len(finished) > _LISTED_CALLS else ""
         parts.append(f"{counted(len(finished), 'tool call')} finished{latest}: {listed}.")
-    else:
+    nested = [s for s in run.journal.steps if s.kind == "tool" and s.depth > run.journal.depth]
+    if done_below := sum(step.outcome == "ok" for step in nested):
+        parts.append(f"{counted(done_below, 'nested tool call')} finished.")
+    elif not finished:
         parts.append("No tool call finished.")
     for message in observations[-_LISTED_CALLS:]:
         if message.content.startswith(INTERRUPTED):

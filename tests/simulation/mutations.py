@@ -138,14 +138,17 @@ MUTATIONS = [
     _off("sequential: no waiting", "_loop/dispatch.py", "call.after is not None"),
     _off("flag: tools start", "_loop/dispatch.py", "under._flagged()"),
     Mutation("flag: models start", "_loop/run.py", "self.ctx._flagged() or ", ""),
-    Mutation("flag: not a root's", "_mechanisms/context.py", "and tree.outer.flagged", "and False"),
+    Mutation("flag: not a root's", "_mechanisms/node.py", "and tree.outer.flagged", "and False"),
     Mutation(
-        "cancel: a joined run goes on", "_mechanisms/context.py", "self._stop(self._end)", "pass"
+        "cancel: a joined run goes on", "_mechanisms/node.py", "self._stop(self._end)", "pass"
     ),
     Mutation("cancel: clean-ups add up", "_loop/loop.py", "ctx._stop(self.now())", "pass"),
-    _off("cancel: a late joiner goes on", "_mechanisms/context.py", "stopped_at < math.inf"),
+    _off("cancel: a late joiner goes on", "_mechanisms/node.py", "stopped_at < math.inf"),
     _off("cancel: no wait for joined runs", "_loop/work.py", "ctx._children"),
     Mutation(
-        "transcript: calls left open", "_loop/loop.py", "self._observe(wording.STOPPED)", "pass"
+        "transcript: calls left open",
+        "_loop/lifecycle.py",
+        "run.round.observe(wording.STOPPED)",
+        "pass",
     ),
 ]
