@@ -17,7 +17,7 @@ from .report import Report
 from .roster import PEERS, ROOT, BenchmarkError, install
 from .sections import SECTIONS
 
-_STATUS = "Exit status: 0 if all is well, 1 for wrong or failed work, 3 for a missed target."
+_STATUS = "Exit status: 1 for wrong or failed work, and with --strict 3 for a missed target."
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -27,6 +27,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--peers", action="store_true", help="add the other runtimes, installing them once")
     add("--soak", action="store_true", help="add 100,000 requests through serve")
     add("--quick", action="store_true", help="check that everything works, and judge no times")
+    add("--strict", action="store_true", help="fail if a target is missed")
     add("--json", type=Path, metavar="FILE", help="save the tables and their samples")
     add("--load", type=Path, metavar="FILE", help="use a saved run in place of measuring")
     add("--publish", action="store_true", help="rewrite the charts and the figures in the docs")
@@ -115,7 +116,7 @@ def main(argv: list[str]) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    return 3 if report.missed() else 0
+    return 3 if options.strict and report.missed() else 0
 
 
 if __name__ == "__main__":

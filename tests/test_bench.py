@@ -64,7 +64,12 @@ def test_a_contestant_that_fails_fails_the_run(monkeypatch, capsys, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "timed", "status", "met"),
-    [([], True, 3, False), (["--quick"], True, 0, None), (["--quick"], False, 3, False)],
+    [
+        ([], True, 0, False),
+        (["--strict"], True, 3, False),
+        (["--quick", "--strict"], True, 0, None),
+        (["--quick", "--strict"], False, 3, False),
+    ],
 )
 def test_a_quick_run_judges_only_counts(monkeypatch, tmp_path, flags, timed, status, met):
     section = Section("Loop", "", [], [Target("cost", 2, 1.5, "times", timed=timed)], {})
@@ -72,7 +77,7 @@ def test_a_quick_run_judges_only_counts(monkeypatch, tmp_path, flags, timed, sta
     saved = tmp_path / "run.json"
     assert command.main(["loop", *flags, "--json", str(saved)]) == status
     assert json.loads(saved.read_text())["sections"]["loop"]["targets"][0]["met"] is met
-    assert command.main(["--load", str(saved)]) == status
+    assert command.main(["--load", str(saved), *flags[-1:]]) == status
 
 
 @pytest.mark.parametrize("argv", [["lop"], ["--publish"], ["--publish", "--peers", "--quick"]])

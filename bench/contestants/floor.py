@@ -4,6 +4,7 @@ A deadline and a nursery for each request; a nested deadline and a checkpoint fo
 and each tool call; a task for each tool call; arguments decoded by msgspec.
 """
 
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
@@ -68,6 +69,20 @@ async def hung() -> AsyncIterator[Callable[[float], Awaitable[bool]]]:
     async def request(seconds: float) -> bool:
         with trio.move_on_after(seconds) as scope:
             await trio.sleep_forever()
+        return scope.cancelled_caught
+
+    yield request
+
+
+@asynccontextmanager
+async def hung_in_nursery() -> AsyncIterator[Callable[[float], Awaitable[bool]]]:
+    """The same, with what every timeout of ours must add: a nursery and a warning."""
+
+    async def request(seconds: float) -> bool:
+        with trio.move_on_after(seconds) as scope:
+            async with trio.open_nursery():
+                await trio.sleep_forever()
+        logging.getLogger("floor").warning("%s — wall-clock timeout reached", "model")
         return scope.cancelled_caught
 
     yield request

@@ -13,6 +13,11 @@ _FAULTS = {
     "thread": "a blocked thread",
     "tree": "a process tree that ignores SIGTERM",
 }
+_COLUMNS = {
+    "bare `move_on_after`": (FLOOR, "hung"),
+    "with a nursery and a warning": (FLOOR, "hung_in_nursery"),
+    OURS.name: (OURS, "hung"),
+}
 _SHARES = {"median": 0.5, "99th percentile": 0.99}
 
 
@@ -27,19 +32,18 @@ def measure(plan: Plan) -> Section:
     figures: dict[str, dict[str, list[float]]] = {}
     with workers([FLOOR, OURS]) as running:
         for load, timeouts in loads.items():
-            for name in plan.interleaved(running, rounds, load):
-                late = running[name].run("overshoots", timeouts=timeouts, at_once=load != "alone")
+            for column in plan.interleaved(_COLUMNS, rounds, load):
+                contestant, way = _COLUMNS[column]
+                late = running[contestant.name].run(
+                    "overshoots", timeouts=timeouts, at_once=load != "alone", way=way
+                )
                 for label, share in _SHARES.items():
                     row = figures.setdefault(f"{load}: {label}", {})
-                    row.setdefault(name, []).append(percentile(late, share))
-    best = {label: (min(row[FLOOR.name]), min(row[OURS.name])) for label, row in figures.items()}
-    tables = [
-        Table(
-            ["ms", "bare `move_on_after`", OURS.name],
-            [[label, *map(number, pair)] for label, pair in best.items()],
-        )
-    ]
-    targets = [Target(label, ours, 2 * bare + 2, "ms") for label, (bare, ours) in best.items()]
+                    row.setdefault(column, []).append(percentile(late, share))
+    best = {label: [min(row[column]) for column in _COLUMNS] for label, row in figures.items()}
+    rows = [[label, *map(number, row)] for label, row in best.items()]
+    tables = [Table(["ms", *_COLUMNS], rows)]
+    targets = [Target(label, ours, 2 * bare + 2, "ms") for label, (bare, _, ours) in best.items()]
 
     repeats = plan.size(7, 1)
     faults, grace = _faults(plan, repeats)
@@ -53,7 +57,8 @@ def measure(plan: Plan) -> Section:
         f"model never answers. {alone} requests run one after another; then {crowd:,} start "
         f"together, with deadlines spread over {spread} s, and again with one timeout for all, "
         "so that each also waits for the others to be wound up. Each figure is the best of "
-        f"{rounds} rounds, and its limit is twice the bare figure plus 2 ms. The other targets "
+        f"{rounds} rounds, and its limit is twice the bare figure plus 2 ms. The middle column "
+        "is bare Trio with only what each of our timeouts must add. The other targets "
         f"are the worst of {repeats} lone requests. The stream sends a piece every millisecond, "
         f"and the tree, which `shell` starts, is allowed its grace of {grace:g} ms."
     )

@@ -101,7 +101,9 @@ async def waiting(contestant: ModuleType, requests: int) -> float:
     return (full - empty) / requests
 
 
-async def overshoots(contestant: ModuleType, timeouts: list[float], at_once: bool) -> list[float]:
+async def overshoots(
+    contestant: ModuleType, timeouts: list[float], at_once: bool, way: str = "hung"
+) -> list[float]:
     """How many milliseconds after its deadline each hung request is back with its caller."""
     late: list[float] = []
     remaining = iter(timeouts)
@@ -113,7 +115,7 @@ async def overshoots(contestant: ModuleType, timeouts: list[float], at_once: boo
         late.append((time.perf_counter() - start - timeout) * 1000)
         require(timed_out and late[-1] >= 0, "a request ended before its deadline")
 
-    async with contestant.hung() as request:
+    async with getattr(contestant, way)() as request:
         await request(0.002)
         if at_once:
             await contestant.LOOP.together([lane] * len(timeouts))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import lru_cache
 from typing import Any, Generic, TypeVar, cast, overload
 
 import trio
@@ -103,7 +104,10 @@ class Agent(Resource, Generic[DepsT]):
             ceiling=ceiling,
         )
         self._install_tools()
-        budgets = [self._default.limits, *(skill.options for skill in self._skills.skills)]
+        budgets = [
+            self._plain_setup(None).limits,
+            *(skill.options for skill in self._skills.skills),
+        ]
         if any(limits and limits.max_cost_usd is not None for limits in budgets):
             self._require_prices()
 
@@ -187,10 +191,9 @@ class Agent(Resource, Generic[DepsT]):
         chosen = (
             self._skills.choose(skill, text, messages) if skill or self._skills.skills else None
         )
-        setup = self._default
-        if options or parent or chosen or instructions or tools or output_type is not None:
-            if options and not isinstance(options, BoundedExecutionOptions):
-                raise ConfigError(f"options must be BoundedExecutionOptions, not {options!r}")
+        if options is not None and not isinstance(options, BoundedExecutionOptions):
+            raise ConfigError(f"options must be BoundedExecutionOptions, not {options!r}")
+        if parent or chosen or instructions or tools or output_type is not None:
             asked = Asked(
                 options,
                 chosen,
@@ -200,6 +203,8 @@ class Agent(Resource, Generic[DepsT]):
                 None if output_type is None else output_format(output_type),
             )
             setup = tailor(self._base, asked, parent)
+        else:
+            setup = self._plain_setup(options)
         loop = Loop(setup, parent, messages, deps, on_event, cancel_scope)
         if loop.budget.metered and loop.budget.cost_left() is not None:
             self._require_prices()
@@ -306,7 +311,9 @@ class Agent(Resource, Generic[DepsT]):
         """Settle the list of tools: at first, and again once toolsets have told theirs."""
         named = by_name(with_toolsets(self._tools, self._toolsets))
         self._base = replace(self._base, tools=named, specs=tuple(t.spec() for t in named.values()))
-        self._default = tailor(self._base, Asked(), None)
+        # Most requests differ in their options at most, and the same options come again.
+        base = self._base
+        self._plain_setup = lru_cache(64)(lambda options: tailor(base, Asked(options), None))
         if self._skills.skills and all(toolset._is_open for toolset in self._toolsets):
             self._skills.warn_of_unknown_tools(self._tool_names())
 
