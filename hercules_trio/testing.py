@@ -1,6 +1,5 @@
 """A model that follows a script, for tests that need no network."""
 
-import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -44,7 +43,7 @@ class ScriptedModel:
         step = self._script[request.turn if request.turn < len(self._script) else -1]
         if callable(step):
             made = step(request)
-            step = await made if inspect.isawaitable(made) else made
+            step = await made if hasattr(made, "__await__") else made
         if isinstance(step, ToolCall):
             return ModelReply("", (step,))
         if isinstance(step, str):

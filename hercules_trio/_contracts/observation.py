@@ -38,7 +38,7 @@ def render(value: Any) -> str:
         return encodable(str.__str__(value))
     if isinstance(value, float):
         return float.__repr__(value)
-    if isinstance(value, bytes | bytearray):
+    if isinstance(value, (bytes, bytearray)):
         return value.decode(errors="replace")
     try:
         return _encode(value).decode()

@@ -9,11 +9,13 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from .._data.errors import ConfigError, ToolError
 from .._data.schema import decoder_of, schema_of
 from .._mechanisms.context import LoopContext
 
+_encode = msgspec.json.Encoder().encode
 # In Google, NumPy and Sphinx style.
 _PARAMETER_SECTIONS = re.compile(
     r"^(?:Args|Arguments|Parameters|Params):\n(?:[ \t]+.*\n?|\n)*"
@@ -55,7 +57,7 @@ class Signature:
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Validate and convert arguments. The values are copies, so a tool may change them."""
         try:
-            return msgspec.structs.asdict(self._decode(msgspec.json.encode(arguments)))
+            return asdict(self._decode(_encode(arguments)))
         except (msgspec.MsgspecError, TypeError, ValueError, RecursionError) as error:
             raise ToolError(f"bad arguments: {error}") from None
         except Exception as error:

@@ -77,6 +77,8 @@ def leaked_calls(text: str, tools: Container[str]) -> tuple[ToolCall, ...]:
     Only a reply that is nothing but calls to known tools counts, or one that ends in a model's
     own call tags, so an answer that merely quotes a call stays an answer.
     """
+    if "{" not in text and "<" not in text:
+        return ()
     text = text.strip()
     if "<tool_call>" in text and (text.startswith("<tool_call>") or text.endswith("</tool_call>")):
         unreadable = (ToolCall("", "unknown", {}, "the call is not valid JSON"),)

@@ -4,6 +4,7 @@ import inspect
 from typing import Any, cast
 
 import trio
+from msgspec import Struct, field
 
 from .._contracts.observation import as_tool_error
 from .._contracts.policy import Deny, Verdict
@@ -37,21 +38,23 @@ class Call(Work, eq=False):
             run.budget.release_call()
 
 
-class Round:
+class Round(Struct, eq=False):
     """One turn's calls. They are admitted in order, and only then started."""
 
-    def __init__(self, run: Run, requests: tuple[ToolCall, ...]) -> None:
-        self.run = run
-        self.calls = list(map(Call, requests))
-        self._running = 0
-        self._finished = trio.Event()
+    run: Run
+    calls: list[Call]
+    _finished: trio.Event = field(default_factory=trio.Event)
+    _running: int = 0
 
     async def act(self, nursery: trio.Nursery) -> None:
         """Run the calls as tasks in the request's nursery, and wait for them all."""
-        if self.run.setup.policies:
+        run = self.run
+        if run.setup.policies:
             await as_task(nursery, self._admit_all)
         else:
-            await self._admit_all()
+            for call in self.calls:
+                if _is_valid(run, call):
+                    _reserve(run, call)
         last_in_sequence = None
         for call in self.calls:
             if call.reserved:
@@ -115,27 +118,40 @@ async def call_tool(run: Run, ctx: LoopContext, name: str, arguments: dict[str, 
 
 async def _admit(run: Run, call: Call, under: LoopContext, depth: int) -> None:
     """Reserve the call, or refuse it at no charge."""
+    if not _is_valid(run, call):
+        return None
+    if run.setup.policies:
+        # Nobody should be asked to approve a call that cannot run.
+        reason = CALLS_USED_UP if run.budget.calls_left() <= 0 else _halt(run, under)
+        if reason := reason or await _objection(run, call.request, under, depth):
+            return call.refuse(reason)
+    return _reserve(run, call)
+
+
+def _is_valid(run: Run, call: Call) -> bool:
+    """Find the call's tool and bind its arguments, or refuse it."""
     setup, request = run.setup, call.request
     tool = setup.tools.get(request.name)
     if tool is None:
         hint = suggest(request.name, (spec.name for spec in setup.specs))
-        return call.refuse(f"there is no tool named {one_line(request.name, 80)!r}{hint}")
-    if setup.allowed_tools is not None and tool.name not in setup.allowed_tools:
-        return call.refuse(f"the skill does not allow the tool {tool.name}")
-    if request.error:
-        return call.refuse(request.error)
-    try:
-        call.tool, call.bound = tool, tool.bind(request.arguments)
-    except Exception as error:
-        expose = setup.config.expose_tool_errors
-        return call.refuse(as_tool_error(error, f"tool {tool.name}", expose))
-    if setup.policies:
-        # Nobody should be asked to approve a call that cannot run.
-        reason = CALLS_USED_UP if run.budget.calls_left() <= 0 else _halt(run, under)
-        if reason := reason or await _objection(run, request, under, depth):
-            return call.refuse(reason)
+        call.refuse(f"there is no tool named {one_line(request.name, 80)!r}{hint}")
+    elif setup.allowed_tools is not None and tool.name not in setup.allowed_tools:
+        call.refuse(f"the skill does not allow the tool {tool.name}")
+    elif request.error:
+        call.refuse(request.error)
+    else:
+        try:
+            call.tool, call.bound = tool, tool.bind(request.arguments)
+            return True
+        except Exception as error:
+            call.refuse(as_tool_error(error, f"tool {tool.name}", setup.config.expose_tool_errors))
+    return False
+
+
+def _reserve(run: Run, call: Call) -> None:
     call.reserved = run.budget.reserve_call()
-    return None if call.reserved else call.refuse(CALLS_USED_UP)
+    if not call.reserved:
+        call.refuse(CALLS_USED_UP)
 
 
 async def _objection(run: Run, request: ToolCall, under: LoopContext, depth: int) -> str | None:

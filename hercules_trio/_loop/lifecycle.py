@@ -46,7 +46,7 @@ def abort(run: Run) -> None:
 
 def result_of(run: Run) -> Result[Any]:
     _finish(run)
-    reason, journal = run.reason, run.journal
+    reason, journal, ended = run.reason, run.journal, run.ctx._end or 0.0
     # A run that the deadline of an outer one stopped leaves the warning to that one.
     if reason == "timeout" and not (run.outer and run.inherits_deadline):
         logger.warning("%s — wall-clock timeout reached", wording.culprits(run))
@@ -66,7 +66,7 @@ def result_of(run: Run) -> Result[Any]:
         run.setup.skill,
         run.budget.usage(run.iterations),
         run.setup.limits,
-        run.now() - run.ctx._start,
+        ended - run.ctx._start,
         journal.steps,
         journal.messages,
         journal.still_running() if journal.abandoned else [],

@@ -11,7 +11,7 @@ from .._data.messages import AssistantMessage, UserMessage
 from .._data.result import ErrorInfo, Result
 from .._mechanisms.context import LoopContext
 from . import lifecycle, wording
-from .dispatch import Round, call_tool
+from .dispatch import Call, Round, call_tool
 from .run import Run, Stop
 from .turns import Turns
 from .work import Work, as_task, perform
@@ -135,7 +135,7 @@ class Loop(Run):
         calls = self.journal.with_unique_ids(reply.tool_calls) if reply.tool_calls else ()
         if calls or reply.text:
             self.journal.add(AssistantMessage(reply.text, calls, reply.provider_state))
-        self.round = made = Round(self, calls) if calls else None
+        self.round = made = Round(self, list(map(Call, calls))) if calls else None
         return made
 
     def _accept(self, reply: ModelReply, narrowed_by: StopReason | None) -> bool:

@@ -12,18 +12,22 @@ from .setup import Setup
 # Saving, sending and validating all recurse, and must not run out of stack on a model's whim.
 MAX_ARGUMENT_DEPTH = 64
 
+_encode = msgspec.json.Encoder().encode
+
 
 def cleaned(reply: ModelReply, setup: Setup) -> ModelReply:
     """`reply`, encodable, without secrets, and with calls written as text read as calls."""
     if not isinstance(reply, ModelReply):
         raise TypeError(f"complete() must return a ModelReply, not {type(reply).__name__}")
-    text, calls = redact(encodable(reply.text)), reply.tool_calls
+    text, calls = reply.text and redact(encodable(reply.text)), reply.tool_calls
     if calls:
         calls = tuple(map(_storable, calls))
     elif (leaked := leaked_calls(text, setup.tools)) and not _is_typed_answer(text, setup):
         text, calls = "", tuple(map(_storable, leaked))
     elif not reply.truncated and (not text or text.isspace()):
         raise ModelError("the model's reply was empty", kind="empty_reply", retryable=True)
+    if text is reply.text and calls is reply.tool_calls:
+        return reply
     return ModelReply(text, calls, reply.usage, reply.truncated, reply.provider_state)
 
 
@@ -40,7 +44,7 @@ def _is_typed_answer(text: str, setup: Setup) -> bool:
 
 def _storable(call: ToolCall) -> ToolCall:
     try:
-        encoded = msgspec.json.encode(call).decode()
+        encoded = _encode(call).decode()
         if (masked := redact(encoded)) != encoded:
             call = msgspec.json.decode(masked, type=ToolCall)
         if len(encoded) < 2 * MAX_ARGUMENT_DEPTH or _depth(call.arguments) <= MAX_ARGUMENT_DEPTH:
