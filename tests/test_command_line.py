@@ -59,7 +59,7 @@ def test_exit_statuses(provider, run, script, flags, status, reason, note):
         (["run", "x", "--save", "absent/out.json"], "cannot save"),
         (["run", "x", "--save", ""], "cannot save"),
         (["run", "x", "--save", "x" * 300], "too long|cannot save"),
-        (["run", "x", "--tool", "time:time"], "no signature"),
+        (["run", "x", "--tool", "builtins:max"], "no signature"),
         (["run", "x", "--api-key", "sk-private"], "unknown flag --api-key (see"),
     ],
 )
