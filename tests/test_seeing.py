@@ -85,7 +85,8 @@ async def test_the_timeline_of_a_timeout(autojump_clock, tmp_path):
 
 
 async def test_the_timeline_of_another_limit(tmp_path):
-    text = shown(await agent_of([busy], max_tool_iterations=1).handle("go"), tmp_path)
+    text = shown(await agent_of([busy], max_tool_iterations=1).handle("[urgent] go"), tmp_path)
+    assert text.startswith("[urgent] go\n")
     assert "1 call ◀ not run" in text
     assert "… deadline 120 s" in text
     assert "raise max_iterations from 1 (--max-iterations" in text

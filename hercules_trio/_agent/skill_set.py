@@ -13,9 +13,10 @@ from .._contracts.function_tool import tool
 from .._contracts.tool import TOOL_NAME, Tool
 from .._data.errors import ConfigError, ToolError, suggest
 from .._data.log import logger
-from .._data.messages import Message, UserMessage
+from .._data.messages import Message
 from .._data.result import Result
 from .._data.text import one_line
+from .._loop.wording import last_request
 from .._mechanisms.context import LoopContext
 from .file_tools import file_tools
 from .routing import Router
@@ -54,8 +55,7 @@ class SkillSet:
             return self.loaded[name]
         if text is None:
             # Continued work keeps the budget and the tools of the skill that it began under.
-            asked = (m.content for m in reversed(history) if isinstance(m, UserMessage))
-            text = next((t for t in asked if not (t.startswith("[") and t.endswith(".]"))), "")
+            text = last_request(history)
         routed = self._router.route(text)
         return self.loaded[routed.name] if routed else None
 

@@ -1,7 +1,9 @@
 """What the runtime itself says: to the model about its budget, and to the caller about a stop."""
 
+from collections.abc import Sequence
+
 from .._data.limits import Limits, StopReason
-from .._data.messages import INTERRUPTED, AssistantMessage, ToolMessage
+from .._data.messages import INTERRUPTED, AssistantMessage, Message, ToolMessage, UserMessage
 from .._data.text import counted, one_line
 from .._data.text_calls import leaked_calls
 from .run import Run
@@ -31,6 +33,12 @@ _STOPS: dict[StopReason, tuple[str, str | None]] = {
 def setting_behind(reason: StopReason) -> str | None:
     """The field of `BoundedExecutionOptions` that would have allowed more."""
     return _STOPS[reason][1] if reason in _STOPS else None
+
+
+def last_request(messages: Sequence[Message]) -> str:
+    """What the user asked last, passing over what the runtime has said in their place."""
+    said = (message.content for message in reversed(messages) if isinstance(message, UserMessage))
+    return next((text for text in said if not (text.startswith("[") and text.endswith(".]"))), "")
 
 
 def allowance(limits: Limits) -> str:

@@ -9,7 +9,7 @@ from .._data.limits import CONFIG_NAMES
 from .._data.messages import NOT_RUN, ToolMessage, UserMessage
 from .._data.result import Result, Step
 from .._data.text import counted, one_line
-from .._loop.wording import setting_behind
+from .._loop.wording import last_request, setting_behind
 from ._flags import LIMIT_FLAGS
 
 MOST_STEPS = 500
@@ -56,8 +56,7 @@ class _Axis:
 
 def timeline(result: Result[Any], width: int) -> Iterator[Text]:
     axis = _Axis(result, width - _LABEL_WIDTH - _NOTE_WIDTH)
-    asked = [m.content for m in result.messages if isinstance(m, UserMessage)]
-    if question := next((text for text in reversed(asked) if not text.startswith("[")), ""):
+    if question := last_request(result.messages):
         yield Text(one_line(question, width), "bold")
         yield Text()
     yield Text.assemble(" " * _LABEL_WIDTH, axis.heading())
