@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl
 
 from .._contracts.tool import TOOL_NAME, Owner, SchemaTool, Tool, Toolset
 from .._data.errors import ConfigError, ToolError
@@ -16,6 +15,7 @@ from .._data.limits import AgentConfig, check_amount
 from .._data.log import logger
 from .._data.secrets import redact, remember
 from .._data.text import one_line
+from .._data.web import HEADER_NAME, SECRET_NAME, split_http_url
 from .._mechanisms.context import LoopContext
 from .._process.tree import Folder, check_environment
 
@@ -23,9 +23,6 @@ if TYPE_CHECKING:
     import mcp.types
 
     from ._mcp_link import Link, Transport
-
-_SECRET_NAME = re.compile("auth|key|token|secret|passw|cookie|credential", re.IGNORECASE)
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class MCPServer(Toolset):
@@ -165,12 +162,7 @@ def _checked_command(command: Sequence[str], owner: str) -> list[str]:
 
 def _checked_url(url: str, owner: str) -> str:
     """The address as it may be shown: without a login or a query, which often hold keys."""
-    try:
-        parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except (ValueError, AttributeError):
-        usable = False
-    if not usable:
+    if (parts := split_http_url(url)) is None:
         raise ConfigError(f"{owner}: url must be an http:// or https:// address")
     _remember_secrets([("password", parts.password or ""), *parse_qsl(parts.query)])
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
@@ -178,7 +170,7 @@ def _checked_url(url: str, owner: str) -> str:
 
 def _check_headers(headers: dict[str, str], owner: str) -> None:
     for name, value in headers.items():
-        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+        if not isinstance(name, str) or not HEADER_NAME.fullmatch(name):
             raise ConfigError(f"{owner}: a header's name has a character that HTTP does not allow")
         if not (isinstance(value, str) and value.isascii() and value.isprintable()):
             raise ConfigError(f"{owner}: header {name} must be one line of ASCII text")
@@ -187,5 +179,5 @@ def _check_headers(headers: dict[str, str], owner: str) -> None:
 
 def _remember_secrets(settings: list[tuple[str, str]]) -> None:
     for name, value in settings:
-        if isinstance(value, str) and _SECRET_NAME.search(name) and not os.path.exists(value):
+        if isinstance(value, str) and SECRET_NAME.search(name) and not os.path.exists(value):
             remember(value.rpartition(" ")[2])  # Without a scheme such as "Bearer".

@@ -1,0 +1,18 @@
+"""What models and MCP servers both check in the addresses and headers that users give."""
+
+import re
+from urllib.parse import SplitResult, urlsplit
+
+HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+# Of a header, a variable or a query parameter whose value must not show.
+SECRET_NAME = re.compile("auth|key|token|secret|passw|cookie|credential", re.IGNORECASE)
+
+
+def split_http_url(url: str) -> SplitResult | None:
+    """The parts of an http or https URL with a host and a usable port, or else `None`."""
+    try:
+        parts = urlsplit(url)
+        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except (ValueError, AttributeError):
+        return None
+    return parts if is_usable else None
