@@ -67,7 +67,7 @@ async def test_the_published_time_server():
     assert "T21:00:00+09:00" in good.content and not good.is_error
     assert unknown.is_error and "Nowhere/Land" in unknown.content
     assert malformed.is_error and "bad arguments" in malformed.content
-    assert holdings() == before
+    assert not holdings() - before
 
 
 async def test_every_page_is_listed_under_names_that_providers_accept(raw, caplog):
@@ -206,7 +206,7 @@ async def test_a_server_that_will_not_start_is_a_configuration_error(command, ti
     with pytest.raises(ConfigError, match=words):
         async with Agent(Caller(), [MCPServer("s", command, startup_timeout_seconds=timeout)]):
             pass
-    assert holdings() == before
+    assert not holdings() - before
 
 
 @pytest.mark.parametrize(

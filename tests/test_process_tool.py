@@ -14,6 +14,7 @@ from fixtures.process_tools import Point, allocate, flip, hasty, misbehave, pid,
 from fixtures.processes import (
     Caller,
     alive,
+    children,
     holdings,
     interrupt,
     linux_only,
@@ -56,7 +57,7 @@ async def test_workers_are_warm_bounded_and_closed_with_the_agent():
             seen = await observe(agent, *[call("pid", seconds=0.05)] * 6)
             workers |= {int(one.content) for one in seen}
     assert len(workers) == 2 and not alive(list(workers))
-    assert holdings() == before
+    assert not holdings() - before
 
 
 async def test_typed_values_cross_both_ways():
@@ -78,16 +79,22 @@ async def test_a_deadline_holds_against_the_gil_and_the_worker_is_replaced(tmp_p
 
 
 async def test_kills_leak_nothing(tmp_path):
+    def gained():
+        return sorted(kind for kind, *_ in holdings() - before)
+
     pids = tmp_path / "pids"
+    before = holdings()
     async with agent_of() as agent:
         await text(agent, "pid")
-        descriptors, threads, children = holdings()
+        with_one_worker = gained()
+        assert {"child", "descriptor"} <= set(with_one_worker)
         for count in range(3):
             step = call("run", command=f"echo $PPID >> {pids}; sleep 60")
             await interrupt(agent, step, lambda count=count: len(read_pids(pids)) > count)
             assert not alive(read_pids(pids))
         assert int(await text(agent, "pid")) not in read_pids(pids)
-        assert holdings()[:2] == (descriptors, threads) and len(holdings()[2]) == len(children)
+        assert gained() == with_one_worker
+    assert gained() == []
 
 
 async def test_a_timeout_shorter_than_a_start_still_finds_a_warm_worker():
@@ -127,9 +134,9 @@ async def test_failures_are_observations_and_the_next_call_works(caplog):
 
 async def test_a_worker_that_died_while_idle_costs_no_call():
     async with agent_of() as agent:
-        before = holdings()[2]
+        before = children()
         os.kill(int(await text(agent, "pid")), 9)
-        await until(lambda: holdings()[2] != before)
+        await until(lambda: children() != before)
         assert (await text(agent, "pid")).isdigit()
 
 
@@ -202,7 +209,7 @@ async def test_a_module_that_a_worker_cannot_import_is_refused_on_opening(
     with pytest.raises(ConfigError, match=words):
         async with agent_of(tool(module.f, isolation="process")):
             pass
-    assert holdings() == before
+    assert not holdings() - before
 
 
 SCRIPT = """

@@ -104,7 +104,7 @@ async def test_what_cannot_start_is_named(command, settings, error, words):
     before = holdings()
     with pytest.raises(error, match=words):
         await run_command(command, **settings)
-    assert holdings() == before
+    assert not holdings() - before
 
 
 async def test_jobs_of_a_command_that_succeeded_end_though_they_hold_its_output(pids):
@@ -209,7 +209,7 @@ async def test_a_cancel_at_any_moment_leaves_nothing():
     for milliseconds in range(0, 60, 3):
         with trio.move_on_after(milliseconds / 1000):
             await run_command(["sleep", "60"])
-        assert holdings() == before
+        assert not holdings() - before
 
 
 async def test_500_kills_leak_nothing(tmp_path):
@@ -224,4 +224,4 @@ async def test_500_kills_leak_nothing(tmp_path):
     async with trio.open_nursery() as nursery:
         for lane in range(5):
             nursery.start_soon(kill_many, lane)
-    assert holdings() == before
+    assert not holdings() - before
