@@ -15,6 +15,7 @@ from ..worker.loops import trio_loop
 from ..worker.work import DIRECT_ANSWER, QUESTION, Request, Wait, arguments, async_add
 
 LOOP = trio_loop()
+logger = logging.getLogger("floor")
 add = async_add(LOOP.checkpoint)
 
 
@@ -81,8 +82,12 @@ async def hung_in_nursery() -> AsyncIterator[Callable[[float], Awaitable[bool]]]
     async def request(seconds: float) -> bool:
         with trio.move_on_after(seconds) as scope:
             async with trio.open_nursery():
-                await trio.sleep_forever()
-        logging.getLogger("floor").warning("%s — wall-clock timeout reached", "model")
-        return scope.cancelled_caught
+                # As in our loop, the nursery is spared the cost of an exception group.
+                try:  # noqa: SIM105
+                    await trio.sleep_forever()
+                except trio.Cancelled:
+                    pass
+        logger.warning("%s — wall-clock timeout reached", "model")
+        return scope.cancel_called
 
     yield request
