@@ -134,9 +134,9 @@ class Hub(ThreadingHTTPServer):
     """Serves `files` as the repository NAME. With `stall`, the weights never finish."""
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), HubHandler)
         self.files, self.requests, self.stall = checkpoint(), [], False
         self.stalled, self.hung_up = threading.Event(), threading.Event()
+        super().__init__(("127.0.0.1", 0), HubHandler)
 
     def weight_downloads(self):
         return sum(m == "GET" and p.endswith(".safetensors") for m, p in self.requests)
