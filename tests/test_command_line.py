@@ -125,3 +125,11 @@ def test_closed_input_and_error_streams_do_no_harm(provider, tmp_path):
     model = ["--base-url", provider(completion("42")).url, "--model", "m"]
     command = ["sh", "-c", '"$@" <&- 2>&-', "sh", *COMMAND, "run", "go", *model]
     assert subprocess.check_output(command, cwd=tmp_path) == b"42\n"
+
+
+@pytest.mark.parametrize(("closing", "stream"), [("<&-", "input"), (">&-", "output")])
+def test_serve_names_a_closed_stream(provider, tmp_path, closing, stream):
+    model = ["--base-url", provider().url, "--model", "m"]
+    command = ["sh", "-c", f'"$@" {closing}', "sh", *COMMAND, "serve", *model]
+    done = subprocess.run(command, cwd=tmp_path, input="", capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (2, f"error: standard {stream} is closed\n")

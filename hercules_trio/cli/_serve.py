@@ -66,10 +66,12 @@ def main(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     unblock_stderr()
     log_to_stderr(verbose=arguments.verbose)
+    if sys.stdin is None:
+        raise ConfigError("standard input is closed")
     if sys.stdout is None:
         raise ConfigError("standard output is closed")
     # Both come before the configuration, since it imports the user's code.
-    is_typed = bool(sys.stdin and sys.stdin.isatty())
+    is_typed = sys.stdin.isatty()
     source, sink = take_input(), Output().descriptor
     kind = _service(mcp=arguments.mcp)
     configuration = configuration_from(arguments)

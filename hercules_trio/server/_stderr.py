@@ -82,15 +82,7 @@ def _write(data: bytes) -> None:
 
 
 def unblock_stderr() -> None:
-    """Replace `sys.stderr` for good. Call it before anything else takes a descriptor."""
-    try:
-        os.fstat(2)
-    except OSError:
-        # Left closed, its number would go to the protocol's descriptor or a socket.
-        if (sink := os.open(os.devnull, os.O_WRONLY)) != 2:
-            os.dup2(sink, 2)
-            os.close(sink)
-        os.set_inheritable(2, True)
+    """Replace `sys.stderr` for good. Descriptor 2 must be open."""
     relay: Any = _Relay()
     sys.stderr = io.TextIOWrapper(relay, "utf-8", "backslashreplace", write_through=True)
     atexit.register(relay.wait)

@@ -32,10 +32,7 @@ _WATCH_SECONDS = 0.25
 
 def take_input() -> int:
     """Move standard input to a private descriptor. Tools and their children find it empty."""
-    try:
-        descriptor = os.dup(0)
-    except OSError:
-        raise ConfigError("standard input is closed") from None
+    descriptor = os.dup(0)
     with open(os.devnull, "rb") as empty:
         os.dup2(empty.fileno(), 0)
     return descriptor
