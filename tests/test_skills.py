@@ -1,3 +1,5 @@
+import threading
+
 import msgspec
 import pytest
 import trio
@@ -90,6 +92,14 @@ async def test_a_handler_runs_under_the_deadline(autojump_clock, caplog):
     result = await agent_of(["no"], skills=[skill]).evaluate_skill("s", "x")
     assert (result.stop_reason, result.elapsed_seconds) == ("timeout", 2)
     assert caplog.messages == ["handler s — wall-clock timeout reached"]
+
+
+async def test_a_plain_handlers_lazy_value_is_read_off_the_event_loop():
+    def lazy(text, ctx):
+        yield threading.current_thread() is threading.main_thread()
+
+    result = await agent_of(["no"], skills=[Skill("s", handler=lazy)]).evaluate_skill("s", "x")
+    assert result.answer == "[false]"
 
 
 async def test_allowed_tools_are_enforced_on_every_call_in_the_tree(caplog):

@@ -2,14 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from .._data.errors import ConfigError
 from .._data.limits import check_count
 from .._mechanisms.context import LoopContext
 from .._mechanisms.threads import Threads
-from .observation import listed
 from .signature import Signature
 from .tool import Tool
 
@@ -74,14 +73,7 @@ class ThreadTool(FunctionTool[P, R]):
     async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> Any:
         if parameter := self.signature.context_parameter:
             bound[parameter] = ctx
-        function: Callable[..., Any] = self.function
-
-        def work() -> Any:
-            value = function(**bound)
-            # A lazy value does its work as it is read, which belongs in this thread too.
-            return listed(value) if isinstance(value, Iterator) else value
-
-        value = await self._threads.run(work, ctx)
+        value = await self._threads.run(functools.partial(self.function, **bound), ctx)
         # A plain decorator can hide that the function under it is async.
         return await value if inspect.iscoroutine(value) else value
 

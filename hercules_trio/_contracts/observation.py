@@ -1,17 +1,15 @@
 """Puts a tool's value or failure into words for the model."""
 
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any
 
 import msgspec
 import trio
 
 from .._data.errors import ToolCrash, ToolError, leaves
+from .._data.lazy import listed
 from .._data.log import logger
 from .._data.text import encodable
-
-_MOST_ITEMS = 100_000
 
 
 def _fallback(value: Any) -> Any:
@@ -21,12 +19,6 @@ def _fallback(value: Any) -> Any:
     if hasattr(value, "keys") and hasattr(value, "__getitem__"):
         return dict(value)
     return listed(value) if isinstance(value, Iterable) else str(value)
-
-
-def listed(items: Iterable[Any]) -> list[Any]:
-    """What a tool gave lazily, which may be endless."""
-    found = list(islice(items, _MOST_ITEMS + 1))
-    return found if len(found) <= _MOST_ITEMS else [*found[:-1], "[and more]"]
 
 
 _encode = msgspec.json.Encoder(enc_hook=_fallback, decimal_format="number").encode

@@ -2,12 +2,13 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import trio
 
 from .._data.errors import ToolError
+from .._data.lazy import listed
 from .context import LoopContext
 
 
@@ -64,7 +65,9 @@ class Threads:
                 return (None,)
             lane.waiting.discard(queued)
             try:
-                return (function(),)
+                value = function()
+                # A lazy value does its work as it is read, which belongs in this thread too.
+                return (listed(value) if isinstance(value, Iterator) else value,)
             finally:
                 finished.set()
 
