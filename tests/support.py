@@ -106,3 +106,15 @@ def command_line(*arguments, cwd, **settings):
         timeout=60,
         **settings,
     )
+
+
+class AtStep(trio.abc.Instrument):
+    """Acts before the nth time that any task runs, which visits every await in turn."""
+
+    def __init__(self, n, action):
+        self.left, self.action = n, action
+
+    def before_task_step(self, task):
+        self.left -= 1
+        if self.left == 0:
+            self.action()

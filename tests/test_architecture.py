@@ -97,5 +97,6 @@ def test_heavy_libraries_are_imported_only_when_used():
     script = "import sys, hercules_trio.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = {"httpx2", "jsonschema", "mcp", "numpy", "opentelemetry", "rich", "xllamacpp", "yaml"}
+    heavy.add("httpcore2")
     assert "trio" in loaded
     assert heavy.isdisjoint(loaded)

@@ -2,25 +2,13 @@ import itertools
 
 import pytest
 import trio
-from support import add, after, agent_of, assert_valid, hang, nap, observations
+from support import AtStep, add, after, agent_of, assert_valid, hang, nap, observations
 
 from hercules_trio import Agent, LoopContext, ModelError, Skill, tool
 from hercules_trio import BoundedExecutionOptions as Options
 from hercules_trio.events import MessageAdded, RunFinished, RunStarted, StepFinished, StepStarted
 from hercules_trio.testing import ScriptedModel, call
 from hercules_trio.tools import delegate
-
-
-class AtStep(trio.abc.Instrument):
-    """Acts before the nth time that any task runs, which visits every await in turn."""
-
-    def __init__(self, n, action):
-        self.left, self.action = n, action
-
-    def before_task_step(self, task):
-        self.left -= 1
-        if self.left == 0:
-            self.action()
 
 
 def agent_with_every_await():

@@ -1,11 +1,13 @@
 """The OpenAI-compatible client, against a real socket."""
 
+import itertools
 import json
 
 import pytest
 import trio
+from fixtures.processes import holdings, linux_only, until
 from provider import HANG, Reply, completion, delta, failure, sse, tool_call
-from support import add, assert_valid, observations
+from support import AtStep, add, assert_valid, observations
 
 from hercules_trio import Agent, ModelReply
 from hercules_trio import BoundedExecutionOptions as Options
@@ -81,6 +83,33 @@ async def test_the_deadline_closes_the_connection(provider, reply):
     assert result.stop_reason == "timeout"
     assert result.usage.input_tokens > 0
     assert await trio.to_thread.run_sync(server.hung_up.wait, 10)
+
+
+@linux_only
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("status", [200, 400])
+async def test_a_cancel_at_every_await_leaves_no_socket_and_no_stale_reply(provider, status, warm):
+    def echo(body):
+        asked = body["messages"][-1]["content"]
+        return Reply(sse(delta("stop", content=asked), "[DONE]"), status if asked == "cut" else 200)
+
+    server = provider(echo)
+    before = holdings()
+    for n in itertools.count(1):
+        scope = trio.CancelScope()
+        instrument = AtStep(n, scope.cancel)
+        async with Agent(OpenAIModel("m", base_url=server.url, max_retries=0)) as agent:
+            if warm:
+                await agent.handle("first")
+            trio.lowlevel.add_instrument(instrument)
+            result = await agent.handle("cut", cancel_scope=scope)
+            trio.lowlevel.remove_instrument(instrument)
+            assert (await agent.handle("next")).answer == "next"
+        await until(lambda: not holdings() - before)
+        if instrument.left > 0:
+            break
+    assert result.stop_reason == ("answered" if status == 200 else "model_error")
+    assert n > 5
 
 
 async def test_malformed_arguments_are_corrected_and_never_replayed(provider):
