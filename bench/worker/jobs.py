@@ -102,7 +102,7 @@ async def waiting(contestant: ModuleType, requests: int) -> float:
 
 
 async def overshoots(
-    contestant: ModuleType, timeouts: list[float], at_once: bool, way: str = "hung"
+    contestant: ModuleType, timeouts: list[float], at_once: bool, way: str
 ) -> list[float]:
     """How many milliseconds after its deadline each hung request is back with its caller."""
     late: list[float] = []

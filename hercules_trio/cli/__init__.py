@@ -21,9 +21,10 @@ def main() -> NoReturn:
         status = arguments.command(arguments)
     except (Exception, BaseExceptionGroup, KeyboardInterrupt) as error:
         cause = leaves(error)[0]
-        status = Status.INTERRUPTED if isinstance(cause, KeyboardInterrupt) else Status.USAGE
+        status = Status.USAGE
         if isinstance(cause, KeyboardInterrupt):
             say("interrupted")
+            status = Status.INTERRUPTED
         elif isinstance(cause, ConfigError):
             say(f"error: {cause}")
         else:

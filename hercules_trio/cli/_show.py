@@ -72,12 +72,11 @@ def main(arguments: argparse.Namespace) -> int:
         except OSError as error:
             raise ConfigError(f"cannot write {arguments.svg}: {error.strerror}") from None
     width = max(LEAST_WIDTH, min(120, shutil.get_terminal_size((_SVG_COLUMNS, 24)).columns))
-    output = Output()
-    console = Console(file=io.StringIO(), force_terminal=output.is_terminal, width=width)
-    with console.capture() as drawn:
-        for line in timeline(result, width):
-            console.print(line)
-    output.write(drawn.get())
+    output, drawn = Output(), io.StringIO()
+    console = Console(file=drawn, force_terminal=output.is_terminal, width=width)
+    for line in timeline(result, width):
+        console.print(line)
+    output.write(drawn.getvalue())
     return 0
 
 

@@ -63,7 +63,7 @@ def _load(path: Path) -> Skill:
             triggers=_triggers(path, metadata),
             options=_options(metadata),
             allowed_tools=_allowed_tools(front),
-            answer=None if _text(metadata, "answer") in _UNSET else _text(metadata, "answer"),
+            answer=None if (answer := _text(metadata, "answer")) in _UNSET else answer,
             folder=str(path.parent.absolute()),
             offered=_text(front, "disable-model-invocation").lower() not in ("true", "yes", "on"),
         )

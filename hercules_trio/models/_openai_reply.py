@@ -62,7 +62,7 @@ class OpenAIReader(Reader):
                 raise failure_from(choice.get("error") or f"the reply ended with {reason}", 200)
             message = choice.get("message") if whole else choice.get("delta")
             # A stream may hold one whole message, or repeat at its end what it has already said.
-            if message is None and not (self.generated):
+            if message is None and not self.generated:
                 message = choice.get("message")
             self._read_message(message or {}, whole)
             if reason:
