@@ -1,20 +1,35 @@
 """A runtime for LLM agents on Trio: every request ends on time, within budget, with a result."""
 
+from typing import TYPE_CHECKING
+
 from ._agent.agent import Agent
 from ._agent.stream import EventStream
 from ._bounds.context import LoopContext
-from ._data.errors import ConfigError, ToolError
+from ._data.errors import ConfigError, RunInUse, ToolError
 from ._data.history import dump_history, load_history
 from ._data.limits import AgentConfig, BoundedExecutionOptions, Limits, StopReason
 from ._data.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from ._data.prices import Prices
-from ._data.result import ErrorInfo, Result, Step, TokenUsage, Usage
+from ._data.result import ErrorInfo, PendingCall, Result, Step, TokenUsage, Usage
 from ._model.model import Model, ModelError, ModelReply, ModelRequest, ToolSpec
 from ._skills.skill import Skill
 from ._tool.decorator import tool
-from ._tool.policy import Deny, Policy
+from ._tool.policy import Deny, Pause, Policy
 from ._tool.tool import Tool, Toolset
 from .events import Event
+
+if TYPE_CHECKING:
+    from ._durable.store import RunInfo, Store
+else:
+
+    def __getattr__(name: str) -> object:
+        """A program that has no store does not pay for importing one."""
+        if name not in ("RunInfo", "Store"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._durable import store
+
+        return getattr(store, name)
+
 
 __all__ = [
     "Agent",
@@ -33,12 +48,17 @@ __all__ = [
     "ModelError",
     "ModelReply",
     "ModelRequest",
+    "Pause",
+    "PendingCall",
     "Policy",
     "Prices",
     "Result",
+    "RunInUse",
+    "RunInfo",
     "Skill",
     "Step",
     "StopReason",
+    "Store",
     "TokenUsage",
     "Tool",
     "ToolCall",

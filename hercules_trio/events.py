@@ -39,6 +39,8 @@ class RunStarted(_Event, frozen=True, tag="run_started"):
     agent: str
     skill: str | None
     limits: Limits
+    # The id that the whole request is stored under. It stays the same when the run is resumed.
+    run_id: str | None = None
 
 
 class RunFinished(_Event, frozen=True, tag="run_finished"):

@@ -20,8 +20,9 @@ LAYERS = [
     "_bounds",
     "_model _process",
     "_tool",
+    "_store",
     "_run",
-    "_skills",
+    "_skills _durable",
     "_agent",
     "__init__ tools models otel testing",
     "config",
@@ -32,9 +33,10 @@ RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split(
 
 PUBLIC = {
     "": """Agent AgentConfig AssistantMessage BoundedExecutionOptions ConfigError Deny ErrorInfo
-        Event EventStream Limits LoopContext Message Model ModelError ModelReply ModelRequest Policy
-        Prices Result Skill Step StopReason TokenUsage Tool ToolCall ToolError ToolMessage ToolSpec
-        Toolset Usage UserMessage dump_history load_history tool""",
+        Event EventStream Limits LoopContext Message Model ModelError ModelReply ModelRequest Pause
+        PendingCall Policy Prices Result RunInUse RunInfo Skill Step StopReason Store TokenUsage
+        Tool ToolCall ToolError ToolMessage ToolSpec Toolset Usage UserMessage dump_history
+        load_history tool""",
     ".config": "load_agent load_skills",
     ".events": """Event Listener MessageAdded RunFinished RunStarted StepFinished StepStarted
         TextDelta TextWithdrawn""",
@@ -45,14 +47,15 @@ PUBLIC = {
         run_command shell shell_tool""",
 }
 MEMBERS = {
-    "Agent": "as_tool evaluate_skill handle process_message stream",
-    "LoopContext": """call_id call_tool cancellation_requested deps elapsed initial
+    "Agent": "as_tool evaluate_skill handle process_message resume stream",
+    "LoopContext": """call_id call_tool cancellation_requested deps elapsed idempotency_key initial
         is_recursion_exceeded is_wall_clock_expired max_iterations max_recursion_depth
         recursion_depth remaining_cost_usd remaining_iterations remaining_seconds remaining_tokens
         remaining_tool_calls request_cancellation start_time tick_recursion wall_clock_timeout
         with_max_iterations with_timeout""",
-    "Result": """abandoned answer complete elapsed_seconds error exhausted limits messages output
-        skill steps stop_reason usage version""",
+    "Result": """abandoned answer breaks complete elapsed_seconds error exhausted limits messages
+        output pending run_id skill steps stop_reason usage version""",
+    "Store": "attach cancel prune result runs",
 }
 
 
@@ -72,7 +75,7 @@ def test_the_public_members(name):
 def test_the_arguments_of_handle():
     names = "self text options history skill instructions deps on_event cancel_scope detached"
     parameters = inspect.signature(hercules_trio.Agent.handle).parameters
-    assert list(parameters) == [*names.split(), "tools", "output_type"]
+    assert list(parameters) == [*names.split(), "tools", "run_id", "after", "output_type"]
 
 
 def nodes_of(path):
@@ -155,7 +158,12 @@ def test_no_call_has_more_than_five_positional_arguments():
 
 def test_the_state_and_its_records_know_nothing_of_trio():
     run = PACKAGE / "_run"
-    pure = [run / "state.py", run / "repeats.py", *(run / "records").glob("*.py")]
+    pure = [
+        run / "state.py",
+        run / "repeats.py",
+        run / "pending.py",
+        *(run / "records").glob("*.py"),
+    ]
     allowed = ("__future__", "collections", "typing", "msgspec", "hercules_trio._data")
     allowed += tuple(f"hercules_trio._run.{name}" for name in ("state", "repeats", "records"))
     assert [
@@ -167,6 +175,6 @@ def test_heavy_libraries_are_imported_only_when_used():
     script = "import sys, hercules_trio.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = {"httpx2", "jsonschema", "mcp", "numpy", "opentelemetry", "rich", "xllamacpp", "yaml"}
-    heavy.add("httpcore2")
+    heavy |= {"httpcore2", "sqlite3"}
     assert "trio" in loaded
     assert heavy.isdisjoint(loaded)

@@ -1,8 +1,8 @@
 """`Agent`: a model, tools and skills, serving any number of requests at once."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, Generic, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
 import trio
 
@@ -20,23 +20,25 @@ from .._model.model import Model
 from .._model.output import output_format
 from .._run.host import host_of
 from .._run.journal import Journal
-from .._run.setup import Setup
-from .._run.start import start_run
-from .._run.state import Request
 from .._skills.skill import Skill
 from .._tool.function_tool import is_async
-from .._tool.policy import Policy
+from .._tool.policy import Decision, Policy
 from .._tool.subagent import TaskTool
 from .._tool.tool import Tool, Toolset
 from ..events import Listener
 from .inventory import Inventory
 from .live import LiveRuns
+from .runner import Order, Runner
 from .stream import EventStream, Feed, open_stream
-from .tailor import Asked
+
+if TYPE_CHECKING:
+    from .._durable.store import Store
 
 T = TypeVar("T")
 
 MAX_TEXT_CHARS = 16 * 2**20
+
+_NEEDS_A_STORE = "a store: give the agent one, as in Agent(..., store=Store('runs.db'))"
 
 
 class Agent(Resource, Generic[DepsT]):
@@ -50,7 +52,9 @@ class Agent(Resource, Generic[DepsT]):
         policy: Sees every call in a request's tree before it runs.
         fallbacks: Models to try in order when `model` fails.
         ceiling: Limits that no request, skill or nested run may exceed.
-        name: Names the agent in events, and as a tool.
+        name: Names the agent in events, and as a tool. Only an agent of that name resumes its runs.
+        store: Saves every request, so that it can pause and be resumed.
+        needs_approval: The names of tools whose calls wait for a decision, at any depth.
     """
 
     def __init__(
@@ -65,6 +69,8 @@ class Agent(Resource, Generic[DepsT]):
         fallbacks: Iterable[Model] = (),
         ceiling: BoundedExecutionOptions | None = None,
         name: str = "agent",
+        store: "Store | None" = None,
+        needs_approval: Iterable[str] = (),
     ) -> None:
         self.config = config = config or AgentConfig()
         if not isinstance(config, AgentConfig):
@@ -81,9 +87,11 @@ class Agent(Resource, Generic[DepsT]):
             evaluate=self.evaluate_skill,
             policy=policy,
             ceiling=ceiling,
+            needs_approval=needs_approval,
+            store=store,
         )
         self._suits_many_threads = not self._inventory.needs_opening
-        self._live = LiveRuns()
+        self._runner = Runner(self._inventory, LiveRuns())
 
     @overload
     async def handle(
@@ -99,6 +107,8 @@ class Agent(Resource, Generic[DepsT]):
         cancel_scope: trio.CancelScope | None = None,
         detached: bool = False,
         tools: Sequence[Tool] = (),
+        run_id: str | None = None,
+        after: Result[Any] | str | None = None,
         output_type: type[T],
     ) -> Result[T]: ...
 
@@ -116,6 +126,8 @@ class Agent(Resource, Generic[DepsT]):
         cancel_scope: trio.CancelScope | None = None,
         detached: bool = False,
         tools: Sequence[Tool] = (),
+        run_id: str | None = None,
+        after: Result[Any] | str | None = None,
         output_type: dict[str, Any] | None = None,
     ) -> Result[Any]: ...
 
@@ -132,6 +144,8 @@ class Agent(Resource, Generic[DepsT]):
         cancel_scope: trio.CancelScope | None = None,
         detached: bool = False,
         tools: Sequence[Tool] = (),
+        run_id: str | None = None,
+        after: Result[Any] | str | None = None,
         output_type: Any = None,
     ) -> Result[Any]:
         """Answer `text` within the limits. Every stop gives a `Result`.
@@ -149,69 +163,96 @@ class Agent(Resource, Generic[DepsT]):
             cancel_scope: An unentered scope. Cancelling it gives a result with `cancelled`.
             detached: Start a request of its own even during a tool call.
             tools: More tools for this request alone. They must need nothing opened.
+            run_id: The id to store the run under. If the store has it, that run goes on.
+            after: A result or a run id to take the history from. That run is finished first.
             output_type: A type, or a JSON Schema, that the answer is validated as.
         """
-        inventory = self._inventory
-        if inventory.needs_opening and not self._is_open_here():
-            raise RuntimeError("this agent is not open: use it inside `async with agent:`")
+        self._check_call(on_event)
+        if options is not None and not isinstance(options, BoundedExecutionOptions):
+            raise ConfigError(f"options must be BoundedExecutionOptions, not {options!r}")
+        if after is not None and (history or not isinstance(after, Result | str)):
+            raise ConfigError("after must be a Result or a run id, and takes the place of history")
+        if isinstance(after, Result):
+            history = after.messages
+            skill = after.skill if skill is None and text is None else skill
         messages = valid_history(history) if history else []
         if text is not None:
             text = _checked(text, "the request")
-        elif not messages:
+        elif not (messages or isinstance(after, str)):
             raise ConfigError("there is nothing to continue: give a text, or a history")
-        if on_event is not None and is_async(on_event):
-            raise ConfigError("on_event must be a plain function; Agent.stream is the async way")
-        if options is not None and not isinstance(options, BoundedExecutionOptions):
-            raise ConfigError(f"options must be BoundedExecutionOptions, not {options!r}")
 
+        runner, inventory = self._runner, self._inventory
         parent = None if detached else _place_to_join()
         outer = host_of(parent)
-        journal = outer.journal if outer else self._open_journal()
-        earlier = journal.claim(parent.step if parent else None, inventory.name, text)
-        if earlier is None:
-            chosen = inventory.skills.choose(skill, text, messages)
-        else:
-            # What was saved of a request wins, since its skill may forbid tools.
-            skill, instructions = earlier.request.skill, earlier.request.instructions
-            chosen = None if skill is None else inventory.skills.choose(skill, text)
-        if earlier or parent or chosen or instructions or tools or output_type is not None:
-            asked = Asked(
-                options=options,
-                skill=chosen,
-                skill_is_forced=skill is not None,
-                instructions=instructions and _checked(instructions, "instructions"),
-                tools=tools,
-                output=None if output_type is None else output_format(output_type),
-                settled=earlier.request.limits if earlier else None,
-            )
-            setup = inventory.setup_for(asked, parent)
-        else:
-            setup = inventory.plain_setup(options)
-        if setup.limits.max_cost_usd is not None or (
-            parent and parent.host.budget.cost_left() is not None
-        ):
-            inventory.require_prices()
-
-        run = start_run(
-            setup,
-            journal,
-            earlier or self._request(setup, text, messages),
-            parent=parent,
+        order = Order(
+            text=text,
+            options=options,
+            history=messages,
+            skill=skill,
+            instructions=instructions and _checked(instructions, "instructions"),
             deps=deps,
             listener=on_event,
             cancel_scope=cancel_scope,
+            tools=tools,
+            output=None if output_type is None else output_format(output_type),
+            parent=parent,
         )
-        self._live.add(run.scope)
-        try:
-            await run.execute()
-        except trio.Cancelled:
-            # The caller gets no result now, but the reader of a stream can still ask for it.
-            if isinstance(on_event, Feed):
-                on_event.interrupted = run.hand_over()
-            raise
-        finally:
-            self._live.remove(run.scope)
-        return run.hand_over()
+        if inventory.session is not None and outer is None:
+            from .stored import handle_stored
+
+            return await handle_stored(
+                runner, inventory.session(), order, run_id=run_id, after=after
+            )
+        if run_id is not None or isinstance(after, str):
+            remedy = "a request of its own: pass detached=True" if outer else _NEEDS_A_STORE
+            raise ConfigError(f"a run id needs {remedy}")
+
+        journal = outer.journal if outer else Journal()
+        earlier = journal.claim(parent.step, inventory.name, text) if parent and outer else None
+        setup = runner.setup_for(order, earlier)
+        if setup.gated and outer is None:
+            raise ConfigError(f"{min(setup.gated)} needs approval, which needs {_NEEDS_A_STORE}")
+        return await runner.execute(runner.start(order, setup, journal, earlier), on_event)
+
+    async def resume(
+        self,
+        run_id: str,
+        decisions: Mapping[str, Decision] | None = None,
+        *,
+        deps: DepsT | None = None,
+        tools: Sequence[Tool] = (),
+        output_type: type[OutputT] | dict[str, Any] | None = None,
+        on_event: Listener | None = None,
+        cancel_scope: trio.CancelScope | None = None,
+    ) -> Result[OutputT]:
+        """Go on with a stored run, on what is left of its limits. A finished one gives its result.
+
+        It raises `RunInUse` if the run has a live owner. An unknown run, or a decision that cannot
+        be applied, is a `ConfigError` and changes nothing. The keyword arguments are those of
+        `handle` that no store can hold.
+
+        Args:
+            decisions: By a pending call's id: `True`, `False`, a `Deny` or corrected arguments.
+        """
+        self._check_call(on_event)
+        if (session := self._inventory.session) is None:
+            raise ConfigError(f"resuming needs {_NEEDS_A_STORE}")
+        from .stored import resume_stored
+
+        place = _place_to_join()
+        order = Order(
+            history=[],
+            deps=deps,
+            listener=on_event,
+            cancel_scope=cancel_scope,
+            tools=tools,
+            output=None if output_type is None else output_format(output_type),
+            # The run has a tree of its own, so it can be under a root but in no other request.
+            parent=None if host_of(place) else place,
+        )
+        return await resume_stored(
+            self._runner, session(), order, run_id=run_id, decisions=decisions
+        )
 
     def stream(
         self,
@@ -225,12 +266,19 @@ class Agent(Resource, Generic[DepsT]):
         on_event: Listener | None = None,
         detached: bool = False,
         tools: Sequence[Tool] = (),
+        run_id: str | None = None,
+        after: Result[Any] | str | None = None,
         output_type: type[OutputT] | dict[str, Any] | None = None,
     ) -> AbstractAsyncContextManager[EventStream[OutputT]]:
         """`handle`, for `async with`: it gives the events to iterate over, and then `result`.
 
         A slow reader loses no text and holds up no deadline. Leaving early cancels the request.
         """
+
+        # A subclass whose `handle` was written without these two must not be given them.
+        stored: dict[str, Any] = (
+            {"run_id": run_id, "after": after} if run_id is not None or after is not None else {}
+        )
 
         async def handle(feed: Feed[Any], scope: trio.CancelScope) -> Result[Any]:
             return await self.handle(
@@ -245,6 +293,7 @@ class Agent(Resource, Generic[DepsT]):
                 detached=detached,
                 tools=tools,
                 output_type=cast(Any, output_type),
+                **stored,
             )
 
         return open_stream(handle, on_event)
@@ -277,33 +326,22 @@ class Agent(Resource, Generic[DepsT]):
         employs = self, self._inventory
         return TaskTool(name, description, handle, employs=employs, timeout_seconds=timeout_seconds)
 
-    def _request(self, setup: Setup, text: str | None, history: list[Message]) -> Request:
-        return Request(
-            agent=setup.name,
-            text=text,
-            history=history,
-            limits=setup.limits,
-            skill=setup.skill,
-            instructions=setup.request_instructions,
-            priced=not self._inventory.unpriced,
-            fixed_tokens=setup.fixed_tokens,
-            max_cycle_rounds=setup.config.max_cycle_rounds,
-        )
-
-    def _open_journal(self) -> Journal:
-        """The journal of a request that is nested in no other. A new request's is empty."""
-        return Journal()
+    def _check_call(self, on_event: Listener | None) -> None:
+        if self._inventory.needs_opening and not self._is_open_here():
+            raise RuntimeError("this agent is not open: use it inside `async with agent:`")
+        if on_event is not None and is_async(on_event):
+            raise ConfigError("on_event must be a plain function; Agent.stream is the async way")
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[None]:
         inventory = self._inventory
         async with all_open(inventory.resources):
-            if inventory.toolsets:
+            if inventory.has_toolsets:
                 inventory.settle_tools(are_all_known=True)
             try:
                 yield
             finally:
-                await self._live.cancel(self.config.grace_seconds)
+                await self._runner.live.cancel(self.config.grace_seconds)
 
 
 class InspectableAgent(Agent[Any]):
@@ -312,6 +350,10 @@ class InspectableAgent(Agent[Any]):
     @property
     def inventory(self) -> Inventory:
         return self._inventory
+
+    def interrupt(self) -> None:
+        """Cancel the live requests as closing would, which leaves stored ones open to resuming."""
+        self._runner.live.interrupt()
 
 
 def _place_to_join() -> Place | None:

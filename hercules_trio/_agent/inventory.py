@@ -1,14 +1,15 @@
 """What an agent has: its models, tools and skills, and the resources that those need open."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from .._bounds.place import Place
-from .._data.errors import ConfigError
+from .._bounds.resource import Resource
+from .._data.errors import ConfigError, suggest
 from .._data.limits import AgentConfig, BoundedExecutionOptions, limits_of
 from .._data.text import encodable
 from .._model.model import Model, ModelEntry
@@ -17,8 +18,12 @@ from .._skills.skill import Skill
 from .._skills.skill_set import Evaluate, SkillSet
 from .._tool.decorator import tool
 from .._tool.policy import Policy
+from .._tool.subagent import SubAgentTool
 from .._tool.tool import Owner, Tool, Toolset, with_toolsets
 from .tailor import Asked, by_name, tailor
+
+if TYPE_CHECKING:
+    from .._durable.store import Store
 
 
 class Inventory:
@@ -40,6 +45,8 @@ class Inventory:
         evaluate: Evaluate,
         policy: Policy | None,
         ceiling: BoundedExecutionOptions | None,
+        needs_approval: Iterable[str],
+        store: "Store | None",
     ) -> None:
         self.name = name
         owner = Owner(config)
@@ -56,11 +63,17 @@ class Inventory:
         self.skills = SkillSet(skills)
         self._tools += self.skills.as_tools(evaluate, {item.name for item in self._tools})
 
+        if store is not None and not isinstance(store, Resource):
+            raise ConfigError("store must be a Store, as in store=Store('runs.db')")
+        # Gives the open store, if the agent has one.
+        self.session = store.attach(owner) if store else None
+
         self.resources = list(owner.resources.values())
         self._helpers = list(owner.helpers.values())
         self.needs_opening = len(self.resources) > len(self._helpers) or any(
             helper.needs_opening for helper in self._helpers
         )
+        self.has_toolsets = bool(self.toolsets) or any(h.has_toolsets for h in self._helpers)
         self.unpriced = [entry.name for entry in self.models if entry.prices is None]
         self.unpriced += [model for helper in self._helpers for model in helper.unpriced]
         self._base = Setup(
@@ -73,9 +86,10 @@ class Inventory:
             tools={},
             specs=(),
             policies=(policy,) if policy else (),
+            needs_approval=_names(needs_approval),
             ceiling=ceiling,
         )
-        self.settle_tools(are_all_known=not self.toolsets)
+        self.settle_tools(are_all_known=not self.has_toolsets)
         budgets = [self.plain_setup(None).limits, *(skill.options for skill in self.skills.skills)]
         if any(limits and limits.max_cost_usd is not None for limits in budgets):
             self.require_prices()
@@ -89,19 +103,48 @@ class Inventory:
         self.plain_setup = lru_cache(64)(lambda options: tailor(base, Asked(options), None))
         if are_all_known and self.skills.skills:
             self.skills.warn_of_unknown_tools(self.tool_names())
+        if are_all_known and base.needs_approval:
+            known = self.tool_names()
+            if name := min(base.needs_approval - known, default=None):
+                raise ConfigError(
+                    f"needs_approval: no tool is named {name[:80]!r}{suggest(name, sorted(known))}"
+                )
 
     def setup_for(self, asked: Asked, parent: Place | None) -> Setup:
         return tailor(self._base, asked, parent)
 
     def tool_names(self) -> set[str]:
         """The names of the tools of this agent and of all its sub-agents."""
-        return set(self._base.tools).union(*(helper.tool_names() for helper in self._helpers))
+        return set(self._own_tools()).union(*(helper.tool_names() for helper in self._helpers))
+
+    def tool_at(self, route: Sequence[str], extra: Sequence[Tool] = ()) -> Tool | None:
+        """The last tool of `route`, reached through the sub-agent tools that come before it.
+
+        `extra` are a request's own tools.
+        """
+        found = (self._own_tools() | by_name(extra)).get(route[0])
+        if len(route) == 1 or not isinstance(found, SubAgentTool):
+            return found if len(route) == 1 else None
+        helper = found.helper()
+        return helper.tool_at(route[1:]) if helper else self.tool_at(route[1:], extra)
+
+    def _own_tools(self) -> dict[str, Tool]:
+        of_skills = (item for loaded in self.skills.loaded.values() for item in loaded.own_tools)
+        return {item.name: item for item in of_skills} | self._base.tools
 
     def require_prices(self) -> None:
         if self.unpriced:
             raise ConfigError(
                 f"max_cost_usd needs prices for every model, and {self.unpriced[0]} has none"
             )
+
+
+def _names(given: Iterable[str]) -> frozenset[str]:
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        names = list(given)
+        if all(isinstance(name, str) and name for name in names):
+            return frozenset(names)
+    raise ConfigError("needs_approval must be a list of the names of tools")
 
 
 def _attached(model: Model, owner: Owner) -> ModelEntry:

@@ -22,14 +22,17 @@ class LiveRuns:
         if (ended := self._scopes.pop(scope)) is not None:
             ended.set()
 
+    def interrupt(self) -> list[Scope]:
+        """Cancel this thread's runs, and give their scopes. Stored ones can be resumed."""
+        scopes = [scope for scope in list(self._scopes) if scope.is_in_this_trio_run()]
+        for scope in scopes:
+            scope.cancel(scope.now())
+        return scopes
+
     async def cancel(self, grace_seconds: float) -> None:
-        """Cancel this thread's runs, and wait for them to end. The wait is shielded and bounded."""
-        ends = []
-        for scope in list(self._scopes):
-            if scope.is_in_this_trio_run():
-                ended = self._scopes[scope] = trio.Event()
-                ends.append(ended)
-                scope.cancel(scope.now())
+        """Interrupt this thread's runs, and wait for them to end: shielded, and not for long."""
+        ends = {scope: trio.Event() for scope in self.interrupt()}
+        self._scopes.update(ends)
         with trio.move_on_after(grace_seconds + _UNWIND_SECONDS, shield=True):
-            for ended in ends:
+            for ended in ends.values():
                 await ended.wait()

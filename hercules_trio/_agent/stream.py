@@ -8,6 +8,7 @@ from typing import Generic, Self
 import trio
 from msgspec.structs import replace
 
+from .._data.errors import leaves
 from .._data.nursery import open_plain_nursery
 from .._data.result import OutputT, Result
 from ..events import Event, Listener, TextDelta, TextWithdrawn
@@ -126,5 +127,9 @@ async def open_stream(
         await feed.wait()
         try:
             yield EventStream(feed, scope)
-        finally:
-            scope.cancel()
+        except BaseException as error:
+            # A signal or an outer cancellation stops the nursery, and leaves a stored run open.
+            if not all(isinstance(e, trio.Cancelled | KeyboardInterrupt) for e in leaves(error)):
+                scope.cancel()
+            raise
+        scope.cancel()

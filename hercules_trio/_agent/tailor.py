@@ -28,6 +28,8 @@ class Asked(NamedTuple):
     output: OutputFormat | None = None
     # For a run that is resumed, the limits that it began with. Only a ceiling can change them.
     settled: Limits | None = None
+    # For such a run, the names that needed approval before.
+    needs_approval: frozenset[str] = frozenset()
 
 
 def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
@@ -41,8 +43,9 @@ def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
 def tailor(base: Setup, asked: Asked, parent: Place | None) -> Setup:
     """The setup of one run. `base` is the agent's own, with only its instructions as `system`.
 
-    Policies, the ceiling and a skill's list of tools bind every run below, whichever agent makes
-    it. Limits, instructions and a request's tools pass only to further runs of the same agent.
+    Policies, the names that need approval, the ceiling and a skill's list of tools bind every run
+    below, whichever agent makes it. Limits, instructions and a request's tools pass only to further
+    runs of the same agent.
     """
     outer = own = host_of(parent)
     while own is not None and own.setup.agent is not base.agent:
@@ -72,6 +75,14 @@ def tailor(base: Setup, asked: Asked, parent: Place | None) -> Setup:
     limits = _limits(base, own.state.request.limits if own else None, asked, parent)
     limits = capped(asked.settled or limits, ceiling)
     policies = above.policies if above else ()
+    needs_approval = base.needs_approval | asked.needs_approval
+    if above:
+        needs_approval |= above.needs_approval
+    gated = frozenset(
+        name
+        for name, tool in tools.items()
+        if (tool.needs_approval or name in needs_approval) and (allowed is None or name in allowed)
+    )
     system = (
         base.system,
         skill and skill.instructions,
@@ -89,6 +100,8 @@ def tailor(base: Setup, asked: Asked, parent: Place | None) -> Setup:
         specs=specs,
         policies=policies + tuple(policy for policy in base.policies if policy not in policies),
         allowed_tools=allowed,
+        needs_approval=needs_approval,
+        gated=gated,
         ceiling=ceiling,
         request_instructions=instructions,
         request_tools=request_tools,

@@ -98,6 +98,16 @@ class LoopContext(Generic[DepsT]):
         return self._place.call_id
 
     @property
+    def idempotency_key(self) -> str:
+        """A UUID that no other call has, and that this call has again if it is repeated.
+
+        Give it to a service that does the work once for each key.
+        """
+        if self._place.key is None:
+            raise RuntimeError("only the context of a call has an idempotency_key")
+        return self._place.key.text()
+
+    @property
     def deps(self) -> DepsT:
         """The object that the caller gave to `handle`."""
         deps: DepsT = self._place.host.deps

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from .._data.errors import ToolError
 from .budget import Budget
+from .call_key import CallKey
 from .scope import BlockScope, Scope
 
 
@@ -68,6 +69,7 @@ class Place(Struct, eq=False):
     call_id: str | None = None
     # What `with_max_iterations` gives each run that starts here.
     given_iterations: int | None = None
+    key: CallKey | None = None
     # For a block, the place that it was derived from.
     around: Place | None = None
     _token: Token[Place | None] | None = None
@@ -87,6 +89,7 @@ class Place(Struct, eq=False):
             step=above.step,
             call_id=above.call_id,
             given_iterations=above.given_iterations,
+            key=above.key,
             around=above if above.scope.was_entered else above.around,
         )
         return block, scope

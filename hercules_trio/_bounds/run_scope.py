@@ -76,6 +76,8 @@ class RunScope(Scope, eq=False, kw_only=True):
             timer.deadline = self.deadline
         if self.parent is not None:
             self.parent.adopt(self)
+        if self.stopped_at != NEVER:
+            timer.cancel()
 
     def pass_stop_on(self, *, ends_request: bool) -> None:
         """Trio has stopped the run. Tell the work in other nurseries, and start the grace."""
@@ -84,9 +86,13 @@ class RunScope(Scope, eq=False, kw_only=True):
         if ends_request:
             self.stop.stopped_at = now
 
+    def is_called_off(self) -> bool:
+        """Whether the run was cancelled on purpose, and not just caught up in a wider stop."""
+        return self.is_flagged() or bool(self.callers_scope and self.callers_scope.cancel_called)
+
     def interruption(self) -> StopReason | None:
         """Why nothing new may start, if that is so. A cancellation is never called a timeout."""
-        if self.is_flagged() or (self.callers_scope and self.callers_scope.cancel_called):
+        if self.is_called_off():
             return "cancelled"
         if self.now() < self.deadline:
             return None

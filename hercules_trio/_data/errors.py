@@ -11,6 +11,14 @@ class ConfigError(ValueError):
     """A setting, skill, tool or history that cannot be used. The message names the cause."""
 
 
+class StoreError(ConfigError):
+    """A store could not be opened, read or written. A request turns this into `store_error`."""
+
+
+class RunInUse(Exception):
+    """The run has a live owner, in this process or in another. Try again once it has stopped."""
+
+
 class ToolError(Exception):
     """A failure that the model may read. Raise it in a tool; `call_tool` raises it too."""
 

@@ -20,6 +20,8 @@ StopReason = Literal[
     "cancelled",
     "model_error",
     "max_output_tokens",
+    "paused",
+    "store_error",
 ]
 
 LARGEST = 10**15
@@ -99,6 +101,7 @@ class AgentConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     max_worker_processes: int = 4
     repair_calls: bool = True
     max_cycle_rounds: int = 1
+    pause_timeout_seconds: float = 7 * 24 * 3600.0
 
     def __post_init__(self) -> None:
         for name, value in asdict(limits_of(self)).items():
@@ -106,6 +109,7 @@ class AgentConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
                 check_limit(name, value, CONFIG_NAMES.get(name))
         check_count("max_tool_output_chars", self.max_tool_output_chars, least=1)
         check_amount("grace_seconds", self.grace_seconds)
+        check_amount("pause_timeout_seconds", self.pause_timeout_seconds, above_zero=True)
         check_count("max_worker_processes", self.max_worker_processes, least=1)
         check_count("max_cycle_rounds", self.max_cycle_rounds, least=1, most=LONGEST_CYCLE)
         for name in ("expose_tool_errors", "repair_calls"):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from .limits import Limits, StopReason
 from .messages import FORMAT_VERSION, Message
@@ -15,16 +15,17 @@ else:
     OutputT = TypeVar("OutputT", covariant=True)
 
 StepKind = Literal["model", "tool", "approval", "handler"]
-Outcome = Literal["running", "ok", "error", "timeout", "cancelled", "overran"]
+Outcome = Literal["running", "ok", "error", "timeout", "cancelled", "overran", "paused"]
 
 
 class Step(Struct, gc=False, omit_defaults=True):
     """One piece of work. Times are seconds since the outermost request began.
 
     `parent` is the id of the step that this one ran under. The outcome `overran` marks a step
-    that could not be interrupted and finished after its deadline. `stop_reason` is that of a run
-    nested in this step, such as a sub-agent's, if that run stopped short of an answer. `exhausted`
-    has the limits that such runs ran out of, even if they then answered.
+    that could not be interrupted and finished after its deadline, and `paused` a sub-agent that
+    waits for an approval. `stop_reason` is that of a run nested in this step, such as a
+    sub-agent's, if that run stopped short of an answer. `exhausted` has the limits that such runs
+    ran out of, even if they then answered.
     """
 
     id: int
@@ -81,12 +82,30 @@ def total_tokens(counts: _Counts) -> int:
 
 
 class ErrorInfo(Struct, frozen=True, gc=False):
-    """Why a model failed. `status` is the HTTP status, where there was one."""
+    """Why a model or the store failed. `status` is the HTTP status, where there was one."""
 
     kind: str
     status: int | None
     message: str
     retryable: bool
+
+
+class PendingCall(Struct, frozen=True):
+    """A call that waits for a decision. `id` is unique in its run, and `Agent.resume` takes it."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    reason: str
+    depth: int
+
+
+class Break(Struct, frozen=True, gc=False):
+    """A stored run stopped at `time` for `reason`, and was resumed `seconds` later."""
+
+    time: float
+    reason: Literal[StopReason, "crash"]
+    seconds: float
 
 
 class Result(Struct, Generic[OutputT], frozen=True):
@@ -106,3 +125,7 @@ class Result(Struct, Generic[OutputT], frozen=True):
     messages: list[Message]
     abandoned: list[str]
     version: int = FORMAT_VERSION
+    # These three are about a request that has a store.
+    run_id: str | None = None
+    pending: list[PendingCall] = field(default_factory=list)
+    breaks: list[Break] = field(default_factory=list)

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from .._data.errors import is_failure
 from .._data.log import logger
-from .._data.messages import ToolCall
+from .._data.messages import NOT_RUN, ToolCall
 from .._data.result import TokenUsage
 from ..events import (
     Event,
@@ -22,7 +22,7 @@ from ..events import (
 from .records import Record
 from .records.of_models import ModelCalled, ModelFailed, ModelReplied
 from .records.of_runs import RunBegan, RunEnded, RunResumed, SkillAnswered
-from .records.of_work import WorkBegan, WorkEnded, WorkResumed
+from .records.of_work import StepWithdrawn, WorkBegan, WorkEnded, WorkResumed
 from .state import RunState, TreeState
 from .wording import STOPPED
 
@@ -37,6 +37,7 @@ class Audience(Struct, eq=False, kw_only=True):
     tree: TreeState
     run_id: int
     outer_run_id: int | None
+    stored_as: str | None
     # The request's time is `now() - origin`.
     now: Callable[[], float]
     origin: float
@@ -73,6 +74,7 @@ class Audience(Struct, eq=False, kw_only=True):
                 agent=request.agent,
                 skill=request.skill,
                 limits=request.limits,
+                run_id=self.stored_as,
             )
         )
 
@@ -117,12 +119,16 @@ class Audience(Struct, eq=False, kw_only=True):
             )
         )
 
-    def tell_step_finished(self, record: ModelReplied | ModelFailed | WorkEnded) -> None:
+    def tell_step_finished(
+        self, record: ModelReplied | ModelFailed | WorkEnded | StepWithdrawn
+    ) -> None:
         step = self.tree.step(record.step)
         tokens: TokenUsage | None = None
         cost = None
         if isinstance(record, WorkEnded):
             output = record.output
+        elif isinstance(record, StepWithdrawn):
+            output = NOT_RUN
         else:
             tokens, cost = record.tokens, record.cost
             if isinstance(record, ModelReplied):
@@ -177,6 +183,7 @@ _TELLERS: dict[type, Callable[..., None]] = {
     ModelReplied: Audience.tell_step_finished,
     ModelFailed: Audience.tell_step_finished,
     WorkEnded: Audience.tell_step_finished,
+    StepWithdrawn: Audience.tell_step_finished,
 }
 
 

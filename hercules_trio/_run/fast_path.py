@@ -2,6 +2,7 @@
 
 import trio
 
+from .._bounds.call_key import CallKey
 from .._bounds.context import LoopContext
 from .._bounds.place import Place
 from .host import RunHost
@@ -36,9 +37,9 @@ async def try_skill(host: RunHost, nursery: trio.Nursery) -> None:
             kind="handler",
             name=state.request.skill or "",
         )
-        await performer.perform(
-            Work(), handler, opening=opening, under=Place(scope, host, state.step)
-        )
+        if await performer.begin(opening):
+            under, key = Place(scope, host, state.step), CallKey(f"{journal.key()}\n{state.number}")
+            await performer.perform(Work(), handler, opening=opening, under=under, key=key)
 
     if setup.handler and not state.handler_was_asked:
         await as_task(nursery, ask_handler)

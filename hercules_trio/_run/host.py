@@ -49,7 +49,7 @@ class RunHost(Struct, eq=False, kw_only=True):
     def is_resumable(self, step: int | None) -> bool:
         """Whether a step is the model's call of a sub-agent, which a crash would not end."""
         opened = self.journal.tree.open_steps.get(step) if step else None
-        if opened is None or opened.call is None:
+        if opened is None or opened.call is None or not self.dispatcher.is_resumable:
             return False
         return isinstance(self.setup.tools.get(opened.step.name), SubAgentTool)
 

@@ -1,15 +1,18 @@
 """The one way to change a request's state: commit a record."""
 
 import itertools
+import os
 from collections.abc import Callable
 
 import trio
 
-from .._data.errors import ConfigError
+from .._data.errors import ToolError
 from ..events import Listener
 from .audience import Audience
-from .records import Entry, Record
+from .keeper import Keeper
+from .records import Record
 from .records.of_runs import RunBegan, RunResumed
+from .records.of_work import StepWithdrawn
 from .state import RunState, TreeState
 
 _event_ids = itertools.count(1)
@@ -22,20 +25,34 @@ class Journal:
 
     Args:
         tree: The fold of earlier records, for a request that goes on from them.
-        keep: Is given each new entry, once it has been applied.
+        keeper: Saves the records of a request that has a store.
+        origin: The moment on Trio's clock at which the request's time was zero, had it never
+            stood still. The default is now.
     """
 
-    __slots__ = ("_audiences", "_event_ids", "_keep", "_now", "_origin", "_unclaimed", "tree")
+    __slots__ = (
+        "_audiences",
+        "_event_ids",
+        "_key",
+        "_now",
+        "_origin",
+        "_unclaimed",
+        "keeper",
+        "tree",
+    )
 
     def __init__(
-        self, tree: TreeState | None = None, keep: Callable[[Entry], None] | None = None
+        self,
+        tree: TreeState | None = None,
+        keeper: Keeper | None = None,
+        origin: float | None = None,
     ) -> None:
         self.tree = tree or TreeState()
-        self._keep = keep
-        self._unclaimed = self.tree.runs.copy()
+        self.keeper = keeper
+        self._key = keeper.key() if keeper else ""
+        self._unclaimed = self.tree.runs[1:]
         self._now = trio.lowlevel.current_clock().current_time
-        # The time between the last record and now was not spent running, so it does not count.
-        self._origin = self._now() - self.tree.time
+        self._origin = self._now() if origin is None else origin
         # Both are by the run's number. Events tell apart all the runs of the process.
         self._event_ids: dict[int, int] = {}
         self._audiences: dict[int, Audience] = {}
@@ -55,24 +72,31 @@ class Journal:
         """Who hears this run's events, or `None` if nobody listens."""
         return self._audiences.get(run.number)
 
+    def key(self) -> str:
+        """A random text that tells this request from every other."""
+        self._key = self._key or os.urandom(16).hex()
+        return self._key
+
     def claim(self, step: int | None, agent: str, text: str | None) -> RunState | None:
-        """The earlier run that a call of `handle` goes on with, or `None` if it must begin one.
+        """The earlier run that a nested `handle` goes on with, or `None` if it must begin one.
 
         `step` is the step that the call is nested in. Each run is handed out only once.
         """
-        for run in self._unclaimed:
-            if (run.step, run.request.agent, run.request.text) == (step, agent, text):
-                self._unclaimed.remove(run)
+        earlier = [run for run in self._unclaimed if run.step == step]
+        for run in earlier:
+            if (run.request.agent, run.request.text) == (agent, text):
+                self._unclaimed = [other for other in self._unclaimed if other is not run]
                 return run
-        if step is None and self.tree.runs:
-            raise ConfigError("these records are of another request, or of another agent")
+        if earlier:
+            # To begin anew would repeat the calls that the earlier run has made.
+            raise ToolError("this task was begun by another agent, and cannot go on")
         return None
 
     def begin(self, record: RunBegan, listener: Listener | None) -> RunState:
         """Commit a run's first record. `listener` hears that run and those nested in it."""
         run = record.begin(self.tree)
-        if self._keep is not None:
-            self._keep((run.number, record))
+        if self.keeper is not None:
+            self.keeper.keep((run.number, record))
         if audience := self._gather(run, listener, len(record.request.history)):
             audience.hear(record)
         return run
@@ -84,10 +108,28 @@ class Journal:
     def commit(self, run: RunState, record: Record) -> None:
         """Apply `record` to the state, hand it on to be kept, and tell the listeners."""
         record.apply(run, self.tree)
-        if self._keep is not None:
-            self._keep((run.number, record))
+        if self.keeper is not None:
+            self.keeper.keep((run.number, record))
         if self._audiences and (audience := self._audiences.get(run.number)):
             audience.hear(record)
+
+    def save_soon(self) -> None:
+        """Call this where the request may now wait a long time before its next step."""
+        if self.keeper is not None:
+            self.keeper.save_soon()
+
+    async def clear_to_start(self, run: RunState, step: int, may_start: Callable[[], bool]) -> bool:
+        """Wait until a step's beginning is on disk. If it may then not start, it is withdrawn."""
+        assert self.keeper is not None
+        is_clear = False
+        try:
+            is_saved = await self.keeper.save()
+            await trio.lowlevel.checkpoint_if_cancelled()
+            is_clear = is_saved and may_start()
+        finally:
+            if not is_clear:
+                self.commit(run, StepWithdrawn(self.time(), step))
+        return is_clear
 
     def _gather(
         self, run: RunState, listener: Listener | None, known_messages: int
@@ -106,6 +148,7 @@ class Journal:
             tree=self.tree,
             outer_run_id=self._event_id(outer) if outer else None,
             run_id=self._event_id(run),
+            stored_as=self.keeper.run_id if self.keeper else None,
             now=self._now,
             origin=self._origin,
             known_messages=known_messages,

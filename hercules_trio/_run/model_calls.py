@@ -79,6 +79,8 @@ class ModelCalls(Struct, eq=False):
         entry = self.model()
         grant = await self._reserve(entry) if self.budget.metered else None
         attempt = self._begin(entry, grant)
+        if self.journal.keeper is not None:
+            await self._save_beginning(attempt)
         request, reply = attempt.request, None
         try:
             reply = await entry.model.complete(request)
@@ -101,6 +103,7 @@ class ModelCalls(Struct, eq=False):
         while (grant := self.budget.grant(input_tokens, wanted, entry.prices)) is None:
             released = trio.Event()
             self.budget.on_next_release(released.set)
+            self.journal.save_soon()
             await released.wait()
             await trio.lowlevel.checkpoint_if_cancelled()
             if reason := self.scope.interruption():
@@ -135,6 +138,17 @@ class ModelCalls(Struct, eq=False):
             cache=self._cache,
         )
         return _Attempt(entry, step, request, grant, text)
+
+    async def _save_beginning(self, attempt: _Attempt) -> None:
+        scope = self.scope
+        try:
+            if not await self.journal.clear_to_start(
+                self.state, attempt.step, lambda: not scope.interruption()
+            ):
+                raise Stop(scope.interruption() or "cancelled")
+        except BaseException:
+            self._charge(attempt, TokenUsage())
+            raise
 
     def _record_reply(self, attempt: _Attempt, reply: ModelReply) -> None:
         state, request = self.state, attempt.request

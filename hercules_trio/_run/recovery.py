@@ -34,6 +34,7 @@ async def recover(calls: ModelCalls) -> None:
     elif (delay := _retry_delay(calls, failure, retries)) is not None:
         logger.info("%s failed, retrying in %.2f s: %s", entry.name, delay, failure.message)
         journal.commit(state, Retried(counts=not failure.is_queued))
+        journal.save_soon()
         await trio.sleep(delay)
     elif calls.has_fallback():
         logger.warning("%s failed, trying its fallback: %s", entry.name, failure.message)

@@ -2,29 +2,29 @@
 
 from .._data.result import TokenUsage
 from .estimates import cost_of_call, estimate_input
-from .journal import Journal
+from .records import Record
 from .records.of_models import ModelFailed
 from .records.of_work import WorkLost
-from .state import LOST
+from .state import LOST, OpenStep, TreeState
 
 
-def close_lost_steps(journal: Journal) -> None:
-    """Do this before any run of the request goes on, so that no listener hears of these steps.
+def closing_of_lost_steps(tree: TreeState) -> list[tuple[int, Record]]:
+    """Commit these before any run of the request goes on, so that no listener hears of them.
 
     The provider may have billed a model call whose reply never came, so its input is charged.
     """
-    for opened in list(journal.tree.open_steps.values()):
-        step, run = opened.step, opened.run
-        if step.kind != "model":
-            journal.commit(run, WorkLost(step.id))
-            continue
-        tokens = TokenUsage(estimate_input(run))
-        failed = ModelFailed(
-            time=journal.tree.time,
-            step=step.id,
-            outcome="cancelled",
-            tokens=tokens,
-            cost=cost_of_call(tokens, opened.prices),
-            failure=LOST,
-        )
-        journal.commit(run, failed)
+    return [(opened.run.number, _closing(opened, tree.time)) for opened in tree.open_steps.values()]
+
+
+def _closing(opened: OpenStep, time: float) -> Record:
+    if opened.step.kind != "model":
+        return WorkLost(opened.step.id)
+    tokens = TokenUsage(estimate_input(opened.run))
+    return ModelFailed(
+        time=time,
+        step=opened.step.id,
+        outcome="cancelled",
+        tokens=tokens,
+        cost=cost_of_call(tokens, opened.prices),
+        failure=LOST,
+    )

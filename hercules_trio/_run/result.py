@@ -2,23 +2,29 @@
 
 from typing import Any
 
-from .._data.result import Result
+from .._data.result import ErrorInfo, Result
 from . import wording
-from .state import RunState
+from .pending import pending_in
+from .state import RunState, TreeState
 
 
-def result_of(run: RunState, output: Any, abandoned: list[str]) -> Result[Any]:
+def result_of(
+    run: RunState, tree: TreeState, *, run_id: str | None, output: Any, abandoned: list[str]
+) -> Result[Any]:
     """`output` and `abandoned` are live objects and threads, which no record can hold."""
     ending, request = run.ending, run.request
     assert ending is not None
     is_answered = ending.reason == "answered"
+    error = run.conversation.error() if ending.reason == "model_error" else None
+    if ending.store_failure is not None:
+        error = ErrorInfo("store", None, ending.store_failure, retryable=True)
     return Result(
         answer=ending.answer,
         stop_reason=ending.reason,
         exhausted=list(ending.exhausted),
         complete=is_answered and not ending.exhausted,
         output=output if is_answered else None,
-        error=run.conversation.error() if ending.reason == "model_error" else None,
+        error=error,
         skill=request.skill,
         usage=run.usage(),
         limits=request.limits,
@@ -27,4 +33,7 @@ def result_of(run: RunState, output: Any, abandoned: list[str]) -> Result[Any]:
         # Calls that a stop left open get observations here, which makes this valid history.
         messages=run.messages + run.observations(wording.STOPPED),
         abandoned=abandoned,
+        run_id=run_id,
+        pending=pending_in(run, tree) if ending.reason == "paused" else [],
+        breaks=tree.breaks.copy(),
     )

@@ -19,6 +19,8 @@ class Round(Struct, eq=False):
     _states: list[CallState]
     _under: Place
     _admitted: list[Call] = field(default_factory=list)
+    # Pending calls, and sequential ones behind them. They keep their turn for the budget.
+    _held: list[Call] = field(default_factory=list)
     _running: int = 0
     _finished: trio.Event = field(default_factory=trio.Event)
 
@@ -40,6 +42,9 @@ class Round(Struct, eq=False):
             self._finished.set()
         await self._finished.wait()
 
+    def is_paused(self) -> bool:
+        return any(state.stage in ("pending", "paused") for state in self._states)
+
     def has_polled(self) -> bool:
         """Whether a tool ran that is meant to be called again and again."""
         tools = self._dispatcher.setup.tools
@@ -50,30 +55,34 @@ class Round(Struct, eq=False):
 
     def release(self) -> None:
         """Give back what was reserved for calls that a stop kept from starting."""
-        for call in self._admitted:
+        for call in self._admitted + self._held:
             self._dispatcher.release(call)
 
     async def _admit(self) -> None:
-        dispatcher, under = self._dispatcher, self._under
+        dispatcher = self._dispatcher
         for slot, state in enumerate(self._states):
-            call = Call(state.request, under, under.scope.depth, slot)
-            if state.stage == "lost" or (
-                state.stage != "settled"
-                and dispatcher.validate(call)
-                and (state.stage == "approved" or await dispatcher.approve(call))
+            if state.stage == "settled":
+                continue
+            call = dispatcher.call_in(slot, self._under)
+            if state.starts and not dispatcher.may_repeat(call):
+                self._admitted.append(call)
+            elif (
+                dispatcher.validate(call)
+                and await dispatcher.approve(call)
                 and dispatcher.reserve(call)
             ):
-                self._admitted.append(call)
+                waits = state.stage == "pending" or (self._held and call.tool.sequential)
+                (self._held if waits else self._admitted).append(call)
 
     async def _task(self, call: Call, after: trio.Event | None, done: trio.Event | None) -> None:
         """Sequential calls form a chain, in which each starts `after` the one before is `done`."""
         assert call.slot is not None
         if after is not None:
             await after.wait()
-        if (lost_step := self._states[call.slot].step) is None:
+        if call.is_reserved or (earlier_step := self._states[call.slot].step) is None:
             await self._dispatcher.start(call)
         else:
-            await self._dispatcher.resume(call, lost_step)
+            await self._dispatcher.resume(call, earlier_step)
         if done is not None:
             done.set()
         self._running -= 1

@@ -4,6 +4,7 @@ from typing import Any
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .._bounds.budget import Budget
 from .._bounds.place import Place
@@ -17,6 +18,7 @@ from .dispatch import Dispatcher
 from .fast_path import try_skill
 from .host import RunHost
 from .journal import Journal
+from .keeper import Keeper
 from .model_calls import ModelCalls
 from .records.of_runs import RoundBegan, RoundEnded, RunEnded, RunForgotten, SentBack, TurnBegan
 from .recovery import recover
@@ -134,10 +136,13 @@ class Run(Struct, eq=False, kw_only=True):
         await self._round.act(nursery)
         if reason := self.scope.interruption():
             raise Stop(reason)
+        if self.journal.keeper is not None and self._round.is_paused():
+            raise Stop("paused")
         self.journal.commit(state, RoundEnded(self._round.has_polled()))
 
     def _hosting(self) -> RunHost:
         if self._host is None:
+            outer = self.outer
             performer = Performer(self.setup.config, self.journal, self.state, self.scope)
             dispatcher = Dispatcher(
                 setup=self.setup,
@@ -146,6 +151,7 @@ class Run(Struct, eq=False, kw_only=True):
                 scope=self.scope,
                 budget=self.budget,
                 performer=performer,
+                is_resumable=outer is None or outer.is_resumable(self.state.step),
             )
             self._host = RunHost(
                 setup=self.setup,
@@ -153,7 +159,7 @@ class Run(Struct, eq=False, kw_only=True):
                 state=self.state,
                 budget=self.budget,
                 deps=self.deps,
-                outer=self.outer,
+                outer=outer,
                 dispatcher=dispatcher,
             )
         return self._host
@@ -177,14 +183,20 @@ class Run(Struct, eq=False, kw_only=True):
             # A nested run that ran out of time with its parent was not cancelled by anyone.
             if not (self.state.enclosing and self._reason == "timeout"):
                 self._reason = "cancelled"
-            self._end(is_aborted=True)
+            await self._end(is_aborted=True)
             raise main_error(error) from None
-        self._end(is_aborted=False)
+        await self._end(is_aborted=False)
 
     def hand_over(self) -> Result[Any]:
         """Give the result. This can be done once, since a nested run may then be forgotten."""
-        state = self.state
-        result = result_of(state, self._output, self._host.still_running() if self._host else [])
+        state, keeper = self.state, self.journal.keeper
+        result = result_of(
+            state,
+            self.journal.tree,
+            run_id=keeper.run_id if keeper and self.outer is None else None,
+            output=self._output,
+            abandoned=self._host.still_running() if self._host else [],
+        )
         if self.outer is not None and not self.outer.is_resumable(state.step):
             self.journal.commit(state, RunForgotten())
         return result
@@ -216,22 +228,55 @@ class Run(Struct, eq=False, kw_only=True):
                 finally:
                     del cancelled
 
-    def _end(self, *, is_aborted: bool) -> None:
+    async def _end(self, *, is_aborted: bool) -> None:
         state, scope, journal = self.state, self.scope, self.journal
         if self._round is not None:
             self._round.release()
         scope.close()
-        reason, answer = self._reason, self._answer
+        ended = RunEnded(self._ending(is_aborted), is_aborted)
+        try:
+            # This one record is saved before it is applied, since failing to save changes it.
+            if journal.keeper is not None and self.outer is None:
+                ended = await self._saved(ended, journal.keeper)
+        finally:
+            journal.commit(state, ended)
+        # A run that the deadline of an outer one stopped leaves the warning to that one.
+        is_outers = is_aborted or (state.enclosing and scope.inherits_deadline)
+        if ended.ending.reason == "timeout" and not is_outers:
+            culprits = wording.culprits(state, journal.time_of(scope.deadline))
+            logger.warning("%s — wall-clock timeout reached", culprits)
+
+    def _ending(self, is_aborted: bool) -> Ending:
+        state, scope, reason, answer = self.state, self.scope, self._reason, self._answer
         if reason != "answered" and (is_aborted or not answer.strip()):
             is_own_limit = not (self.budget.ancestors or scope.inherits_deadline)
             answer = wording.summary(state, reason, self.setup.tools, is_own_limit)
         exhausted = state.exhausted + self.budget.used_up()
         if reason != "answered" and wording.setting_behind(reason) and reason not in exhausted:
             exhausted += (reason,)
-        ending = Ending(journal.time_of(scope.ended_at), reason, answer, exhausted)
-        journal.commit(state, RunEnded(ending, is_aborted))
-        # A run that the deadline of an outer one stopped leaves the warning to that one.
-        is_outers = is_aborted or (state.enclosing and scope.inherits_deadline)
-        if reason == "timeout" and not is_outers:
-            culprits = wording.culprits(state, journal.time_of(scope.deadline))
-            logger.warning("%s — wall-clock timeout reached", culprits)
+        # The model that called a nested run is told of its `model_error`, and goes on without it.
+        can_go_on = (
+            reason == "paused"
+            or (reason == "cancelled" and not scope.is_called_off())
+            or (reason == "model_error" and self.outer is None)
+        )
+        time = self.journal.time_of(scope.ended_at)
+        return Ending(time, reason, answer, exhausted, is_final=not can_go_on)
+
+    async def _saved(self, ended: RunEnded, keeper: Keeper) -> RunEnded:
+        is_cancelled = ended.ending.reason == "cancelled"
+        if is_cancelled and not ended.ending.is_final and (failure := keeper.failure()):
+            ended = self._failed_to_save(ended, failure)
+        failure = await keeper.finish(ended, by=0.0 if is_cancelled else self.scope.deadline)
+        return self._failed_to_save(ended, failure) if failure else ended
+
+    def _failed_to_save(self, ended: RunEnded, failure: str) -> RunEnded:
+        """An answer that could not be saved is still worth having."""
+        ending = replace(
+            ended.ending,
+            reason="store_error",
+            answer=self._answer or wording.store_failed(self.state, failure, self.setup.tools),
+            is_final=False,
+            store_failure=failure,
+        )
+        return replace(ended, ending=ending)

@@ -25,10 +25,13 @@ class Setup(Struct, frozen=True, kw_only=True):
     specs: tuple[ToolSpec, ...]
     # An estimate for the system text and the tools, made once.
     fixed_tokens: int = 0
+    # The names of those of its own tools that need approval, for either reason.
+    gated: frozenset[str] = frozenset()
 
     # These bind every run nested in this one.
     policies: tuple[Policy, ...] = ()
     allowed_tools: frozenset[str] | None = None
+    needs_approval: frozenset[str] = frozenset()
     ceiling: BoundedExecutionOptions | None = None
 
     # These pass to nested runs of the same agent.

@@ -13,7 +13,6 @@ from .host import host_of
 from .journal import Journal
 from .model_calls import ModelCalls
 from .records.of_runs import RunBegan, RunResumed
-from .restart import close_lost_steps
 from .run import Run
 from .setup import Setup
 from .state import Request, RunState
@@ -31,17 +30,24 @@ def start_run(
 ) -> Run:
     """A run that begins with a request, or goes on from a state that the journal holds."""
     outer = host_of(parent)
+    # A stored request's time runs while it waits for the store, before it has any record.
+    began = 0.0 if journal.keeper is not None and outer is None else None
+    if not isinstance(origin, Request):
+        now = journal.time()
+        began = origin.began_if_resumed_at(now)
     scope = RunScope.under(
         parent.scope if parent else None,
         setup.limits,
-        began_at=None if isinstance(origin, Request) else journal.moment_of(origin.began),
+        began_at=None if began is None else journal.moment_of(began),
         grace_seconds=setup.config.grace_seconds,
         is_nested=outer is not None,
         callers_scope=cancel_scope,
     )
     budget = Budget.under(parent.host.budget if parent else None, setup.limits)
+    if journal.keeper is not None and outer is None:
+        journal.keeper.watch(scope)
     if isinstance(origin, Request):
-        began = RunBegan(
+        first = RunBegan(
             time=journal.time_of(scope.start),
             request=origin,
             outer=outer.state.number if outer else None,
@@ -49,16 +55,15 @@ def start_run(
             depth=scope.depth,
             max_depth=scope.max_depth,
         )
-        state = journal.begin(began, listener)
-    elif (state := origin).ending is None:
-        if outer is None:
-            close_lost_steps(journal)
+        state = journal.begin(first, listener)
+    elif not ((state := origin).ending and state.ending.is_final):
         if journal.tree.flagged:
             scope.flag()
         tally = state.tally
         budget.restore(calls=tally.tool_calls, tokens=total_tokens(tally), cost=tally.cost)
         model = min(state.conversation.model, len(setup.models) - 1)
-        journal.resume(state, RunResumed(journal.time(), setup.limits, model), listener)
+        resumed = RunResumed(now, setup.limits, model, setup.needs_approval)
+        journal.resume(state, resumed, listener)
     return Run(
         setup=setup,
         journal=journal,

@@ -6,14 +6,14 @@ seconds of running since the outermost run began.
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
 from .._data.limits import Limits, StopReason
 from .._data.messages import NOT_RUN, Message, ToolCall, ToolMessage
 from .._data.prices import Prices
-from .._data.result import ErrorInfo, Outcome, Step, TokenUsage, Usage
+from .._data.result import Break, ErrorInfo, Outcome, Step, TokenUsage, Usage
 from .repeats import Repeats
 
 # What the loop does next. A run that has a skill tries that first. After that it goes round the
@@ -21,8 +21,10 @@ from .repeats import Repeats
 # recovers when a model call has failed.
 Stage = Literal["skill", "observe", "plan", "judge", "act", "recover"]
 
-# A call is "lost" if it was running when the records broke off.
-CallStage = Literal["asked", "approved", "running", "lost", "settled"]
+# A call is "pending" while it waits for a person's decision, and "approved" once the policies have
+# allowed it. It is "lost" if a crash or a cancellation cut it off. A sub-agent's is "paused" while
+# a call below it is pending.
+CallStage = Literal["asked", "pending", "approved", "running", "lost", "paused", "settled"]
 
 # How the model's latest reply ended.
 ReplyEnd = Literal["whole", "paused", "truncated"]
@@ -43,6 +45,9 @@ class Request(Struct, frozen=True, kw_only=True):
     # An estimate for the system text and the tools, which every model call sends.
     fixed_tokens: int
     max_cycle_rounds: int
+    # The tools that need approval by their names, here and in every run below.
+    needs_approval: frozenset[str]
+    pause_timeout_seconds: float
 
 
 class Tally(Struct, gc=False):
@@ -118,6 +123,24 @@ class Conversation(Struct, gc=False):
         self.first_tried, self.retries, self.earlier_failures = None, 0, ""
 
 
+class Decided(Struct, frozen=True):
+    """What became of a pending call. An approval may come with corrected `arguments`."""
+
+    verdict: Literal["approved", "denied", "expired"]
+    reason: str = ""
+    arguments: dict[str, Any] | None = None
+
+
+class Question(Struct):
+    """A call that was put to a person."""
+
+    id: str
+    reason: str
+    # A time of day, since waiting is no running time.
+    asked_at: float
+    decided: Decided | None = None
+
+
 class CallState(Struct):
     """One call of the open round. Its observation is true at every stage, so any stop is safe."""
 
@@ -125,10 +148,26 @@ class CallState(Struct):
     stage: CallStage = "asked"
     # How often the policies have been asked. It is more than once only if a crash cut them off.
     times_asked: int = 0
-    # The step that ran it, once it has started.
+    question: Question | None = None
+    # How often it has started, and the step that it last started in.
+    starts: int = 0
     step: int | None = None
+    # How long that step has stood still, while other work went on.
+    idle: float = 0.0
     observation: str = NOT_RUN
     failed: bool = True
+    # What the model is told ahead of the observation, if a person changed the arguments.
+    preface: str = ""
+
+    def is_approved_by_a_person(self) -> bool:
+        decided = self.question.decided if self.question else None
+        return decided is not None and decided.verdict == "approved"
+
+    def settle_unrun(self, observation: str) -> None:
+        """A call that has started before may have acted, so it keeps what is known of that."""
+        self.stage = "settled"
+        if not self.starts:
+            self.observation = observation
 
 
 class Ending(Struct, frozen=True, gc=False):
@@ -136,6 +175,10 @@ class Ending(Struct, frozen=True, gc=False):
     reason: StopReason
     answer: str
     exhausted: tuple[StopReason, ...]
+    # If it is not, the run can be resumed, and this ending is then forgotten.
+    is_final: bool
+    # For `store_error`, what went wrong.
+    store_failure: str | None = None
 
 
 class RunState(Struct, kw_only=True):
@@ -186,14 +229,17 @@ class RunState(Struct, kw_only=True):
             hidden_tokens=tally.hidden_tokens,
         )
 
+    def began_if_resumed_at(self, time: float) -> float:
+        """The time since a nested run stopped was spent by others, so its clock leaves that out."""
+        return self.began if self.ending is None else self.began + time - self.ending.time
+
     def observations(self, note: str) -> list[Message]:
         """A message for each call of the open round, however far it got. The last has `note`."""
         messages: list[Message] = []
         for call in self.round:
             request, own_note = call.request, note if call is self.round[-1] else ""
-            messages.append(
-                ToolMessage(call.observation, request.id, request.name, call.failed, own_note)
-            )
+            content = call.preface + call.observation
+            messages.append(ToolMessage(content, request.id, request.name, call.failed, own_note))
         return messages
 
     def with_unique_ids(self, calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
@@ -237,6 +283,9 @@ class TreeState(Struct):
     flagged: bool = False
     # How often `ctx.call_tool` has been called, which numbers those calls.
     direct_calls: int = 0
+    # All that were ever asked, by their ids.
+    questions: dict[str, Question] = field(default_factory=dict)
+    breaks: list[Break] = field(default_factory=list)
 
     def step(self, step: int) -> Step:
         """Ids count from 1, and the outermost run has every step in that order."""

@@ -29,6 +29,7 @@ _STOPS: dict[StopReason, tuple[str, str | None]] = {
     "cancelled": ("the request was cancelled", None),
     "model_error": ("the model failed", None),
     "max_output_tokens": ("the model reached its cap on output (max_output_tokens)", None),
+    "paused": ("a call needs approval", None),
 }
 
 
@@ -85,6 +86,10 @@ def summary(run: RunState, reason: StopReason, tools: Mapping[str, Tool], is_own
     if run.unparsed is not None and reason != "model_error":
         what += f", after a call that the provider could not parse ({run.unparsed})"
     return f"Stopped because {what}. {_findings(run, tools)}"
+
+
+def store_failed(run: RunState, failure: str, tools: Mapping[str, Tool]) -> str:
+    return f"Stopped because the store failed: {failure.rstrip('.')}. {_findings(run, tools)}"
 
 
 def _findings(run: RunState, tools: Mapping[str, Tool]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import trio
 from msgspec import Struct
 
+from .._bounds.call_key import CallKey
 from .._bounds.context import LoopContext
 from .._bounds.place import Place
 from .._bounds.run_scope import RunScope
@@ -21,6 +22,8 @@ from .journal import Journal
 from .records.of_runs import Flagged
 from .records.of_work import WorkBegan, WorkEnded, WorkResumed
 from .state import RunState
+
+_PAUSED = "not finished: one of its calls needs an approval, and has not had one"
 
 
 class Work(Struct, eq=False, kw_only=True):
@@ -55,6 +58,16 @@ class Performer(Struct, eq=False):
     state: RunState
     scope: RunScope
 
+    async def begin(self, opening: WorkBegan) -> bool:
+        """Commit a step's beginning, and say whether to go on and `perform` it."""
+        self.journal.commit(self.state, opening)
+        return self.journal.keeper is None or await self.journal.clear_to_start(
+            self.state, opening.step, self._may_start
+        )
+
+    def _may_start(self) -> bool:
+        return not self.scope.is_flagged() and self.scope.now() < self.scope.work_deadline
+
     async def perform(
         self,
         work: Work,
@@ -62,24 +75,25 @@ class Performer(Struct, eq=False):
         *,
         opening: WorkBegan | WorkResumed,
         under: Place,
+        key: CallKey,
         call_id: str | None = None,
         seconds: float | None = None,
     ) -> None:
-        """Commit `opening`, await `function`, and put what came of it in `work` and the journal.
+        """Await `function` in the step that `opening` began. Put the outcome in `work`, and commit.
 
         Failures and a timeout of `seconds` become text. A cancellation from outside passes
         through, once the step is closed and the work that joined it from other tasks has unwound.
         """
         journal = self.journal
-        journal.commit(self.state, opening)
         opened = journal.tree.open_steps[opening.step]
         step, own_deadline = opened.step, NEVER
         if seconds is not None:
             # A step that is resumed has already had some of its time.
-            own_deadline = self.scope.now() + seconds - (opening.time - step.start)
+            used = opening.time - step.start - (opened.call.idle if opened.call else 0.0)
+            own_deadline = self.scope.now() + seconds - used
         deadline = min(under.scope.deadline, self.scope.work_deadline, own_deadline)
         scope = under.scope.for_step(deadline, step.depth)
-        place = Place(scope, under.host, step.id, call_id, under.given_iterations)
+        place = Place(scope, under.host, step.id, call_id, under.given_iterations, key=key)
         text = None
         try:
             with place:
@@ -101,6 +115,8 @@ class Performer(Struct, eq=False):
                 is_late = is_late and min(under.scope.stopped_at, self.scope.stopped_at) >= deadline
                 outcome = "timeout" if is_late else "cancelled"
                 text = f"{INTERRUPTED}. {opened.findings}" if opened.findings else INTERRUPTED
+            elif outcome == "error" and step.stop_reason == "paused":
+                outcome, text = "paused", _PAUSED
             if is_late and deadline == own_deadline:
                 work.error = ToolError(f"{step.name} timed out after {seconds:g} s: {text}")
                 text, work.failed = f"error: {work.error}", True
@@ -110,3 +126,6 @@ class Performer(Struct, eq=False):
                 journal.commit(self.state, Flagged())
             ended = WorkEnded(journal.time(), step.id, outcome, work.text, work.failed)
             journal.commit(self.state, ended)
+            # With no other step open, the loop saves this at once with the start of the next.
+            if journal.tree.open_steps:
+                journal.save_soon()

@@ -20,7 +20,7 @@ def file_tools(root: str | os.PathLike[str] | None = None) -> tuple[Tool, Tool]:
     """`read_file` and `list_files`, held inside `root`: by default the working folder."""
     fixed = None if root is None else Root(root)
 
-    @tool
+    @tool(repeatable=True)
     def read_file(ctx: LoopContext, path: str, offset: Annotated[int, Meta(ge=0)] = 0) -> str:
         """Read a text file."""
         # A thread that its step has left behind is in no run any more.
@@ -28,7 +28,7 @@ def file_tools(root: str | os.PathLike[str] | None = None) -> tuple[Tool, Tool]:
         limit = (host.setup.config if host else AgentConfig()).max_tool_output_chars
         return (fixed or Root(".")).read(path, offset, max(limit - _ROOM_FOR_NOTE, limit // 2, 1))
 
-    @tool
+    @tool(repeatable=True)
     def list_files(path: str = ".") -> str:
         """List the files in a folder."""
         return (fixed or Root(".")).list(path)

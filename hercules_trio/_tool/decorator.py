@@ -24,6 +24,8 @@ def tool(
     timeout_seconds: float | None = None,
     sequential: bool = False,
     polling: bool = False,
+    needs_approval: bool = False,
+    repeatable: bool = False,
     max_threads: int = DEFAULT_THREADS,
     isolation: Literal["process"] | None = None,
     max_memory_mb: int | None = None,
@@ -38,6 +40,8 @@ def tool(
     timeout_seconds: float | None = None,
     sequential: bool = False,
     polling: bool = False,
+    needs_approval: bool = False,
+    repeatable: bool = False,
     max_threads: int = DEFAULT_THREADS,
     isolation: Literal["process"] | None = None,
     max_memory_mb: int | None = None,
@@ -53,6 +57,8 @@ def tool(
     timeout_seconds: float | None = None,
     sequential: bool = False,
     polling: bool = False,
+    needs_approval: bool = False,
+    repeatable: bool = False,
     max_threads: int = DEFAULT_THREADS,
     isolation: Literal["process"] | None = None,
     max_memory_mb: int | None = None,
@@ -66,6 +72,8 @@ def tool(
         timeout_seconds: Running past this is an error observation, not the end of the request.
         sequential: Within a turn, such calls run one at a time, in the order asked.
         polling: Repeating this call is normal, and does not count to `max_repeated_calls`.
+        needs_approval: Each call pauses the request until someone decides on it.
+        repeatable: A call that a crash cut off may run again, since that does no harm.
         max_threads: How many calls of a plain function may run at once.
         max_memory_mb: The memory cap of a process tool.
     """
@@ -73,16 +81,21 @@ def tool(
         raise ConfigError(f'isolation must be "process" or None, not {isolation!r}')
     if max_memory_mb is not None and isolation is None:
         raise ConfigError('max_memory_mb needs isolation="process"')
-    settings: dict[str, Any] = {
+    given: dict[str, Any] = {
         "name": name,
         "description": description,
         "timeout_seconds": timeout_seconds,
         "sequential": sequential,
         "polling": polling,
+        "needs_approval": needs_approval,
+        "repeatable": repeatable,
     }
 
     def decorate(function: Callable[P, R]) -> FunctionTool[P, R]:
+        settings = given.copy()
         if isinstance(function, FunctionTool):
+            # Giving a tool another name or a timeout must not let it run unapproved.
+            settings["needs_approval"] = needs_approval or function.needs_approval
             function = function.function
         if not callable(function):
             raise ConfigError(f"a tool must be a function, not {function!r}")

@@ -1,6 +1,7 @@
 """The hook that sees each tool call before it runs."""
 
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from msgspec import Struct
 
@@ -9,11 +10,21 @@ from .._data.messages import ToolCall
 
 
 class Deny(Struct, frozen=True):
-    """A policy's refusal. The model reads `reason`."""
+    """A refusal, by a policy or a person. The model reads `reason`."""
 
     reason: str
 
 
-# `None` and `True` allow the call. Anything else denies it, and so does an exception.
-Verdict = Deny | bool | None
+class Pause(Struct, frozen=True):
+    """A policy's request for a person's decision. They read `reason`."""
+
+    reason: str
+
+
+# `None` and `True` allow the call, and a `Pause` holds it. Anything else denies it, and so does an
+# exception.
+Verdict = Deny | Pause | bool | None
 Policy = Callable[[ToolCall, LoopContext], Verdict | Awaitable[Verdict]]
+
+# What `Agent.resume` takes for a pending call. A dict approves it with those arguments.
+Decision = bool | Deny | dict[str, Any]

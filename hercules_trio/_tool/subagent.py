@@ -32,6 +32,10 @@ class SubAgentTool(Tool):
     All that it does is in the nested run's records, so a call that was cut off can go on from them.
     """
 
+    def helper(self) -> Helper | None:
+        """The agent that does the work, or `None` if that is the caller's own."""
+        return None
+
 
 class TaskTool(SubAgentTool):
     """Hands a task to a nested run, which ends with this call.
@@ -51,6 +55,9 @@ class TaskTool(SubAgentTool):
         super().__init__(name, description, _TASK, timeout_seconds=timeout_seconds)
         self._handle = handle
         self._employs = employs
+
+    def helper(self) -> Helper | None:
+        return self._employs[1] if self._employs else None
 
     def attach(self, owner: Owner) -> Tool:
         if self._employs is not None:

@@ -24,8 +24,12 @@ class Helper(Protocol):
     needs_opening: bool
     # The names of the models that have no prices, its own helpers' included.
     unpriced: list[str]
+    # Whether it or a helper of its own has tools that are known only once it is open.
+    has_toolsets: bool
 
     def tool_names(self) -> set[str]: ...
+
+    def tool_at(self, route: Sequence[str]) -> "Tool | None": ...
 
 
 class Owner:
@@ -65,6 +69,8 @@ class Tool(ABC):
         timeout_seconds: float | None = None,
         sequential: bool = False,
         polling: bool = False,
+        needs_approval: bool = False,
+        repeatable: bool = False,
     ) -> None:
         if not TOOL_NAME.fullmatch(name):
             raise ConfigError(
@@ -72,12 +78,19 @@ class Tool(ABC):
             )
         if timeout_seconds is not None:
             check_amount(f"timeout_seconds of tool {name}", timeout_seconds, above_zero=True)
+        if not (isinstance(needs_approval, bool) and isinstance(repeatable, bool)):
+            raise ConfigError(
+                f"needs_approval and repeatable of tool {name} must be true or false; "
+                "to choose call by call, give the agent a policy that returns Pause"
+            )
         self.name = name
         self.description = encodable(description)
         self.parameters = parameters
         self.timeout_seconds = timeout_seconds
         self.sequential = sequential
         self.polling = polling
+        self.needs_approval = needs_approval
+        self.repeatable = repeatable
 
     def __repr__(self) -> str:
         return f"<tool {self.name}>"
@@ -115,10 +128,9 @@ class SchemaTool(Tool):
         name: str,
         description: str,
         parameters: dict[str, Any],
-        *,
-        timeout_seconds: float | None = None,
+        **settings: Any,
     ) -> None:
-        super().__init__(name, description, parameters, timeout_seconds=timeout_seconds)
+        super().__init__(name, description, parameters, **settings)
         self._check = checker_for(parameters, f"the parameters of tool {name}")
 
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -67,7 +67,7 @@ _CONSTANTS = {"pi": math.pi, "e": math.e, "tau": math.tau}
 _SIGNS = str.maketrans({"^": "**", "\u00d7": "*", "\u00f7": "/", "\u2212": "-"})
 
 
-@tool
+@tool(repeatable=True)
 async def calculator(expression: str) -> int | float:
     """Evaluate arithmetic, such as (2 + 3) * 4 or sqrt(2) ** 3."""
     if len(expression) > MAX_CHARS:

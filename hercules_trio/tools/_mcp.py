@@ -153,7 +153,10 @@ class _MCPTool(SchemaTool):
     ) -> None:
         parameters = {"type": "object", "properties": {}, **entry.input_schema}
         description = entry.description or entry.title or ""
-        super().__init__(name, description, parameters, timeout_seconds=timeout_seconds)
+        only_reads = bool(entry.annotations and entry.annotations.read_only_hint)
+        super().__init__(
+            name, description, parameters, timeout_seconds=timeout_seconds, repeatable=only_reads
+        )
         self._call = call
         self._remote_name = entry.name
 

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 
 from ..state import TreeState
+from .of_approval import CallDecided, CallPaused
 from .of_models import AskedAgain, FellBack, ModelCalled, ModelFailed, ModelReplied, Retried
 from .of_runs import (
     DepthReached,
     Flagged,
     HandlerAnswered,
+    Restarted,
     RoundBegan,
     RoundEnded,
     RunBegan,
@@ -23,6 +25,7 @@ from .of_work import (
     CallApproved,
     CalledDirectly,
     CallRefused,
+    StepWithdrawn,
     WorkBegan,
     WorkEnded,
     WorkLost,
@@ -30,7 +33,8 @@ from .of_work import (
 )
 
 Record = (
-    RunResumed
+    Restarted
+    | RunResumed
     | HandlerAnswered
     | SkillAnswered
     | SkillPassed
@@ -51,6 +55,9 @@ Record = (
     | CalledDirectly
     | CallApproved
     | CallRefused
+    | CallPaused
+    | CallDecided
+    | StepWithdrawn
     | WorkBegan
     | WorkEnded
     | WorkLost

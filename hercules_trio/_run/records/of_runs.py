@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from ..._data.limits import Limits, StopReason
 from ..._data.messages import AssistantMessage, UserMessage
+from ..._data.result import Break
 from ..repeats import Repeats
 from ..state import Ending, Request, RunState, Tally, TreeState
 from .base import Change
@@ -12,7 +13,7 @@ from .base import Change
 CONTINUE = "[Continue.]"
 
 
-class RunBegan(Struct, frozen=True, kw_only=True, tag=True, gc=False):
+class RunBegan(Struct, frozen=True, kw_only=True, tag=True, array_like=True, gc=False):
     """The first record of a run, which makes its state."""
 
     time: float
@@ -31,7 +32,7 @@ class RunBegan(Struct, frozen=True, kw_only=True, tag=True, gc=False):
                 call_ids.update(call.id for call in message.tool_calls)
         if request.text is not None:
             messages.append(UserMessage(request.text))
-        elif isinstance(messages[-1], AssistantMessage):
+        elif messages and isinstance(messages[-1], AssistantMessage):
             messages.append(UserMessage(CONTINUE))
         outer = None if self.outer is None else tree.runs[self.outer]
         run = RunState(
@@ -55,17 +56,35 @@ class RunBegan(Struct, frozen=True, kw_only=True, tag=True, gc=False):
         return run
 
 
+class Restarted(Change, frozen=True):
+    """The first record of each life of a request after its first."""
+
+    # After a crash this is later than the last record, by as long as its owner was seen to live.
+    time: float
+    waited: float
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        ending, run.ending, tree.time = run.ending, None, self.time
+        tree.breaks.append(Break(self.time, ending.reason if ending else "crash", self.waited))
+        if ending and ending.reason == "model_error":
+            conversation = run.conversation
+            conversation.model = conversation.retries = 0
+            conversation.first_tried, conversation.earlier_failures = None, ""
+            run.stage = "plan"
+
+
 class RunResumed(Change, frozen=True):
-    """The agent that goes on may have a lower ceiling, and fewer models to fall back to."""
+    """The agent that goes on may have a lower ceiling, fewer models and more to be approved."""
 
     time: float
     limits: Limits
     model: int
+    needs_approval: frozenset[str]
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        run.request = replace(run.request, limits=self.limits)
+        run.request = replace(run.request, limits=self.limits, needs_approval=self.needs_approval)
         run.conversation.model = self.model
-        tree.time = self.time
+        run.began, run.ending, tree.time = run.began_if_resumed_at(self.time), None, self.time
 
 
 class HandlerAnswered(Change, frozen=True):

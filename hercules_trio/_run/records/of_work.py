@@ -3,10 +3,12 @@
 A `slot` is a call's place in the run's open round. A call made by `ctx.call_tool` has none.
 """
 
-from ..._data.messages import INTERRUPTED, ToolCall
+from ..._data.messages import INTERRUPTED, NOT_RUN, ToolCall
 from ..._data.result import Outcome, Step, StepKind
-from ..state import OpenStep, RunState, TreeState
+from ..state import CallStage, OpenStep, RunState, TreeState
 from .base import Change
+
+_UNFINISHED: dict[Outcome, CallStage] = {"cancelled": "lost", "paused": "paused"}
 
 
 class CalledDirectly(Change, frozen=True):
@@ -26,8 +28,7 @@ class CallRefused(Change, frozen=True):
     observation: str
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        call = run.round[self.slot]
-        call.stage, call.observation = "settled", self.observation
+        run.round[self.slot].settle_unrun(self.observation)
 
 
 class WorkBegan(Change, frozen=True, kw_only=True):
@@ -61,6 +62,7 @@ class WorkBegan(Change, frozen=True, kw_only=True):
             if self.slot is not None:
                 call = run.round[self.slot]
                 call.stage, call.step, call.observation = "running", self.step, INTERRUPTED
+                call.starts += 1
         elif self.slot is not None:
             run.round[self.slot].times_asked += 1
         elif self.kind == "handler":
@@ -79,7 +81,28 @@ class WorkEnded(Change, frozen=True):
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         if call := tree.close_step(self.step, self.time, self.outcome).call:
-            call.stage, call.observation, call.failed = "settled", self.output, self.failed
+            call.stage = _UNFINISHED.get(self.outcome, "settled")
+            call.observation, call.failed = self.output, self.failed
+
+
+class StepWithdrawn(Change, frozen=True):
+    """A stop came while a step's beginning was being saved, so it never ran and costs nothing."""
+
+    time: float
+    step: int
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        closed = tree.close_step(self.step, self.time, "cancelled")
+        if closed.step.kind == "tool":
+            for charged in (run, *run.enclosing):
+                charged.tally.tool_calls -= 1
+        elif closed.step.kind == "handler":
+            run.handler_was_asked = False
+        if call := closed.call:
+            call.starts -= 1
+            call.stage = "lost"
+            if not call.starts:
+                call.stage, call.step, call.observation = "approved", None, NOT_RUN
 
 
 class WorkLost(Change, frozen=True):
@@ -93,7 +116,7 @@ class WorkLost(Change, frozen=True):
 
 
 class WorkResumed(Change, frozen=True):
-    """A lost call of a sub-agent goes on, in the step that it had and at no new charge."""
+    """An unfinished call of a sub-agent goes on, in the step that it had and at no new charge."""
 
     time: float
     step: int
@@ -102,5 +125,7 @@ class WorkResumed(Change, frozen=True):
     def apply(self, run: RunState, tree: TreeState) -> None:
         step, call = tree.step(self.step), run.round[self.slot]
         step.outcome = call.stage = "running"
+        step.stop_reason, call.observation = None, INTERRUPTED
+        call.idle += self.time - step.end
         tree.open_steps[self.step] = OpenStep(step, run, call)
         tree.time = self.time

@@ -1,0 +1,122 @@
+"""Turns the checked arguments of `handle` or `resume` into a run, and sees it to its end."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import trio
+from msgspec import Struct
+
+from .._bounds.place import Place
+from .._data.limits import BoundedExecutionOptions
+from .._data.messages import Message
+from .._data.result import Result
+from .._model.output import OutputFormat
+from .._run.journal import Journal
+from .._run.run import Run
+from .._run.setup import Setup
+from .._run.start import start_run
+from .._run.state import Request, RunState
+from .._tool.tool import Tool
+from ..events import Listener
+from .inventory import Inventory
+from .live import LiveRuns
+from .stream import Feed
+from .tailor import Asked
+
+
+class Order(Struct, frozen=True, kw_only=True):
+    """What a caller asked for. `parent` is the place that the run joins, if any."""
+
+    text: str | None = None
+    options: BoundedExecutionOptions | None = None
+    history: list[Message]
+    skill: str | None = None
+    instructions: str | None = None
+    deps: Any
+    listener: Listener | None
+    cancel_scope: trio.CancelScope | None
+    tools: Sequence[Tool]
+    output: OutputFormat | None
+    parent: Place | None
+
+
+class Runner(Struct, eq=False):
+    inventory: Inventory
+    live: LiveRuns
+
+    def setup_for(self, order: Order, earlier: RunState | None) -> Setup:
+        """`earlier` is the state of a run that goes on. What was saved of its request wins."""
+        inventory, parent = self.inventory, order.parent
+        if earlier is not None:
+            saved = earlier.request
+            asked = Asked(
+                skill=None if saved.skill is None else inventory.skills.choose(saved.skill, None),
+                instructions=saved.instructions,
+                tools=order.tools,
+                output=order.output,
+                settled=saved.limits,
+                needs_approval=saved.needs_approval,
+            )
+            setup = inventory.setup_for(asked, parent)
+        elif (
+            (chosen := inventory.skills.choose(order.skill, order.text, order.history))
+            or parent
+            or order.instructions
+            or order.tools
+            or order.output
+        ):
+            asked = Asked(
+                options=order.options,
+                skill=chosen,
+                skill_is_forced=order.skill is not None,
+                instructions=order.instructions,
+                tools=order.tools,
+                output=order.output,
+            )
+            setup = inventory.setup_for(asked, parent)
+        else:
+            setup = inventory.plain_setup(order.options)
+        if setup.limits.max_cost_usd is not None or (
+            parent and parent.host.budget.cost_left() is not None
+        ):
+            inventory.require_prices()
+        return setup
+
+    def start(self, order: Order, setup: Setup, journal: Journal, earlier: RunState | None) -> Run:
+        return start_run(
+            setup,
+            journal,
+            earlier or self._request(order, setup),
+            parent=order.parent,
+            deps=order.deps,
+            listener=order.listener,
+            cancel_scope=order.cancel_scope,
+        )
+
+    async def execute(self, run: Run, listener: Listener | None) -> Result[Any]:
+        self.live.add(run.scope)
+        try:
+            await run.execute()
+        except trio.Cancelled:
+            # The caller gets no result now, but the reader of a stream can still ask for it.
+            if isinstance(listener, Feed):
+                listener.interrupted = run.hand_over()
+            raise
+        finally:
+            self.live.remove(run.scope)
+        return run.hand_over()
+
+    def _request(self, order: Order, setup: Setup) -> Request:
+        return Request(
+            agent=setup.name,
+            text=order.text,
+            history=order.history,
+            limits=setup.limits,
+            skill=setup.skill,
+            instructions=setup.request_instructions,
+            priced=not self.inventory.unpriced,
+            fixed_tokens=setup.fixed_tokens,
+            max_cycle_rounds=setup.config.max_cycle_rounds,
+            needs_approval=setup.needs_approval,
+            pause_timeout_seconds=setup.config.pause_timeout_seconds,
+        )

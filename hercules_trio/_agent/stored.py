@@ -1,0 +1,200 @@
+"""A request that has a store: own its run, read what there is of it, and go on from there."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from .._bounds.run_scope import RunScope
+from .._bounds.scope import NEVER
+from .._data.errors import ConfigError, StoreError
+from .._data.history import valid_history
+from .._data.result import Result
+from .._data.secrets import redact
+from .._durable.decisions import check_against_earlier, read_decisions, records_of
+from .._durable.keeper import LeaseKeeper
+from .._durable.saved import Saved, load
+from .._durable.store import check_run_id
+from .._run.journal import Journal
+from .._run.records.of_runs import Restarted
+from .._run.restart import closing_of_lost_steps
+from .._run.setup import Setup
+from .._run.state import Decided, RunState, TreeState
+from .._store import rules
+from .._store.database import Database, Row
+from .._store.lease import Lease
+from .._store.session import Session
+from .._tool.policy import Decision
+from .runner import Order, Runner
+
+T = TypeVar("T")
+
+
+async def handle_stored(
+    runner: Runner,
+    session: Session,
+    order: Order,
+    *,
+    run_id: str | None,
+    after: Result[Any] | str | None,
+) -> Result[Any]:
+    # A result carries its messages, so it serves even if this store does not have its run.
+    earlier_id = after.run_id if isinstance(after, Result) else after
+    if earlier_id is not None:
+        check_run_id(earlier_id)
+    if run_id is None:
+        run_id = os.urandom(8).hex()
+    async with _visit(runner, session, order, run_id) as visit:
+        claim = partial(
+            rules.take_or_create,
+            claim=visit.lease.claim,
+            after=earlier_id,
+            needs_after=isinstance(after, str),
+        )
+        try:
+            row = await visit.claim(claim)
+            wanted = row.run_id if row.batches else row.after
+            saved = None if wanted is None else await visit.load(wanted)
+        except StoreError as error:
+            return await visit.fail(error)
+        if saved is None or not row.batches:
+            return await visit.begin(row.key, follows=saved)
+        if saved.tree.runs[0].request.text != (order.text and redact(order.text)):
+            raise ConfigError(f"the run {run_id!r} is of another request: give this one its own id")
+        return await visit.go_on(saved, {})
+
+
+async def resume_stored(
+    runner: Runner,
+    session: Session,
+    order: Order,
+    *,
+    run_id: str,
+    decisions: Mapping[str, Decision] | None,
+) -> Result[Any]:
+    decided = read_decisions(decisions)
+    async with _visit(runner, session, order, run_id) as visit:
+        try:
+            await visit.claim(partial(rules.take, claim=visit.lease.claim))
+            saved = await visit.load(run_id)
+        except StoreError as error:
+            return await visit.fail(error)
+        return await visit.go_on(saved, decided)
+
+
+class _Visit(Struct, eq=False):
+    """One call of `handle` or `resume`, from before it owns its run until it has let go."""
+
+    runner: Runner
+    session: Session
+    order: Order
+    # The setup of the request, were it a new one.
+    setup: Setup
+    lease: Lease
+    # Never entered. It stands for the run until that has a scope, and knows when to stop waiting.
+    waiting: RunScope
+
+    async def claim(self, work: Callable[[Database], Row]) -> Row:
+        row = await self._ask(work, writes=True)
+        if row.rest != "finished":
+            self.lease.hold(row.batches)
+        return row
+
+    async def load(self, run_id: str) -> Saved:
+        return await self._ask(partial(load, run_id=run_id), writes=False)
+
+    async def fail(self, error: StoreError) -> Result[Any]:
+        """A run that saves nothing and stops at once gives the caller a result like any other."""
+        await self.lease.release(None, by=0.0)
+        self.lease.fail(str(error))
+        return await self.begin("", follows=None)
+
+    async def begin(self, key: str, *, follows: Saved | None) -> Result[Any]:
+        order, setup, tree = self.order, self.setup, TreeState()
+        if follows is not None:
+            earlier = follows.result()
+            skill = earlier.skill if order.skill is None and order.text is None else order.skill
+            order = replace(order, history=valid_history(earlier.messages), skill=skill)
+            setup = self.runner.setup_for(order, None)
+        keeper = LeaseKeeper(self.lease, tree, key=key, refers_to_history=follows is not None)
+        return await self._run(order, setup, Journal(tree, keeper, self.waiting.start), None)
+
+    async def go_on(self, saved: Saved, decisions: Mapping[str, Decided]) -> Result[Any]:
+        tree, order, inventory = saved.tree, self.order, self.runner.inventory
+        root = tree.runs[0]
+        if root.request.agent != inventory.name:
+            raise ConfigError(
+                f"the run {saved.row.run_id!r} is of the agent {root.request.agent!r}, "
+                f"and this one is named {inventory.name!r}"
+            )
+        check_against_earlier(decisions, tree)
+        if saved.row.rest == "finished":
+            return saved.result(self._output_of(root))
+        decided = records_of(
+            decisions,
+            tree,
+            pause_timeout_seconds=self.setup.config.pause_timeout_seconds,
+            tool_at=partial(inventory.tool_at, extra=order.tools),
+        )
+        if saved.row.rest == "paused" and not decided:
+            return saved.result()
+        # This is the last thing that can refuse, so it comes before the first record.
+        setup = self.runner.setup_for(order, root)
+        keeper = LeaseKeeper(self.lease, tree, key=saved.row.key)
+        journal = Journal(tree, keeper, origin=self.waiting.start - saved.time())
+        journal.commit(root, Restarted(saved.time(), saved.waited))
+        for number, record in closing_of_lost_steps(tree) + decided:
+            journal.commit(tree.runs[number], record)
+        return await self._run(order, setup, journal, root)
+
+    async def _run(
+        self, order: Order, setup: Setup, journal: Journal, earlier: RunState | None
+    ) -> Result[Any]:
+        run = self.runner.start(order, setup, journal, earlier)
+        if self.waiting.stopped_at != NEVER:
+            run.scope.cancel(self.waiting.stopped_at)
+        return await self.runner.execute(run, order.listener)
+
+    async def _ask(self, work: Callable[[Database], T], *, writes: bool) -> T:
+        def is_stopped() -> bool:
+            return self.waiting.interruption() is not None or self.waiting.stopped_at != NEVER
+
+        return await self.session.ask(work, writes=writes, is_stopped=is_stopped)
+
+    def _output_of(self, root: RunState) -> Any:
+        ending, output = root.ending, self.order.output
+        if output is None or ending is None or ending.reason != "answered":
+            return None
+        try:
+            return output.read(ending.answer)
+        except ValueError as error:
+            raise ConfigError(
+                f"the run's saved answer is not of that output_type: {error}"
+            ) from None
+
+
+@asynccontextmanager
+async def _visit(
+    runner: Runner, session: Session, order: Order, run_id: str
+) -> AsyncIterator[_Visit]:
+    check_run_id(run_id)
+    # This finds the caller's mistakes before anything in the store has changed.
+    setup = runner.setup_for(order, None)
+    waiting = RunScope.under(
+        order.parent.scope if order.parent else None,
+        setup.limits,
+        began_at=None,
+        grace_seconds=setup.config.grace_seconds,
+        is_nested=False,
+        callers_scope=order.cancel_scope,
+    )
+    runner.live.add(waiting)
+    try:
+        async with session.lease(run_id) as lease:
+            yield _Visit(runner, session, order, setup, lease, waiting=waiting)
+    finally:
+        runner.live.remove(waiting)

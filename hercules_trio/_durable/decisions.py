@@ -1,0 +1,97 @@
+"""Turns what a person decided into records, or refuses all of it."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import msgspec
+
+from .._data.errors import ConfigError
+from .._data.messages import ToolCall
+from .._data.secrets import redact
+from .._data.text import encodable, one_line
+from .._run.pending import Waiting, waiting_in
+from .._run.records import Record
+from .._run.records.of_approval import CallDecided
+from .._run.replies import storable
+from .._run.state import Decided, TreeState
+from .._tool.policy import Decision, Deny
+from .._tool.tool import Tool
+
+MAX_DECISION_BYTES = 2**20
+
+_EXPIRED = Decided("expired", "the request for approval expired")
+
+
+def read_decisions(given: Mapping[str, Decision] | None) -> dict[str, Decided]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise ConfigError("decisions must be a dict whose keys are the ids of pending calls")
+    return {name: _read(one_line(name, 80), decision) for name, decision in given.items()}
+
+
+def _read(name: str, decision: Decision) -> Decided:
+    if isinstance(decision, bool):
+        decided = Decided("approved" if decision else "denied")
+    elif isinstance(decision, Deny):
+        decided = Decided("denied", redact(encodable(str(decision.reason))))
+    elif isinstance(decision, dict):
+        call = storable(ToolCall("", "", decision))
+        if call.error:
+            raise ConfigError(f"the decision on {name} has {call.error}")
+        # As the store will give them back, so that the same decision again is seen to be the same.
+        decided = Decided("approved", "", msgspec.json.decode(msgspec.json.encode(call.arguments)))
+    else:
+        raise ConfigError(
+            f"the decision on {name} must be True, False, a Deny or a dict of arguments, "
+            f"not a {type(decision).__name__}"
+        )
+    if len(msgspec.json.encode(decided)) > MAX_DECISION_BYTES:
+        raise ConfigError(f"the decision on {name} is larger than {MAX_DECISION_BYTES >> 20} MiB")
+    return decided
+
+
+def check_against_earlier(decisions: Mapping[str, Decided], tree: TreeState) -> None:
+    """Refuse an id that the run never had, and a decision that contradicts one that it has."""
+    for name, decided in decisions.items():
+        if (question := tree.questions.get(name)) is None:
+            pending = ", ".join(waiting.question.id for waiting in waiting_in(tree.runs[0], tree))
+            hint = f"those pending are {one_line(pending)}" if pending else "none is pending"
+            raise ConfigError(f"the run has no call with the id {one_line(name, 80)!r}; {hint}")
+        earlier = question.decided
+        if earlier is None or earlier.verdict == "expired":
+            continue
+        if earlier.verdict != decided.verdict:
+            raise ConfigError(f"the call {name} has already been {earlier.verdict}")
+        if earlier.arguments != decided.arguments:
+            raise ConfigError(f"the call {name} has already been approved, with other arguments")
+
+
+def records_of(
+    decisions: Mapping[str, Decided],
+    tree: TreeState,
+    *,
+    pause_timeout_seconds: float,
+    tool_at: Callable[[Sequence[str]], Tool | None],
+) -> list[tuple[int, Record]]:
+    """A record for each pending call that is decided now, or has expired."""
+    root = tree.runs[0]
+    stale = time.time() - min(pause_timeout_seconds, root.request.pause_timeout_seconds)
+    records: list[tuple[int, Record]] = []
+    for waiting in waiting_in(root, tree):
+        question = waiting.question
+        decided = _EXPIRED if question.asked_at < stale else decisions.get(question.id)
+        if decided is not None:
+            if decided.arguments is not None and (tool := tool_at(waiting.route)):
+                _validate(waiting, tool, decided)
+            records.append((waiting.run.number, CallDecided(waiting.slot, decided)))
+    return records
+
+
+def _validate(waiting: Waiting, tool: Tool, decided: Decided) -> None:
+    try:
+        tool.bind(decided.arguments or {})
+    except Exception as error:
+        raise ConfigError(
+            f"the decision on {waiting.question.id} does not suit {tool.name}: {redact(str(error))}"
+        ) from None

@@ -1,0 +1,102 @@
+"""Saves a request's records under its lease."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from .._bounds.scope import Scope
+from .._data.result import PendingCall, Usage
+from .._data.secrets import redact
+from .._run.pending import pending_in
+from .._run.records import Entry
+from .._run.records.of_runs import RunBegan, RunEnded
+from .._run.state import TreeState
+from .._store.database import Progress, Rest
+from .._store.lease import Lease
+
+# A model of the user's own may put any object in its `provider_state`, or count tokens in floats.
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+ENTRIES: msgspec.json.Decoder[Entry] = msgspec.json.Decoder(Entry, strict=False)
+
+
+class Summary(msgspec.Struct, frozen=True):
+    """What a listing shows of a run."""
+
+    agent: str
+    usage: Usage
+    pending: list[PendingCall]
+
+
+def as_stored(value: Any) -> bytes:
+    """JSON on one line, with no key in it."""
+    return redact(_encode(value).decode()).encode()
+
+
+class LeaseKeeper:
+    """The `Keeper` of a request that has a store.
+
+    Args:
+        refers_to_history: Whether the store has the request's history, as the runs before it.
+    """
+
+    def __init__(
+        self, lease: Lease, tree: TreeState, *, key: str, refers_to_history: bool = False
+    ) -> None:
+        self.run_id = lease.claim.run_id
+        self._lease, self._tree, self._key = lease, tree, key
+        self._refers_to_history = refers_to_history
+        # Why a record could not be encoded. None after it may be saved, since each builds on all.
+        self._gap: str | None = None
+
+    def key(self) -> str:
+        return self._key
+
+    def failure(self) -> str | None:
+        return self._lease.failure
+
+    def watch(self, scope: Scope) -> None:
+        def stop() -> None:
+            if self._lease.is_cancelled:
+                scope.flag()
+            scope.cancel(scope.now())
+
+        self._lease.report_to(stop, lambda: self._progress("interrupted"))
+
+    def keep(self, entry: Entry) -> None:
+        if self._gap is not None:
+            return
+        number, record = entry
+        if self._refers_to_history and number == 0 and isinstance(record, RunBegan):
+            entry = number, replace(record, request=replace(record.request, history=[]))
+        try:
+            line = as_stored(entry)
+            # A record that could not be read back must fail now, while the caller can be told.
+            ENTRIES.decode(line)
+        except (msgspec.MsgspecError, TypeError, ValueError, RecursionError) as error:
+            self._gap = f"the run holds a value that cannot be saved: {redact(str(error))}"
+            self._lease.fail(self._gap)
+        else:
+            self._lease.add(line)
+
+    def save_soon(self) -> None:
+        self._lease.save_soon()
+
+    async def save(self) -> bool:
+        return await self._lease.save()
+
+    async def finish(self, ended: RunEnded, *, by: float) -> str | None:
+        self.keep((0, ended))
+        rest: Rest = "interrupted"
+        if self._gap is None and ended.ending.is_final:
+            rest = "finished"
+        elif self._gap is None and ended.ending.reason == "paused":
+            rest = "paused"
+        failure = await self._lease.release(self._progress(rest), by=by)
+        return self._gap or failure
+
+    def _progress(self, rest: Rest) -> Progress:
+        tree, root = self._tree, self._tree.runs[0]
+        pending = pending_in(root, tree) if rest == "paused" else []
+        summary = Summary(root.request.agent, root.usage(), pending)
+        return Progress(rest, as_stored(summary), tree.time)

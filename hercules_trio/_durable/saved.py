@@ -1,0 +1,78 @@
+"""Reads a stored run back: its state, and its result where it has stopped."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from .._data.messages import Message
+from .._data.result import Result
+from .._run import wording
+from .._run.records import fold
+from .._run.records.of_runs import RunBegan, RunEnded
+from .._run.restart import closing_of_lost_steps
+from .._run.result import result_of
+from .._run.state import Ending, TreeState
+from .._store.database import Database, Row
+from .._store.rules import Stored, damaged, lineage
+from .keeper import ENTRIES
+
+
+class Saved(NamedTuple):
+    row: Row
+    tree: TreeState
+    # How long it has been since the run last ran.
+    waited: float
+
+    def time(self) -> float:
+        """The running time so far. After a crash, heartbeats know of more than the records do."""
+        return _time(self.row, self.tree)
+
+    def result(self, output: Any = None) -> Result[Any]:
+        """The state is of no use for resuming afterwards."""
+        _conclude(self.row, self.tree)
+        root, run_id = self.tree.runs[0], self.row.run_id
+        return result_of(root, self.tree, run_id=run_id, output=output, abandoned=[])
+
+
+def load(database: Database, run_id: str) -> Saved:
+    *earlier, own = lineage(database, run_id)
+    history: list[Message] = []
+    for stored in earlier:
+        # A run's course depends on the last message of its history alone. Giving it only that
+        # keeps the work linear in the length of the conversation.
+        tree = _fold(stored, history[-1:])
+        _conclude(stored.row, tree)
+        root = tree.runs[0]
+        history[-1:] = root.messages + root.observations(wording.STOPPED)
+    tree = _fold(own, history)
+    lived_on = _time(own.row, tree) - tree.time
+    return Saved(own.row, tree, max(0.0, database.now() - own.row.updated_at - lived_on))
+
+
+def _fold(stored: Stored, history: list[Message]) -> TreeState:
+    try:
+        entries = ENTRIES.decode_lines(stored.data)
+    except msgspec.DecodeError as error:
+        raise damaged(stored.row.run_id, error) from None
+    if not entries or not isinstance(first := entries[0][1], RunBegan):
+        raise damaged(stored.row.run_id, "its first record is missing")
+    if stored.row.after is not None:
+        entries[0] = 0, replace(first, request=replace(first.request, history=history))
+    return fold(entries)
+
+
+def _time(row: Row, tree: TreeState) -> float:
+    return tree.time if tree.runs[0].ending else max(tree.time, row.seconds)
+
+
+def _conclude(row: Row, tree: TreeState) -> None:
+    """End a run that has no record of its end, since it crashed or was cancelled at rest."""
+    root, is_finished = tree.runs[0], row.rest == "finished"
+    if root.ending is not None and (root.ending.is_final or not is_finished):
+        return
+    tree.time = _time(row, tree)
+    fold(closing_of_lost_steps(tree), onto=tree)
+    answer = wording.summary(root, "cancelled", {}, is_own=True)
+    ending = Ending(tree.time, "cancelled", answer, root.exhausted, is_final=is_finished)
+    fold([(0, RunEnded(ending))], onto=tree)

@@ -1,0 +1,198 @@
+"""`Store`: where runs are kept, and how to list, read, cancel and prune them."""
+
+import os
+import weakref
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar, get_args
+
+import msgspec
+import trio
+
+from .._bounds.resource import Resource
+from .._data.errors import ConfigError, StoreError, suggest
+from .._data.limits import check_amount, check_count
+from .._data.result import PendingCall, Result, Usage
+from .._data.secrets import redact
+from .._store import rules
+from .._store.database import Database, Row
+from .._store.lease import SILENCE_SECONDS, SILENT
+from .._store.rules import RunStatus
+from .._store.session import Session
+from .._store.sqlite import SQLite
+from .._store.sqlite_file import MEMORY
+from .._tool.tool import Owner
+from .keeper import Summary
+from .saved import load
+
+T = TypeVar("T")
+
+MAX_RUN_ID_CHARS = 256
+LARGEST_PAGE = 100_000
+
+_read_summary = msgspec.json.Decoder(Summary, strict=False).decode
+# What is listed for a run that has an owner and no records yet.
+_NOTHING_YET = Summary(
+    "",
+    Usage(
+        iterations=0,
+        tool_calls=0,
+        model_calls=0,
+        input_tokens=0,
+        output_tokens=0,
+        cached_input_tokens=0,
+        cost_usd=None,
+        max_depth=0,
+    ),
+    [],
+)
+
+
+class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """One run in a listing. Its times are Unix times, and later runs have a higher `number`."""
+
+    run_id: str
+    status: RunStatus
+    agent: str
+    created_at: float
+    updated_at: float
+    usage: Usage
+    pending: list[PendingCall]
+    number: int
+
+
+class Store(Resource):
+    """Keeps runs, so that they can pause for approval and go on after a crash.
+
+    It opens with its agent or by `async with`, or else for each call of a method. One that cannot
+    be opened, read or written raises `ConfigError`, except during a request.
+
+    Args:
+        url: The path of an SQLite file, which is made if it is absent. `":memory:"` keeps runs
+            for as long as this object lives.
+    """
+
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        path = os.fspath(url) if isinstance(url, str | os.PathLike) else None
+        # The value is not repeated, since a URL may hold a password.
+        if not isinstance(path, str) or not path.strip() or "://" in path or "\0" in path:
+            raise ConfigError(f'a store is the path of an SQLite file, or "{MEMORY}"')
+        self._path = path if path == MEMORY else os.path.abspath(os.path.expanduser(path))
+        self._memory: Database | None = None
+        self._session: Session | None = None
+
+    def __repr__(self) -> str:
+        return f"Store({self._path!r})"
+
+    async def runs(
+        self, status: RunStatus | None = None, *, limit: int = 1000, before: RunInfo | None = None
+    ) -> list[RunInfo]:
+        """One page of runs, the latest first. For the next page, give its last as `before`."""
+        if status is not None and status not in get_args(RunStatus):
+            hint = suggest(str(status), get_args(RunStatus))
+            raise ConfigError(f"there is no status {str(status)[:80]!r}{hint}")
+        check_count("limit", limit, least=1, most=LARGEST_PAGE)
+        number = before.number if before else None
+
+        def page(database: Database, me: str) -> list[RunInfo]:
+            found = rules.listed(database, status, me, before=number, limit=limit)
+            return [_info(row, its_status) for row, its_status in found]
+
+        return await self._ask(page, writes=False)
+
+    async def result(self, run_id: str) -> Result[Any]:
+        """The result of a run, as far as it has got. One that is running raises `RunInUse`.
+
+        `output` is `None`, since a store holds no types. `Agent.resume` can give it.
+        """
+
+        def read(database: Database, me: str) -> Result[Any]:
+            if rules.find(database, run_id, me) is None:
+                raise rules.unknown(run_id)
+            return load(database, run_id).result()
+
+        check_run_id(run_id)
+        return await self._ask(read, writes=False)
+
+    async def cancel(self, run_id: str) -> RunStatus:
+        """Finish a run for good, and give the status that it had. A running one stops in 2 s."""
+        check_run_id(run_id)
+        status = await self._ask(
+            lambda database, me: rules.cancel(database, run_id, me), writes=True
+        )
+        if self._session is not None:
+            self._session.tell_of_cancellation(run_id)
+        return status
+
+    async def prune(self, older_than_seconds: float) -> int:
+        """Remove runs that finished that long ago and that no kept run needs. Gives how many."""
+        check_amount("older_than_seconds", older_than_seconds)
+        total, before = 0, None
+        async with self:
+            while True:
+                some = partial(rules.prune_some, seconds=older_than_seconds, before=before)
+                removed, before = await self._ask(some, writes=True)
+                total += removed
+                if before is None:
+                    return total
+
+    def attach(self, owner: Owner) -> Callable[[], Session]:
+        """An agent calls this to keep the store open, and gets its way in."""
+        owner.hold(self)
+        return self._open_session
+
+    def _open_session(self) -> Session:
+        assert self._session is not None, "the store is used only while it is open"
+        return self._session
+
+    async def _ask(self, work: Callable[[Database, str], T], *, writes: bool) -> T:
+        async with self:
+            session = self._open_session()
+            return await session.ask(lambda database: work(database, session.owner), writes=writes)
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[None]:
+        database = self._in_memory() if self._path == MEMORY else await self._on_disk()
+        session = self._session = Session(database, is_in_memory=self._path == MEMORY)
+        try:
+            yield
+        finally:
+            self._session = None
+            await session.close()
+
+    def _in_memory(self) -> Database:
+        if self._memory is None:
+            self._memory = SQLite(MEMORY)
+            weakref.finalize(self, self._memory.close)
+        return self._memory
+
+    async def _on_disk(self) -> Database:
+        with trio.move_on_after(SILENCE_SECONDS):
+            return await trio.to_thread.run_sync(SQLite, self._path, abandon_on_cancel=True)
+        raise StoreError(f"cannot open the store {self._path}: {SILENT}")
+
+
+def check_run_id(run_id: object) -> None:
+    is_sound = isinstance(run_id, str) and run_id.strip() and run_id.isprintable()
+    if not (is_sound and len(str(run_id)) <= MAX_RUN_ID_CHARS):
+        raise ConfigError(f"a run id is text of 1 to {MAX_RUN_ID_CHARS} printable characters")
+    if redact(str(run_id)) != run_id:
+        raise ConfigError("a run id must not contain an API key")
+
+
+def _info(row: Row, status: RunStatus) -> RunInfo:
+    try:
+        summary = _read_summary(row.summary) if row.summary else _NOTHING_YET
+    except msgspec.DecodeError as error:
+        raise rules.damaged(row.run_id, error) from None
+    return RunInfo(
+        run_id=row.run_id,
+        status=status,
+        agent=summary.agent,
+        created_at=row.created_at,
+        updated_at=row.updated_at,
+        usage=summary.usage,
+        pending=summary.pending if status == "paused" else [],
+        number=row.number,
+    )

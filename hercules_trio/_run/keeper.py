@@ -1,0 +1,34 @@
+"""What the loop needs of whatever saves a request's records."""
+
+from typing import Protocol
+
+from .._bounds.scope import Scope
+from .records import Entry
+from .records.of_runs import RunEnded
+
+
+class Keeper(Protocol):
+    run_id: str
+
+    def key(self) -> str:
+        """A random text that is the same in all the request's lives."""
+
+    def failure(self) -> str | None:
+        """Why nothing more can be saved, if that is so."""
+
+    def watch(self, scope: Scope) -> None:
+        """Cancel `scope` if saving fails, or if someone cancels the run in the store."""
+
+    def keep(self, entry: Entry) -> None:
+        """Take an entry, to be saved by the next of the three calls below."""
+
+    def save_soon(self) -> None: ...
+
+    async def save(self) -> bool:
+        """Wait until all the entries so far are on disk. Gives `False` if that failed."""
+
+    async def finish(self, ended: RunEnded, *, by: float) -> str | None:
+        """Save the request's last record, and let go of the run. Gives the failure, if any.
+
+        It waits a moment even under a cancellation or past `by`, and takes no entry afterwards.
+        """

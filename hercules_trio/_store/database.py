@@ -1,0 +1,101 @@
+"""The seam: all that a store asks of a database. `tests/test_database.py` is its contract."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Literal, NamedTuple, Protocol
+
+# How long the store may take to answer before it counts as failed.
+PATIENCE_SECONDS = 5.0
+
+# What a run is while nobody owns it. A "new" one has no records yet, and so counts as absent.
+Rest = Literal["new", "paused", "interrupted", "finished"]
+
+
+class Row(NamedTuple):
+    """One run. Its times of day are on the database's clock."""
+
+    # Later runs have higher numbers, and none is used twice.
+    number: int
+    run_id: str
+    key: str
+    # The run whose transcript this one goes on from.
+    after: str | None
+    rest: Rest
+    created_at: float
+    # When it last got records or was finished.
+    updated_at: float
+    summary: bytes
+    batches: int
+    # The running time that the run is known to have had, which heartbeats add to.
+    seconds: float
+    owner: str | None
+    seen_at: float
+
+
+class Claim(NamedTuple):
+    """One spell of owning a run. A write that bears any but the latest is refused."""
+
+    run_id: str
+    owner: str
+    number: int
+
+
+class Progress(NamedTuple):
+    """What a run's records add up to, for listing it without reading them."""
+
+    rest: Rest
+    summary: bytes
+    seconds: float
+
+
+class Batch(NamedTuple):
+    """Records that are saved together. A run's batches count from 0."""
+
+    position: int
+    data: bytes
+    checksum: int
+
+
+class Database(Protocol):
+    """One thread uses it, and only inside `transaction`. Every failure is a `StoreError`."""
+
+    def transaction(self, *, writes: bool) -> AbstractContextManager[None]:
+        """All or nothing, and on disk once it ends.
+
+        In one that `writes`, no other connection can change a row that it has read.
+        """
+
+    def close(self) -> None: ...
+
+    def now(self) -> float: ...
+
+    def row(self, run_id: str) -> Row | None: ...
+
+    def batches(self, row: Row) -> list[Batch]: ...
+
+    def page(self, rest: Rest | None, *, owned: bool, before: int | None, limit: int) -> list[Row]:
+        """The latest rows with a number below `before`. `owned` keeps only those with an owner."""
+
+    def create(self, claim: Claim, key: str, after: str | None) -> None:
+        """Add a row that is "new" and owned, in place of any other such row of that id."""
+
+    def take(self, claim: Claim) -> None:
+        """Become the run's owner, whoever has it."""
+
+    def append(self, claim: Claim, batches: Sequence[Batch], progress: Progress) -> Rest | None:
+        """Save batches, skipping those that are there, and give what the run now is.
+
+        A finished run stays finished. Gives `None`, and saves nothing, if the claim is not the
+        run's latest.
+        """
+
+    def release(self, claim: Claim) -> None:
+        """Stop owning the run, if the claim is its latest. A "new" row is removed."""
+
+    def finish(self, run_id: str, *, disown: bool) -> None: ...
+
+    def beat(self, owner: str) -> dict[Claim, Rest]:
+        """Note that `owner` lives, add to the running time of its runs, and give them."""
+
+    def remove_unless_needed(self, row: Row) -> bool:
+        """Remove a run with its batches, unless another goes on from it. Says whether it did."""

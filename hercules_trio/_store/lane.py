@@ -1,0 +1,151 @@
+"""Takes work to a database, and its outcome back, without ever making the event loop wait."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+import trio
+from msgspec import Struct
+
+from .._data.errors import ConfigError, RunInUse, StoreError
+from .._data.log import logger
+from .database import Database
+
+HEARTBEAT_SECONDS = 0.5
+
+
+class Job(Struct, eq=False, kw_only=True):
+    """`work` may refuse with `ConfigError` or `RunInUse`, but only before it has written."""
+
+    work: Callable[[Database], Any]
+    writes: bool
+    # Is called in Trio's thread, after the transaction has ended.
+    on_done: Callable[["Job"], None]
+    # Whether to keep trying after a failure, for as long as the store is open.
+    is_owed: bool = False
+    # Whoever gives up waiting clears this, so that the work is not done long afterwards.
+    is_wanted: bool = True
+    value: Any = None
+    error: Exception | None = None
+
+
+class Lane(Protocol):
+    """Jobs that write are done in the order in which they were submitted."""
+
+    def submit(self, job: Job) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+def _perform(database: Database, jobs: Sequence[Job], *, writes: bool) -> None:
+    """One transaction does all the jobs, so many runs share one flush of the disk."""
+    try:
+        with database.transaction(writes=writes):
+            for job in jobs:
+                try:
+                    job.error, job.value = None, job.work(database) if job.is_wanted else None
+                except (ConfigError, RunInUse) as refusal:
+                    job.error = refusal
+    except Exception as error:
+        if not isinstance(error, StoreError):
+            logger.info("the store failed", exc_info=error)
+            error = StoreError(f"the store may be damaged: {type(error).__name__}: {error}")
+        for job in jobs:
+            job.error = error
+
+
+class DirectLane(Struct):
+    """For a database in memory, which waits for no disk and no lock.
+
+    It has no thread, because Trio's virtual clock takes waiting for one as idleness.
+    """
+
+    _database: Database
+
+    def submit(self, job: Job) -> None:
+        _perform(self._database, [job], writes=job.writes)
+        job.on_done(job)
+
+    async def close(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+
+class ThreadLane:
+    """One thread, which owns the connection and closes it.
+
+    It also does the job that `heartbeat` gives it, twice a second. So a process stays the owner of
+    its runs while a tool holds up its event loop.
+    """
+
+    def __init__(self, database: Database, heartbeat: Callable[[], Job | None]) -> None:
+        self._database = database
+        self._heartbeat = heartbeat
+        # `None` is the last item, and tells the thread to end.
+        self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._token = trio.lowlevel.current_trio_token()
+        self._closed = trio.Event()
+        self._owed: list[Job] = []
+        # A disk that hangs must not keep the process from exiting.
+        threading.Thread(target=self._serve, name="hercules-trio store", daemon=True).start()
+
+    def submit(self, job: Job) -> None:
+        self._queue.put(job)
+
+    async def close(self) -> None:
+        """Let the thread do what is left. Cancelling this leaves it to do so unwatched."""
+        self._queue.put(None)
+        await self._closed.wait()
+
+    def _serve(self) -> None:
+        next_beat, is_closing = time.monotonic() + HEARTBEAT_SECONDS, False
+        try:
+            while not is_closing:
+                taken = self._take(until=next_beat)
+                jobs, is_closing = [job for job in taken if job], None in taken
+                if time.monotonic() >= next_beat:
+                    next_beat = time.monotonic() + HEARTBEAT_SECONDS
+                    if beat := self._heartbeat():
+                        jobs.append(beat)
+                self._pay_debts()
+                self._do(jobs)
+            self._pay_debts()
+        finally:
+            self._database.close()
+            self._in_trio(self._closed.set)
+
+    def _take(self, *, until: float) -> list[Job | None]:
+        try:
+            taken = [self._queue.get(timeout=max(0.0, until - time.monotonic()))]
+        except queue.Empty:
+            return []
+        return taken + [self._queue.get() for _ in range(self._queue.qsize())]
+
+    def _pay_debts(self) -> None:
+        """These get a transaction of their own, so that one that cannot fit fails no other job."""
+        if self._owed:
+            _perform(self._database, self._owed, writes=True)
+            self._owed = [job for job in self._owed if job.error]
+
+    def _do(self, jobs: list[Job]) -> None:
+        if writing := [job for job in jobs if job.writes]:
+            _perform(self._database, writing, writes=True)
+            for job in writing:
+                if job.error and job.is_owed:
+                    self._owed.append(Job(work=job.work, writes=True, on_done=job.on_done))
+            self._in_trio(_report, writing)
+        for job in jobs:
+            if not job.writes:
+                _perform(self._database, [job], writes=False)
+                self._in_trio(_report, [job])
+
+    def _in_trio(self, function: Callable[..., object], *arguments: object) -> None:
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(function, *arguments)
+
+
+def _report(jobs: list[Job]) -> None:
+    for job in jobs:
+        job.on_done(job)

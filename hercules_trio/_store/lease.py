@@ -1,0 +1,152 @@
+"""One spell of owning a run: its records on their way to disk, and news of losing it."""
+
+import zlib
+from collections.abc import Callable
+from functools import partial
+
+import trio
+
+from .database import PATIENCE_SECONDS, Batch, Claim, Database, Progress, Rest
+from .lane import Job, Lane
+
+# A healthy store answers within this, so it is waited for even by a request that has been stopped.
+MOMENT_SECONDS = 0.5
+# The database's own complaint says more than silence does, so it gets time to arrive.
+SILENCE_SECONDS = PATIENCE_SECONDS + 1
+
+SILENT = "the store did not answer in time: it may be locked, or its disk may hang"
+_REPLACED = "another owner has taken the run over"
+
+
+class Lease:
+    """One batch is on its way at a time. What is added meanwhile goes together in the next."""
+
+    def __init__(self, lane: Lane, claim: Claim) -> None:
+        self.claim = claim
+        self.failure: str | None = None
+        # Whether someone has cancelled the run in the store.
+        self.is_cancelled = False
+        self._lane = lane
+        self._is_held = self._is_released = False
+        self._on_news: Callable[[], None] = lambda: None
+        self._progress: Callable[[], Progress] | None = None
+        self._unsent: list[bytes] = []
+        # The batch that has been sent, and is not known to be on disk.
+        self._flying: list[Batch] = []
+        self._sent_at = 0.0
+        # These count batches: those on disk, and those that someone wants there.
+        self._saved = self._wanted = 0
+        self._waiters = trio.lowlevel.ParkingLot()
+
+    def hold(self, batches: int) -> None:
+        """The claim was granted, on a run that has this many batches."""
+        self._is_held, self._saved, self._wanted = True, batches, batches
+
+    def report_to(self, on_news: Callable[[], None], progress: Callable[[], Progress]) -> None:
+        """`on_news` hears of a failure or a cancellation. `progress` is asked for each batch."""
+        self._on_news, self._progress = on_news, progress
+        if self.failure or self.is_cancelled:
+            on_news()
+
+    def fail(self, why: str) -> None:
+        if self.failure is None:
+            self.failure = why
+            self._on_news()
+            self._waiters.unpark_all()
+
+    def hear(self, rest: Rest | None) -> None:
+        """Learn what the run now is in the store. `None` says that it is no longer ours."""
+        if not self._is_held or self._is_released:
+            return
+        if rest is None:
+            self.fail(_REPLACED)
+        elif rest == "finished" and not self.is_cancelled:
+            self.is_cancelled = True
+            self._on_news()
+
+    def add(self, record: bytes) -> None:
+        if self._is_held and not self._is_released:
+            self._unsent.append(record)
+
+    def save_soon(self) -> None:
+        if self._unsent and self.failure is None:
+            self._wanted = self._saved + len(self._flying) + 1
+            if not self._flying:
+                self._send()
+
+    async def save(self) -> bool:
+        """Wait until all that has been added is on disk. Gives `False` if that has failed."""
+        self.save_soon()
+        wanted = self._wanted
+        with trio.move_on_after(SILENCE_SECONDS):
+            while self._saved < wanted and self.failure is None:
+                await self._waiters.park()
+        if self._saved < wanted:
+            self.fail(SILENT)
+        return self.failure is None and not self._is_released
+
+    async def release(self, progress: Progress | None, *, by: float) -> str | None:
+        """Save what is left, if there is `progress`, and let go. Gives the failure, if any.
+
+        It waits until `by`, and for a moment in any case. What has not been done by then is still
+        tried for as long as the store is open.
+        """
+        if self._is_released:
+            return self.failure
+        since = self._sent_at if self._flying else trio.current_time()
+        if self._unsent:
+            self._seal()
+        self._is_released, done = True, trio.Event()
+        work = partial(_release, self.claim, self._flying.copy(), progress)
+        job = Job(work=work, writes=True, on_done=lambda job: done.set(), is_owed=True)
+        self._lane.submit(job)
+        if not self._is_held:
+            return self.failure
+        with trio.move_on_after(MOMENT_SECONDS, shield=True):
+            await done.wait()
+        if not done.is_set():
+            with trio.move_on_at(min(by, since + SILENCE_SECONDS)):
+                await done.wait()
+        if not done.is_set():
+            return self.failure or SILENT
+        return str(job.error) if job.error else None if job.value else _REPLACED
+
+    def _seal(self) -> None:
+        data, self._unsent = b"\n".join(self._unsent), []
+        self._flying.append(Batch(self._saved + len(self._flying), data, zlib.crc32(data)))
+
+    def _send(self) -> None:
+        assert self._progress is not None
+        self._seal()
+        claim, batches, progress = self.claim, self._flying.copy(), self._progress()
+        self._sent_at = trio.current_time()
+        self._lane.submit(
+            Job(
+                work=lambda database: database.append(claim, batches, progress),
+                writes=True,
+                on_done=self._arrived,
+            )
+        )
+
+    def _arrived(self, job: Job) -> None:
+        if self._is_released:
+            return
+        if job.error is not None:
+            self.fail(str(job.error))
+            return
+        self.hear(job.value)
+        self._saved, self._flying = self._saved + 1, []
+        self._waiters.unpark_all()
+        if self._saved < self._wanted and self.failure is None:
+            self._send()
+
+
+def _release(
+    claim: Claim, batches: list[Batch], progress: Progress | None, database: Database
+) -> bool:
+    """Gives `False` if the batches were refused, because the run has another owner."""
+    is_saved = True
+    if batches and progress is not None:
+        is_saved = database.append(claim, batches, progress) is not None
+    database.release(claim)
+    return is_saved

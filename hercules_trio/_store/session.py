@@ -1,0 +1,93 @@
+"""A store while it is open: one owner, one lane, and the leases that it holds."""
+
+import itertools
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar, cast
+
+import trio
+
+from .._data.errors import StoreError
+from .database import Claim, Database
+from .lane import DirectLane, Job, Lane, ThreadLane
+from .lease import MOMENT_SECONDS, SILENCE_SECONDS, SILENT, Lease
+from .owner import new_owner
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.05
+_CLOSING_SECONDS = 1.0
+
+
+class Session:
+    def __init__(self, database: Database, *, is_in_memory: bool) -> None:
+        self.owner = new_owner()
+        self._numbers = itertools.count(1)
+        self._leases: dict[Claim, Lease] = {}
+        self._lane: Lane = (
+            DirectLane(database) if is_in_memory else ThreadLane(database, self._heartbeat)
+        )
+
+    async def close(self) -> None:
+        with trio.move_on_after(_CLOSING_SECONDS, shield=True):
+            await self._lane.close()
+
+    async def ask(
+        self,
+        work: Callable[[Database], T],
+        *,
+        writes: bool,
+        is_stopped: Callable[[], bool] = lambda: False,
+    ) -> T:
+        """Do `work` in a transaction. A store that fails or is silent raises `StoreError`.
+
+        Once `is_stopped`, it gives up after a moment. That is polled, because the cancel scope
+        that a caller gives to `handle` can be entered only once, and the run needs it.
+        """
+        await trio.lowlevel.checkpoint_if_cancelled()
+        done, since = trio.Event(), trio.current_time()
+        job = Job(work=work, writes=writes, on_done=lambda job: done.set())
+        self._lane.submit(job)
+        try:
+            while not done.is_set():
+                waited = trio.current_time() - since
+                if waited > SILENCE_SECONDS or (waited > MOMENT_SECONDS and is_stopped()):
+                    raise StoreError(SILENT)
+                with trio.move_on_after(_POLL_SECONDS):
+                    await done.wait()
+        finally:
+            job.is_wanted = False
+        if job.error is not None:
+            raise job.error
+        return cast(T, job.value)
+
+    @asynccontextmanager
+    async def lease(self, run_id: str) -> AsyncIterator[Lease]:
+        """A lease whose claim is still to be made. However the block ends, the run is let go."""
+        claim = Claim(run_id, self.owner, next(self._numbers))
+        lease = self._leases[claim] = Lease(self._lane, claim)
+        try:
+            yield lease
+        finally:
+            del self._leases[claim]
+            await lease.release(None, by=0.0)
+
+    def tell_of_cancellation(self, run_id: str) -> None:
+        """A run of this session need not wait for the next heartbeat to hear of it."""
+        for claim, lease in self._leases.items():
+            if claim.run_id == run_id:
+                lease.hear("finished")
+
+    def _heartbeat(self) -> Job | None:
+        """The lane's thread calls this."""
+        if not self._leases:
+            return None
+        return Job(
+            work=lambda database: database.beat(self.owner), writes=True, on_done=self._heard
+        )
+
+    def _heard(self, beat: Job) -> None:
+        # A run that cannot save finds that out at its next step, so a failed beat stops none.
+        if beat.error is None:
+            for claim, lease in self._leases.items():
+                lease.hear(beat.value.get(claim))

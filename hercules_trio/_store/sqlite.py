@@ -1,0 +1,127 @@
+"""The store's SQL, for SQLite."""
+
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from .._data.errors import StoreError
+from .database import Batch, Claim, Progress, Rest, Row
+from .sqlite_file import connect
+
+_ROWS = f"SELECT {', '.join(Row._fields)} FROM runs"
+_CLAIMED = "run_id = ? AND owner = ? AND claim = ?"
+
+
+class SQLite:
+    """A `Database` in a file, or in memory."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        try:
+            self._connection = connect(path)
+        except (sqlite3.Error, OSError, StoreError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise StoreError(f"cannot open the store {path}: {cause}") from None
+        self._run = self._connection.execute
+
+    @contextmanager
+    def transaction(self, *, writes: bool) -> Iterator[None]:
+        try:
+            with self._connection:
+                self._run("BEGIN IMMEDIATE" if writes else "BEGIN")
+                yield
+        except sqlite3.Error as error:
+            verb = "write to" if writes else "read"
+            raise StoreError(f"cannot {verb} the store {self._path}: {error}") from None
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def now(self) -> float:
+        return time.time()
+
+    def row(self, run_id: str) -> Row | None:
+        found = self._run(f"{_ROWS} WHERE run_id = ?", (run_id,)).fetchone()
+        return Row(*found) if found else None
+
+    def batches(self, row: Row) -> list[Batch]:
+        query = "SELECT position, data, checksum FROM batches WHERE run = ? ORDER BY position"
+        return [Batch(*found) for found in self._run(query, (row.number,))]
+
+    def page(self, rest: Rest | None, *, owned: bool, before: int | None, limit: int) -> list[Row]:
+        query = f"{_ROWS} WHERE number < :before"
+        if rest is not None:
+            query += " AND rest = :rest"
+        if owned:
+            query += " AND number IN (SELECT number FROM runs WHERE owner IS NOT NULL)"
+        values = {"before": 2**63 - 1 if before is None else before, "rest": rest, "limit": limit}
+        return [
+            Row(*found) for found in self._run(f"{query} ORDER BY number DESC LIMIT :limit", values)
+        ]
+
+    def create(self, claim: Claim, key: str, after: str | None) -> None:
+        self._run("DELETE FROM runs WHERE run_id = ? AND batches = 0", (claim.run_id,))
+        now = self.now()
+        self._run(
+            "INSERT INTO runs (run_id, owner, claim, key, after, created_at, updated_at, seen_at)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (*claim, key, after, now, now, now),
+        )
+
+    def take(self, claim: Claim) -> None:
+        self._run(
+            "UPDATE runs SET owner = ?, claim = ?, seen_at = ?, owners_clock = NULL"
+            " WHERE run_id = ?",
+            (claim.owner, claim.number, self.now(), claim.run_id),
+        )
+
+    def append(self, claim: Claim, batches: Sequence[Batch], progress: Progress) -> Rest | None:
+        found = self._run(f"SELECT number, rest FROM runs WHERE {_CLAIMED}", claim).fetchone()
+        if found is None:
+            return None
+        number, was = found
+        for batch in batches:
+            self._run("INSERT OR IGNORE INTO batches VALUES (?, ?, ?, ?)", (number, *batch))
+        now, count = self.now(), batches[-1].position + 1
+        self._run(
+            "UPDATE runs SET batches = ?, summary = ?, seconds = ?, owners_clock = ?,"
+            " updated_at = ?, seen_at = ? WHERE number = ?",
+            (count, progress.summary, progress.seconds, time.monotonic(), now, now, number),
+        )
+        rest: Rest = "finished" if was == "finished" else progress.rest
+        # Setting it to what it is would rewrite a page of its index in every commit.
+        if rest != was:
+            self._run("UPDATE runs SET rest = ? WHERE number = ?", (rest, number))
+        return rest
+
+    def release(self, claim: Claim) -> None:
+        self._run(f"DELETE FROM runs WHERE {_CLAIMED} AND batches = 0", claim)
+        self._run(f"UPDATE runs SET owner = NULL WHERE {_CLAIMED}", claim)
+
+    def finish(self, run_id: str, *, disown: bool) -> None:
+        self._run(
+            "UPDATE runs SET rest = 'finished', updated_at = ?,"
+            " owner = CASE WHEN ? THEN NULL ELSE owner END WHERE run_id = ?",
+            (self.now(), disown, run_id),
+        )
+
+    def beat(self, owner: str) -> dict[Claim, Rest]:
+        # The owner's own clock measures running time, since the time of day can jump. It counts
+        # from the owner's first batch, which says how much the run had had by then.
+        self._run(
+            "UPDATE runs SET seen_at = :now,"
+            " seconds = seconds + coalesce(:clock - owners_clock, 0),"
+            " owners_clock = CASE WHEN owners_clock IS NOT NULL THEN :clock END"
+            " WHERE owner = :owner",
+            {"now": self.now(), "clock": time.monotonic(), "owner": owner},
+        )
+        owned = self._run("SELECT run_id, claim, rest FROM runs WHERE owner = ?", (owner,))
+        return {Claim(run_id, owner, number): rest for run_id, number, rest in owned}
+
+    def remove_unless_needed(self, row: Row) -> bool:
+        if self._run("SELECT 1 FROM runs WHERE after = ? LIMIT 1", (row.run_id,)).fetchone():
+            return False
+        self._run("DELETE FROM batches WHERE run = ?", (row.number,))
+        self._run("DELETE FROM runs WHERE number = ?", (row.number,))
+        return True

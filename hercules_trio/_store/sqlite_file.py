@@ -1,0 +1,119 @@
+"""Opens an SQLite file as a store: made private, recognised, and brought up to this format."""
+
+import os
+import sqlite3
+import threading
+import time
+from contextlib import suppress
+
+from .._data.errors import StoreError
+from .database import PATIENCE_SECONDS
+
+MEMORY = ":memory:"
+# "HTRI", in the header field that SQLite keeps for telling whose file it is.
+APPLICATION_ID = 0x48545249
+
+# The statements that lead to each format version from the one before. Released ones never change.
+MIGRATIONS: list[list[str]] = [
+    [
+        """CREATE TABLE runs (
+            number INTEGER PRIMARY KEY AUTOINCREMENT,
+            run_id TEXT NOT NULL UNIQUE,
+            key TEXT NOT NULL,
+            after TEXT,
+            rest TEXT NOT NULL DEFAULT 'new',
+            created_at REAL NOT NULL,
+            updated_at REAL NOT NULL,
+            summary BLOB NOT NULL DEFAULT x'',
+            batches INTEGER NOT NULL DEFAULT 0,
+            seconds REAL NOT NULL DEFAULT 0,
+            owner TEXT,
+            seen_at REAL NOT NULL,
+            claim INTEGER NOT NULL,
+            owners_clock REAL
+        )""",
+        "CREATE INDEX runs_by_rest ON runs (rest)",
+        "CREATE INDEX runs_by_owner ON runs (owner) WHERE owner IS NOT NULL",
+        "CREATE INDEX runs_by_after ON runs (after) WHERE after IS NOT NULL",
+        """CREATE TABLE batches (
+            run INTEGER NOT NULL,
+            position INTEGER NOT NULL,
+            data BLOB NOT NULL,
+            checksum INTEGER NOT NULL,
+            PRIMARY KEY (run, position)
+        )""",
+    ],
+]
+
+# Closing any descriptor of a file drops the whole process's locks on it, so no thread may connect
+# while another is creating the file.
+_creating = threading.Lock()
+
+
+def connect(path: str) -> sqlite3.Connection:
+    """Raises `StoreError`, `OSError` or SQLite's own error, and then has changed nothing."""
+    if path != MEMORY:
+        with _creating, suppress(FileExistsError):
+            os.close(os.open(os.path.realpath(path), os.O_CREAT | os.O_EXCL, 0o600))
+        if not os.path.isfile(path):
+            raise StoreError("it is not a file")
+    connection = sqlite3.connect(
+        path, timeout=PATIENCE_SECONDS, isolation_level=None, check_same_thread=False
+    )
+    try:
+        if _version(connection, path) < len(MIGRATIONS):
+            _migrate(connection, path)
+        _keep_a_log(connection)
+        connection.execute("PRAGMA synchronous = FULL")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _version(connection: sqlite3.Connection, path: str) -> int:
+    """The store's format version, which is 0 for an empty file."""
+    application, version, tables, pages = connection.execute(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master), page_count"
+        " FROM pragma_application_id, pragma_user_version, pragma_page_count"
+    ).fetchone()
+    # SQLite reads a file of one byte as an empty database.
+    is_stray_byte = not pages and path != MEMORY and os.path.getsize(path) == 1
+    if application != APPLICATION_ID and (application or version or tables or is_stray_byte):
+        raise StoreError("it is not a store of runs")
+    if version > len(MIGRATIONS):
+        raise StoreError(
+            f"it has format version {version}, and this release reads up to {len(MIGRATIONS)}; "
+            "upgrade hercules-trio"
+        )
+    return int(version)
+
+
+def _migrate(connection: sqlite3.Connection, path: str) -> None:
+    connection.execute("BEGIN IMMEDIATE")
+    # Another process may have done it while this one waited for the lock.
+    version = _version(connection, path)
+    if version == 0 and path != MEMORY:
+        os.chmod(path, 0o600)
+    for statements in MIGRATIONS[version:]:
+        for statement in statements:
+            connection.execute(statement)
+    connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+    connection.execute("COMMIT")
+
+
+def _keep_a_log(connection: sqlite3.Connection) -> None:
+    """With a write-ahead log, readers wait for nobody and a commit takes one flush of the disk.
+
+    SQLite does not wait for its lock when it changes to one, so the waiting is done here.
+    """
+    give_up_at = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
+                raise
+        time.sleep(0.005)
