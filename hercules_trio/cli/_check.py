@@ -1,4 +1,4 @@
-"""Validate the configuration, skills, tools and MCP servers.
+"""Validate the configuration, skills, tools, MCP servers and store.
 
 It starts MCP servers and process workers, but calls no model. It prints each
 skill's limits with where each came from, and where PROMPT would be routed.
@@ -8,7 +8,9 @@ exit status: 0 valid, 2 not
 
 import argparse
 import importlib.util
+import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import trio
 from msgspec.structs import asdict
@@ -16,12 +18,14 @@ from msgspec.structs import asdict
 from .._agent.inventory import Inventory
 from .._agent.tailor import Asked
 from .._bounds.resource import all_open
+from .._data.errors import ConfigError
 from .._data.limits import CONFIG_NAMES, BoundedExecutionOptions, settings_of
 from .._data.secrets import redact
 from .._data.text import one_line, printable
 from .._skills.skill import Skill
 from ..config._build import build_agent
 from ..config._file import Configuration
+from ..config._store import default_path, store_url
 from ..models import LocalModel
 from ._console import Output, log_to_stderr, say
 from ._flags import LIMIT_FLAGS, add_agent_flags, configuration_from, options_from
@@ -41,20 +45,37 @@ def main(arguments: argparse.Namespace) -> int:
     ceiling = configuration.tables.serve.ceiling
     if ceiling and ceiling.max_cost_usd is not None:
         inventory.require_prices()
-    trio.run(_try_tools, inventory)
+    trio.run(_try_tools, inventory, configuration)
     output.text(printable(redact("\n".join(_report(inventory, configuration, arguments)))))
     return 0
 
 
-async def _try_tools(inventory: Inventory) -> None:
-    """Open all that the agent would, except a local model, which may take a download."""
+async def _try_tools(inventory: Inventory, configuration: Configuration) -> None:
+    """Open all that the agent would, except what that would download or create."""
     held = inventory.resources
     others = [resource for resource in held if not isinstance(resource, LocalModel)]
     if others != held and not importlib.util.find_spec("xllamacpp"):
         say('warning: the local model needs the extra `local`: in a clone, pip install ".[local]"')
+    if inventory.session and _is_yet_to_be_made(configuration):
+        from .._durable.store import Store
+
+        others = [resource for resource in others if not isinstance(resource, Store)]
     async with all_open(others):
-        if inventory.toolsets:
+        if inventory.has_toolsets:
             inventory.settle_tools(are_all_known=True)
+
+
+def _is_yet_to_be_made(configuration: Configuration) -> bool:
+    """Whether the store is absent. Raises `ConfigError` if it could not be made either."""
+    path = Path(store_url(configuration))
+    if not path.is_absolute() or os.path.exists(path):
+        return False
+    folder = path.parent
+    if path == default_path(configuration) and not os.path.lexists(folder):
+        folder = folder.parent
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise ConfigError(f"cannot make the store {path}: {folder} is not a writable folder")
+    return True
 
 
 def _report(
@@ -63,6 +84,8 @@ def _report(
     options, skills = options_from(arguments), inventory.skills
     yield f"configuration: {configuration.path or 'the defaults'}"
     yield f"model: {', then '.join(entry.name for entry in inventory.models)}"
+    if inventory.session:
+        yield f"store: {store_url(configuration)}"
     for toolset in inventory.toolsets:
         yield f"MCP server {toolset.name}: {', '.join(t.name for t in toolset.tools) or 'no tools'}"
 
@@ -74,6 +97,8 @@ def _report(
         if skill and skill.answer:
             yield f"  fixed answer, with no model call: {one_line(skill.answer, 60)}"
         yield f"  tools: {', '.join(spec.name for spec in setup.specs) or 'none'}"
+        if setup.gated:
+            yield f"  needs approval: {', '.join(sorted(setup.gated))}"
         for name, value in asdict(setup.limits).items():
             source = _source(name, value, options, skill, configuration)
             yield f"  {name:<20} {'none' if value is None else f'{value:.15g}':>8}  {source}"

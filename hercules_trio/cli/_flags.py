@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from pathlib import Path
 from typing import get_args
 from urllib.parse import urlsplit
 
@@ -16,7 +17,8 @@ from .._data.limits import (
 )
 from ..config._file import Configuration, read_configuration
 from ..config._models import api_of
-from ..config._sections import API, FirstModelSection
+from ..config._sections import API, FirstModelSection, StoreSection
+from ..config._store import located
 from ..models._text_tools import ToolCalls
 
 # For each field of `BoundedExecutionOptions`: its flag, its type and what it limits.
@@ -32,9 +34,15 @@ LIMIT_FLAGS: dict[str, tuple[str, type, str]] = {
 }
 
 
-def add_agent_flags(parser: argparse.ArgumentParser) -> None:
+def add_store_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--config", metavar="FILE", help="default: hercules.toml, if the working folder has one")
+    add("--store", metavar="FILE", help="where runs are kept (default: .hercules/runs.db)")
+
+
+def add_agent_flags(parser: argparse.ArgumentParser) -> None:
+    add_store_flags(parser)
+    add = parser.add_argument
     add("-v", "--verbose", action="store_true", help="log more, and tracebacks of tools")
 
     add = parser.add_argument_group("limits (zero means zero, never unlimited)").add_argument
@@ -78,9 +86,18 @@ def options_from(arguments: argparse.Namespace) -> BoundedExecutionOptions:
     return BoundedExecutionOptions(**given)
 
 
+def store_configuration_from(arguments: argparse.Namespace) -> Configuration:
+    """The configuration file, with `--store` in place of its own."""
+    configuration = read_configuration(arguments.config)
+    if arguments.store is None:
+        return configuration
+    store = StoreSection(url=located(arguments.store, Path.cwd()))
+    return configuration._replace(tables=replace(configuration.tables, store=store))
+
+
 def configuration_from(arguments: argparse.Namespace) -> Configuration:
     """The configuration file, with every flag in place of the setting that it stands for."""
-    configuration = read_configuration(arguments.config)
+    configuration = store_configuration_from(arguments)
     agent = configuration.tables.agent
     limits = settings_of(options_from(arguments))
     agent = replace(

@@ -1,7 +1,7 @@
 """Builds the agent that a configuration describes."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._agent.agent import Agent, InspectableAgent
 from .._data.errors import ConfigError
@@ -9,7 +9,11 @@ from .._data.limits import AgentConfig, BoundedExecutionOptions
 from ._file import Configuration, read_configuration
 from ._models import build_model
 from ._skills import load_skills
+from ._store import build_store, needs_store
 from ._tools import build_tools, import_object
+
+if TYPE_CHECKING:
+    from .._durable.store import Store
 
 
 def load_agent(path: str | os.PathLike[str] | None = None) -> Agent[Any]:
@@ -21,15 +25,22 @@ def load_agent(path: str | os.PathLike[str] | None = None) -> Agent[Any]:
 
 
 def build_agent(
-    configuration: Configuration, ceiling: BoundedExecutionOptions | None = None
+    configuration: Configuration,
+    ceiling: BoundedExecutionOptions | None = None,
+    *,
+    store: "Store | None" = None,
 ) -> InspectableAgent:
+    """Without `store`, the agent has one only if the configuration names or needs one."""
     agent, model = configuration.tables.agent, configuration.tables.model
     policy = import_object(agent.policy, configuration.folder) if agent.policy else None
     if agent.policy and not callable(policy):
         raise ConfigError(f"the policy {agent.policy} is not a function")
+    first_model, tools = build_model(model, configuration), build_tools(configuration)
+    if store is None and needs_store(configuration, tools):
+        store = build_store(configuration)
     return InspectableAgent(
-        build_model(model, configuration),
-        build_tools(configuration),
+        first_model,
+        tools,
         config=AgentConfig(
             **{name: getattr(agent, name) for name in AgentConfig.__struct_fields__}
         ),
@@ -39,4 +50,6 @@ def build_agent(
         fallbacks=[build_model(fallback, configuration) for fallback in model.fallbacks],
         ceiling=ceiling,
         name=agent.name,
+        store=store,
+        needs_approval=agent.needs_approval,
     )

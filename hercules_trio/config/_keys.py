@@ -18,6 +18,7 @@ from ._sections import (
     MCPSection,
     ModelSection,
     ServeSection,
+    StoreSection,
 )
 
 # Names that mean the same elsewhere, here or in other programs, and are no near spelling.
@@ -30,6 +31,8 @@ _SYNONYMS = (
     ("system", "system_prompt", "prompt", "instructions"),
     ("api_key", "key", "token", "api_key_env"),
     ("url", "endpoint", "api_base", "base_url"),
+    ("path", "file", "database", "db", "dsn", "url"),
+    ("approval", "approve", "require_approval", "requires_approval", "needs_approval"),
     ("provider", "api"),
     ("args", "command"),
     ("mcp_servers", "mcpservers", "mcp"),
@@ -42,6 +45,7 @@ _HOMES: dict[str, type[Struct]] = {
     "[serve]": ServeSection,
     "[model] prices": Prices,
     "[mcp.NAME]": MCPSection,
+    "[store]": StoreSection,
 }
 
 
@@ -73,6 +77,9 @@ def _tables(document: dict[str, Any]) -> Iterator[tuple[str, Any, type[Struct]]]
         if not isinstance(server, dict):
             raise ConfigError(f"{name} belongs in a table of its server's own, [mcp.NAME]")
         yield f"in [mcp.{name}]", server, MCPSection
+    if isinstance(store := get(document, "store"), str):
+        raise ConfigError("store is a table: write [store], and url = … on the next line")
+    yield "in [store]", store, StoreSection
     yield "in [serve]", serve, ServeSection
     yield "in [serve.ceiling]", get(serve, "ceiling"), BoundedExecutionOptions
 

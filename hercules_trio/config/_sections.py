@@ -21,6 +21,7 @@ class AgentSection(AgentConfig, frozen=True, kw_only=True):
     tools: tuple[str, ...] = ("calculator",)
     skills: tuple[str, ...] = ()
     policy: str | None = None
+    needs_approval: tuple[str, ...] = ()
     root: str = "."
     shell_pass_env: tuple[str, ...] = ()
 
@@ -78,8 +79,18 @@ class ServeSection(_Table, frozen=True, kw_only=True):
         check_count("max_line_bytes", self.max_line_bytes, least=1)
 
 
+class StoreSection(_Table, frozen=True, kw_only=True):
+    url: str | None = None
+    url_env: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.url is None) == (self.url_env is None):
+            raise ValueError("[store] takes either url or url_env")
+
+
 class ConfigFile(_Table, frozen=True, kw_only=True):
     agent: AgentSection = field(default_factory=AgentSection)
     model: FirstModelSection = field(default_factory=FirstModelSection)
     mcp: dict[str, MCPSection] = {}
     serve: ServeSection = field(default_factory=ServeSection)
+    store: StoreSection | None = None

@@ -1,0 +1,69 @@
+"""Says where a configuration keeps its runs, and whether it must. It imports no store unasked."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .._agent.inventory import Inventory
+from .._data.errors import ConfigError
+from .._tool.subagent import SubAgentTool
+from .._tool.tool import Tool
+from ._file import Configuration
+
+if TYPE_CHECKING:
+    from .._durable.store import Store
+
+DEFAULT_STORE = Path(".hercules", "runs.db")
+
+
+def needs_store(configuration: Configuration, tools: Iterable[object]) -> bool:
+    """A policy alone is no reason: most never pause, and their users asked for no saved prompts."""
+    tables = configuration.tables
+    return bool(tables.store or tables.agent.needs_approval) or any(map(_asks, tools))
+
+
+def _asks(tool: object) -> bool:
+    """Whether it needs approval, or is a sub-agent with something in it that does."""
+    if isinstance(tool, SubAgentTool) and isinstance(helper := tool.helper(), Inventory):
+        setup = helper.plain_setup(None)
+        if setup.needs_approval or any(map(_asks, setup.tools.values())):
+            return True
+    return isinstance(tool, Tool) and tool.needs_approval
+
+
+def store_url(configuration: Configuration) -> str:
+    """The store that is configured, or else the default one."""
+    if (section := configuration.tables.store) is None:
+        return str(default_path(configuration))
+    url = _variable(section.url_env or "") if section.url is None else section.url
+    return located(url, configuration.folder)
+
+
+def default_path(configuration: Configuration) -> Path:
+    return configuration.folder / DEFAULT_STORE
+
+
+def located(url: str, folder: Path) -> str:
+    """A path as seen from `folder`. What is no path stays as it is, for `Store` to judge."""
+    is_path = url.strip() and url != ":memory:" and "://" not in url
+    return str(folder / os.path.expanduser(url)) if is_path else url
+
+
+def _variable(name: str) -> str:
+    # What is no name may be the URL itself, with a password in it.
+    if not re.fullmatch(r"\w{1,200}", name):
+        raise ConfigError("url_env in [store] must be the name of an environment variable")
+    if not (value := os.environ.get(name, "").strip()):
+        raise ConfigError(f"[store] needs the environment variable {name}")
+    return value
+
+
+def build_store(configuration: Configuration) -> "Store":
+    """Nothing is made on disk until it is opened."""
+    from .._durable.store import Store
+    from ._default_store import DefaultStore
+
+    url = store_url(configuration)
+    return DefaultStore(Path(url)) if url == str(default_path(configuration)) else Store(url)
