@@ -132,7 +132,7 @@ def is_private(name):
 
 # The standard library's documented names that begin with an underscore, and `atexit`'s one way
 # to run its functions before `os._exit`.
-STANDARD = {"_asdict", "_current_frames", "_exit", "_replace", "_run_exitfuncs"}
+STANDARD = {"_asdict", "_current_frames", "_exit", "_fields", "_replace", "_run_exitfuncs"}
 
 
 def reaches_into_another(node):

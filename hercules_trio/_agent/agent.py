@@ -351,9 +351,12 @@ class InspectableAgent(Agent[Any]):
     def inventory(self) -> Inventory:
         return self._inventory
 
-    def interrupt(self) -> None:
-        """Cancel the live requests as closing would, which leaves stored ones open to resuming."""
-        self._runner.live.interrupt()
+    def interrupt(self, only: trio.CancelScope | None = None) -> None:
+        """Cancel the live requests as closing would, which leaves stored ones open to resuming.
+
+        `only` is the `cancel_scope` of the one request that is meant.
+        """
+        self._runner.live.interrupt(only)
 
 
 def _place_to_join() -> Place | None:

@@ -2,7 +2,7 @@
 
 import trio
 
-from .._bounds.scope import Scope
+from .._bounds.run_scope import RunScope
 
 # How long leaving an agent waits, beyond the grace, for cancelled requests to unwind.
 _UNWIND_SECONDS = 5.0
@@ -13,18 +13,20 @@ class LiveRuns:
 
     def __init__(self) -> None:
         # Each run's scope, with an event for its end if anyone waits for that.
-        self._scopes: dict[Scope, trio.Event | None] = {}
+        self._scopes: dict[RunScope, trio.Event | None] = {}
 
-    def add(self, scope: Scope) -> None:
+    def add(self, scope: RunScope) -> None:
         self._scopes[scope] = None
 
-    def remove(self, scope: Scope) -> None:
+    def remove(self, scope: RunScope) -> None:
         if (ended := self._scopes.pop(scope)) is not None:
             ended.set()
 
-    def interrupt(self) -> list[Scope]:
+    def interrupt(self, only: trio.CancelScope | None = None) -> list[RunScope]:
         """Cancel this thread's runs, and give their scopes. Stored ones can be resumed."""
         scopes = [scope for scope in list(self._scopes) if scope.is_in_this_trio_run()]
+        if only is not None:
+            scopes = [scope for scope in scopes if scope.callers_scope is only]
         for scope in scopes:
             scope.cancel(scope.now())
         return scopes
