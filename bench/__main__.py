@@ -12,15 +12,16 @@ import msgspec
 
 from . import machine, terminal
 from .plan import Plan
-from .publish import publish
+from .publish import STORED, publish
 from .report import Report
-from .roster import PEERS, ROOT, BenchmarkError, install
+from .roster import PEERS, ROOT, STORED_PEERS, BenchmarkError, Contestant, install
 from .sections import ON_REQUEST, SECTIONS
 
 _STATUS = (
     "Exit status: 1 for wrong or failed work, and with --strict 3 for a missed target. "
     "`python -m bench tools` scores a model's tool calls, and has its own --help."
 )
+_PUBLISHABLE = f"--publish needs a whole run with --peers, or `{STORED} --peers`"
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -43,17 +44,25 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
     if options.publish:
-        if not options.load and (options.quick or options.sections or not options.peers):
-            parser.error("--publish needs a whole run with --peers")
-        if not importlib.util.find_spec("matplotlib"):
+        is_alone = options.sections == [STORED]
+        is_part = options.sections and not is_alone
+        if not options.load and (options.quick or is_part or not options.peers):
+            parser.error(_PUBLISHABLE)
+        if not is_alone and not importlib.util.find_spec("matplotlib"):
             parser.error('--publish needs matplotlib: pip install -e ".[bench]"')
     if not options.load and sys.platform != "linux":
         parser.error("the benchmark reads /proc, so it runs on Linux only")
     return options
 
 
+def _peers_of(sections: list[str]) -> tuple[Contestant, ...]:
+    needed = (STORED_PEERS if section == STORED else PEERS for section in sections)
+    return tuple(dict.fromkeys(peer for peers in needed for peer in peers))
+
+
 def _measure(options: argparse.Namespace) -> Report:
-    peers = PEERS if options.peers else ()
+    sections = list(dict.fromkeys(options.sections or SECTIONS))
+    peers = _peers_of(sections) if options.peers else ()
     start, stage = time.monotonic(), "peers"
 
     def progress(step: str) -> None:
@@ -74,9 +83,9 @@ def _measure(options: argparse.Namespace) -> Report:
         quick=options.quick,
         sections={},
     )
-    plan = Plan(peers, options.quick, options.soak, progress)
+    plan = Plan(PEERS if options.peers else (), options.quick, options.soak, progress)
     start = time.monotonic()
-    for stage in dict.fromkeys(options.sections or SECTIONS):
+    for stage in sections:
         section = report.sections[stage] = (SECTIONS | ON_REQUEST)[stage](plan)
         for target in section.targets:
             target.judge(quick=options.quick)
@@ -97,10 +106,10 @@ def _load(path: Path) -> Report:
     return report
 
 
-def _is_whole(report: Report) -> bool:
-    if report.quick or report.sections.keys() != SECTIONS.keys():
+def _is_publishable(report: Report) -> bool:
+    if report.quick or report.sections.keys() not in (SECTIONS.keys(), {STORED}):
         return False
-    return all(peer.name in report.sections["loop"].data for peer in PEERS)
+    return "--peers" in report.command.split()
 
 
 def main(argv: list[str]) -> int:
@@ -115,8 +124,8 @@ def main(argv: list[str]) -> int:
         if options.json:
             options.json.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
         if options.publish:
-            if not _is_whole(report):
-                raise BenchmarkError("--publish needs a whole run with --peers")
+            if not _is_publishable(report):
+                raise BenchmarkError(_PUBLISHABLE)
             for path in publish(report, ROOT):
                 print(f"Wrote {path.relative_to(ROOT)}", file=sys.stderr)
     except (BenchmarkError, OSError) as error:

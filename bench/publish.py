@@ -3,43 +3,58 @@
 import textwrap
 from pathlib import Path
 
-from .report import Report, Table, number
+from .report import Report, Section, Table, number
 from .roster import FLOOR, OURS, BenchmarkError
 
-_START, _END = "<!-- bench -->", "<!-- /bench -->"
+# This section has markers of its own, so that it can be measured and published alone.
+STORED = "stored"
+_MARK = "bench"
 _OVERHEAD = "![CPU for a request with three tool calls, for each runtime]({}bench-overhead.svg)"
 _TURNS = "![CPU for each turn as a request grows, for each runtime](bench-turns.svg)"
 
 
 def publish(report: Report, root: Path) -> list[Path]:
     """The files that were written. The README is left alone if it has no markers."""
-    from . import charts  # Only publishing needs matplotlib.
-
     page, readme = root / "docs" / "benchmarks.md", root / "README.md"
+    stored = [*_figures_of(report.sections[STORED]), _wrap(report.provenance())]
+    _fill(page, "\n\n".join(stored), f"{_MARK} {STORED}")
+    if report.sections.keys() == {STORED}:
+        return [page]
+    from . import charts  # Only they need matplotlib.
+
     overhead, turns = page.with_name("bench-overhead.svg"), page.with_name("bench-turns.svg")
-    if not rewrite(page, figures(report)):
-        raise BenchmarkError(f"{page} has no {_START} and {_END} markers")
+    _fill(page, figures(report), _MARK)
     charts.overhead(report, overhead)
     charts.turns(report, turns)
     return [page, overhead, turns, *([readme] if rewrite(readme, headline(report)) else [])]
 
 
-def rewrite(path: Path, block: str) -> bool:
-    before, _, rest = path.read_text(encoding="utf-8").partition(_START)
-    _, found, after = rest.partition(_END)
+def _fill(page: Path, block: str, mark: str) -> None:
+    if not rewrite(page, block, mark):
+        raise BenchmarkError(f"{page} has no <!-- {mark} --> and <!-- /{mark} --> markers")
+
+
+def rewrite(path: Path, block: str, mark: str = _MARK) -> bool:
+    start, end = f"<!-- {mark} -->", f"<!-- /{mark} -->"
+    before, _, rest = path.read_text(encoding="utf-8").partition(start)
+    _, found, after = rest.partition(end)
     if found:
-        path.write_text(f"{before}{_START}\n\n{block}\n\n{_END}{after}", encoding="utf-8")
+        path.write_text(f"{before}{start}\n\n{block}\n\n{end}{after}", encoding="utf-8")
     return bool(found)
 
 
 def figures(report: Report) -> str:
     blocks = [_wrap(report.provenance())]
     for name, section in report.sections.items():
-        blocks += [f"## {section.title}", _wrap(section.method)]
-        blocks += map(_markdown, section.all_tables())
+        if name != STORED:
+            blocks += _figures_of(section)
         if name == "loop":
             blocks += [_OVERHEAD.format(""), _TURNS]
     return "\n\n".join(blocks)
+
+
+def _figures_of(section: Section) -> list[str]:
+    return [f"## {section.title}", _wrap(section.method), *map(_markdown, section.all_tables())]
 
 
 def headline(report: Report) -> str:

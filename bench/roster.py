@@ -75,6 +75,19 @@ PEERS = (
 )
 
 
+def _with_storage(name: str, pin: str) -> Contestant:
+    peer = next(peer for peer in PEERS if peer.name == name)
+    return peer._replace(module=f"{peer.module}_stored", pins=(*peer.pins, pin))
+
+
+OURS_STORED = OURS._replace(module="hercules_stored")
+# These have environments of their own, so that the other sections' peers import no storage.
+STORED_PEERS = (
+    _with_storage("langgraph", "langgraph-checkpoint-sqlite==3.1.2"),
+    _with_storage("pydantic-ai", "dbos==3.9.0"),
+)
+
+
 def install(peer: Contestant) -> None:
     """Make the peer's environment, unless an earlier run finished making it."""
     folder = peer.environment

@@ -9,4 +9,9 @@
     Yields a request through its real client, for up to `lanes` callers at once.
 `guarded(hazard, url)`
     Yields a way to ask an agent that has the hazard's tool, and the runtime's best defences.
+
+A runtime that can save its runs has a second module, with `LOOP` and:
+
+`stored(path, calls)`
+    Yields a `Stored`: the request of `scripted`, with each step committed to that SQLite file.
 """

@@ -6,7 +6,15 @@ from typing import Any
 
 import trio
 
-from hercules_trio import Agent, AgentConfig, BoundedExecutionOptions, ModelRequest, Tool, tool
+from hercules_trio import (
+    Agent,
+    AgentConfig,
+    BoundedExecutionOptions,
+    ModelRequest,
+    Result,
+    Tool,
+    tool,
+)
 from hercules_trio.models import OpenAIModel
 from hercules_trio.testing import ScriptedModel, call
 
@@ -36,10 +44,13 @@ def room_for(calls: int) -> AgentConfig:
     return AgentConfig(max_tool_iterations=calls + 1, max_tool_calls=calls + 1)
 
 
+def answer_of(result: Result[Any]) -> str:
+    return result.answer if result.complete else f"incomplete: {result.answer}"
+
+
 def asking(agent: Agent, question: str) -> Request:
     async def request() -> str:
-        result = await agent.handle(question)
-        return result.answer if result.complete else f"incomplete: {result.answer}"
+        return answer_of(await agent.handle(question))
 
     return request
 

@@ -28,7 +28,7 @@ from ..worker import hazards, trace, work
 from ..worker.jobs import batch
 from ..worker.work import QUESTION, require
 from .hercules import LOOP as LOOP
-from .hercules import add, asking, room_for, script
+from .hercules import add, answer_of, asking, room_for, script
 
 
 def where() -> int:
@@ -91,8 +91,7 @@ async def shaped(calls: int, seconds: float, nested: bool = False, heard: bool =
         finished += isinstance(event, RunFinished)
 
     async def request() -> str:
-        result = await agent.handle(QUESTION, on_event=listen if heard else None)
-        return result.answer if result.complete else f"incomplete: {result.answer}"
+        return answer_of(await agent.handle(QUESTION, on_event=listen if heard else None))
 
     agent = Agent(script(calls), [add], config=room_for(calls))
     if nested:

@@ -27,7 +27,7 @@ from ..worker.work import DIRECT_ANSWER, HTTP_QUESTION, QUESTION, Request, Wait
 add = tool(work.async_add(LOOP.checkpoint))
 
 
-class _Scripted(BaseChatModel):
+class Scripted(BaseChatModel):
     calls: int
     wait: Any = None
 
@@ -38,23 +38,23 @@ class _Scripted(BaseChatModel):
     def bind_tools(self, tools: Any, **_: Any) -> Any:
         return self
 
-    def _generate(self, *_: Any, **__: Any) -> Any:
-        raise NotImplementedError("the benchmark calls only _agenerate")
-
     async def _agenerate(self, messages: list[Any], *_: Any, **__: Any) -> ChatResult:
         await LOOP.checkpoint()
+        if self.wait and len(messages) // 2 >= self.calls:
+            await self.wait()
+        return self._generate(messages)
+
+    def _generate(self, messages: list[Any], *_: Any, **__: Any) -> ChatResult:
         turn = len(messages) // 2
         if turn < self.calls:
             asked = {"id": f"call_{turn}", "name": "add", "args": work.arguments(turn)}
             message = AIMessage("", tool_calls=[asked])
         else:
-            if self.wait:
-                await self.wait()
             message = AIMessage(messages[-1].content if self.calls else DIRECT_ANSWER)
         return ChatResult(generations=[ChatGeneration(message=message)])
 
 
-def _input(text: str) -> dict[str, Any]:
+def graph_input(text: str) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}]}
 
 
@@ -62,14 +62,14 @@ def _asking(model: BaseChatModel, question: str) -> Request:
     agent = create_agent(model, [add])
 
     async def request() -> str:
-        return str((await agent.ainvoke(_input(question)))["messages"][-1].content)
+        return str((await agent.ainvoke(graph_input(question)))["messages"][-1].content)
 
     return request
 
 
 @asynccontextmanager
 async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
-    yield _asking(_Scripted(calls=calls, wait=wait), QUESTION)
+    yield _asking(Scripted(calls=calls, wait=wait), QUESTION)
 
 
 @asynccontextmanager
@@ -87,12 +87,12 @@ async def guarded(hazard: str, url: str) -> AsyncIterator[hazards.Ask]:
     async def again(task: str) -> str:
         """Ask this agent."""
         work.ledger.nested_runs += 1
-        return str((await agent.ainvoke(_input(task)))["messages"][-1].content)
+        return str((await agent.ainvoke(graph_input(task)))["messages"][-1].content)
 
     async def ask(prompt: str) -> tuple[Any, Any]:
         # The recursion limit counts steps of the graph. It leaves room for a round and an answer.
         config = {"configurable": {"thread_id": uuid.uuid4().hex}, "recursion_limit": 15}
-        outcome = await hazards.caught(agent.ainvoke(_input(prompt), config))
+        outcome = await hazards.caught(agent.ainvoke(graph_input(prompt), config))
         return outcome, (await agent.aget_state(config)).values
 
     middleware = [

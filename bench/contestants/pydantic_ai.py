@@ -31,7 +31,7 @@ def _client(url: str) -> OpenAIChatModel:
     return OpenAIChatModel("bench", provider=OpenAIProvider(base_url=url, api_key="unused"))
 
 
-def _asking(agent: Agent, question: str) -> Request:
+def asking(agent: Agent, question: str) -> Request:
     limits = UsageLimits(request_limit=None)
 
     async def request() -> str:
@@ -40,9 +40,8 @@ def _asking(agent: Agent, question: str) -> Request:
     return request
 
 
-@asynccontextmanager
-async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
-    script = [json.dumps(work.arguments(turn)) for turn in range(calls)]
+def script(calls: int, wait: Wait | None = None) -> FunctionModel:
+    asked = [json.dumps(work.arguments(turn)) for turn in range(calls)]
 
     async def model(messages: list[Any], info: Any) -> ModelResponse:
         await LOOP.checkpoint()
@@ -50,20 +49,25 @@ async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
         usage = RequestUsage(input_tokens=10, output_tokens=5)
         turn = len(messages) // 2
         if turn < calls:
-            return ModelResponse([ToolCallPart("add", script[turn], f"call_{turn}")], usage=usage)
+            return ModelResponse([ToolCallPart("add", asked[turn], f"call_{turn}")], usage=usage)
         if wait:
             await wait()
         text = str(messages[-1].parts[0].content) if calls else DIRECT_ANSWER
         return ModelResponse([TextPart(text)], usage=usage)
 
-    async with Agent(FunctionModel(model), tools=[add]) as agent:
-        yield _asking(agent, QUESTION)
+    return FunctionModel(model)
+
+
+@asynccontextmanager
+async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
+    async with Agent(script(calls, wait), tools=[add]) as agent:
+        yield asking(agent, QUESTION)
 
 
 @asynccontextmanager
 async def over_http(url: str, lanes: int) -> AsyncIterator[Request]:
     async with Agent(_client(url), tools=[add]) as agent:
-        yield _asking(agent, HTTP_QUESTION)
+        yield asking(agent, HTTP_QUESTION)
 
 
 @asynccontextmanager

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..plan import Plan
 from ..report import Section
-from . import bounds, costs, deadlines, http, imports, loop, memory, release, serve
+from . import bounds, costs, deadlines, http, imports, loop, memory, release, serve, stored
 
 SECTIONS: dict[str, Callable[[Plan], Section]] = {
     "bounds": bounds.measure,
@@ -15,6 +15,7 @@ SECTIONS: dict[str, Callable[[Plan], Section]] = {
     "deadlines": deadlines.measure,
     "costs": costs.measure,
     "serve": serve.measure,
+    "stored": stored.measure,
 }
 # These need git history, so they run only when they are named.
 ON_REQUEST: dict[str, Callable[[Plan], Section]] = {"release": release.measure}

@@ -9,7 +9,7 @@ import resource
 import sys
 from typing import Any
 
-from . import jobs
+from . import jobs, storage
 
 
 def main() -> None:
@@ -30,7 +30,8 @@ def main() -> None:
         if hasattr(contestant, name):
             job = functools.partial(getattr(contestant, name), **settings)
         else:
-            job = functools.partial(getattr(jobs, name), contestant, **settings)
+            shared = jobs if hasattr(jobs, name) else storage
+            job = functools.partial(getattr(shared, name), contestant, **settings)
         send(contestant.LOOP.run(job))
 
 
