@@ -1,0 +1,137 @@
+"""A store that any release wrote opens whole, and its runs go on.
+
+`python tests/test_store_format.py` writes the sample for a new format version. A sample that has
+been released is never written again.
+"""
+
+import re
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import trio
+from support import add, observations, using
+
+from hercules_trio import (
+    Agent,
+    AgentConfig,
+    LoopContext,
+    ModelError,
+    Prices,
+    Skill,
+    Store,
+    tool,
+)
+from hercules_trio._run.records import Record
+from hercules_trio._store import sqlite_file
+from hercules_trio.testing import ScriptedModel, call
+
+SAMPLES = Path(__file__).parent / "fixtures"
+VERSIONS = range(1, len(sqlite_file.MIGRATIONS) + 1)
+
+
+@tool(needs_approval=True)
+async def refund(euros: int) -> str:
+    """Refund."""
+    return f"paid {euros}"
+
+
+@tool
+async def double(n: int, ctx: LoopContext) -> int:
+    """Double."""
+    with ctx.tick_recursion():
+        await Agent(ScriptedModel(["fine"])).handle("Check.")
+    return await ctx.call_tool("add", a=n, b=n)
+
+
+def down(request):
+    raise ModelError("down", retryable=True, retry_after=0)
+
+
+def desk(store):
+    prices = Prices(1, 2)
+    clerks = [
+        [call("refund", euros=1), call("refund", euros=2)],
+        lambda request: " and ".join(message.content for message in request.messages[-2:]),
+    ]
+    clerk = Agent(ScriptedModel(clerks, prices=prices), [refund], name="clerk")
+    script = [
+        using(10, 5, call("double", n=2), call("absent"), call("clerk", task="Pay.")),
+        using(20, 5, text="Done."),
+    ]
+    return Agent(
+        ScriptedModel([down], prices=prices, max_retries=1),
+        [add, double, clerk.as_tool()],
+        fallbacks=[ScriptedModel(script, prices=prices)],
+        skills=[Skill("hours", triggers=["open"], handler=lambda text, ctx: "From nine.")],
+        policy=lambda call, ctx: None,
+        config=AgentConfig(pause_timeout_seconds=1e12),
+        store=store,
+    )
+
+
+async def write_sample():
+    with tempfile.TemporaryDirectory() as folder:
+        async with desk(Store(f"{folder}/runs.db")) as agent:
+            await agent.handle("When are you open?", run_id="first")
+            paused = await agent.handle("Refund me.", run_id="second", after="first")
+            await agent.resume("second", {paused.pending[0].id: {"euros": 10}})
+        with closing(sqlite3.connect(f"{folder}/runs.db")) as connection:
+            lines = [
+                f"PRAGMA application_id = {sqlite_file.APPLICATION_ID};",
+                f"PRAGMA user_version = {VERSIONS[-1]};",
+                *map(readable, connection.iterdump()),
+            ]
+    (SAMPLES / f"store_{VERSIONS[-1]}.sql").write_text("\n".join(lines) + "\n", "utf-8")
+
+
+def readable(statement):
+    def as_text(blob):
+        text = bytes.fromhex(blob[1]).decode().replace("'", "''")
+        return f"CAST('{text}' AS BLOB)"
+
+    return re.sub(r"X'([0-9A-F]+)'", as_text, statement)
+
+
+def restore(version, path):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript((SAMPLES / f"store_{version}.sql").read_text("utf-8"))
+    return Store(path)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+async def test_a_store_of_each_version_goes_on(version, tmp_path):
+    store = restore(version, tmp_path / "runs.db")
+    second, first = await store.runs()
+    assert (first.status, (await store.result("first")).answer) == ("finished", "From nine.")
+    assert [(p.name, p.arguments, p.depth) for p in second.pending] == [("refund", {"euros": 2}, 1)]
+    assert (await store.result("second")).usage == second.usage
+    async with desk(store) as agent:
+        result = await agent.resume("second", {second.pending[0].id: True})
+    assert (result.answer, result.messages[0].content) == ("Done.", "When are you open?")
+    doubled, absent, paid = observations(result)
+    assert (doubled, absent[:7], paid[-18:]) == ("4", "not run", "paid 10 and paid 2")
+    assert [gap.reason for gap in result.breaks] == ["paused", "paused"]
+
+
+async def test_an_older_store_is_migrated_when_it_opens(tmp_path, monkeypatch):
+    store = restore(VERSIONS[-1], tmp_path / "runs.db")
+    later = [*sqlite_file.MIGRATIONS, ["UPDATE runs SET created_at = 7"]]
+    monkeypatch.setattr(sqlite_file, "MIGRATIONS", later)
+    assert [run.created_at for run in await store.runs()] == [7, 7]
+
+
+def test_the_fields_of_records_keep_their_order():
+    """A record may gain a last field with a default. Any other change needs a migration."""
+    found = {kind.__name__: " ".join(kind.__struct_fields__) for kind in get_args(Record)}
+    released = (SAMPLES / "record_fields.txt").read_text("utf-8").splitlines()
+    for name, _, fields in (line.partition(" ") for line in released):
+        assert f"{found.pop(name)} ".startswith(f"{fields} ".lstrip()), name
+    assert found == {}
+
+
+if __name__ == "__main__":
+    trio.run(write_sample)
