@@ -52,7 +52,7 @@ def down(request):
 
 
 def desk(store):
-    prices = Prices(1, 2)
+    prices = Prices(input=1, output=2)
     clerks = [
         [call("refund", euros=1), call("refund", euros=2)],
         lambda request: " and ".join(message.content for message in request.messages[-2:]),
