@@ -1,4 +1,4 @@
-"""Breaks each limit check in a temporary copy of the package, and sees the simulation fail.
+"""Breaks each check in a temporary copy of the package, and sees the simulation fail.
 
     python tests/mutation_check.py [WORD ...]
 
@@ -6,26 +6,29 @@ Words select mutations by name. The exit status is 1 if a mutation survives, cra
 without breaking a promise, or no longer applies to the source.
 """
 
+import compileall
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from py_compile import PycInvalidationMode
 
 from simulation.mutations import MUTATIONS
 
 TESTS = Path(__file__).resolve().parent
 PACKAGE = TESTS.parent / "hercules_trio"
 # The original must pass the very cases that catch the mutations.
-CASES = 5000
+CASES = {"requests": 5000, "lives": 1500}
 CAUGHT = 3
 
 
-def simulate(folder):
+def simulate(folder, simulation):
     """Gives the exit status and the output of a simulation of the package in `folder`."""
+    arguments = (folder, simulation, CASES[simulation], CAUGHT)
     done = subprocess.run(
-        [sys.executable, "-B", "-m", "simulation.hunt", str(folder), str(CASES), str(CAUGHT)],
+        [sys.executable, "-B", "-m", "simulation.hunt", *map(str, arguments)],
         cwd=folder,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (folder, TESTS)))},
         capture_output=True,
@@ -35,7 +38,7 @@ def simulate(folder):
     return done.returncode, (done.stdout + done.stderr).strip()
 
 
-def check(folder, mutation):
+def check(folder, simulation, mutation):
     """Gives whether the mutation was caught, and what to say of it."""
     path = folder / PACKAGE.name / mutation.file
     source = path.read_text("utf-8")
@@ -43,7 +46,7 @@ def check(folder, mutation):
         return False, f"NO LONGER APPLIES: {mutation.file} has its text {found} times"
     path.write_text(source.replace(mutation.old, mutation.new), "utf-8")
     try:
-        status, output = simulate(folder)
+        status, output = simulate(folder, simulation)
     finally:
         path.write_text(source, "utf-8")
     verdict = {CAUGHT: "caught", 0: "SURVIVED"}.get(status, "CRASHED")
@@ -51,17 +54,25 @@ def check(folder, mutation):
 
 
 def main(words):
-    chosen = [m for m in MUTATIONS if not words or any(word in m.name for word in words)]
+    chosen = [
+        (simulation, mutation)
+        for simulation, mutations in MUTATIONS.items()
+        for mutation in mutations
+        if not words or any(word in mutation.name for word in words)
+    ]
     caught = 0
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         shutil.copytree(PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("*.pyc"))
-        status, output = simulate(folder)
-        if status:
-            print(f"The simulation fails with no mutation: {output}")
-            return 1
-        for mutation in chosen:
-            is_caught, report = check(folder, mutation)
+        # Compiling the whole package again for each mutation takes longer than most take to catch.
+        compileall.compile_dir(folder, quiet=1, invalidation_mode=PycInvalidationMode.CHECKED_HASH)
+        for simulation in dict(chosen):
+            status, output = simulate(folder, simulation)
+            if status:
+                print(f"The simulation fails with no mutation: {output}")
+                return 1
+        for simulation, mutation in chosen:
+            is_caught, report = check(folder, simulation, mutation)
             caught += is_caught
             print(f"{mutation.name}: {report}", flush=True)
     print(f"{caught} of {len(chosen)} mutations caught")

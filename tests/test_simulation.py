@@ -1,17 +1,35 @@
 """Generated requests keep every promise. `SIMULATION_CASES` sets how many are tried."""
 
 import os
-import random
 from collections import Counter
 from typing import get_args
 
+import pytest
 from hypothesis import given, settings
-from simulation.cases import FEATURES, Case, cases
+from hypothesis import strategies as st
+from simulation.cases import FEATURES, SIZES, Case, plain_cases
+from simulation.lives.client import STORE_FAULTS, play_lives
+from simulation.lives.story import LIFE_FEATURES
 from simulation.play import play, trace_of
 
 from hercules_trio import StopReason
 
 CASES = int(os.environ.get("SIMULATION_CASES", "400"))
+STORED_ONLY = {"paused", "store_error"}
+
+
+def _features(switches):
+    bits = int.from_bytes(switches)
+    return tuple(name for place, name in enumerate(FEATURES) if bits >> place & 1)
+
+
+def _bytes(count):
+    return st.binary(min_size=count, max_size=count)
+
+
+cases = st.builds(
+    Case, _bytes(8), st.sampled_from(SIZES), _bytes(len(FEATURES) // 8 + 1).map(_features)
+)
 
 
 def test_every_promise_holds():
@@ -26,19 +44,21 @@ def test_every_promise_holds():
     check()
     print(dict(reasons))
     # The cases are not idle: they reach every way to stop.
-    assert set(reasons) == {"cases", *get_args(StopReason)}
+    assert set(reasons) == {"cases", *get_args(StopReason)} - STORED_ONLY
 
 
-def test_a_case_plays_the_same_every_time():
-    for number in range(20):
-        case = Case(random.Random(number).randbytes(8), 20, FEATURES)
-        assert trace_of(play(case)) == trace_of(play(case)) != []
+def test_every_promise_holds_over_all_the_lives_of_a_stored_run():
+    reached = Counter()
+    for case in plain_cases(LIFE_FEATURES, CASES):
+        reached["cases"] += 1
+        reached += play_lives(case).reached
+    print(dict(reached))
+    troubles = {"crash", "crash loop", "outer scope", "closing", "store.cancel", *STORE_FAULTS}
+    sequels = {"approved call", "repeated call", "resumed sub-agent", "expiry", "mistake"}
+    assert set(reached) >= troubles | sequels | STORED_ONLY
 
 
-def test_a_request_goes_on_from_after_every_one_of_its_records():
-    dice, cuts = random.Random(1), 0
-    for _ in range(40):
-        features = tuple(name for name in FEATURES if dice.random() < 0.6)
-        world = play(Case(dice.randbytes(8), 16, features), every_cut=True)
-        cuts += sum(len(recording.entries) for recording in world.recordings)
-    assert cuts > 1000
+@pytest.mark.parametrize(("player", "features"), [(play, FEATURES), (play_lives, LIFE_FEATURES)])
+def test_a_case_plays_the_same_every_time(player, features):
+    for case in plain_cases(features, 15, seed=1):
+        assert trace_of(player(case)) == trace_of(player(case)) != []

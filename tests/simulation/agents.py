@@ -9,9 +9,8 @@ from . import check_results, check_steps
 from .cases import GRACE
 from .ledger import DEFAULTS, Run
 from .models import DiceModel
-from .recording import Recording
 from .stage import HERE
-from .tools import TOOLS, WatchedSubAgent, handler, policy_of
+from .tools import TOOLS, Watched, handler, policy_of
 
 
 def config_of(limits):
@@ -25,7 +24,7 @@ class WatchedAgent(Agent):
     """`as_tool` and `delegate` come through `handle` too, so it sees every run."""
 
     def __init__(self, world, helper):
-        dice, self.world, self.helper = world.dice, world, helper
+        dice, self.world = world.dice, world
         self.limits = DEFAULTS | dice.limits(0.5)
         self.ceiling = dice.limits(0.3) if dice.chance(0.5, "ceilings") else {}
         self.models = [DiceModel(dice) for _ in range(1 + dice.chance(0.5, "model_faults"))]
@@ -35,8 +34,9 @@ class WatchedAgent(Agent):
         tools, self.task_tools = list(TOOLS), ["delegate"]
         if helper:
             options, seconds = Options(**dice.limits(0.2)), dice.pick((None, None, 2))
-            self.helper_settings = {"options": options, "timeout_seconds": seconds}
-            tools.append(WatchedSubAgent(helper.as_tool("helper", **self.helper_settings)))
+            tools.append(
+                Watched(helper.as_tool("helper", options=options, timeout_seconds=seconds))
+            )
             self.task_tools += ["helper"]
         super().__init__(
             self.models[0],
@@ -110,11 +110,6 @@ class WatchedAgent(Agent):
                     call.settled = ledger.moment()
         world.results.append(result)
         return result
-
-    def _open_journal(self):
-        recording = Recording(self, HERE.get().is_typed, self.world.ledger)
-        self.world.recordings.append(recording)
-        return recording.journal
 
     def _record(self, text, options, settings):
         world, here = self.world, HERE.get()

@@ -1,4 +1,4 @@
-"""What Hypothesis draws, and the dice that unfold it into a scenario as it is played.
+"""A case, and the dice that unfold it into a scenario as it is played.
 
 A case is only a seed, a size and a set of features, so it is cheap to draw, and shrinks to the few
 features that a fault needs. Times are small multiples of 1/16, so ties on the clock are common.
@@ -6,8 +6,6 @@ features that a fault needs. Times are small multiples of 1/16, so ties on the c
 
 import random
 from typing import NamedTuple
-
-from hypothesis import strategies as st
 
 FEATURES = (
     "concurrent",
@@ -60,18 +58,12 @@ class Case(NamedTuple):
     features: tuple[str, ...]
 
 
-def _features(switches):
-    bits = int.from_bytes(switches)
-    return tuple(name for place, name in enumerate(FEATURES) if bits >> place & 1)
-
-
-def _bytes(count):
-    return st.binary(min_size=count, max_size=count)
-
-
-cases = st.builds(
-    Case, _bytes(8), st.sampled_from(SIZES), _bytes(len(FEATURES) // 8 + 1).map(_features)
-)
+def plain_cases(features, count, seed=0):
+    """Cases from a plain generator, which do not change with Hypothesis's version."""
+    dice = random.Random(seed)
+    for _ in range(count):
+        chosen = tuple(name for name in features if dice.random() < 0.6)
+        yield Case(dice.randbytes(8), dice.choice(SIZES), chosen)
 
 
 class Dice:

@@ -1,26 +1,25 @@
-"""For the mutation check: stops at the first broken promise, without shrinking its case.
+"""For the mutation check: stops at the first broken promise, without shrinking its case."""
 
-The cases come from a plain generator, so the verdict does not change with Hypothesis's version.
-"""
-
-import random
 import sys
 from pathlib import Path
 
 import hercules_trio
 
-from .cases import FEATURES, SIZES, Case
+from .cases import FEATURES, plain_cases
+from .lives.client import play_lives
+from .lives.story import LIFE_FEATURES
 from .play import Violation, play
 
+SIMULATIONS = {"requests": (play, FEATURES), "lives": (play_lives, LIFE_FEATURES)}
 
-def main(folder, count, status_if_caught):
+
+def main(folder, simulation, count, status_if_caught):
     if not Path(hercules_trio.__file__).resolve().is_relative_to(Path(folder).resolve()):
         raise SystemExit(f"the package came from {hercules_trio.__file__}, not from {folder}")
-    dice = random.Random(0)
-    for number in range(1, int(count) + 1):
-        features = tuple(name for name in FEATURES if dice.random() < 0.6)
+    player, features = SIMULATIONS[simulation]
+    for number, case in enumerate(plain_cases(features, int(count)), start=1):
         try:
-            play(Case(dice.randbytes(8), dice.choice(SIZES), features))
+            player(case)
         except Violation as violation:
             print(f"case {number}: {str(violation).splitlines()[0]}")
             return int(status_if_caught)

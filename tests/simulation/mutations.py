@@ -1,4 +1,4 @@
-"""One small break of each limit check. `old` must occur exactly once in its file."""
+"""One small break of each check. `old` must occur exactly once in its file."""
 
 from typing import NamedTuple
 
@@ -23,8 +23,12 @@ BUDGET, SCOPE, RUN_SCOPE = "_bounds/budget.py", "_bounds/scope.py", "_bounds/run
 RUN, DISPATCH, WORK = "_run/run.py", "_run/dispatch.py", "_run/work.py"
 ROUND, START = "_run/round.py", "_run/start.py"
 CALLS, TAILOR = "_run/model_calls.py", "_agent/tailor.py"
+OF_WORK, OF_RUNS = "_run/records/of_work.py", "_run/records/of_runs.py"
+OF_APPROVAL, JOURNAL = "_run/records/of_approval.py", "_run/journal.py"
+STORED, RUNNER, LEASE = "_agent/stored.py", "_agent/runner.py", "_store/lease.py"
+DECISIONS, KEEPER, SAVED = "_durable/decisions.py", "_durable/keeper.py", "_durable/saved.py"
 
-MUTATIONS = [
+OF_REQUESTS = [
     Mutation("iterations: one more", RUN, "iterations >= limits", "iterations > limits"),
     Mutation("iterations: one fewer", RUN, "iterations >= limits", "iterations + 1 >= limits"),
     Mutation("iterations: the last turn runs tools", RUN, ":= state.exhausted or", ":="),
@@ -48,7 +52,9 @@ MUTATIONS = [
     Mutation("time: lost in a chain of contexts", SCOPE, "copy.copy(self)", "super().for_block()"),
     Mutation("wrap-up: no last turn", RUN, "self.scope.now() >= self.scope.work_deadline", "False"),
     Mutation("wrap-up: over half", RUN_SCOPE, "(deadline - start) / 2", "deadline - start"),
-    Mutation("wrap-up: tools run on", WORK, "self.scope.work_deadline", "self.scope.deadline"),
+    Mutation(
+        "wrap-up: tools run on", WORK, "self.scope.work_deadline, own", "self.scope.deadline, own"
+    ),
     Mutation("depth: one more run", RUN, "> scope.max_depth", "> scope.max_depth + 1"),
     Mutation("depth: none for call_tool", DISPATCH, "call.depth > (most", "0 > (most"),
     _off("depth: none for tick_recursion", SCOPE, "self.depth >= self.max_depth"),
@@ -58,7 +64,10 @@ MUTATIONS = [
     Mutation("calls: not an ancestor's", BUDGET, "in self.ancestors:", "in ():"),
     _own_node_only("calls: not reserved above", "node.calls += 1"),
     Mutation(
-        "calls: not counted above", "_run/records/of_work.py", "(run, *run.enclosing)", "[run]"
+        "calls: not counted above",
+        OF_WORK,
+        "charged.tally.tool_calls += 1",
+        "charged.tally.tool_calls += charged is run",
     ),
     Mutation("calls: never given back", BUDGET, "calls -= 1", "calls -= 0"),
     _off("calls: no last turn", RUN, "self.budget.calls_left() <= 0"),
@@ -112,28 +121,179 @@ MUTATIONS = [
         "self.journal.commit(state, RoundBegan())",
         "RoundBegan().apply(state, None)",
     ),
+]
+
+OF_LIVES = [
     Mutation("resume: calls start afresh", START, "calls=tally.tool_calls", "calls=0"),
     Mutation("resume: tokens start afresh", START, "tokens=total_tokens(tally)", "tokens=0"),
     Mutation("resume: the cost starts afresh", START, "cost=tally.cost", "cost=0"),
-    Mutation("resume: time starts afresh", RUN_SCOPE, " or self.is_resumed", ""),
-    Mutation("resume: the clock starts afresh", "_run/journal.py", " - self.tree.time", ""),
-    _off("resume: the flag is forgotten", START, "journal.tree.flagged"),
-    Mutation("resume: a lost call is free", "_run/restart.py", "estimate_input(run)", "0"),
-    Mutation("resume: a lost tool runs again", DISPATCH, "tool, SubAgentTool)", "tool, Tool)"),
-    Mutation("resume: a sub-agent is given up", DISPATCH, "tool, SubAgentTool)", "tool, int)"),
     Mutation(
-        "resume: a sub-agent starts afresh",
-        "_run/journal.py",
-        "in self._unclaimed:",
-        "in self._unclaimed[: step is None]:",
+        "resume: iterations start afresh",
+        OF_RUNS,
+        "run.conversation.model = self.model",
+        "run.conversation.model, run.iterations = self.model, 0",
     ),
+    Mutation(
+        "resume: repeats start afresh",
+        OF_RUNS,
+        "run.conversation.model = self.model",
+        "run.conversation.model = self.model; run.repeats.forget()",
+    ),
+    Mutation("resume: time starts afresh", RUN_SCOPE, " or self.is_resumed", ""),
+    Mutation("resume: the clock starts afresh", STORED, "start - saved.time()", "start"),
+    Mutation(
+        "resume: waiting is running",
+        STORED,
+        "start - saved.time()",
+        "start - saved.time() - saved.waited",
+    ),
+    Mutation("resume: heartbeats add no time", SAVED, "max(tree.time, row.seconds)", "tree.time"),
+    _off("resume: the flag is forgotten", START, "journal.tree.flagged"),
+    Mutation("resume: a lost call is free", "_run/restart.py", "estimate_input(opened.run)", "0"),
+    Mutation("resume: a lost call is no retry", "_run/recovery.py", "counts=True", "counts=False"),
+    _off("resume: a model error is for ever", OF_RUNS, 'ending and ending.reason == "model_error"'),
+    Mutation(
+        "resume: a lost tool runs again",
+        DISPATCH,
+        "and tool.repeatable",
+        "and not isinstance(tool, SubAgentTool)",
+    ),
+    Mutation("resume: no tool is repeated", DISPATCH, "and tool.repeatable", "and False"),
+    Mutation(
+        "resume: a repetition is free",
+        OF_WORK,
+        "charged.tally.tool_calls += 1",
+        "charged.tally.tool_calls += self.slot is None or not run.round[self.slot].starts",
+    ),
+    Mutation(
+        "resume: a lost tool is said not to have run",
+        "_run/state.py",
+        "if not self.starts:",
+        "if True:",
+    ),
+    Mutation("resume: a sub-agent is given up", DISPATCH, "name), SubAgentTool)", "name), int)"),
+    Mutation("resume: a sub-agent starts afresh", JOURNAL, "= self.tree.runs[1:]", "= []"),
     Mutation("resume: the limits are today's", TAILOR, "asked.settled or ", ""),
     Mutation(
-        "resume: the skill is forgotten", "_agent/agent.py", "= earlier.request.skill,", "= None,"
+        "resume: no ceiling applies",
+        TAILOR,
+        "capped(asked.settled or limits, ceiling)",
+        "asked.settled or capped(limits, ceiling)",
     ),
-    Mutation("resume: a denial is forgotten", ROUND, 'state.stage != "settled"', "True"),
-    Mutation("resume: an approval is forgotten", ROUND, 'state.stage == "approved"', "False"),
+    Mutation("resume: the skill is forgotten", RUNNER, "if saved.skill is None", "if True"),
+    _off("resume: a settled call is taken up", ROUND, 'state.stage == "settled"'),
+    Mutation("resume: the policy is asked again", DISPATCH, 'state.stage == "asked"', "True"),
+    Mutation("resume: a policy crashes for ever", DISPATCH, ">= _MOST_ASKS", ">= 1000"),
     Mutation(
         "resume: a handler runs again", "_run/fast_path.py", " and not state.handler_was_asked", ""
     ),
+    Mutation(
+        "resume: a handler's answer is lost",
+        OF_RUNS,
+        "run.conversation.model = self.model",
+        'run.conversation.model, run.draft = self.model, ""',
+    ),
+    Mutation("resume: a typed answer is lost", STORED, "self._output_of(root)", "None"),
+    Mutation(
+        "key: new for a repetition",
+        DISPATCH,
+        '{request.id}")',
+        '{request.id}{len(self.journal.tree.breaks)}")',
+    ),
+    Mutation("key: shared between runs", DISPATCH, "{self.state.number}", ""),
+    Mutation("key: shared by direct calls", "_bounds/call_key.py", "{made[tool]}", ""),
+    Mutation("store: a tool starts unsaved", WORK, "self.journal.keeper is None or", "True or"),
+    _off("store: a model starts unsaved", CALLS, "self.journal.keeper is not None"),
+    Mutation(
+        "store: an earlier batch clears a step",
+        LEASE,
+        "self._saved + len(self._flying) + 1",
+        "self._saved + 1",
+    ),
+    _off("store: a result waits for its round", WORK, "journal.tree.open_steps"),
+    Mutation("store: a withdrawn call is charged", OF_WORK, "tool_calls -= 1", "tool_calls -= 0"),
+    Mutation(
+        "store: a hang outlasts the deadline",
+        LEASE,
+        "min(by, since + SILENCE_SECONDS)",
+        "since + 60",
+    ),
+    Mutation(
+        "store: a failure is not told",
+        RUN,
+        "(ended, failure) if failure else ended",
+        "(ended, failure) if False else ended",
+    ),
+    Mutation("store: an interruption is final", RUN, "and not scope.is_called_off()", "and False"),
+    Mutation("store: a cancellation is not final", RUN, " and not scope.is_called_off()", ""),
+    _off(
+        "store: a running run is not cancelled",
+        LEASE,
+        'rest == "finished" and not self.is_cancelled',
+        keyword="elif",
+    ),
+    Mutation("store: a cancelled run is revived", "_store/sqlite.py", 'was == "finished"', "False"),
+    Mutation(
+        "store: another result is kept",
+        KEEPER,
+        "self.keep((0, ended))",
+        "self.keep((0, replace(ended, ending=replace(ended.ending, exhausted=()))))",
+    ),
+    Mutation(
+        "store: lost steps stay open", SAVED, "fold(closing_of_lost_steps(tree), onto=tree)", "pass"
+    ),
+    Mutation("approval: a tool's own is ignored", TAILOR, "tool.needs_approval or ", ""),
+    Mutation("approval: names are not saved", TAILOR, " | asked.needs_approval", ""),
+    Mutation(
+        "approval: new names are ignored",
+        TAILOR,
+        "base.needs_approval | asked.needs_approval",
+        "asked.needs_approval if asked.settled else base.needs_approval",
+    ),
+    Mutation("approval: names are not inherited", TAILOR, "|= above.needs_approval", "|= set()"),
+    Mutation(
+        "approval: Pause allows", DISPATCH, "call.pause_reason or str(verdict.reason)", "None"
+    ),
+    Mutation("approval: a pending call runs", ROUND, 'state.stage == "pending" or ', ""),
+    Mutation(
+        "approval: a sequential call goes ahead",
+        ROUND,
+        "self._held and call.tool.sequential",
+        "False",
+    ),
+    Mutation(
+        "approval: no way to pause allows",
+        DISPATCH,
+        'self._refuse(call, f"denied: {denial} ({reason})")',
+        "True",
+    ),
+    Mutation(
+        "approval: a denial approves",
+        DECISIONS,
+        '"approved" if decision else "denied"',
+        '"approved"',
+    ),
+    Mutation(
+        "approval: asked for again", DISPATCH, "state and state.is_approved_by_a_person()", "False"
+    ),
+    Mutation(
+        "approval: the policy is passed over", OF_APPROVAL, 'stage = "asked"', 'stage = "approved"'
+    ),
+    Mutation("approval: a correction is ignored", OF_APPROVAL, "arguments=decided.arguments", ""),
+    Mutation("approval: a correction is not told", "_run/state.py", "call.preface + ", ""),
+    Mutation(
+        "approval: a correction is not validated",
+        DECISIONS,
+        "_validate(waiting, tool, decided)",
+        "pass",
+    ),
+    _off("approval: a contradiction is taken", DECISIONS, "earlier.verdict != decided.verdict"),
+    Mutation("approval: never expires", DECISIONS, "question.asked_at < stale", "False"),
+    Mutation("approval: expires at once", DECISIONS, "question.asked_at < stale", "True"),
+    Mutation(
+        "approval: a sub-agent's pause is an error", WORK, 'step.stop_reason == "paused"', "False"
+    ),
 ]
+
+# The mutations that each simulation must catch.
+MUTATIONS = {"requests": OF_REQUESTS, "lives": OF_LIVES}

@@ -2,6 +2,7 @@
 
 import logging
 import random
+from unittest.mock import patch
 
 import trio
 import trio.testing
@@ -11,7 +12,7 @@ from hercules_trio import LoopContext, dump_history, load_history
 
 from .agents import WatchedAgent, config_of
 from .ledger import DEFAULTS, EPSILON, Account, Frame
-from .resuming import resume_all
+from .recording import CheckedJournal
 from .stage import WORLD, World
 
 # Longer than any scenario. A deadlock ends here.
@@ -22,13 +23,15 @@ class Violation(AssertionError):
     """A promise was broken. The first line names the first fault, and the trace follows."""
 
 
-def play(case, every_cut=False):
-    """Gives the `World` that the case left, or raises `Violation`.
+def play(case):
+    """Gives the `World` that the case left, or raises `Violation`."""
+    with patch("hercules_trio._agent.agent.Journal", CheckedJournal):
+        return run_seeded(_main, World, case)
 
-    Each request is then resumed from one cut of its records, or from `every_cut`.
-    """
+
+def run_seeded(main, world_type, case):
     clock = trio.testing.MockClock(autojump_threshold=0)
-    world = World(case, clock)
+    world = world_type(case, clock)
     # Trio has no public way to seed its scheduler. Its own plug-in for Hypothesis sets these two.
     scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
     scheduler._r.seed(case.seed)
@@ -36,10 +39,12 @@ def play(case, every_cut=False):
     random.seed(case.seed)
     logging.disable()
     try:
-        trio.run(_main, world, clock=clock)
+        trio.run(main, world, clock=clock)
+    except Exception as error:
+        # What goes wrong after a broken promise is only its consequence.
         if not world.ledger.faults:
-            later = trio.testing.MockClock(autojump_threshold=0)
-            trio.run(resume_all, world, case, every_cut, clock=later)
+            error.add_note("\n".join([repr(case), *trace_of(world)]))
+            raise
     finally:
         logging.disable(logging.NOTSET)
     if faults := world.ledger.faults:

@@ -1,23 +1,28 @@
-"""Keeps a request's records as JSON, and checks after each one that they fold to its state."""
+"""A journal that checks, after each record, that their stored form folds to its state."""
 
-import msgspec
-
+from hercules_trio._durable.keeper import ENTRIES, as_stored
 from hercules_trio._run.journal import Journal
-from hercules_trio._run.records import Entry, fold
+from hercules_trio._run.records import fold
+from hercules_trio._run.state import TreeState
 
-_decode = msgspec.json.Decoder(Entry).decode
+from .stage import WORLD
 
 
-class Recording:
-    def __init__(self, agent, is_typed, ledger, earlier=()):
-        self.agent, self.is_typed, self.ledger = agent, is_typed, ledger
-        # Each has been through JSON.
-        self.entries = list(earlier)
-        self._folded = fold(earlier)
-        self.journal = Journal(fold(earlier), self._keep)
+class CheckedJournal(Journal):
+    def __init__(self):
+        super().__init__()
+        self.folded = TreeState()
 
-    def _keep(self, entry):
-        self.entries.append(_decode(msgspec.json.encode(entry)))
-        fold(self.entries[-1:], onto=self._folded)
-        is_same = self._folded == self.journal.tree
-        self.ledger.expect(is_same, "the records fold to another state", entry)
+    def begin(self, record, listener):
+        run = super().begin(record, listener)
+        self._check((run.number, record))
+        return run
+
+    def commit(self, run, record):
+        super().commit(run, record)
+        self._check((run.number, record))
+
+    def _check(self, entry):
+        fold([ENTRIES.decode(as_stored(entry))], onto=self.folded)
+        is_same = self.folded == self.tree
+        WORLD.get().ledger.expect(is_same, "the records fold to another state", entry)

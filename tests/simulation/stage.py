@@ -17,7 +17,7 @@ HERE = ContextVar("frame", default=None)
 class World:
     def __init__(self, case, clock):
         self.dice, self.ledger = Dice(case), Ledger(clock)
-        self.agents, self.results, self.recordings = [], [], []
+        self.agents, self.results = [], []
         # Outside every request.
         self.nursery = None
         self._numbers = itertools.count(1)

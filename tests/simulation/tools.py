@@ -7,7 +7,6 @@ from contextvars import ContextVar
 import trio
 
 from hercules_trio import Deny, LoopContext, Tool, ToolCall, ToolError, tool
-from hercules_trio._tool.subagent import SubAgentTool
 from hercules_trio.tools import delegate
 
 from . import check_steps
@@ -90,10 +89,6 @@ class Watched(Tool):
                 call.is_late = call.ended.time >= frame.deadline == own_deadline
 
 
-class WatchedSubAgent(Watched, SubAgentTool):
-    """The runtime keeps what it needs to resume these."""
-
-
 async def _work(ctx: LoopContext, n: int):
     """Work."""
     world = WORLD.get()
@@ -113,7 +108,7 @@ TOOLS = [
     Watched(tool(_work, name="timed", timeout_seconds=1)),
     Watched(tool(_work, name="serial", sequential=True)),
     Watched(tool(_work, name="poll", polling=True)),
-    WatchedSubAgent(delegate),
+    Watched(delegate),
 ]
 
 

@@ -1,0 +1,187 @@
+"""The store in memory, made slow, faulty or mortal beneath the real `Store`."""
+
+import zlib
+from collections import deque
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import trio
+
+from hercules_trio._data.errors import StoreError
+from hercules_trio._durable.keeper import ENTRIES
+from hercules_trio._run import records
+from hercules_trio._run.journal import Journal
+from hercules_trio._run.state import TreeState
+from hercules_trio._store.database import Batch, Progress
+from hercules_trio._store.lane import HEARTBEAT_SECONDS, DirectLane
+from hercules_trio._store.lease import Lease
+from hercules_trio._store.sqlite import SQLite
+
+from .story import RUN_ID, STORY, number_in, number_of
+
+
+class Clock:
+    """Stands in for the module `time`, so that leases and approvals expire on the virtual clock."""
+
+    behind = 0
+
+    @classmethod
+    def time(cls):
+        return trio.current_time() - cls.behind
+
+    monotonic = time
+
+
+class Disk(SQLite):
+    """Reads each record as it is saved, to tell the story what may start and what is safe."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.story = STORY.get()
+        self.story.disk = self
+        self.tree, self.batch_count, self.written_at = TreeState(), 0, 0
+        self.finished, self.records_of_life = set(), 0
+
+    def append(self, claim, batches, progress):
+        rest = super().append(claim, batches, progress)
+        for batch in batches if rest else ():
+            if batch.position == self.batch_count:
+                self.batch_count, self.written_at = self.batch_count + 1, Clock.time()
+                for entry in ENTRIES.decode_lines(batch.data):
+                    self.story.note("  saved", entry[0], type(entry[1]).__name__)
+                    self._read(*entry)
+                    records.fold([entry], onto=self.tree)
+                    self.records_of_life += 1
+        return rest
+
+    def _read(self, number, record):
+        if isinstance(record, records.RunBegan | records.RunForgotten):
+            return
+        run, cleared = self.tree.runs[number], self.story.life.cleared
+        task = number_of(run.request.text)
+        match record:
+            case records.ModelCalled():
+                cleared["model", task] += 1
+            case records.WorkBegan(kind="handler"):
+                cleared["handler", task] += 1
+            case records.WorkBegan(slot=None):
+                cleared[record.kind, number_in(record.direct_call.arguments)] += 1
+            case records.WorkBegan():
+                cleared[record.kind, (task, run.round[record.slot].request.id)] += 1
+            case records.ModelReplied(message=message):
+                self.finished.add(message.content)
+            case records.HandlerAnswered():
+                self.finished.add(record.text)
+            case records.Flagged():
+                self.finished.add("flag")
+            case records.WorkEnded(outcome="ok" | "error" | "overran"):
+                if call := self.tree.open_steps[record.step].call:
+                    self.finished.add((task, call.request.id))
+
+    def fail(self, life):
+        """A store in memory has no heartbeats, so this gives the last that a file would have."""
+        if life.broke_at > Clock.time():
+            life.broke_at = Clock.time()
+            Clock.behind = Clock.time() % HEARTBEAT_SECONDS
+            try:
+                if life.claim and Clock.time() > self.written_at:
+                    with self.transaction(writes=True):
+                        self.beat(life.claim.owner)
+            finally:
+                Clock.behind = 0
+
+    def crash(self, life):
+        """Any number of the records that were still on their way are saved, as a last batch."""
+        self.fail(life)
+        lines = life.records[self.records_of_life :]
+        # The run's end is saved only together with its new status.
+        if lines and _ends_the_run(lines[-1]):
+            lines.pop()
+        count = self.story.dice.pick((len(lines), self.story.dice.pick(range(len(lines) + 1))))
+        if count and not life.store_fault:
+            data = b"\n".join(lines[:count])
+            with self.transaction(writes=True):
+                row = self.row(RUN_ID)
+                batch = Batch(row.batches, data, zlib.crc32(data))
+                self.append(life.claim, [batch], Progress("interrupted", row.summary, row.seconds))
+
+
+class FaultyLane:
+    """Does jobs in order, as slowly and as badly as the life that opened it says."""
+
+    def __init__(self, database):
+        self._direct, self._life, self._queue = DirectLane(database), STORY.get().life, deque()
+
+    def submit(self, job):
+        if self._life is None:
+            self._direct.submit(job)
+        elif self._life.latency is None:
+            self._do(job)
+        else:
+            self._queue.append(job)
+            if len(self._queue) == 1:
+                self._life.nursery.start_soon(self._serve)
+
+    async def close(self):
+        await self._direct.close()
+
+    async def _serve(self):
+        while self._queue:
+            await trio.sleep(self._life.latency)
+            self._do(self._queue[0])
+            self._queue.popleft()
+
+    def _do(self, job):
+        life, on_done = self._life, job.on_done
+        fault = "fails" if life.is_dead else life.store_fault
+        if fault == "hangs":
+            return
+        if fault in (None, "fails once, after writing"):
+            job.on_done = lambda job: None
+            self._direct.submit(job)
+            life.tick("job")
+        if fault or life.is_dead:
+            job.error = StoreError("the disk is full")
+        if fault and fault != "fails":
+            life.store_fault = None
+        on_done(job)
+
+
+class WatchedLease(Lease):
+    def add(self, record):
+        super().add(record)
+        life = STORY.get().life
+        # The run's end is offered again once it has been saved.
+        if life.records and _ends_the_run(life.records[-1]):
+            return
+        life.records.append(record)
+        life.claim, life.last_record_at = self.claim, trio.current_time()
+        life.tick("record")
+
+
+def _ends_the_run(record):
+    return record.startswith(b'[0,["RunEnded"')
+
+
+def _journal(tree, *arguments, **settings):
+    STORY.get().life.tree = tree
+    return Journal(tree, *arguments, **settings)
+
+
+_STAND_INS = {
+    "_durable.store.SQLite": Disk,
+    "_store.session.DirectLane": FaultyLane,
+    "_store.session.Lease": WatchedLease,
+    "_agent.stored.Journal": _journal,
+    "_store.sqlite.time": Clock,
+    "_durable.decisions.time": Clock,
+    "_run.dispatch.time": Clock,
+}
+
+
+@contextmanager
+def simulated_store():
+    with ExitStack() as stack:
+        for name, stand_in in _STAND_INS.items():
+            stack.enter_context(patch(f"hercules_trio.{name}", stand_in))
+        yield
