@@ -22,6 +22,7 @@ _STATUS = (
     "`python -m bench tools` scores a model's tool calls, and has its own --help."
 )
 _PUBLISHABLE = f"--publish needs a whole run with --peers, or `{STORED} --peers`"
+_NO_CHARTS = '--publish needs matplotlib: pip install -e ".[bench]"'
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -48,8 +49,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         is_part = options.sections and not is_alone
         if not options.load and (options.quick or is_part or not options.peers):
             parser.error(_PUBLISHABLE)
-        if not is_alone and not importlib.util.find_spec("matplotlib"):
-            parser.error('--publish needs matplotlib: pip install -e ".[bench]"')
+        if not (is_alone or options.load or importlib.util.find_spec("matplotlib")):
+            parser.error(_NO_CHARTS)
     if not options.load and sys.platform != "linux":
         parser.error("the benchmark reads /proc, so it runs on Linux only")
     return options
@@ -126,6 +127,8 @@ def main(argv: list[str]) -> int:
         if options.publish:
             if not _is_publishable(report):
                 raise BenchmarkError(_PUBLISHABLE)
+            if "loop" in report.sections and not importlib.util.find_spec("matplotlib"):
+                raise BenchmarkError(_NO_CHARTS)
             for path in publish(report, ROOT):
                 print(f"Wrote {path.relative_to(ROOT)}", file=sys.stderr)
     except (BenchmarkError, OSError) as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hercules_trio import Agent, AgentConfig, Result, Store
+from hercules_trio import Agent, Result, Store
 
 from ..worker.storage import Stored, size_of
 from ..worker.work import QUESTION, answer_due, check_answers, require
@@ -20,9 +20,11 @@ _FILLING_LANES = 200
 _FILLING_CALLS = 1
 
 
-def _config(calls: int) -> AgentConfig:
-    """A slow disk must not turn a long request into a timeout."""
-    return replace(room_for(calls), max_wall_clock_timeout_seconds=150)
+def _agent(store: Store, calls: int, *, pauses: bool = False) -> Agent[None]:
+    # A slow disk must not turn a long request into a timeout.
+    config = replace(room_for(calls), max_wall_clock_timeout_seconds=150)
+    gated = ["add"] if pauses else []
+    return Agent(script(calls), [add], config=config, store=store, needs_approval=gated)
 
 
 def _tool_results(result: Result[None]) -> list[str]:
@@ -38,7 +40,7 @@ async def stored(path: Path, calls: int) -> AsyncIterator[Stored]:
         return _tool_results(await store.result(run_id))
 
     store = Store(path)
-    async with Agent(script(calls), [add], config=_config(calls), store=store) as agent:
+    async with _agent(store, calls) as agent:
         yield Stored(request, results)
 
 
@@ -49,7 +51,7 @@ async def conversation(calls: int, lengths: list[int]) -> list[int]:
         path = Path(folder, "runs.db")
         for length in lengths:
             store = Store(path)
-            async with Agent(script(calls), [add], config=_config(calls), store=store) as agent:
+            async with _agent(store, calls) as agent:
                 for _ in range(done, length):
                     result = await agent.handle(QUESTION, after=last)
                     check_answers([answer_of(result)], answer_due(calls), calls)
@@ -59,11 +61,6 @@ async def conversation(calls: int, lengths: list[int]) -> list[int]:
             sizes.append(size_of(path))
             done = length
     return sizes
-
-
-def _filler(store: Store, *, pauses: bool) -> Agent[None]:
-    model, config = script(_FILLING_CALLS), _config(_FILLING_CALLS)
-    return Agent(model, [add], config=config, store=store, needs_approval=["add"] if pauses else [])
 
 
 async def fill(path: str, runs: int, paused: int) -> None:
@@ -79,7 +76,8 @@ async def fill(path: str, runs: int, paused: int) -> None:
                 require((await pausing.handle(QUESTION)).pending, "a run did not pause")
 
     store = Store(path)
-    async with _filler(store, pauses=False) as finishing, _filler(store, pauses=True) as pausing:
+    finishing, pausing = _agent(store, _FILLING_CALLS), _agent(store, _FILLING_CALLS, pauses=True)
+    async with finishing, pausing:
         await LOOP.together([lane] * _FILLING_LANES)
     check_answers(answers, answer_due(_FILLING_CALLS), _FILLING_CALLS)
 
@@ -111,7 +109,7 @@ async def resume_paused(path: str, runs: int) -> list[float]:
     """Wall-clock milliseconds to approve each of the oldest paused runs, and have its answer."""
     times = []
     store = Store(path)
-    async with _filler(store, pauses=True) as agent:
+    async with _agent(store, _FILLING_CALLS, pauses=True) as agent:
         for run in (await store.runs("paused"))[-runs:]:
             start = time.perf_counter()
             result = await agent.resume(run.run_id, {run.pending[0].id: True})

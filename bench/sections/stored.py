@@ -119,7 +119,7 @@ def compare(batches: Batches, sizes: dict[str, int], many: int, method: str) -> 
 
 
 def _conversation(plan: Plan, ours: Worker) -> Part:
-    half = plan.size(200, 30)
+    half = plan.size(200, 60)
     plan.progress(f"a conversation of {2 * half} requests")
     lengths = [0, half, 2 * half]
     empty, middle, end = ours.run("conversation", calls=_CALLS, lengths=lengths)
