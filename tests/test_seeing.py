@@ -10,17 +10,18 @@ from xml.etree import ElementTree
 import msgspec
 import pytest
 from provider import Reply, completion, delta, sse, tool_call
-from support import COMMAND, agent_of, busy, command_line
+from support import COMMAND, after, agent_of, busy, command_line, nap
 
+from hercules_trio import Agent, Store
 from hercules_trio import BoundedExecutionOptions as Options
-from hercules_trio.testing import call
+from hercules_trio.testing import ScriptedModel, call
 
 HOSTILE = "\x1b]0;title\x07\x9b2J[bold]"
 
 
-def on_a_terminal(server, folder, *flags, **environment):
+def on_a_terminal(server, folder, *flags, command=("run", "go"), **environment):
     master, slave = pty.openpty()
-    arguments = ["run", "go", "--base-url", server.url, "--model", "m", *flags]
+    arguments = [*command, "--base-url", server.url, "--model", "m", *flags]
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100", "NO_COLOR": "", **environment}
     screen = b""
     with subprocess.Popen(
@@ -59,6 +60,23 @@ def test_no_color_and_no_progress(provider, tmp_path):
     assert on_a_terminal(server, tmp_path, "--no-progress") == "hi\r\n"
 
 
+def test_the_budgets_of_a_resumed_run_count_all_of_it(provider, tmp_path):
+    (tmp_path / "hercules.toml").write_text(
+        '[agent]\ntools = ["delegate", "calculator"]\nneeds_approval = ["calculator"]\n'
+    )
+    server = provider(
+        completion(None, tool_call("delegate", {"task": "sum"})),
+        completion(None, tool_call("calculator", {"expression": "6 * 7"})),
+        completion("42"),
+    )
+    screen = on_a_terminal(server, tmp_path, "--run-id", "r", NO_COLOR="1")
+    assert re.search(r"‖.*tool delegate .* \(paused\)", screen)
+    screen = on_a_terminal(server, tmp_path, "--approve", "all", command=("resume", "r"))
+    plain = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", screen)
+    assert re.search(r"✓.* tool delegate .*\n✓.*   tool calculator .* → 42", plain)
+    assert re.search(r"rounds .* 1 of 3\r\ntool calls .* 2 of 32\r\ntokens +60\r\n42\r\n$", plain)
+
+
 def shown(result, folder, *flags):
     (folder / "r.json").write_bytes(msgspec.json.encode(result))
     done = command_line("show", "r.json", *flags, cwd=folder, env={**os.environ, "COLUMNS": "97"})
@@ -90,6 +108,23 @@ async def test_the_timeline_of_another_limit(tmp_path):
     assert "1 call ◀ not run" in text
     assert "… deadline 120 s" in text
     assert "raise max_iterations from 1 (--max-iterations" in text
+
+
+async def test_the_timeline_of_a_pause_in_a_sub_agent(autojump_clock, tmp_path):
+    helper = agent_of([after(1, call("nap", seconds=2)), "rested"]).as_tool("helper")
+    model = ScriptedModel([call("helper", task="x"), after(1, "done")])
+    async with Agent(model, [helper], store=Store(":memory:"), needs_approval=[nap.name]) as agent:
+        paused = await agent.handle("go", Options(timeout_seconds=4.0001))
+        result = await agent.resume(paused.run_id, {paused.pending[0].id: True})
+    text = shown(paused, tmp_path)
+    assert re.search(r"tool helper .* ◀ paused\n.*\ntool nap .* 1 call ◀ pending\n\nPaused", text)
+
+    result.breaks[0] = msgspec.structs.replace(result.breaks[0], seconds=9000)
+    lines = shown(result, tmp_path).splitlines()
+    at = lines.index(f"{'paused for approval':<42}{'◆':<30}│    2.5 h ◀ then resumed")
+    assert lines[at - 1].startswith("  model") and lines[at + 1].startswith("  tool nap")
+    assert lines[at + 1][32:] == " " * 10 + "█" * 20 + " " * 10 + "│   2.00 s"
+    assert "Resumed 1 time. The 2.5 h of waiting did not count against the deadline." in lines
 
 
 @pytest.mark.parametrize("content", ["", "[1]", '{"version": 1}', '{"version": 9}'])

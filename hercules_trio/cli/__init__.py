@@ -6,7 +6,7 @@ import sys
 import threading
 from typing import NoReturn
 
-from .._data.errors import ConfigError, leaves
+from .._data.errors import ConfigError, RunInUse, leaves
 from .._data.log import logger
 from ._console import Status, keep_standard_streams_open, say
 from ._parser import build_parser
@@ -25,6 +25,9 @@ def main() -> NoReturn:
         if isinstance(cause, KeyboardInterrupt):
             say("interrupted")
             status = Status.INTERRUPTED
+        elif isinstance(cause, RunInUse):
+            say(f"error: {cause}")
+            status = Status.IN_USE
         elif isinstance(cause, ConfigError):
             say(f"error: {cause}")
         else:

@@ -25,7 +25,7 @@ from .._data.text import one_line, printable
 from .._skills.skill import Skill
 from ..config._build import build_agent
 from ..config._file import Configuration
-from ..config._store import default_path, store_url
+from ..config._store import default_path, is_absent, store_url
 from ..models import LocalModel
 from ._console import Output, log_to_stderr, say
 from ._flags import LIMIT_FLAGS, add_agent_flags, configuration_from, options_from
@@ -56,26 +56,23 @@ async def _try_tools(inventory: Inventory, configuration: Configuration) -> None
     others = [resource for resource in held if not isinstance(resource, LocalModel)]
     if others != held and not importlib.util.find_spec("xllamacpp"):
         say('warning: the local model needs the extra `local`: in a clone, pip install ".[local]"')
-    if inventory.session and _is_yet_to_be_made(configuration):
+    if inventory.session and is_absent(configuration):
         from .._durable.store import Store
 
+        _check_store_can_be_made(configuration)
         others = [resource for resource in others if not isinstance(resource, Store)]
     async with all_open(others):
         if inventory.has_toolsets:
             inventory.settle_tools(are_all_known=True)
 
 
-def _is_yet_to_be_made(configuration: Configuration) -> bool:
-    """Whether the store is absent. Raises `ConfigError` if it could not be made either."""
+def _check_store_can_be_made(configuration: Configuration) -> None:
     path = Path(store_url(configuration))
-    if not path.is_absolute() or os.path.exists(path):
-        return False
     folder = path.parent
     if path == default_path(configuration) and not os.path.lexists(folder):
         folder = folder.parent
     if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
         raise ConfigError(f"cannot make the store {path}: {folder} is not a writable folder")
-    return True
 
 
 def _report(

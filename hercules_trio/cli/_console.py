@@ -17,9 +17,11 @@ from .._data.text import one_line, printable
 
 class Status(enum.IntEnum):
     ANSWERED = 0
-    MODEL_ERROR = 1
+    FAILED = 1
     USAGE = 2
     LIMIT = 3
+    PAUSED = 4
+    IN_USE = 5
     TIMEOUT = 124
     INTERRUPTED = 130
 
@@ -40,8 +42,13 @@ def keep_standard_streams_open() -> None:
 
 def say(line: str) -> None:
     """One line on standard error."""
+    say_whole(one_line(redact(line), 2000))
+
+
+def say_whole(text: str) -> None:
+    """Text on standard error, with its spaces and at any length."""
     with contextlib.suppress(OSError):
-        print(one_line(redact(line), 2000), file=sys.stderr, flush=True)
+        print(printable(redact(text)), file=sys.stderr, flush=True)
 
 
 class Output:

@@ -40,7 +40,7 @@ def add_store_flags(parser: argparse.ArgumentParser) -> None:
     add("--store", metavar="FILE", help="where runs are kept (default: .hercules/runs.db)")
 
 
-def add_agent_flags(parser: argparse.ArgumentParser) -> None:
+def add_agent_flags(parser: argparse.ArgumentParser, *, shows_limits: bool = True) -> None:
     add_store_flags(parser)
     add = parser.add_argument
     add("-v", "--verbose", action="store_true", help="log more, and tracebacks of tools")
@@ -49,7 +49,8 @@ def add_agent_flags(parser: argparse.ArgumentParser) -> None:
     for name, (flag, kind, meaning) in LIMIT_FLAGS.items():
         default = getattr(AgentConfig(), CONFIG_NAMES.get(name, name))
         shown = "none" if default is None else f"{default:g}"
-        add(flag, dest=name, type=kind, metavar="N", help=f"{meaning} (default: {shown})")
+        text = f"{meaning} (default: {shown})" if shows_limits else argparse.SUPPRESS
+        add(flag, dest=name, type=kind, metavar="N", help=text)
 
     add_model_flags(parser)
 

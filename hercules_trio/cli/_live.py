@@ -5,14 +5,14 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
 from .._data.limits import Limits
-from .._data.result import total_tokens
+from .._data.result import Result, total_tokens
 from .._data.text import one_line, printable
 from ..events import (
     Event,
@@ -34,6 +34,7 @@ _GAUGE_WIDTH = 20
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _MARKS = {"ok": ("✓", "green"), "error": ("✗", "red")}
 _CUT = ("✗", "yellow")
+_PAUSED = ("‖", "magenta")
 
 
 class _Row:
@@ -46,9 +47,12 @@ class _Row:
 
 
 class Progress:
-    """Events only change its state. A thread draws it, so a slow terminal delays nothing."""
+    """Events only change its state. A thread draws it, so a slow terminal delays nothing.
 
-    def __init__(self, console: Console) -> None:
+    The gauges of a resumed run start from what it had spent `earlier`.
+    """
+
+    def __init__(self, console: Console, earlier: Result[Any] | None) -> None:
         self._console = console
         self._lock = threading.Lock()
         self._rows: dict[int | None, _Row] = {}
@@ -59,6 +63,12 @@ class Progress:
         self._answer = ""
         self._rounds = self._calls = self._tokens = 0
         self._cost = 0.0
+        # A sub-agent that goes on starts its step again, at no new charge.
+        self._charged = {step.id for step in earlier.steps} if earlier else set()
+        if earlier is not None:
+            usage = earlier.usage
+            self._rounds, self._calls = usage.iterations, usage.tool_calls
+            self._tokens, self._cost = total_tokens(usage), usage.cost_usd or 0.0
 
     def __call__(self, event: Event) -> None:
         with self._lock:
@@ -66,11 +76,12 @@ class Progress:
 
     def _hear(self, event: Event) -> None:
         if isinstance(event, RunStarted) and event.parent_run is None:
-            self._run, self._limits, self._began = event.run, event.limits, time.monotonic()
+            self._run, self._limits = event.run, event.limits
+            self._began = time.monotonic() - event.time
         elif isinstance(event, StepStarted):
             above = self._rows[event.parent].path if event.parent in self._rows else ()
             self._rows[event.step] = _Row(event, (*above, event.step or 0))
-            self._calls += event.kind == "tool"
+            self._calls += event.kind == "tool" and event.step not in self._charged
         elif isinstance(event, StepFinished):
             self._rows[event.step].finished = event
             if tokens := event.tokens:
@@ -132,7 +143,7 @@ def _step_line(row: _Row, now: float) -> Text:
         return Text.assemble(
             spinner, (f" {max(0, now - row.start):5.1f} s ", "dim"), indent, row.title
         )
-    mark = _MARKS.get(end.outcome, _CUT)
+    mark = _MARKS.get(end.outcome, _PAUSED if end.outcome == "paused" else _CUT)
     line = Text.assemble(mark, (f" {end.time - row.start:5.1f} s ", "dim"), indent, row.title)
     if end.outcome not in _MARKS:
         line.append(f" ({end.outcome})", mark[1])
@@ -167,10 +178,10 @@ class _Above(io.TextIOBase):
 
 
 @contextmanager
-def live_progress(terminal: TextIO) -> Iterator[Listener]:
+def live_progress(terminal: TextIO, earlier: Result[Any] | None) -> Iterator[Listener]:
     """The last frame stays on the screen, without the answer, which goes to standard output."""
     console = Console(file=terminal, highlight=False, markup=False, emoji=False)
-    progress, above = Progress(console), _Above(console)
+    progress, above = Progress(console, earlier), _Above(console)
     live = Live(
         console=console,
         get_renderable=progress.draw,

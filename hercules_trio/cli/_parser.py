@@ -5,7 +5,17 @@ import re
 from typing import Any, NoReturn
 
 from .._data.errors import ConfigError
-from . import _check, _run, _serve, _show
+from . import _cancel, _check, _resume, _run, _runs, _serve, _show
+
+_COMMANDS = {
+    "run": _run,
+    "resume": _resume,
+    "runs": _runs,
+    "cancel": _cancel,
+    "check": _check,
+    "show": _show,
+    "serve": _serve,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,7 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"run": _run, "check": _check, "show": _show, "serve": _serve}.items():
+    for name, module in _COMMANDS.items():
         summary, _, details = (module.__doc__ or "").partition("\n\n")
         command = commands.add_parser(name, help=summary, description=summary, epilog=details)
         module.add_arguments(command)

@@ -119,9 +119,9 @@ def check_writable(path: Path) -> None:
         raise ConfigError(f"cannot save to {path}: it is not a file in a writable folder")
 
 
-def encode_result(result: Result[Any], forced_skill: str | None) -> bytes:
+def encode_result(result: Result[Any], forced_skill: str | UnsetType | None) -> bytes:
     fields = msgspec.structs.asdict(result)
-    if result.skill is not None:
+    if result.skill is not None and forced_skill is not UNSET:
         fields["forced_skill"] = forced_skill
     return msgspec.json.encode(fields)
 

@@ -1,6 +1,7 @@
 """Draw a saved result as a timeline.
 
-It reads what `run --save` or `run --json` wrote, or one result line of `serve`.
+It reads what `run --save` or `run --json` wrote, one result line of `serve`,
+or a stored run that is not running.
 """
 
 import argparse
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import trio
 
 from .._data.errors import ConfigError
 from .._data.history import MAX_SAVED_BYTES, check_version
@@ -17,6 +19,8 @@ from .._data.limits import check_limit
 from .._data.result import Result
 from .._data.user_files import read_text
 from ._console import Output
+from ._flags import add_store_flags, store_configuration_from
+from ._stores import existing_store
 
 _SVG_COLUMNS = 110
 # Black, red, green, yellow, blue, magenta, cyan and white.
@@ -49,8 +53,11 @@ _SVG = """\
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("result", metavar="RESULT.json")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("result", nargs="?", metavar="RESULT.json")
+    source.add_argument("--run-id", metavar="ID", help="draw this stored run")
     parser.add_argument("--svg", metavar="FILE", help="also write the timeline as a picture")
+    add_store_flags(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -59,7 +66,11 @@ def main(arguments: argparse.Namespace) -> int:
 
     from ._timeline import LEAST_WIDTH, timeline
 
-    result = _read(Path(arguments.result))
+    if arguments.run_id is None:
+        result = _read(Path(arguments.result))
+    else:
+        store = existing_store(store_configuration_from(arguments))
+        result = trio.run(store.result, arguments.run_id)
     if arguments.svg:
         picture = Console(file=io.StringIO(), record=True, width=_SVG_COLUMNS, no_color=False)
         for line in timeline(result, _SVG_COLUMNS):

@@ -17,7 +17,8 @@ def title_of(event: StepStarted) -> str:
 
 
 class StepLog:
-    def __init__(self) -> None:
+    def __init__(self, *, is_resumed: bool) -> None:
+        self._is_resumed = is_resumed
         self._titles: dict[int | None, str] = {}
         self._allowed = ""
 
@@ -27,6 +28,8 @@ class StepLog:
             self._allowed = (
                 f"{limits.timeout_seconds:g} s and {counted(limits.max_iterations, 'round')}"
             )
+            if self._is_resumed:
+                self._write(event, "resumed")
         elif isinstance(event, StepStarted):
             self._titles[event.step] = title_of(event)
         elif isinstance(event, StepFinished):

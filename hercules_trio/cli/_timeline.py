@@ -1,5 +1,6 @@
 """Draws a result as lines of text: its steps as bars, its deadline, and why it stopped."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ from rich.text import Text
 
 from .._data.limits import CONFIG_NAMES
 from .._data.messages import NOT_RUN, ToolMessage, UserMessage
-from .._data.result import Result, Step, total_tokens
+from .._data.result import Break, Result, Step, total_tokens
 from .._data.text import counted, one_line
 from .._run.wording import last_request, setting_behind
 from ._flags import LIMIT_FLAGS
@@ -18,6 +19,9 @@ _LABEL_WIDTH = 32
 _NOTE_WIDTH = 24
 _COLOURS = {"model": "blue", "tool": "green", "approval": "magenta", "handler": "cyan"}
 _NOTES = {"timeout": "cut off", "cancelled": "cancelled", "overran": "overran", "error": "failed"}
+_BREAKS = {"paused": "paused for approval", "crash": "crashed", "cancelled": "interrupted"}
+_ENDINGS = {"answered": "Answered", "paused": "Paused for approval"}
+_WAITING = "bold magenta"
 
 
 class _Axis:
@@ -32,19 +36,27 @@ class _Axis:
         self.width = width
         self._columns = width - (4 if self.is_broken else 1)
         self.line = width - 1 if self.is_broken else self.column(self.origin + self.deadline)
+        self._breaks = {self.column(gap.time) for gap in result.breaks}
 
     def column(self, time: float) -> int:
         return round(min(1.0, max(0.0, (time - self.origin) / self.span)) * self._columns)
 
     def bar(self, step: Step | None) -> Text:
         cells: list[tuple[str, str]] = [(" ", "")] * self.width
+        for column in self._breaks:
+            cells[column] = ("┊", "magenta")
         if step:
             first = min(self.column(step.start), self._columns - 1)
             last = max(first + 1, self.column(step.end))
-            cell = ("█", _COLOURS[step.kind]) if step.outcome == "ok" else ("▒", "red")
+            unfinished = ("▒", "magenta" if step.outcome == "paused" else "red")
+            cell = ("█", _COLOURS[step.kind]) if step.outcome == "ok" else unfinished
             cells[first:last] = [cell] * (last - first)
         cells[self.line] = ("│", "bold red")
         return Text.assemble(*cells)
+
+    def mark(self, gap: Break) -> Text:
+        line, column = self.bar(None), self.column(gap.time)
+        return Text.assemble(line[:column], ("◆", _WAITING), line[column + 1 :])
 
     def heading(self) -> Text:
         end = f"{_seconds(self.span)} … " if self.is_broken else ""
@@ -60,21 +72,46 @@ def timeline(result: Result[Any], width: int) -> Iterator[Text]:
         yield Text(one_line(question, width), "bold")
         yield Text()
     yield Text.assemble(" " * _LABEL_WIDTH, axis.heading())
+    breaks = result.breaks[:MOST_STEPS]
+    crashes = {gap.time for gap in breaks if gap.reason == "crash"}
     for level, step in _in_tree_order(result.steps)[:MOST_STEPS]:
-        line = _row(
-            "  " * level + f"{step.kind} {one_line(step.name.rpartition('/')[2])}", axis.bar(step)
-        )
-        line.append(f" {_seconds(step.end - step.start):>8}", "dim")
-        if step.outcome in _NOTES:
-            line.append(f" ◀ {_NOTES[step.outcome]}", "bold red")
-        yield line
+        while breaks and breaks[0].time <= step.start:
+            yield _break_row(breaks.pop(0), axis)
+        yield _step_row(step, level, axis, is_lost=step.end in crashes)
+    yield from (_break_row(gap, axis) for gap in breaks)
     if len(result.steps) > MOST_STEPS:
         yield Text(f"… and {counted(len(result.steps) - MOST_STEPS, 'more step')}", "dim")
-    for name, number in _left_undone(result).items():
+    pending = Counter(call.name for call in result.pending)
+    for name, number in pending.items():
+        line = _row(f"tool {one_line(name)}", axis.bar(None))
+        yield line.append(f" {counted(number, 'call'):>8} ◀ pending", _WAITING)
+    pending_here = Counter(call.name for call in result.pending if not call.depth)
+    for name, number in (Counter(_left_undone(result)) - pending_here).items():
         line = _row(f"tool {one_line(name)}", axis.bar(None))
         yield line.append(f" {counted(number, 'call'):>8} ◀ not run", "bold red")
     yield Text()
     yield from _verdict(result)
+
+
+def _step_row(step: Step, level: int, axis: _Axis, *, is_lost: bool) -> Text:
+    line = _row(
+        "  " * level + f"{step.kind} {one_line(step.name.rpartition('/')[2])}", axis.bar(step)
+    )
+    line.append(f" {_seconds(step.end - step.start):>8}", "dim")
+    if step.outcome == "paused":
+        line.append(" ◀ paused", _WAITING)
+    elif step.outcome == "cancelled" and is_lost:
+        line.append(" ◀ lost", "bold red")
+    elif step.outcome in _NOTES:
+        line.append(f" ◀ {_NOTES[step.outcome]}", "bold red")
+    return line
+
+
+def _break_row(gap: Break, axis: _Axis) -> Text:
+    """The axis has running time only, so a break of any length takes one column."""
+    line = _row(_BREAKS.get(gap.reason, f"stopped by {gap.reason}"), axis.mark(gap))
+    line.stylize(_WAITING, 0, _LABEL_WIDTH)
+    return line.append(f" {_wait(gap.seconds):>8} ◀ then resumed", _WAITING)
 
 
 def _row(label: str, bar: Text) -> Text:
@@ -112,10 +149,14 @@ def _left_undone(result: Result[Any]) -> dict[str, int]:
 
 def _verdict(result: Result[Any]) -> Iterator[Text]:
     usage, limits = result.usage, result.limits
-    ending = "Answered" if result.stop_reason == "answered" else f"Stopped by {result.stop_reason}"
+    ending = _ENDINGS.get(result.stop_reason, f"Stopped by {result.stop_reason}")
     skill = f", under the skill {one_line(result.skill)}" if result.skill else ""
-    style = "bold green" if result.complete else "bold red"
+    style = "bold green" if result.complete else _WAITING if result.pending else "bold red"
     yield Text.assemble((ending, style), f" after {_seconds(result.elapsed_seconds)}{skill}.")
+    if result.breaks:
+        waited = _wait(sum(gap.seconds for gap in result.breaks))
+        times = counted(len(result.breaks), "time")
+        yield Text(f"Resumed {times}. The {waited} of waiting did not count against the deadline.")
     tokens = total_tokens(usage)
     spent = [
         (usage.iterations, limits.max_iterations, "rounds"),
@@ -155,6 +196,13 @@ def _nested_stops(steps: list[Step]) -> Iterator[str]:
             yield f"The run in {one_line(step.name)} was stopped by {step.stop_reason}."
         elif step.exhausted:
             yield f"The run in {one_line(step.name)} ran out of {', '.join(step.exhausted)}."
+
+
+def _wait(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= length:
+            return f"{seconds / length:.3g} {unit}"
+    return _seconds(seconds)
 
 
 def _seconds(value: float) -> str:

@@ -7,7 +7,7 @@ from .._agent.agent import Agent, InspectableAgent
 from .._data.errors import ConfigError
 from .._data.limits import AgentConfig, BoundedExecutionOptions
 from ._file import Configuration, read_configuration
-from ._models import build_model
+from ._models import build_model, on_demand
 from ._skills import load_skills
 from ._store import build_store, needs_store
 from ._tools import build_tools, import_object
@@ -29,13 +29,19 @@ def build_agent(
     ceiling: BoundedExecutionOptions | None = None,
     *,
     store: "Store | None" = None,
+    starts_model: bool = True,
 ) -> InspectableAgent:
-    """Without `store`, the agent has one only if the configuration names or needs one."""
+    """Without `store`, the agent has one only if the configuration names or needs one.
+
+    Without `starts_model`, a local model starts only if it is called.
+    """
     agent, model = configuration.tables.agent, configuration.tables.model
     policy = import_object(agent.policy, configuration.folder) if agent.policy else None
     if agent.policy and not callable(policy):
         raise ConfigError(f"the policy {agent.policy} is not a function")
-    first_model, tools = build_model(model, configuration), build_tools(configuration)
+    models = [build_model(section, configuration) for section in (model, *model.fallbacks)]
+    first_model, *fallbacks = models if starts_model else map(on_demand, models)
+    tools = build_tools(configuration)
     if store is None and needs_store(configuration, tools):
         store = build_store(configuration)
     return InspectableAgent(
@@ -47,7 +53,7 @@ def build_agent(
         instructions=agent.instructions,
         skills=[s for folder in agent.skills for s in load_skills(configuration.locate(folder))],
         policy=policy,
-        fallbacks=[build_model(fallback, configuration) for fallback in model.fallbacks],
+        fallbacks=fallbacks,
         ceiling=ceiling,
         name=agent.name,
         store=store,

@@ -1,10 +1,11 @@
 """Builds a model from its table."""
 
 import inspect
+from contextlib import AsyncExitStack
 from typing import Any
 
 from .._data.errors import ConfigError
-from .._model.model import Model
+from .._model.model import Model, ModelReply, ModelRequest
 from ..models import AnthropicModel, LocalModel, OpenAIModel, OpenAIResponsesModel
 from ._file import Configuration
 from ._sections import ModelSection
@@ -15,6 +16,26 @@ _CLASSES: dict[str, Any] = {
     "responses": OpenAIResponsesModel,
     "anthropic": AnthropicModel,
 }
+
+
+class _OnDemand(AsyncExitStack):
+    """A local model that starts at its first call, and stops when its agent closes."""
+
+    def __init__(self, model: LocalModel) -> None:
+        super().__init__()
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    async def complete(self, request: ModelRequest, /) -> ModelReply:
+        await self.enter_async_context(self._model)
+        return await self._model.complete(request)
+
+
+def on_demand(model: Model) -> Model:
+    """For a model that will hardly be called, since its start then counts against the request."""
+    return _OnDemand(model) if isinstance(model, LocalModel) else model
 
 
 def api_of(section: ModelSection) -> str:

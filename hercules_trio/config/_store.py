@@ -41,6 +41,12 @@ def store_url(configuration: Configuration) -> str:
     return located(url, configuration.folder)
 
 
+def is_absent(configuration: Configuration) -> bool:
+    """Whether opening the store would create it."""
+    url = store_url(configuration)
+    return os.path.isabs(url) and not os.path.exists(url)
+
+
 def default_path(configuration: Configuration) -> Path:
     return configuration.folder / DEFAULT_STORE
 

@@ -1,0 +1,102 @@
+"""Tells the user how to go on with a stored run, in commands that are ready to paste."""
+
+import argparse
+import json
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from .._data.result import PendingCall, Result
+from .._data.secrets import MASK, redact
+from .._data.text import counted, one_line
+from .._data.web import SECRET_NAME
+from ._console import say_whole
+
+# What `resume` needs to build the same agent and save to the same file. The store has the limits.
+_CARRIED = (
+    *("config", "store", "api", "model", "base_url", "api_key_env", "tool_calls"),
+    *("tool", "root", "instructions", "save"),
+)
+
+
+def advise(result: Result[Any], arguments: argparse.Namespace, *, was_signalled: bool) -> None:
+    if result.run_id is not None:
+        for line in _advice(result, result.run_id, arguments, was_signalled):
+            say_whole(line)
+
+
+def _advice(
+    result: Result[Any], run_id: str, arguments: argparse.Namespace, was_signalled: bool
+) -> Iterator[str]:
+    def resume(*flags: str) -> str:
+        words = [*flags, *_carried_flags(arguments)]
+        words = [*words, "--", run_id] if run_id.startswith("-") else [run_id, *words]
+        return "  " + " ".join(map(_quoted, [*_program(), "resume", *words]))
+
+    reason = result.stop_reason
+    if reason == "paused":
+        calls = counted(len(result.pending), "call")
+        yield f"The run {run_id!r} waits for a decision on {calls}:"
+        for call in result.pending:
+            yield from _described(call)
+        # The calls are named, so that a command pasted later approves nothing that was not shown.
+        yield "To approve or deny, from this folder:"
+        for flag in ("--approve", "--deny"):
+            yield resume(*(word for call in result.pending for word in (flag, call.id)))
+    elif reason == "cancelled" and not was_signalled:
+        yield f"The run {run_id!r} was cancelled, and cannot go on."
+    # A store that failed before the first step may not have the run at all.
+    elif reason in ("cancelled", "model_error") or (reason == "store_error" and result.steps):
+        yield f"The run {run_id!r} is interrupted. To go on, from this folder:"
+        yield resume()
+
+
+def _described(call: PendingCall) -> Iterator[str]:
+    """Whoever approves must see all of the arguments, invisible characters included."""
+    text = json.dumps(call.arguments, ensure_ascii=False, default=str)
+    shown = "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+    yield f"  {call.id}  {call.name} {shown}"
+    if call.reason != f"{call.name} needs approval":
+        yield f"  {'':{len(call.id)}}  because: {one_line(call.reason, 2000)}"
+
+
+def _carried_flags(arguments: argparse.Namespace) -> Iterator[str]:
+    for name in _CARRIED:
+        flag, given = f"--{name.replace('_', '-')}", getattr(arguments, name)
+        for value in given if isinstance(given, list) else [given]:
+            if name == "base_url" and value and _holds_a_secret(value):
+                # Left in, this is refused before anything is decided.
+                yield from [flag, MASK]
+            elif value is not None:
+                yield from [f"{flag}={value}"] if value.startswith("-") else [flag, value]
+    if arguments.stream is not None:
+        yield "--stream" if arguments.stream else "--no-stream"
+
+
+def _holds_a_secret(url: str) -> bool:
+    return "@" in url or bool(SECRET_NAME.search(url.partition("?")[2])) or redact(url) != url
+
+
+def _program() -> list[str]:
+    """This program, by the shortest name that a shell will find."""
+    path, *rest = sys.argv[:1]
+    if os.path.basename(path) == "__main__.py":
+        path, rest = sys.executable, ["-m", "hercules_trio"]
+    name = os.path.basename(path)
+    return [name if shutil.which(name) == path else path, *rest]
+
+
+def _quoted(word: str) -> str:
+    """One word for a POSIX shell, on one line, with nothing in it that a terminal would obey."""
+    if (word := redact(word)).isprintable():
+        return shlex.quote(word)
+    spelt = (
+        char
+        if char.isprintable() and char not in "\\'!"
+        else "".join(f"\\{byte:03o}" for byte in os.fsencode(char))
+        for char in word
+    )
+    return f"$'{''.join(spelt)}'"

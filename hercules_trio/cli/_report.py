@@ -1,0 +1,68 @@
+"""What `run` and `resume` print and save of a result, and the status that they exit with."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from msgspec import UnsetType
+
+from .._data.limits import settings_of
+from .._data.result import Result
+from .._run.wording import setting_behind
+from ._console import Output, Status, say
+from ._flags import LIMIT_FLAGS, options_from
+from ._saved import check_writable, encode_result, save
+
+_STATUS = {
+    "answered": Status.ANSWERED,
+    "model_error": Status.FAILED,
+    "store_error": Status.FAILED,
+    "paused": Status.PAUSED,
+    "timeout": Status.TIMEOUT,
+    "cancelled": Status.INTERRUPTED,
+}
+
+
+def add_report_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--json", action="store_true", help="print the whole result as JSON")
+    add("--save", metavar="FILE", help="save the result, with its transcript")
+    add("--no-progress", action="store_true", help="show no live progress on a terminal")
+
+
+def check_report_flags(arguments: argparse.Namespace) -> None:
+    if arguments.save is not None:
+        check_writable(Path(arguments.save))
+
+
+def note_ignored_limits(earlier: Result[Any], arguments: argparse.Namespace) -> None:
+    given = settings_of(options_from(arguments))
+    if flags := [LIMIT_FLAGS[n][0] for n in given if given[n] != getattr(earlier.limits, n)]:
+        say(f"note: a stored run keeps the limits that it began with, despite {', '.join(flags)}")
+
+
+def report(
+    result: Result[Any],
+    forced_skill: str | UnsetType | None,
+    arguments: argparse.Namespace,
+    output: Output,
+) -> int:
+    encoded = encode_result(result, forced_skill)
+    try:
+        if arguments.save:
+            save(Path(arguments.save), encoded + b"\n")
+    finally:
+        if arguments.json:
+            output.json(encoded)
+        else:
+            output.text(result.answer)
+    if result.error:
+        say(f"error: {result.error.message}")
+    elif result.exhausted:
+        flags = " or ".join(LIMIT_FLAGS[setting_behind(r) or ""][0] for r in result.exhausted)
+        say(f"note: ran out of {', '.join(result.exhausted)}; {flags} allows more")
+    elif result.stop_reason == "max_output_tokens":
+        say("note: the answer was cut off; max_output_tokens in [model] allows more")
+    if result.abandoned:
+        say(f"note: still running, and ended at exit: {', '.join(result.abandoned)}")
+    return _STATUS.get(result.stop_reason, Status.LIMIT)

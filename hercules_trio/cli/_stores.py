@@ -1,0 +1,57 @@
+"""Reads a configuration's store, for commands that must not create one."""
+
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from .._data.errors import ConfigError, StoreError
+from .._data.result import Result
+from ..config._file import Configuration
+from ..config._store import build_store, is_absent, store_url
+from ._console import say
+
+if TYPE_CHECKING:
+    from .._durable.store import RunInfo, Store
+
+
+def existing_store(configuration: Configuration) -> "Store":
+    if is_absent(configuration):
+        raise ConfigError(
+            f"there is no store at {store_url(configuration)}; name one with --store or --config"
+        )
+    return build_store(configuration)
+
+
+def store_to_list(configuration: Configuration, *, must_exist: bool) -> "Store":
+    """A store that nothing has been saved in yet reads as an empty one."""
+    from .._durable.store import Store
+
+    if must_exist or not is_absent(configuration):
+        return existing_store(configuration)
+    say(f"note: there is no store at {store_url(configuration)} yet")
+    return Store(":memory:")
+
+
+def result_so_far(configuration: Configuration, run_id: str) -> Result[Any] | None:
+    """`None` if there is no such run yet. Raises `RunInUse` if it is running."""
+    from .._durable.store import check_run_id
+
+    check_run_id(run_id)
+    if is_absent(configuration):
+        return None
+    store = build_store(configuration)
+    try:
+        return trio.run(store.result, run_id)
+    except StoreError:
+        raise
+    except ConfigError:
+        return None
+
+
+async def pages_of(store: "Store", status: Any) -> AsyncGenerator[list["RunInfo"], None]:
+    """Every run with that status, the latest first."""
+    last = None
+    while page := await store.runs(status, before=last):
+        yield page
+        last = page[-1]
