@@ -63,7 +63,7 @@ def desk(store):
         using(20, 5, text="Done."),
     ]
     return Agent(
-        ScriptedModel([down], prices=prices, max_retries=1),
+        ScriptedModel([down], prices=prices),
         [add, double, clerk.as_tool()],
         fallbacks=[ScriptedModel(script, prices=prices)],
         skills=[Skill("hours", triggers=["open"], handler=lambda text, ctx: "From nine.")],
