@@ -9,7 +9,7 @@ try:
 except ImportError:
     raise ImportError('tracing needs the extra `otel`: in a clone, pip install ".[otel]"') from None
 
-from ._data.messages import AssistantMessage, Message, ToolMessage
+from ._data.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from ._data.secrets import redact
 from .events import Event, MessageAdded, RunFinished, RunStarted, StepFinished, StepStarted
 
@@ -17,7 +17,9 @@ __all__ = ["Tracing"]
 
 
 class _Run:
-    def __init__(self) -> None:
+    def __init__(self, stored_as: str | None) -> None:
+        self.stored_as = stored_as
+        # Only those added since it began or was resumed.
         self.messages: list[Message] = []
         self.provider: str | None = None
 
@@ -56,7 +58,7 @@ class Tracing:
             self._runs[event.run].messages.append(event.message)
 
     def _run_started(self, event: RunStarted) -> None:
-        self._runs[event.run] = _Run()
+        self._runs[event.run] = _Run(event.run_id)
         limits = msgspec.structs.asdict(event.limits)
         attributes = {
             "gen_ai.operation.name": "invoke_agent",
@@ -75,11 +77,12 @@ class Tracing:
             # Not under `gen_ai.usage`, where a backend would add them to the model calls' own.
             **{f"hercules.usage.{key}": n for key, n in msgspec.structs.asdict(usage).items()},
         }
-        if self._capture:
-            attributes["gen_ai.input.messages"] = _json([_parts(m) for m in run.messages[:1]])
+        if self._capture and run.messages:
+            if isinstance(run.messages[0], UserMessage):
+                attributes["gen_ai.input.messages"] = _json([_parts(run.messages[0])])
             if event.stop_reason == "answered":
                 attributes["gen_ai.output.messages"] = _output(run.messages[-1].content)
-        failure = None if event.stop_reason == "answered" else event.stop_reason
+        failure = None if event.stop_reason in ("answered", "paused") else event.stop_reason
         self._end((event.run, None), attributes, failure)
 
     def _step_started(self, event: StepStarted) -> None:
@@ -105,7 +108,10 @@ class Tracing:
             self._start(key, f"{event.kind} {event.name}", attributes)
 
     def _step_finished(self, event: StepFinished) -> None:
-        attributes: dict[str, Any] = {"hercules.cost_usd": event.cost_usd}
+        attributes: dict[str, Any] = {
+            "hercules.cost_usd": event.cost_usd,
+            "hercules.outcome": event.outcome,
+        }
         if tokens := event.tokens:
             attributes |= {
                 "gen_ai.usage.input_tokens": tokens.input_tokens,
@@ -119,7 +125,7 @@ class Tracing:
             attributes["gen_ai.tool.call.result"] = event.output
         elif self._capture and event.kind == "model" and event.outcome == "ok" and event.output:
             attributes["gen_ai.output.messages"] = _output(event.output)
-        failure = None if event.outcome == "ok" else event.outcome
+        failure = None if event.outcome in ("ok", "paused") else event.outcome
         self._end((event.run, event.step), attributes, failure)
 
     def _start(
@@ -129,6 +135,8 @@ class Tracing:
         attributes: dict[str, Any],
         kind: trace.SpanKind = trace.SpanKind.INTERNAL,
     ) -> None:
+        # The conventions name no run. `gen_ai.conversation.id` is for a thread of many of them.
+        attributes["hercules.run_id"] = self._runs[key[0]].stored_as
         # Work starts and finishes in one task, and a task inherits the context it was started in.
         span = self._tracer.start_span(name, kind=kind, attributes=_given(attributes))
         self._open[key] = span, context.attach(trace.set_span_in_context(span))

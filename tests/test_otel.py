@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import socket
@@ -11,12 +12,12 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from provider import completion, tool_call
-from support import agent_of, command_line, using
+from support import AtStep, add, agent_of, command_line, using
 
+from hercules_trio import Agent, ModelReply, Store, TokenUsage
 from hercules_trio import BoundedExecutionOptions as Options
-from hercules_trio import ModelReply, TokenUsage
 from hercules_trio.otel import Tracing
-from hercules_trio.testing import call
+from hercules_trio.testing import ScriptedModel, call
 
 
 @pytest.fixture
@@ -87,6 +88,55 @@ async def test_content_is_recorded_when_asked_for(traces):
     roles = [message["role"] for message in json.loads(chat["gen_ai.input.messages"])]
     assert roles == ["user", "assistant", "tool"]
     assert json.loads(run["gen_ai.output.messages"])[0]["parts"][0]["content"] == "It is 3."
+
+
+def desk(store, needs_approval=()):
+    helper = Agent(ScriptedModel([call("add", a=1, b=2), "3"]), [add], name="helper")
+    model = ScriptedModel([call("helper", task="1 + 2?"), "It is 3."])
+    return Agent(model, [helper.as_tool()], store=store, needs_approval=needs_approval)
+
+
+async def test_every_life_of_a_run_carries_its_id_and_a_pause_is_no_error(traces):
+    store = Store(":memory:")
+    async with desk(store, ["add"]) as agent:
+        paused = await agent.handle("go", run_id="r", on_event=Tracing(traces))
+    first = traces.spans()
+    async with desk(store) as agent:
+        tracing = Tracing(traces, capture_content=True)
+        await agent.resume("r", {paused.pending[0].id: True}, on_event=tracing)
+    second = traces.spans()[len(first) :]
+    assert {span.attributes["hercules.run_id"] for span in traces.spans()} == {"r"}
+    assert all(s.status.is_ok and "error.type" not in s.attributes for s in traces.spans())
+    call_of_helper, root = (span.attributes for span in first[-2:])
+    assert call_of_helper["hercules.outcome"] == root["hercules.stop_reason"] == "paused"
+    below = "invoke_agent agent > execute_tool helper > invoke_agent helper > execute_tool add"
+    assert below in paths(second)
+    assert "gen_ai.input.messages" not in second[-1].attributes
+
+
+async def test_a_run_is_traced_whole_wherever_it_is_resumed(traces, caplog):
+    for step in itertools.count(1):
+        tracing = Tracing(traces, capture_content=True)
+        async with desk(Store(":memory:")) as agent:
+            with trio.CancelScope() as scope:
+                trio.lowlevel.add_instrument(instrument := AtStep(step, scope.cancel))
+                await agent.handle("go", run_id="r", on_event=tracing)
+            trio.lowlevel.remove_instrument(instrument)
+            result = await agent.handle("go", run_id="r", on_event=tracing)
+        assert result.answer == "It is 3."
+        assert traces.spans()[-1].attributes["hercules.stop_reason"] == "answered"
+        if not scope.cancelled_caught:
+            break
+    assert step > 5 and "listener failed" not in caplog.text
+
+
+async def test_a_store_that_fails_is_an_error(traces):
+    reply = ModelReply("ok", provider_state={"cannot be saved": "\ud800"})
+    async with Agent(ScriptedModel([reply]), store=Store(":memory:")) as agent:
+        await agent.handle("go", run_id="r", on_event=Tracing(traces))
+    root = traces.spans()[-1]
+    assert (root.status.is_ok, root.attributes["error.type"]) == (False, "store_error")
+    assert root.attributes["hercules.run_id"] == "r"
 
 
 @pytest.fixture
