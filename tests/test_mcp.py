@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import trio
 from fixtures.processes import (
     Caller,
     alive,
@@ -18,8 +19,8 @@ from fixtures.processes import (
     until,
 )
 
-from hercules_trio import Agent, ConfigError
-from hercules_trio.testing import call
+from hercules_trio import Agent, ConfigError, Store
+from hercules_trio.testing import ScriptedModel, call
 from hercules_trio.tools import MCPServer
 
 pytestmark = linux_only
@@ -79,6 +80,19 @@ async def test_every_page_is_listed_under_names_that_providers_accept(raw, caplo
     assert [one.content.strip() for one in seen] == ["a.b", "a_b", "a/b", "x" * 100]
     assert odd[1] == "a_b" and "broken" in caplog.text
     assert len(raw.pids()) == 1
+
+
+@pytest.mark.parametrize(("hint", "calls"), [("readOnlyHint", 2), ("idempotentHint", 1)])
+async def test_only_a_tool_that_says_it_only_reads_is_repeated_on_resuming(raw, hint, calls):
+    raw.command.append(hint)
+    model, store = ScriptedModel([call("hang"), "done"]), Store(":memory:")
+    async with Agent(model, [raw.server()], store=store) as agent, trio.open_nursery() as nursery:
+        nursery.start_soon(lambda: agent.handle("go", run_id="r"))
+        await until(lambda: raw.received("tools/call"))
+        nursery.cancel_scope.cancel()
+    async with Agent(model, [raw.server(timeout_seconds=0.1)], store=store) as agent:
+        result = await agent.resume("r")
+    assert (result.answer, result.usage.tool_calls) == ("done", calls)
 
 
 async def test_clashing_names_get_their_servers_name(raw):
