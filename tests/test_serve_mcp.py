@@ -1,6 +1,7 @@
 """`serve --mcp`, with the official SDK's client."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -9,6 +10,8 @@ from fixtures.processes import linux_only
 from provider import HANG, completion, tool_call
 from support import COMMAND
 
+from hercules_trio import Store
+
 mcp = pytest.importorskip("mcp")
 
 
@@ -16,12 +19,19 @@ def command(server, *flags):
     return [*COMMAND, "serve", "--mcp", "--base-url", server.url, "--model", "m", *flags]
 
 
+def started_by(command, folder):
+    """The SDK passes on few variables unless told to, and `PYTHONPATH` is not among them."""
+    program, *arguments = command
+    return mcp.StdioServerParameters(
+        command=program, args=arguments, cwd=folder, env=dict(os.environ)
+    )
+
+
 async def test_an_mcp_client_calls_the_agent_with_progress_and_cancellation(provider, tmp_path):
     (tmp_path / "hercules.toml").write_text('[agent]\nname = "maths"\nmax_tool_iterations = 1')
     sum = completion(None, tool_call("calculator", {"expression": "6 * 7"}))
     server = provider(sum, completion("It is 42."), HANG, sum)
-    program, *arguments = command(server)
-    parameters = mcp.StdioServerParameters(command=program, args=arguments, cwd=tmp_path)
+    parameters = started_by(command(server), tmp_path)
     progress = []
 
     async def note(done, total, message):
@@ -53,12 +63,38 @@ async def test_an_mcp_client_calls_the_agent_with_progress_and_cancellation(prov
     assert (tmp_path / "log").read_text() == ""
 
 
+async def test_a_pause_is_reported_and_a_cancelled_call_is_finished(provider, tmp_path):
+    (tmp_path / "hercules.toml").write_text('[agent]\nneeds_approval = ["calculator"]')
+    server = provider(completion(None, tool_call("calculator", {"expression": "6 * 7"})), HANG)
+    parameters = started_by(command(server, "--store", "runs.db"), tmp_path)
+
+    with trio.fail_after(60), (tmp_path / "log").open("w") as log:
+        async with mcp.Client(mcp.stdio_client(parameters, errlog=log)) as client:
+            reply = await client.call_tool("agent", {"task": "6 * 7?"})
+            (tool,) = (await client.list_tools()).tools
+            assert list(tool.input_schema["properties"]) == ["task"]
+
+            server.asked.clear()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(client.call_tool, "agent", {"task": "wait"})
+                assert await trio.to_thread.run_sync(server.asked.wait, 30)
+                nursery.cancel_scope.cancel()
+            assert await trio.to_thread.run_sync(server.hung_up.wait, 30)
+    cancelled, paused = await Store(tmp_path / "runs.db").runs()
+    assert (cancelled.status, paused.status) == ("finished", "paused")
+    reported, text = reply.structured_content, reply.content[0].text
+    assert (reply.is_error, reported["run_id"]) == (True, paused.run_id)
+    assert [call["id"] for call in reported["pending"]] == [paused.pending[0].id]
+    assert paused.run_id in text and f'{paused.pending[0].id}: calculator {{"expression"' in text
+    assert (tmp_path / "log").read_text() == ""
+
+
 @linux_only
 @pytest.mark.parametrize(("ending", "status"), [("signal", 130), ("end of input", 0)])
 def test_stopping_answers_the_calls_that_are_open(provider, tmp_path, ending, status):
     server = provider(HANG)
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    flags = "--max-line-bytes", "1000", "--max-in-flight", "1"
+    flags = "--max-line-bytes", "1000", "--max-in-flight", "1", "--store", "runs.db"
     with subprocess.Popen(command(server, *flags), cwd=tmp_path, text=True, **pipes) as process:
 
         def send(method, params, **id):
@@ -83,3 +119,4 @@ def test_stopping_answers_the_calls_that_are_open(provider, tmp_path, ending, st
         assert sorted(reply["id"] for reply in replies) == [1, 2]
         assert all("cancelled" in json.dumps(reply["result"]) for reply in replies)
         assert process.stderr.read() == ""
+    assert [run.status for run in trio.run(Store(tmp_path / "runs.db").runs)] == ["interrupted"]

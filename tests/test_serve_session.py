@@ -1,105 +1,15 @@
 """A session in this process, on real pipes, with a scripted model."""
 
-import contextlib
-import json
-import os
-from pathlib import Path
-
-import jsonschema
 import pytest
 import trio
-import trio.testing
-from support import Recorder, add, agent_of, hang
+from serving import LOOKUP, agent_of, answer_to, cancel, echo, observed, serving, settled
+from support import Recorder, add
 
-from hercules_trio import Agent, BoundedExecutionOptions, ConfigError, Skill, tool
-from hercules_trio.config._sections import ServeSection
+from hercules_trio import BoundedExecutionOptions, ConfigError, Skill, tool
+from hercules_trio._agent.agent import InspectableAgent
 from hercules_trio.server import _session, _stdio, _ticket
-from hercules_trio.server._session import Session
-from hercules_trio.server._stdio import Inbox, Outbox
 from hercules_trio.testing import ScriptedModel, call
 from hercules_trio.tools import delegate
-
-SCHEMA = json.loads((Path(__file__).parents[1] / "docs" / "serve.schema.json").read_bytes())
-SERVER_LINE = jsonschema.Draft202012Validator(
-    {"$defs": SCHEMA["$defs"], "$ref": "#/$defs/ServerLine"}
-)
-LOOKUP = {
-    "name": "lookup",
-    "description": "Look a word up.",
-    "parameters": {"type": "object", "properties": {"word": {"type": "string"}}},
-}
-
-
-class Client:
-    def __init__(self, session, sink, source):
-        self.session, self.sink, self.source = session, sink, source
-        self._received = b""
-
-    async def send(self, *lines):
-        texts = (line if isinstance(line, str) else json.dumps(line) for line in lines)
-        await self.sink.send_all("".join(f"{text}\n" for text in texts).encode())
-
-    async def read(self):
-        """The next line, checked against the published schema, or `None` at the end."""
-        while b"\n" not in self._received:
-            if not (chunk := await self.source.receive_some()):
-                return None
-            self._received += chunk
-        text, _, self._received = self._received.partition(b"\n")
-        SERVER_LINE.validate(line := json.loads(text))
-        return line
-
-    async def ask(self, *lines):
-        await self.send(*lines)
-        return await self.read()
-
-    async def rest(self):
-        await self.sink.aclose()
-        lines = []
-        while line := await self.read():
-            lines.append(line)
-        return lines
-
-
-@contextlib.asynccontextmanager
-async def serving(agent, **settings):
-    settings = ServeSection(**settings)
-    (source, to_server), (from_server, sink) = os.pipe(), os.pipe()
-    session = Session(agent, settings, Inbox(source, settings.max_line_bytes), Outbox(sink))
-    client = Client(session, *map(trio.lowlevel.FdStream, (to_server, from_server)))
-
-    async def serve():
-        try:
-            await session.serve()
-        except ConfigError as error:
-            client.failure = error
-        finally:
-            os.close(sink)
-
-    with trio.fail_after(30):
-        async with client.sink, client.source, trio.open_nursery() as nursery:
-            nursery.start_soon(serve)
-            yield client
-            assert await client.rest() == []
-    os.close(source)
-
-
-async def echo(request):
-    text = request.messages[-1].content
-    return await hang(request) if text == "hang" else text
-
-
-def cancel(id):
-    return {"type": "cancel", "id": id}
-
-
-def answer_to(line, output, **fields):
-    reply = {"type": "tool_result", "id": line["id"], "call_id": line["call_id"]}
-    return reply | {"output": output, **fields}
-
-
-async def settled():
-    await trio.testing.wait_all_tasks_blocked(0.1)
 
 
 async def test_requests_finish_in_any_order_and_ids_keep_their_type():
@@ -147,7 +57,7 @@ async def test_options_skills_history_and_schemas_reach_the_agent():
     model = Recorder(['{"n": 1}'])
     ceiling = BoundedExecutionOptions(timeout_seconds=20)
     skill = Skill(name="hours", description="Opening hours.", answer="Nine to five.")
-    async with serving(Agent(model, skills=[skill], ceiling=ceiling)) as client:
+    async with serving(InspectableAgent(model, skills=[skill], ceiling=ceiling)) as client:
         options = {"timeout_seconds": 99, "max_iterations": 7}
         first = await client.ask({"id": 1, "input": "a", "skill": "hours", "options": options})
         assert (first["answer"], first["skill"]) == ("Nine to five.", "hours")
@@ -198,10 +108,6 @@ async def test_events_come_before_the_result_and_only_when_asked_for():
     assert (events[0]["type"], events[-1]["type"]) == ("run_started", "run_finished")
     assert "".join(e["text"] for e in events if e["type"] == "text_delta") == result["answer"]
     assert result["dropped_events"] == 0
-
-
-def observed(result):
-    return [(m["content"], "is_error" in m) for m in result["messages"] if m["role"] == "tool"]
 
 
 async def test_the_client_runs_its_tools_within_the_budget():
@@ -337,7 +243,7 @@ class SlowToOpen(ScriptedModel):
 @pytest.mark.parametrize("fails", [False, True])
 async def test_requests_are_answered_even_if_the_agent_never_opens(fails):
     model = SlowToOpen()
-    async with serving(Agent(model)) as client:
+    async with serving(InspectableAgent(model)) as client:
         assert (await client.ask({"id": 1, "input": "a"}, "broken"))["code"] == "invalid_json"
         model.failing.set() if fails else client.session.stop()
         last = await client.read()

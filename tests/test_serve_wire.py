@@ -103,9 +103,8 @@ def test_a_bad_line_is_refused_with_its_cause(line, code, id, cause):
 
 
 def test_null_is_the_same_as_absent():
-    assert read(json.dumps(dict.fromkeys(Request.__struct_fields__) | {"id": 1})) == Request(
-        1, None
-    )
+    nulls = dict.fromkeys(Request.__struct_fields__)
+    assert read(json.dumps(nulls | {"id": 1})) == Request(id=1, input=None)
 
 
 def test_half_a_surrogate_pair_is_replaced():
@@ -165,7 +164,8 @@ def test_any_damage_gives_a_message_or_is_refused(start, length, junk):
 
 
 def sent(arguments):
-    (line,) = encode(ToolCallLine(1, "c", "t", arguments, 1.0, 1)).decode().splitlines()
+    call = ToolCallLine(1, "c", "t", arguments, 1.0, step=1, idempotency_key="k")
+    (line,) = encode(call).decode().splitlines()
     return json.loads(line)
 
 

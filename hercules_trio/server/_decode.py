@@ -13,9 +13,11 @@ from ._protocol import (
     MAX_ID_CHARS,
     Cancel,
     ClientLine,
+    DetailedDecision,
     ErrorCode,
     Id,
     Request,
+    Resume,
     ToolDeclaration,
     ToolResult,
 )
@@ -37,6 +39,7 @@ class _Envelope(Struct):
 
 _KINDS: dict[str, type[ClientLine]] = {
     "request": Request,
+    "resume": Resume,
     "cancel": Cancel,
     "tool_result": ToolResult,
 }
@@ -148,10 +151,15 @@ def _explained(problem: str, kind: type[Struct]) -> str:
         None: kind,
         "options": BoundedExecutionOptions,
         "tools": ToolDeclaration,
+        "decisions": DetailedDecision,
     }
     if within not in homes:
         return problem.replace("`$.", "`")
     hint = suggest(_SYNONYMS.get(key, key), homes[within].__struct_fields__)
     if homes[within] is Request and key in BoundedExecutionOptions.__struct_fields__:
         hint = "; it belongs in `options`"
+    elif homes[within] is Request and key in Resume.__struct_fields__:
+        hint = '; it needs "type": "resume"'
+    elif homes[within] is Resume and key in Request.__struct_fields__:
+        hint = "; a run keeps what its request gave"
     return f"unknown key {key!r}{f' in `{within}`' if within else ''}{hint}"

@@ -10,7 +10,7 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
-from .._agent.agent import Agent
+from .._agent.agent import InspectableAgent
 from .._data.errors import ConfigError, ToolError, suggest
 from .._data.nursery import open_plain_nursery
 from .._data.result import Result
@@ -26,7 +26,16 @@ from ._stdio import Inbox, Outbox
 from ._ticket import NEVER_STARTED
 
 # The transcript and the steps are left out, since a client shows all of this to its own model.
-_REPORTED = ("answer", "stop_reason", "complete", "exhausted", "usage", "elapsed_seconds")
+_REPORTED = (
+    "answer",
+    "stop_reason",
+    "complete",
+    "exhausted",
+    "usage",
+    "elapsed_seconds",
+    "run_id",
+    "pending",
+)
 _PROGRESS_BACKLOG = 64
 # The SDK sends a handler's response some time after the handler returns, and does not say when.
 _RESPONSE_SECONDS = 0.05
@@ -35,7 +44,7 @@ _RESPONSE_SECONDS = 0.05
 class MCPService(Service):
     def __init__(
         self,
-        agent: Agent[Any],
+        agent: InspectableAgent,
         settings: ServeSection,
         inbox: Inbox,
         outbox: Outbox,
@@ -45,7 +54,6 @@ class MCPService(Service):
         # Only its name, description and arguments are used: a call is a request of its own.
         self._tool = agent.as_tool()
         self._turns = trio.CapacityLimiter(settings.max_in_flight)
-        self._scopes: set[trio.CancelScope] = set()
         self._calls = self._queued_chars = 0
 
     async def run(self) -> None:
@@ -63,11 +71,6 @@ class MCPService(Service):
                 await server.run(incoming, outgoing, server.create_initialization_options())
         finally:
             await source.aclose()
-
-    def stop(self, failure: str | None = None) -> None:
-        super().stop(failure)
-        for scope in self._scopes:
-            scope.cancel()
 
     async def _lines(self) -> AsyncIterator[str]:
         while lines := await self.inbox.receive():
@@ -118,7 +121,8 @@ class MCPService(Service):
             self._calls -= 1
             self.changes.notify()
         reported = msgspec.to_builtins({name: getattr(result, name) for name in _REPORTED})
-        return _reply(result.answer, reported, failed=result.stop_reason != "answered")
+        text = _pause_notice(result) if result.pending else result.answer
+        return _reply(text, reported, failed=result.stop_reason != "answered")
 
     async def _in_turn(self, task: str, context: ServerRequestContext[Any]) -> Result[Any]:
         self._queued_chars += len(task)
@@ -127,20 +131,17 @@ class MCPService(Service):
             await self._turns.acquire()
         finally:
             self._queued_chars -= len(task)
-        self._scopes.add(scope := trio.CancelScope())
         try:
             if self.stopped:
                 raise ConfigError(self.failure or NEVER_STARTED)
-            return await self._handle(task, scope, context)
+            return await self._handle(task, context)
         finally:
-            self._scopes.remove(scope)
             self._turns.release()
 
-    async def _handle(
-        self, task: str, scope: trio.CancelScope, context: ServerRequestContext[Any]
-    ) -> Result[Any]:
+    async def _handle(self, task: str, context: ServerRequestContext[Any]) -> Result[Any]:
         """Each step that starts is a progress notification, unless the client is far behind."""
         steps, unsent = trio.open_memory_channel[StepStarted](_PROGRESS_BACKLOG)
+        scope = trio.CancelScope()
 
         def listen(event: Event) -> None:
             backlog = steps.statistics().current_buffer_used
@@ -148,17 +149,24 @@ class MCPService(Service):
                 steps.send_nowait(event)
 
         async def report() -> None:
-            async for step in unsent:
-                await context.session.report_progress(
-                    step.step or 0, message=f"{step.kind} {step.name}"
-                )
+            try:
+                async for step in unsent:
+                    await context.session.report_progress(
+                        step.step or 0, message=f"{step.kind} {step.name}"
+                    )
+            finally:
+                # The client's cancel arrives as a cancellation from outside, which would leave a
+                # stored run open to resuming. So the request is shielded, and is called off here.
+                if not self.stopped:
+                    scope.cancel()
 
         async with open_plain_nursery() as nursery:
             nursery.start_soon(report)
-            with steps:
-                return await self.agent.handle(
+            with steps, trio.CancelScope(shield=True):
+                result = await self.agent.handle(
                     task, on_event=together(listen, self.listener), cancel_scope=scope
                 )
+        return result
 
 
 class _Sink:
@@ -172,6 +180,22 @@ class _Sink:
 
     async def flush(self) -> None:
         await self._outbox.changes.until(self._outbox.has_room)
+
+
+def _pause_notice(result: Result[Any]) -> str:
+    """Some clients show their model only the text. It is not told how to decide for itself."""
+    calls = (
+        f"- {call.id}: {call.name} {one_line(msgspec.json.encode(call.arguments).decode(), 1000)}"
+        for call in result.pending
+    )
+    return "\n".join(
+        (
+            result.answer,
+            f"\nThe run {result.run_id} is saved. These calls wait for a person's decision:",
+            *calls,
+            "That cannot be given here. Do not send the task again: it would start another run.",
+        )
+    )
 
 
 def _reply(text: str, reported: object = None, *, failed: bool) -> types.CallToolResult:

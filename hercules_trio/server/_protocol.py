@@ -4,7 +4,7 @@ import inspect
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from .._data.limits import BoundedExecutionOptions
 from .._data.messages import Message
@@ -23,6 +23,7 @@ ErrorCode = Literal[
     "invalid_message",
     "duplicate_id",
     "cannot_start",
+    "run_in_use",
     "internal",
 ]
 
@@ -38,25 +39,61 @@ class ToolDeclaration(_Strict, frozen=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     timeout_seconds: float | None = None
+    needs_approval: bool | None = None
+    repeatable: bool | None = None
 
 
-class Request(_Strict, frozen=True):
-    """Starts a request. A null `input` continues `history`."""
+class Start(_Strict, frozen=True, kw_only=True):
+    """A line that ends in a `result`. No store holds these fields, so `resume` takes them again."""
 
     id: Id
-    input: str | None
-    type: Literal["request"] | None = None
-    options: BoundedExecutionOptions | None = None
-    skill: str | None = None
-    instructions: str | None = None
-    history: list[Message] | None = None
     output_schema: dict[str, Any] | None = None
     events: bool | None = None
     tools: Annotated[list[ToolDeclaration], Meta(max_length=MAX_TOOLS)] | None = None
 
 
+class Request(Start, frozen=True, kw_only=True):
+    """Starts a request. A null `input` continues `history` or `after`, which may also omit it."""
+
+    input: str | UnsetType | None = UNSET
+    type: Literal["request"] | None = None
+    options: BoundedExecutionOptions | None = None
+    skill: str | None = None
+    instructions: str | None = None
+    history: list[Message] | None = None
+    run_id: str | None = None
+    after: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.input is UNSET and self.after is None:
+            hint = "" if self.run_id is None else '; to go on with a run, add "type": "resume"'
+            raise ValueError(f"Object missing required field `input`{hint}")
+
+    @property
+    def text(self) -> str | None:
+        return None if self.input is UNSET else self.input
+
+
+class DetailedDecision(_Strict, frozen=True):
+    """Exactly one of: `deny`, with a reason for the model, and `arguments` to approve it with."""
+
+    deny: str | None = None
+    arguments: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.deny is None) == (self.arguments is None):
+            raise ValueError("a decision is true, false, or has either `deny` or `arguments`")
+
+
+class Resume(Start, frozen=True, kw_only=True, tag="resume"):
+    """Goes on with a stored run. The keys of `decisions` are ids from a result's `pending`."""
+
+    run_id: str
+    decisions: dict[str, bool | DetailedDecision] | None = None
+
+
 class Cancel(_Strict, frozen=True, tag="cancel"):
-    """Ends a running or queued request as `cancelled`. It is ignored for any other id."""
+    """Ends a running or queued request as `cancelled`, for good. Any other id is ignored."""
 
     id: Id
 
@@ -94,6 +131,7 @@ class ToolCallLine(Struct, frozen=True, tag="tool_call"):
     arguments: dict[str, Any]
     timeout_seconds: float
     step: int | None
+    idempotency_key: str
 
 
 class ToolCancelLine(Struct, frozen=True, tag="tool_cancel"):
@@ -112,7 +150,7 @@ class ErrorLine(Struct, frozen=True, tag="error"):
     line: int
 
 
-ClientLine = Request | Cancel | ToolResult
+ClientLine = Request | Resume | Cancel | ToolResult
 
 
 def json_schema() -> dict[str, Any]:
@@ -125,7 +163,7 @@ def json_schema() -> dict[str, Any]:
         namespace={"__doc__": "How a request ended. It is the request's last line."},
     )
     sides: dict[str, list[Any]] = {
-        "ClientLine": [Request, Cancel, ToolResult],
+        "ClientLine": [Request, Resume, Cancel, ToolResult],
         "ServerLine": [result, EventLine, ToolCallLine, ToolCancelLine, ErrorLine],
     }
     _, definitions = msgspec.json.schema_components([k for side in sides.values() for k in side])
@@ -133,6 +171,7 @@ def json_schema() -> dict[str, Any]:
         # Python versions differ in how much of a docstring's indentation they keep.
         if "description" in definition:
             definition["description"] = inspect.cleandoc(definition["description"])
+    definitions["Request"]["anyOf"] = [{"required": ["input"]}, {"required": ["after"]}]
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "A line of hercules-trio serve",

@@ -2,11 +2,10 @@
 
 import gc
 from abc import ABC, abstractmethod
-from typing import Any
 
 import trio
 
-from .._agent.agent import Agent
+from .._agent.agent import InspectableAgent
 from .._data.errors import ConfigError, leaves
 from .._data.log import logger
 from ..config._sections import ServeSection
@@ -25,7 +24,7 @@ class Service(ABC):
 
     def __init__(
         self,
-        agent: Agent[Any],
+        agent: InspectableAgent,
         settings: ServeSection,
         inbox: Inbox,
         outbox: Outbox,
@@ -46,8 +45,12 @@ class Service(ABC):
         """Speak the protocol until the input has ended and all that was asked is answered."""
 
     def stop(self, failure: str | None = None) -> None:
-        """Read no more, and answer every request as cancelled, or else with `failure`."""
+        """Read no more, and answer every request as cancelled, or else with `failure`.
+
+        Nobody has called the running ones off, so those that are stored can be resumed.
+        """
         self.stopped = True
+        self.agent.interrupt()
         self.failure = self.failure or failure
         self._opening.cancel()
         self.inbox.close()

@@ -1,12 +1,11 @@
 """The JSON-lines session: reads lines, queues requests and gives each exactly one last line."""
 
 from collections import OrderedDict, deque
-from typing import Any
 
 import trio
 
-from .._agent.agent import Agent
-from .._data.errors import ConfigError
+from .._agent.agent import InspectableAgent
+from .._data.errors import ConfigError, RunInUse
 from .._data.secrets import redact
 from .._data.text import one_line
 from .._model.output import output_format
@@ -16,7 +15,7 @@ from ._client_tools import ClientTools
 from ._decode import Refusal, decode
 from ._encode import encode
 from ._framing import Line
-from ._protocol import Cancel, ClientLine, ErrorLine, Id, Request, ToolResult
+from ._protocol import Cancel, ClientLine, ErrorLine, Id, Request, Resume, ToolResult
 from ._schemas import Checked
 from ._service import QUEUE_BYTES, QUEUE_LENGTH, Service, describe_failure
 from ._stdio import Inbox, Outbox
@@ -31,14 +30,14 @@ _BYTES_A_PASS = 2**16
 class Session(Service):
     def __init__(
         self,
-        agent: Agent[Any],
+        agent: InspectableAgent,
         settings: ServeSection,
         inbox: Inbox,
         outbox: Outbox,
         listener: Listener | None = None,
     ) -> None:
         super().__init__(agent, settings, inbox, outbox, listener)
-        self._client = ClientTools(outbox.send)
+        self._client = ClientTools(outbox.send, self._on_stranded)
         self._shared = Shared(
             agent, settings.ceiling, self._client, Checked(output_format), listener
         )
@@ -60,8 +59,9 @@ class Session(Service):
 
     def stop(self, failure: str | None = None) -> None:
         super().stop(failure)
-        for request_id in self._tickets:
-            self._cancel(request_id)
+        for ticket in self._tickets.values():
+            if not (ticket.is_calling_off and self.is_open):
+                self._drop(ticket)
 
     async def _read(self) -> None:
         while lines := await self.inbox.receive():
@@ -96,11 +96,11 @@ class Session(Service):
         elif message.id in self._tickets:
             self._refuse(line, Refusal("duplicate_id", "the id is still in use", message.id))
         else:
-            ticket = Ticket(message.id, line, self.outbox)
+            ticket = Ticket(message.id, line, self.outbox, names_a_run=message.run_id is not None)
             self._tickets[message.id] = self._queue[message.id] = ticket
             self._queued_bytes += len(line.data)
             if self.stopped:
-                self._cancel(message.id)
+                self._drop(ticket)
 
     def _refuse(self, line: Line, refusal: Refusal) -> None:
         if refusal.id in self._tickets:
@@ -111,10 +111,24 @@ class Session(Service):
         self._queued_bytes += len(error)
 
     def _cancel(self, request_id: Id) -> None:
-        if ticket := self._tickets.get(request_id):
-            ticket.scope.cancel()
-            if self._queue.pop(request_id, None):
-                self._owed.append(ticket)
+        if (ticket := self._tickets.get(request_id)) is None:
+            return
+        ticket.scope.cancel()
+        if not ticket.is_calling_off:
+            self._drop(ticket)
+        elif request_id in self._queue:
+            self._queue.move_to_end(request_id, last=False)
+
+    def _drop(self, ticket: Ticket) -> None:
+        """Keep a request from starting, if it has not."""
+        ticket.preparing.cancel()
+        if self._queue.pop(ticket.id, None):
+            self._owed.append(ticket)
+
+    def _on_stranded(self, request_id: Id) -> None:
+        """A stored run can wait for a client that answers, so it need not go on without one."""
+        if self._shared.has_store and (ticket := self._tickets.get(request_id)):
+            self.agent.interrupt(only=ticket.scope)
 
     async def _dispatch(self, nursery: trio.Nursery) -> None:
         while True:
@@ -146,9 +160,11 @@ class Session(Service):
         return bool(self._owed) and self.outbox.has_room()
 
     def _can_start(self) -> bool:
-        has_turn = self.is_open and self._running < self.settings.max_in_flight
         # What is owed goes first, so that an id's error cannot follow the result of its reuse.
-        return bool(self._queue) and has_turn and not self._owed and self.outbox.has_room()
+        if not self._queue or self._owed or not self.is_open or not self.outbox.has_room():
+            return False
+        has_turn = self._running < self.settings.max_in_flight
+        return has_turn or next(iter(self._queue.values())).is_calling_off
 
     def _done(self) -> bool:
         return self._input_ended and not self._queue and not self._owed
@@ -163,13 +179,15 @@ class Session(Service):
         number = ticket.line.number
         try:
             request = await self._decode(ticket.line)
-            assert isinstance(request, Request)
+            assert isinstance(request, Request | Resume)
             ticket.line = Line(number, b"")
             if self.failure:
                 raise ConfigError(self.failure)
             last = await ticket.answer(request, self._shared)
         except ConfigError as error:
             last = _error_line(number, Refusal("cannot_start", str(error), ticket.id))
+        except RunInUse as error:
+            last = _error_line(number, Refusal("run_in_use", str(error), ticket.id))
         except BaseException as error:
             last = _error_line(number, Refusal("internal", describe_failure(error), ticket.id))
         del self._tickets[ticket.id]

@@ -1,21 +1,25 @@
 """One request, from the line that asked for it to the result that ends it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import trio
 
-from .._agent.agent import Agent, InspectableAgent
+from .._agent.agent import InspectableAgent
+from .._data.errors import ConfigError
 from .._data.history import valid_history
 from .._data.limits import BoundedExecutionOptions, capped, limits_of, overridden
 from .._data.messages import UserMessage
 from .._data.result import Result, Usage
 from .._model.output import OutputFormat
 from .._run.audience import together
+from .._tool.policy import Decision, Deny
+from .._tool.tool import Tool
 from ..events import Event, Listener
 from ._client_tools import ClientTools
 from ._encode import encode, encode_result
 from ._framing import Line
-from ._protocol import EventLine, Id, Request, ResultHead
+from ._protocol import DetailedDecision, EventLine, Id, Request, ResultHead, Resume
 from ._schemas import Checked
 from ._stdio import EVENT_BACKLOG_BYTES, Outbox
 
@@ -25,55 +29,99 @@ NEVER_STARTED = "The request was cancelled before it started."
 class Shared(NamedTuple):
     """What all the requests of a session use."""
 
-    agent: Agent[Any]
+    agent: InspectableAgent
     ceiling: BoundedExecutionOptions | None
     client: ClientTools
     output_formats: Checked[Any, OutputFormat]
     listener: Listener | None
 
+    @property
+    def has_store(self) -> bool:
+        return self.agent.inventory.session is not None
+
 
 class Ticket:
     """It waits as the bytes of its line, since those are what the queue's limit can count."""
 
-    __slots__ = ("_arrived", "_dropped", "_outbox", "id", "line", "scope")
+    __slots__ = (
+        "_arrived",
+        "_dropped",
+        "_names_a_run",
+        "_outbox",
+        "id",
+        "line",
+        "preparing",
+        "scope",
+    )
 
-    def __init__(self, request_id: Id, line: Line, outbox: Outbox) -> None:
+    def __init__(self, request_id: Id, line: Line, outbox: Outbox, *, names_a_run: bool) -> None:
         self.id = request_id
         self.line = line
+        # Cancelling this keeps the request from the agent and its store, unless it is there.
+        self.preparing = trio.CancelScope()
+        # The agent's `cancel_scope`. Cancelling it finishes a stored run for good.
         self.scope = trio.CancelScope()
+        self._names_a_run = names_a_run
         self._arrived = trio.current_time()
         self._outbox = outbox
         self._dropped = 0
 
-    async def answer(self, request: Request, shared: Shared) -> bytes:
-        """The `result` line. Raises `ConfigError` for a request that cannot start.
+    @property
+    def is_calling_off(self) -> bool:
+        """Whether it was cancelled, and must still go to the agent so that the store knows.
 
-        Cancelling `scope`, before or during the call, gives a result with `cancelled`.
+        What a cancel does to a run should not depend on how long the queue was.
         """
+        return self._names_a_run and self.scope.cancel_called
+
+    async def answer(self, request: Request | Resume, shared: Shared) -> bytes:
+        """The `result` line. Raises `ConfigError` or `RunInUse` for a request that cannot start."""
+        if not shared.has_store:
+            _refuse_what_needs_a_store(request)
         tools = []
-        if (request.tools or request.output_schema) and not self.scope.cancel_called:
-            with self.scope:
+        if not self.preparing.cancel_called and (request.tools or request.output_schema):
+            with self.preparing:
                 tools = [await shared.client.declare(self.id, tool) for tool in request.tools or ()]
                 if request.output_schema:
                     await shared.output_formats.get(request.output_schema)
-            if not self.scope.cancel_called:
-                self.scope = trio.CancelScope()
         queued_seconds = trio.current_time() - self._arrived
-        if self.scope.cancel_called:
+        if self.preparing.cancel_called:
             result = _never_started(request, shared.agent, shared.ceiling)
         else:
-            result = await shared.agent.handle(
-                request.input,
-                request.options,
-                history=request.history or (),
-                skill=request.skill,
-                instructions=request.instructions,
-                on_event=together(self._send_event if request.events else None, shared.listener),
+            result = await self._run(request, tools, shared)
+        return encode_result(ResultHead(self.id, queued_seconds, self._dropped), result)
+
+    async def _run(
+        self, request: Request | Resume, tools: Sequence[Tool], shared: Shared
+    ) -> Result[Any]:
+        agent, lookout = shared.agent, None
+        if tools and shared.has_store:
+            # A sub-agent may have a tool of its own under one of these names.
+            names = {tool.name for tool in tools} - agent.inventory.tool_names()
+            lookout = shared.client.lookout(self.id, names)
+        listener = together(self._send_event if request.events else None, shared.listener, lookout)
+        if isinstance(request, Resume):
+            return await agent.resume(
+                request.run_id,
+                {call: _decision(given) for call, given in (request.decisions or {}).items()},
+                on_event=listener,
                 cancel_scope=self.scope,
                 tools=tools,
                 output_type=request.output_schema,
             )
-        return encode_result(ResultHead(self.id, queued_seconds, self._dropped), result)
+        return await agent.handle(
+            request.text,
+            request.options,
+            history=request.history or (),
+            skill=request.skill,
+            instructions=request.instructions,
+            on_event=listener,
+            cancel_scope=self.scope,
+            tools=tools,
+            run_id=request.run_id,
+            after=request.after,
+            output_type=request.output_schema,
+        )
 
     def _send_event(self, event: Event) -> None:
         # After one is dropped, all are, so that streamed text never has a hole in it.
@@ -83,15 +131,40 @@ class Ticket:
             self._outbox.send(encode(EventLine(self.id, event)))
 
 
+def _refuse_what_needs_a_store(request: Request | Resume) -> None:
+    """The agent would refuse it too, but with a remedy that is written in Python."""
+    if isinstance(request, Resume):
+        what = "`resume`"
+    elif request.run_id is not None or request.after is not None:
+        what = "`after`" if request.run_id is None else "`run_id`"
+    elif any(tool.needs_approval for tool in request.tools or ()):
+        what = "`needs_approval`"
+    else:
+        return
+    raise ConfigError(
+        f"{what} needs a store: start the server with --store runs.db, "
+        "or set `url` under [store] in its configuration"
+    )
+
+
+def _decision(given: bool | DetailedDecision) -> Decision:
+    if isinstance(given, bool):
+        return given
+    return Deny(given.deny or "") if given.arguments is None else given.arguments
+
+
 def _never_started(
-    request: Request, agent: Agent[Any], ceiling: BoundedExecutionOptions | None
+    request: Request | Resume, agent: InspectableAgent, ceiling: BoundedExecutionOptions | None
 ) -> Result[Any]:
-    """`Agent.handle` cannot say this while the agent is still opening, or if it never opens."""
-    messages = valid_history(request.history or ())
-    if request.input is not None:
-        messages.append(UserMessage(request.input))
-    limits = capped(overridden(limits_of(agent.config), request.options), ceiling)
-    is_priced = isinstance(agent, InspectableAgent) and not agent.inventory.unpriced
+    """`Agent.handle` cannot say this while the agent is still opening, or if it never opens.
+
+    It has no `run_id`, which tells the client that nothing in the store has changed.
+    """
+    messages, options = [], None
+    if isinstance(request, Request):
+        messages, options = valid_history(request.history or ()), request.options
+        if request.text is not None:
+            messages.append(UserMessage(request.text))
     return Result(
         answer=NEVER_STARTED,
         stop_reason="cancelled",
@@ -107,10 +180,10 @@ def _never_started(
             input_tokens=0,
             output_tokens=0,
             cached_input_tokens=0,
-            cost_usd=0.0 if is_priced else None,
+            cost_usd=None if agent.inventory.unpriced else 0.0,
             max_depth=0,
         ),
-        limits=limits,
+        limits=capped(overridden(limits_of(agent.config), options), ceiling),
         elapsed_seconds=0.0,
         steps=[],
         messages=messages,
