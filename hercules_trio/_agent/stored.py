@@ -19,13 +19,13 @@ from .._durable.decisions import check_against_earlier, read_decisions, records_
 from .._durable.keeper import LeaseKeeper
 from .._durable.saved import Saved, load
 from .._durable.store import check_run_id
-from .._run.journal import Journal
+from .._run.journal import Journal, new_key
 from .._run.records.of_runs import Restarted
 from .._run.restart import closing_of_lost_steps
 from .._run.setup import Setup
 from .._run.state import Decided, RunState, TreeState
 from .._store import rules
-from .._store.database import Database, Row
+from .._store.database import Database
 from .._store.lease import Lease
 from .._store.session import Session
 from .._tool.policy import Decision
@@ -46,26 +46,27 @@ async def handle_stored(
     earlier_id = after.run_id if isinstance(after, Result) else after
     if earlier_id is not None:
         check_run_id(earlier_id)
-    if run_id is None:
-        run_id = os.urandom(8).hex()
-    async with _visit(runner, session, order, run_id) as visit:
-        claim = partial(
-            rules.take_or_create,
-            claim=visit.lease.claim,
-            after=earlier_id,
-            needs_after=isinstance(after, str),
-        )
-        try:
-            row = await visit.claim(claim)
-            wanted = row.run_id if row.batches else row.after
-            saved = None if wanted is None else await visit.load(wanted)
-        except StoreError as error:
-            return await visit.fail(error)
-        if saved is None or not row.batches:
-            return await visit.begin(row.key, follows=saved)
-        if saved.tree.runs[0].request.text != (order.text and redact(order.text)):
-            raise ConfigError(f"the run {run_id!r} is of another request: give this one its own id")
-        return await visit.go_on(saved, {})
+    is_fresh = run_id is None
+    async with _visit(
+        runner, session, order, run_id=os.urandom(8).hex() if run_id is None else run_id
+    ) as visit:
+        if is_fresh and earlier_id is None:
+            return await visit.begin_uncontested()
+        while True:
+            try:
+                own = None if is_fresh else await visit.load(visit.lease.claim.run_id)
+                if own is not None:
+                    _check_text(own, order.text)
+                    result = await visit.go_on(own, {})
+                else:
+                    follows = None if earlier_id is None else await visit.load(earlier_id)
+                    if follows is None and isinstance(after, str):
+                        raise rules.unknown(after)
+                    result = await visit.begin(follows)
+            except StoreError as error:
+                return await visit.fail(error)
+            if result is not None:
+                return result
 
 
 async def resume_stored(
@@ -77,17 +78,31 @@ async def resume_stored(
     decisions: Mapping[str, Decision] | None,
 ) -> Result[Any]:
     decided = read_decisions(decisions)
-    async with _visit(runner, session, order, run_id) as visit:
-        try:
-            await visit.claim(partial(rules.take, claim=visit.lease.claim))
-            saved = await visit.load(run_id)
-        except StoreError as error:
-            return await visit.fail(error)
-        return await visit.go_on(saved, decided)
+    async with _visit(runner, session, order, run_id=run_id) as visit:
+        while True:
+            try:
+                if (saved := await visit.load(run_id)) is None:
+                    raise rules.unknown(run_id)
+                result = await visit.go_on(saved, decided)
+            except StoreError as error:
+                return await visit.fail(error)
+            if result is not None:
+                return result
+
+
+def _check_text(saved: Saved, text: str | None) -> None:
+    if saved.tree.runs[0].request.text != (text and redact(text)):
+        raise ConfigError(
+            f"the run {saved.row.run_id!r} is of another request: give this one its own id"
+        )
 
 
 class _Visit(Struct, eq=False):
-    """One call of `handle` or `resume`, from before it owns its run until it has let go."""
+    """One call of `handle` or `resume`, from before it owns its run until it has let go.
+
+    The run is read and checked before it is claimed, so a refusal changes nothing. `begin` and
+    `go_on` give `None` if someone changed it in between, and it must then be read again.
+    """
 
     runner: Runner
     session: Session
@@ -98,32 +113,34 @@ class _Visit(Struct, eq=False):
     # Never entered. It stands for the run until that has a scope, and knows when to stop waiting.
     waiting: RunScope
 
-    async def claim(self, work: Callable[[Database], Row]) -> Row:
-        row = await self._ask(work, writes=True)
-        if row.rest != "finished":
-            self.lease.hold(row.batches)
-        return row
-
-    async def load(self, run_id: str) -> Saved:
+    async def load(self, run_id: str) -> Saved | None:
         return await self._ask(partial(load, run_id=run_id), writes=False)
 
     async def fail(self, error: StoreError) -> Result[Any]:
         """A run that saves nothing and stops at once gives the caller a result like any other."""
-        await self.lease.release(None, by=0.0)
         self.lease.fail(str(error))
-        return await self.begin("", follows=None)
+        return await self._run_anew(self.order, self.setup, key="")
 
-    async def begin(self, key: str, *, follows: Saved | None) -> Result[Any]:
-        order, setup, tree = self.order, self.setup, TreeState()
+    async def begin_uncontested(self) -> Result[Any]:
+        claim, key = self.lease.claim, new_key()
+        self.lease.hold_unasked(lambda database: database.create(claim, key, None))
+        return await self._run_anew(self.order, self.setup, key=key)
+
+    async def begin(self, follows: Saved | None) -> Result[Any] | None:
+        order, setup, key = self.order, self.setup, new_key()
         if follows is not None:
             earlier = follows.result()
             skill = earlier.skill if order.skill is None and order.text is None else order.skill
             order = replace(order, history=valid_history(earlier.messages), skill=skill)
             setup = self.runner.setup_for(order, None)
-        keeper = LeaseKeeper(self.lease, tree, key=key, refers_to_history=follows is not None)
-        return await self._run(order, setup, Journal(tree, keeper, self.waiting.start), None)
+        create = partial(
+            rules.create, claim=self.lease.claim, key=key, after=follows and follows.row
+        )
+        if not await self._claim(create, batches=0):
+            return None
+        return await self._run_anew(order, setup, key=key, refers_to_history=follows is not None)
 
-    async def go_on(self, saved: Saved, decisions: Mapping[str, Decided]) -> Result[Any]:
+    async def go_on(self, saved: Saved, decisions: Mapping[str, Decided]) -> Result[Any] | None:
         tree, order, inventory = saved.tree, self.order, self.runner.inventory
         root = tree.runs[0]
         if root.request.agent != inventory.name:
@@ -142,14 +159,29 @@ class _Visit(Struct, eq=False):
         )
         if saved.row.rest == "paused" and not decided:
             return saved.result()
-        # This is the last thing that can refuse, so it comes before the first record.
         setup = self.runner.setup_for(order, root)
+        take = partial(rules.take, claim=self.lease.claim, seen=saved.row)
+        if not await self._claim(take, batches=saved.row.batches):
+            return None
         keeper = LeaseKeeper(self.lease, tree, key=saved.row.key)
         journal = Journal(tree, keeper, origin=self.waiting.start - saved.time())
         journal.commit(root, Restarted(saved.time(), saved.waited))
         for number, record in closing_of_lost_steps(tree) + decided:
             journal.commit(tree.runs[number], record)
         return await self._run(order, setup, journal, root)
+
+    async def _claim(self, work: Callable[[Database], bool], *, batches: int) -> bool:
+        self.lease.expect_claim()
+        if is_granted := await self._ask(work, writes=True):
+            self.lease.hold(batches)
+        return is_granted
+
+    async def _run_anew(
+        self, order: Order, setup: Setup, *, key: str, refers_to_history: bool = False
+    ) -> Result[Any]:
+        tree = TreeState()
+        keeper = LeaseKeeper(self.lease, tree, key=key, refers_to_history=refers_to_history)
+        return await self._run(order, setup, Journal(tree, keeper, self.waiting.start), None)
 
     async def _run(
         self, order: Order, setup: Setup, journal: Journal, earlier: RunState | None
@@ -179,7 +211,7 @@ class _Visit(Struct, eq=False):
 
 @asynccontextmanager
 async def _visit(
-    runner: Runner, session: Session, order: Order, run_id: str
+    runner: Runner, session: Session, order: Order, *, run_id: str
 ) -> AsyncIterator[_Visit]:
     check_run_id(run_id)
     # This finds the caller's mistakes before anything in the store has changed.

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import msgspec
 
 from .._data.errors import ConfigError
+from .._data.log import logger
 from .._data.messages import ToolCall
 from .._data.secrets import redact
 from .._data.text import encodable, one_line
@@ -81,17 +83,27 @@ def records_of(
     for waiting in waiting_in(root, tree):
         question = waiting.question
         decided = _EXPIRED if question.asked_at < stale else decisions.get(question.id)
-        if decided is not None:
-            if decided.arguments is not None and (tool := tool_at(waiting.route)):
-                _validate(waiting, tool, decided)
-            records.append((waiting.run.number, CallDecided(waiting.slot, decided)))
+        if decided is None:
+            continue
+        if decided is _EXPIRED:
+            logger.warning("%s (%s) is denied: %s", question.id, waiting.route[-1], decided.reason)
+        elif decided.arguments is not None:
+            _validate(decided.arguments, waiting, tool_at(waiting.route))
+        records.append((waiting.run.number, CallDecided(waiting.slot, decided)))
     return records
 
 
-def _validate(waiting: Waiting, tool: Tool, decided: Decided) -> None:
+def _validate(arguments: dict[str, Any], waiting: Waiting, tool: Tool | None) -> None:
+    """If the tool has gone there is nothing to check by, and the call will fail as unknown."""
+    name = waiting.question.id
+    # It would run again under the same idempotency key, and a service would take it for the same.
+    if waiting.call.starts and arguments != waiting.call.request.arguments:
+        raise ConfigError(f"the call {name} has started before, so its arguments cannot change")
     try:
-        tool.bind(decided.arguments or {})
+        if tool is not None:
+            tool.bind(arguments)
     except Exception as error:
+        problem = redact(str(error))
         raise ConfigError(
-            f"the decision on {waiting.question.id} does not suit {tool.name}: {redact(str(error))}"
+            f"the decision on {name} does not suit {waiting.route[-1]}: {problem}"
         ) from None

@@ -14,7 +14,7 @@ from .._run.restart import closing_of_lost_steps
 from .._run.result import result_of
 from .._run.state import Ending, TreeState
 from .._store.database import Database, Row
-from .._store.rules import Stored, damaged, lineage
+from .._store.rules import Stored, damaged, find, lineage
 from .keeper import ENTRIES
 
 
@@ -35,7 +35,10 @@ class Saved(NamedTuple):
         return result_of(root, self.tree, run_id=run_id, output=output, abandoned=[])
 
 
-def load(database: Database, run_id: str) -> Saved:
+def load(database: Database, run_id: str) -> Saved | None:
+    """The run, if the store has it. Raises `RunInUse` if it has a live owner."""
+    if find(database, run_id) is None:
+        return None
     *earlier, own = lineage(database, run_id)
     history: list[Message] = []
     for stored in earlier:

@@ -1,7 +1,6 @@
 """`Store`: where runs are kept, and how to list, read, cancel and prune them."""
 
 import os
-import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -95,8 +94,8 @@ class Store(Resource):
         check_count("limit", limit, least=1, most=LARGEST_PAGE)
         number = before.number if before else None
 
-        def page(database: Database, me: str) -> list[RunInfo]:
-            found = rules.listed(database, status, me, before=number, limit=limit)
+        def page(database: Database) -> list[RunInfo]:
+            found = rules.listed(database, status, before=number, limit=limit)
             return [_info(row, its_status) for row, its_status in found]
 
         return await self._ask(page, writes=False)
@@ -106,21 +105,15 @@ class Store(Resource):
 
         `output` is `None`, since a store holds no types. `Agent.resume` can give it.
         """
-
-        def read(database: Database, me: str) -> Result[Any]:
-            if rules.find(database, run_id, me) is None:
-                raise rules.unknown(run_id)
-            return load(database, run_id).result()
-
         check_run_id(run_id)
-        return await self._ask(read, writes=False)
+        if (saved := await self._ask(partial(load, run_id=run_id), writes=False)) is None:
+            raise rules.unknown(run_id)
+        return saved.result()
 
     async def cancel(self, run_id: str) -> RunStatus:
         """Finish a run for good, and give the status that it had. A running one stops in 2 s."""
         check_run_id(run_id)
-        status = await self._ask(
-            lambda database, me: rules.cancel(database, run_id, me), writes=True
-        )
+        status = await self._ask(partial(rules.cancel, run_id=run_id), writes=True)
         if self._session is not None:
             self._session.tell_of_cancellation(run_id)
         return status
@@ -146,10 +139,9 @@ class Store(Resource):
         assert self._session is not None, "the store is used only while it is open"
         return self._session
 
-    async def _ask(self, work: Callable[[Database, str], T], *, writes: bool) -> T:
+    async def _ask(self, work: Callable[[Database], T], *, writes: bool) -> T:
         async with self:
-            session = self._open_session()
-            return await session.ask(lambda database: work(database, session.owner), writes=writes)
+            return await self._open_session().ask(work, writes=writes)
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[None]:
@@ -164,7 +156,6 @@ class Store(Resource):
     def _in_memory(self) -> Database:
         if self._memory is None:
             self._memory = SQLite(MEMORY)
-            weakref.finalize(self, self._memory.close)
         return self._memory
 
     async def _on_disk(self) -> Database:

@@ -18,6 +18,10 @@ from .state import RunState, TreeState
 _event_ids = itertools.count(1)
 
 
+def new_key() -> str:
+    return os.urandom(16).hex()
+
+
 class Journal:
     """One request's journal, which all its nested runs share.
 
@@ -74,7 +78,7 @@ class Journal:
 
     def key(self) -> str:
         """A random text that tells this request from every other."""
-        self._key = self._key or os.urandom(16).hex()
+        self._key = self._key or new_key()
         return self._key
 
     def claim(self, step: int | None, agent: str, text: str | None) -> RunState | None:

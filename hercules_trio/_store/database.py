@@ -29,6 +29,7 @@ class Row(NamedTuple):
     # The running time that the run is known to have had, which heartbeats add to.
     seconds: float
     owner: str | None
+    claim: int
     seen_at: float
 
 

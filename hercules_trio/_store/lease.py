@@ -27,9 +27,11 @@ class Lease:
         # Whether someone has cancelled the run in the store.
         self.is_cancelled = False
         self._lane = lane
-        self._is_held = self._is_released = False
+        self._was_claimed = self._is_held = self._is_released = False
         self._on_news: Callable[[], None] = lambda: None
         self._progress: Callable[[], Progress] | None = None
+        # Makes the claim together with the first batch, if it has not been made yet.
+        self._opening: Callable[[Database], object] | None = None
         self._unsent: list[bytes] = []
         # The batch that has been sent, and is not known to be on disk.
         self._flying: list[Batch] = []
@@ -38,9 +40,17 @@ class Lease:
         self._saved = self._wanted = 0
         self._waiters = trio.lowlevel.ParkingLot()
 
+    def expect_claim(self) -> None:
+        """A claim is on its way. It has to be released, even if no answer to it ever comes."""
+        self._was_claimed = True
+
     def hold(self, batches: int) -> None:
         """The claim was granted, on a run that has this many batches."""
         self._is_held, self._saved, self._wanted = True, batches, batches
+
+    def hold_unasked(self, opening: Callable[[Database], object]) -> None:
+        """For a claim that nobody can contest, which then needs no commit of its own."""
+        self._is_held, self._opening = True, opening
 
     def report_to(self, on_news: Callable[[], None], progress: Callable[[], Progress]) -> None:
         """`on_news` hears of a failure or a cancellation. `progress` is asked for each batch."""
@@ -56,7 +66,7 @@ class Lease:
 
     def hear(self, rest: Rest | None) -> None:
         """Learn what the run now is in the store. `None` says that it is no longer ours."""
-        if not self._is_held or self._is_released:
+        if not self._is_held or self._opening or self._is_released:
             return
         if rest is None:
             self.fail(_REPLACED)
@@ -91,13 +101,14 @@ class Lease:
         It waits until `by`, and for a moment in any case. What has not been done by then is still
         tried for as long as the store is open.
         """
-        if self._is_released:
+        if self._is_released or not (self._is_held or self._was_claimed):
             return self.failure
         since = self._sent_at if self._flying else trio.current_time()
         if self._unsent:
             self._seal()
         self._is_released, done = True, trio.Event()
-        work = partial(_release, self.claim, self._flying.copy(), progress)
+        append = self._appending(progress) if progress and self._flying else None
+        work = partial(_release, self.claim, append)
         job = Job(work=work, writes=True, on_done=lambda job: done.set(), is_owed=True)
         self._lane.submit(job)
         if not self._is_held:
@@ -118,15 +129,19 @@ class Lease:
     def _send(self) -> None:
         assert self._progress is not None
         self._seal()
-        claim, batches, progress = self.claim, self._flying.copy(), self._progress()
         self._sent_at = trio.current_time()
-        self._lane.submit(
-            Job(
-                work=lambda database: database.append(claim, batches, progress),
-                writes=True,
-                on_done=self._arrived,
-            )
-        )
+        work = self._appending(self._progress())
+        self._lane.submit(Job(work=work, writes=True, on_done=self._arrived))
+
+    def _appending(self, progress: Progress) -> Callable[[Database], Rest | None]:
+        claim, batches, opening = self.claim, self._flying.copy(), self._opening
+
+        def append(database: Database) -> Rest | None:
+            if opening is not None and database.row(claim.run_id) is None:
+                opening(database)
+            return database.append(claim, batches, progress)
+
+        return append
 
     def _arrived(self, job: Job) -> None:
         if self._is_released:
@@ -134,6 +149,7 @@ class Lease:
         if job.error is not None:
             self.fail(str(job.error))
             return
+        self._opening = None
         self.hear(job.value)
         self._saved, self._flying = self._saved + 1, []
         self._waiters.unpark_all()
@@ -142,11 +158,9 @@ class Lease:
 
 
 def _release(
-    claim: Claim, batches: list[Batch], progress: Progress | None, database: Database
+    claim: Claim, append: Callable[[Database], Rest | None] | None, database: Database
 ) -> bool:
-    """Gives `False` if the batches were refused, because the run has another owner."""
-    is_saved = True
-    if batches and progress is not None:
-        is_saved = database.append(claim, batches, progress) is not None
+    """Gives `False` if the last batches were refused, because the run has another owner."""
+    is_saved = append is None or append(database) is not None
     database.release(claim)
     return is_saved

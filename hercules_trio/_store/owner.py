@@ -3,27 +3,42 @@
 import os
 import socket
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from .database import Row
+from .database import Claim, Row
 
 # An owner that has not been heard from for this long is taken for dead, wherever it is.
 LEASE_SECONDS = 10.0
+
+# The claims of this process whose requests have not returned. One that could not be released, on
+# a full disk say, is thereby known to be dead while the process lives on.
+_held: set[Claim] = set()
 
 
 def new_owner() -> str:
     return f"{os.urandom(8).hex()} {os.getpid()} {_machine()}"
 
 
-def is_in_use(row: Row, me: str, now: float) -> bool:
-    if row.owner is None or row.owner == me:
-        return row.owner == me
-    if now - row.seen_at > LEASE_SECONDS:
+@contextmanager
+def holding(claim: Claim) -> Iterator[None]:
+    _held.add(claim)
+    try:
+        yield
+    finally:
+        _held.remove(claim)
+
+
+def is_in_use(row: Row, now: float) -> bool:
+    if row.owner is None:
         return False
     _, pid, machine = row.owner.split(" ", 2)
-    return machine != _machine() or not _has_died(int(pid))
+    is_here = machine == _machine()
+    if is_here and int(pid) == os.getpid():
+        return Claim(row.run_id, row.owner, row.claim) in _held
+    return now - row.seen_at <= LEASE_SECONDS and not (is_here and _has_died(int(pid)))
 
 
 @cache

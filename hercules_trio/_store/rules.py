@@ -1,6 +1,5 @@
 """Who may have a run, and what the others see of it. Each function is one transaction's work."""
 
-import os
 import zlib
 from typing import Literal, NamedTuple
 
@@ -24,56 +23,58 @@ def unknown(run_id: str) -> ConfigError:
     return ConfigError(f"the store has no run {run_id!r}")
 
 
-def in_use(run_id: str) -> RunInUse:
-    return RunInUse(f"the run {run_id!r} is in use: wait for it to stop, or cancel it")
-
-
-def status_of(database: Database, row: Row, me: str) -> RunStatus | None:
+def status_of(database: Database, row: Row) -> RunStatus | None:
     """`None` is for a row whose owner died before it had saved anything."""
-    if is_in_use(row, me, database.now()):
+    if is_in_use(row, database.now()):
         return "running"
-    return None if row.rest == "new" or not row.batches else row.rest
+    if not (row.batches or row.summary):
+        return None
+    if row.rest == "new":
+        raise damaged(row.run_id, "it has records, and is marked as having none")
+    return row.rest
 
 
-def find(database: Database, run_id: str, me: str) -> Row | None:
+def find(database: Database, run_id: str) -> Row | None:
     """The run, if there is one. Raises `RunInUse` if it has a live owner."""
     row = database.row(run_id)
-    status = status_of(database, row, me) if row else None
+    status = status_of(database, row) if row else None
     if status == "running":
-        raise in_use(run_id)
+        raise RunInUse(f"the run {run_id!r} is in use: wait for it to stop, or cancel it")
     return row if status else None
 
 
-def take(database: Database, claim: Claim) -> Row:
-    """Own the run, unless it is finished. Gives its row as it was."""
-    if (row := find(database, claim.run_id, claim.owner)) is None:
-        raise unknown(claim.run_id)
-    if row.rest != "finished":
-        database.take(claim)
-    return row
+def take(database: Database, claim: Claim, seen: Row) -> bool:
+    """Own a run, and say so, unless it has changed since it was `seen`."""
+    if not _is_as_seen(database, seen):
+        return False
+    database.take(claim)
+    return True
 
 
-def take_or_create(
-    database: Database, claim: Claim, after: str | None, *, needs_after: bool
-) -> Row:
-    """As `take`, but an absent run is created, and the run that it comes `after` is finished."""
-    if find(database, claim.run_id, claim.owner):
-        return take(database, claim)
-    earlier = None if after is None else find(database, after, claim.owner)
-    if after is not None and earlier is None and needs_after:
-        raise unknown(after)
-    if earlier is not None and earlier.rest != "finished":
-        database.finish(earlier.run_id, disown=True)
-    database.create(claim, os.urandom(16).hex(), earlier.run_id if earlier else None)
-    row = database.row(claim.run_id)
-    assert row is not None
-    return row
+def create(database: Database, claim: Claim, key: str, after: Row | None) -> bool:
+    """Own a new run, and finish the one that it comes `after`. Says whether that was done.
+
+    It is not if someone else has made the one, or changed the other, in the meantime.
+    """
+    if find(database, claim.run_id) or (after and not _is_as_seen(database, after)):
+        return False
+    if after and after.rest != "finished":
+        database.finish(after.run_id, disown=True)
+    database.create(claim, key, after.run_id if after else None)
+    return True
 
 
-def cancel(database: Database, run_id: str, me: str) -> RunStatus:
+def _is_as_seen(database: Database, seen: Row) -> bool:
+    row = find(database, seen.run_id)
+    return bool(
+        row and (row.number, row.batches, row.rest) == (seen.number, seen.batches, seen.rest)
+    )
+
+
+def cancel(database: Database, run_id: str) -> RunStatus:
     """Finish a run, and give the status that it had. A live owner finds out, and stops."""
     row = database.row(run_id)
-    status = status_of(database, row, me) if row else None
+    status = status_of(database, row) if row else None
     if status is None:
         raise unknown(run_id)
     if status != "finished":
@@ -87,12 +88,10 @@ def lineage(database: Database, run_id: str) -> list[Stored]:
     wanted: str | None = run_id
     while wanted is not None:
         row = database.row(wanted)
-        if row is None and not found:
-            raise unknown(run_id)
         if row is None or (found and row.number >= found[-1].row.number):
             raise damaged(run_id, "a run that it goes on from is missing")
         batches = database.batches(row)
-        if [batch.position for batch in batches] != list(range(row.batches)):
+        if not batches or [batch.position for batch in batches] != list(range(row.batches)):
             raise damaged(wanted, "some of its records are missing")
         if any(not isinstance(b.data, bytes) or zlib.crc32(b.data) != b.checksum for b in batches):
             raise damaged(wanted, "its records fail their checksum")
@@ -106,7 +105,7 @@ def damaged(run_id: str, how: object) -> StoreError:
 
 
 def listed(
-    database: Database, wanted: RunStatus | None, me: str, *, before: int | None, limit: int
+    database: Database, wanted: RunStatus | None, *, before: int | None, limit: int
 ) -> list[tuple[Row, RunStatus]]:
     rest: Rest | None = None if wanted == "running" else wanted
     found: list[tuple[Row, RunStatus]] = []
@@ -115,20 +114,18 @@ def listed(
         rows := database.page(rest, owned=wanted == "running", before=before, limit=limit)
     ):
         for row in rows:
-            if (status := status_of(database, row, me)) and wanted in (None, status):
+            if (status := status_of(database, row)) and wanted in (None, status):
                 found.append((row, status))
         before = rows[-1].number
     return found[:limit]
 
 
-def prune_some(
-    database: Database, me: str, *, seconds: float, before: int | None
-) -> tuple[int, int | None]:
+def prune_some(database: Database, *, seconds: float, before: int | None) -> tuple[int, int | None]:
     """Gives how many runs went, and where to go on, if anywhere.
 
     The latest go first, since a run is needed only by later ones.
     """
     rows = database.page("finished", owned=False, before=before, limit=_PRUNED_AT_ONCE)
     now = database.now()
-    old = [row for row in rows if row.updated_at <= now - seconds and not is_in_use(row, me, now)]
+    old = [row for row in rows if row.updated_at <= now - seconds and not is_in_use(row, now)]
     return sum(map(database.remove_unless_needed, old)), rows[-1].number if rows else None

@@ -11,7 +11,7 @@ from .._data.errors import StoreError
 from .database import Claim, Database
 from .lane import DirectLane, Job, Lane, ThreadLane
 from .lease import MOMENT_SECONDS, SILENCE_SECONDS, SILENT, Lease
-from .owner import new_owner
+from .owner import holding, new_owner
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ _CLOSING_SECONDS = 1.0
 
 class Session:
     def __init__(self, database: Database, *, is_in_memory: bool) -> None:
-        self.owner = new_owner()
+        self._owner = new_owner()
         self._numbers = itertools.count(1)
         self._leases: dict[Claim, Lease] = {}
         self._lane: Lane = (
@@ -64,13 +64,14 @@ class Session:
     @asynccontextmanager
     async def lease(self, run_id: str) -> AsyncIterator[Lease]:
         """A lease whose claim is still to be made. However the block ends, the run is let go."""
-        claim = Claim(run_id, self.owner, next(self._numbers))
+        claim = Claim(run_id, self._owner, next(self._numbers))
         lease = self._leases[claim] = Lease(self._lane, claim)
-        try:
-            yield lease
-        finally:
-            del self._leases[claim]
-            await lease.release(None, by=0.0)
+        with holding(claim):
+            try:
+                yield lease
+            finally:
+                del self._leases[claim]
+                await lease.release(None, by=0.0)
 
     def tell_of_cancellation(self, run_id: str) -> None:
         """A run of this session need not wait for the next heartbeat to hear of it."""
@@ -83,7 +84,7 @@ class Session:
         if not self._leases:
             return None
         return Job(
-            work=lambda database: database.beat(self.owner), writes=True, on_done=self._heard
+            work=lambda database: database.beat(self._owner), writes=True, on_done=self._heard
         )
 
     def _heard(self, beat: Job) -> None:

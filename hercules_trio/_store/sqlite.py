@@ -2,12 +2,13 @@
 
 import sqlite3
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from .._data.errors import StoreError
 from .database import Batch, Claim, Progress, Rest, Row
-from .sqlite_file import connect
+from .sqlite_file import check_format, connect
 
 _ROWS = f"SELECT {', '.join(Row._fields)} FROM runs"
 _CLAIMED = "run_id = ? AND owner = ? AND claim = ?"
@@ -24,12 +25,16 @@ class SQLite:
             cause = error.strerror if isinstance(error, OSError) else error
             raise StoreError(f"cannot open the store {path}: {cause}") from None
         self._run = self._connection.execute
+        # An opening that was cancelled has nobody to close it.
+        weakref.finalize(self, self._connection.close).atexit = False
 
     @contextmanager
     def transaction(self, *, writes: bool) -> Iterator[None]:
         try:
             with self._connection:
                 self._run("BEGIN IMMEDIATE" if writes else "BEGIN")
+                # A newer release may have migrated it since it was opened.
+                check_format(self._run("PRAGMA user_version").fetchone()[0])
                 yield
         except sqlite3.Error as error:
             verb = "write to" if writes else "read"

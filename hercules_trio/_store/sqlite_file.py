@@ -4,7 +4,8 @@ import os
 import sqlite3
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from pathlib import Path
 
 from .._data.errors import StoreError
 from .database import PATIENCE_SECONDS
@@ -53,10 +54,7 @@ _creating = threading.Lock()
 def connect(path: str) -> sqlite3.Connection:
     """Raises `StoreError`, `OSError` or SQLite's own error, and then has changed nothing."""
     if path != MEMORY:
-        with _creating, suppress(FileExistsError):
-            os.close(os.open(os.path.realpath(path), os.O_CREAT | os.O_EXCL, 0o600))
-        if not os.path.isfile(path):
-            raise StoreError("it is not a file")
+        _prepare(path)
     connection = sqlite3.connect(
         path, timeout=PATIENCE_SECONDS, isolation_level=None, check_same_thread=False
     )
@@ -71,6 +69,23 @@ def connect(path: str) -> sqlite3.Connection:
     return connection
 
 
+def _prepare(path: str) -> None:
+    """Create the file if it is absent, and refuse one that connecting would harm."""
+    target = Path(os.path.realpath(path))
+    with _creating, suppress(FileExistsError):
+        os.close(os.open(target, os.O_CREAT | os.O_EXCL, 0o600))
+    if not target.is_file():
+        raise StoreError("it is not a file")
+    # SQLite would leave a read-only log beside it, which fails every write from then on.
+    if not os.access(target, os.W_OK):
+        raise StoreError("it is read-only")
+    # A connection that can write would, on closing, fold the log into a file that is not ours.
+    if os.path.exists(f"{target}-wal"):
+        uri = f"{target.as_uri()}?mode=ro"
+        with closing(sqlite3.connect(uri, timeout=PATIENCE_SECONDS, uri=True)) as reader:
+            _version(reader, path)
+
+
 def _version(connection: sqlite3.Connection, path: str) -> int:
     """The store's format version, which is 0 for an empty file."""
     application, version, tables, pages = connection.execute(
@@ -81,12 +96,16 @@ def _version(connection: sqlite3.Connection, path: str) -> int:
     is_stray_byte = not pages and path != MEMORY and os.path.getsize(path) == 1
     if application != APPLICATION_ID and (application or version or tables or is_stray_byte):
         raise StoreError("it is not a store of runs")
+    check_format(version)
+    return int(version)
+
+
+def check_format(version: int) -> None:
     if version > len(MIGRATIONS):
         raise StoreError(
-            f"it has format version {version}, and this release reads up to {len(MIGRATIONS)}; "
-            "upgrade hercules-trio"
+            f"the store has format version {version}, and this release reads up to "
+            f"{len(MIGRATIONS)}; upgrade hercules-trio"
         )
-    return int(version)
 
 
 def _migrate(connection: sqlite3.Connection, path: str) -> None:

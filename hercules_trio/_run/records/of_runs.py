@@ -84,6 +84,10 @@ class RunResumed(Change, frozen=True):
     def apply(self, run: RunState, tree: TreeState) -> None:
         run.request = replace(run.request, limits=self.limits, needs_approval=self.needs_approval)
         run.conversation.model = self.model
+        # The turn in hand began under the old ceiling, and may now have to be the last.
+        is_spent = run.iterations >= self.limits.max_iterations
+        if is_spent and run.stage in ("plan", "recover", "judge") and not run.exhausted:
+            run.exhausted = ("max_iterations",)
         run.began, run.ending, tree.time = run.began_if_resumed_at(self.time), None, self.time
 
 
