@@ -27,6 +27,15 @@ def started_by(command, folder):
     )
 
 
+async def call_and_cancel(client, tool, server):
+    server.asked.clear()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(client.call_tool, tool, {"task": "wait"})
+        assert await trio.to_thread.run_sync(server.asked.wait, 30)
+        nursery.cancel_scope.cancel()
+    assert await trio.to_thread.run_sync(server.hung_up.wait, 30)
+
+
 async def test_an_mcp_client_calls_the_agent_with_progress_and_cancellation(provider, tmp_path):
     (tmp_path / "hercules.toml").write_text('[agent]\nname = "maths"\nmax_tool_iterations = 1')
     sum = completion(None, tool_call("calculator", {"expression": "6 * 7"}))
@@ -46,12 +55,7 @@ async def test_an_mcp_client_calls_the_agent_with_progress_and_cancellation(prov
             assert (reply.content[0].text, reply.is_error) == ("It is 42.", False)
             assert reply.structured_content["usage"]["tool_calls"] == 1
 
-            server.asked.clear()
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(client.call_tool, "maths", {"task": "wait"})
-                assert await trio.to_thread.run_sync(server.asked.wait, 30)
-                nursery.cancel_scope.cancel()
-            assert await trio.to_thread.run_sync(server.hung_up.wait, 30)
+            await call_and_cancel(client, "maths", server)
 
             reply = await client.call_tool("maths", {"task": "for ever"})
             assert reply.is_error and reply.structured_content["stop_reason"] == "max_iterations"
@@ -74,12 +78,7 @@ async def test_a_pause_is_reported_and_a_cancelled_call_is_finished(provider, tm
             (tool,) = (await client.list_tools()).tools
             assert list(tool.input_schema["properties"]) == ["task"]
 
-            server.asked.clear()
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(client.call_tool, "agent", {"task": "wait"})
-                assert await trio.to_thread.run_sync(server.asked.wait, 30)
-                nursery.cancel_scope.cancel()
-            assert await trio.to_thread.run_sync(server.hung_up.wait, 30)
+            await call_and_cancel(client, "agent", server)
     cancelled, paused = await Store(tmp_path / "runs.db").runs()
     assert (cancelled.status, paused.status) == ("finished", "paused")
     reported, text = reply.structured_content, reply.content[0].text
