@@ -16,7 +16,7 @@ import msgspec
 import trio
 
 from .._data.errors import ConfigError
-from .._data.limits import check_amount
+from .._data.limits import LARGEST, check_amount
 from .._data.result import total_tokens
 from .._data.text import counted, one_line, printable
 from ._console import Output
@@ -48,7 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.prune is None:
         trio.run(_list, store, arguments, output)
         return 0
-    removed = trio.run(store.prune, arguments.prune * 24 * 3600)
+    removed = trio.run(store.prune, min(arguments.prune * 24 * 3600, LARGEST))
     if arguments.json:
         output.json(msgspec.json.encode({"removed": removed}))
     else:
