@@ -16,9 +16,11 @@ from hercules_trio import (
     Pause,
     Skill,
     Store,
+    Tool,
     tool,
 )
 from hercules_trio import BoundedExecutionOptions as Options
+from hercules_trio._store.sqlite import SQLite
 from hercules_trio.testing import ScriptedModel, call
 from hercules_trio.tools import delegate
 
@@ -292,3 +294,65 @@ def test_the_names_that_need_approval_are_checked(names, complaint):
 def test_needs_approval_is_no_function():
     with pytest.raises(ConfigError, match="a policy that returns Pause"):
         tool(add, needs_approval=lambda arguments: False)
+
+
+async def test_a_subclass_of_tool_may_ask_for_approval_in_its_body(desk):
+    class Wire(Tool):
+        needs_approval = True
+
+        def bind(self, arguments):
+            return arguments
+
+        async def invoke(self, bound, ctx):
+            desk.paid.append(bound)
+
+    async with desk.agent(call("wire"), Wire("wire", "Wire.", {"type": "object"})) as agent:
+        assert ((await agent.handle("go")).stop_reason, desk.paid) == ("paused", [])
+
+
+async def test_a_policy_cannot_change_what_the_approver_is_shown(desk):
+    def policy(request, ctx):
+        request.arguments["euros"] = 1
+
+    async with desk.agent(refund(5000), policy=policy) as agent:
+        assert (await agent.handle("go")).pending[0].arguments == {"euros": 5000}
+
+
+async def test_a_typed_answer_is_still_checked_if_the_type_is_not_given_again(desk):
+    model = ScriptedModel([refund(1), "many", "7"])
+    async with Agent(model, [desk.refund], store=desk.store) as agent:
+        paused = await agent.handle("go", run_id="r", output_type=int)
+        assert (await agent.resume("r", every(paused, True))).output == 7
+
+
+async def test_a_sub_agent_that_has_gone_gives_an_error(desk):
+    clerk = Agent(ScriptedModel([refund(1)]), [desk.refund], name="clerk")
+    async with desk.agent(call("clerk", task="Pay."), clerk.as_tool()) as agent:
+        paused = await agent.handle("go", run_id="r")
+    async with desk.agent([], add) as agent:
+        result = await agent.resume("r", every(paused, True))
+    assert (result.answer, desk.paid) == ("done", [])
+    assert "no tool named 'clerk'" in observations(result)[0]
+
+
+async def test_a_call_that_has_started_keeps_its_arguments(autojump_clock, desk):
+    again = tool(nap, repeatable=True)
+    async with desk.agent(call("nap", seconds=9), again) as agent:
+        await crash_after(1, lambda: agent.handle("go", run_id="r"))
+    async with desk.agent([], again, needs_approval=["nap"]) as agent:
+        paused = await agent.resume("r")
+        with pytest.raises(ConfigError, match="has started before"):
+            await agent.resume("r", every(paused, {"seconds": 1}))
+
+
+async def test_a_run_that_is_cancelled_just_as_it_pauses_says_so(desk, monkeypatch):
+    def cancel_first(database, claim, batches, progress, append=SQLite.append):
+        # As another process would, so that only the run's last commit can find out.
+        if progress.rest == "paused":
+            database.finish("r", disown=False)
+        return append(database, claim, batches, progress)
+
+    monkeypatch.setattr(SQLite, "append", cancel_first)
+    async with desk.agent(refund(1)) as agent:
+        result = await agent.handle("go", run_id="r")
+    assert (result.stop_reason, result.pending) == ("cancelled", [])

@@ -63,8 +63,8 @@ async def test_a_finished_call_is_kept_and_a_running_one_is_not_repeated(
     assert paid == [0, 1, 2]
     assert observations(result) == ["paid", UNKNOWN, "paid"]
     assert (result.answer, result.usage.tool_calls) == ("done", 3)
-    # A store in memory has no heartbeat, so a crash loses the time since the last record.
-    reason, time = ("crash", 1) if cut is crash_after else ("cancelled", 5)
+    # A store in memory has no heartbeat, so a crash is charged up to its last record and one beat.
+    reason, time = ("crash", 1.25) if cut is crash_after else ("cancelled", 5)
     assert [(pause.reason, pause.time) for pause in result.breaks] == [(reason, time)]
     assert result.elapsed_seconds == time + 1
 
@@ -362,3 +362,37 @@ async def test_a_run_has_one_owner_at_a_time(autojump_clock, store):
         assert [(run.status, run.usage.model_calls) for run in await store.runs()] == [
             ("finished", 1)
         ]
+
+
+async def test_a_loop_of_quick_crashes_uses_up_the_time(autojump_clock, store):
+    model = Recorder([hang])
+    async with Agent(model, store=store) as agent:
+        for _ in range(20):
+            await crash_after(0.001, go(agent, options=Options(timeout_seconds=1)))
+        result = await agent.resume("r")
+    assert (result.stop_reason, result.elapsed_seconds) == ("timeout", pytest.approx(1))
+    assert len(model.requests) <= 5
+
+
+async def test_a_policys_own_calls_do_not_shift_the_keys_of_the_tools(autojump_clock, store):
+    keys = {}
+
+    async def ledger(what: str, ctx: LoopContext):
+        """Book."""
+        keys.setdefault(what, set()).add(ctx.idempotency_key)
+
+    @tool(repeatable=True)
+    async def pay(ctx: LoopContext):
+        """Pay."""
+        await ctx.call_tool("ledger", what="payment")
+        await trio.sleep(9)
+
+    async def policy(request, ctx):
+        if request.name == "pay":
+            await ctx.call_tool("ledger", what="audit")
+
+    model = ScriptedModel([call("pay"), "done"])
+    async with Agent(model, [pay, ledger], policy=policy, store=store) as agent:
+        await crash_after(1, go(agent))
+        await agent.resume("r")
+    assert len(keys["payment"]) == 1 and keys["payment"] != keys["audit"]

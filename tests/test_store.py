@@ -206,3 +206,50 @@ trio.run(Agent(ScriptedModel(["ok"])).handle, "go")
 print(threading.active_count(), [m for m in sys.modules if "sqlite" in m or "._durable" in m])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1", "[]"]
+
+
+async def test_a_result_is_not_taken_for_another_run_that_has_its_id(store):
+    async with Agent(ScriptedModel([echo]), store=store) as agent:
+        first = await agent.handle("mine", run_id="r")
+        await store.prune(0)
+        await agent.handle("theirs", run_id="r")
+        result = await agent.handle("more", after=first)
+    assert [message.content for message in result.messages][:3] == ["mine", "<mine>", "more"]
+    assert await store.result(result.run_id) == result
+
+
+async def test_after_refuses_before_it_finishes_the_earlier_run(store):
+    model, skills = ScriptedModel([call("add", a=1, b=2)]), [Skill("sums", offered=False)]
+    async with Agent(model, [add], skills=skills, needs_approval=["add"], store=store) as agent:
+        await agent.handle("go", run_id="r", skill="sums")
+    async with Agent(model, store=store) as bare, Agent(model, name="b", store=store) as other:
+        with pytest.raises(ConfigError, match="no skill is named 'sums'"):
+            await bare.handle(None, after="r")
+        with pytest.raises(ConfigError, match="of the agent 'agent'"):
+            await other.handle("more", after="r")
+    assert await ids(store) == await ids(store, "paused") == ["r"]
+
+
+async def test_the_same_id_after_another_run_is_another_request(store):
+    async with Agent(ScriptedModel([echo]), store=store) as agent:
+        for name in "ab":
+            await agent.handle(name, run_id=name)
+        first = await agent.handle("more", run_id="r", after="a")
+        assert await agent.handle("more", run_id="r", after="a") == first
+        with pytest.raises(ConfigError, match="another request"):
+            await agent.handle("more", run_id="r", after="b")
+
+
+async def test_an_event_loop_that_is_late_does_not_make_the_store_look_hung(tmp_path, mock_clock):
+    model, results = ScriptedModel(["ok"]), []
+
+    async def ask(number):
+        results.append(await agent.handle("go", run_id=str(number)))
+
+    async with Agent(model, store=Store(tmp_path / "r")) as agent, trio.open_nursery() as nursery:
+        for number in range(20):
+            nursery.start_soon(ask, number)
+        for _ in range(5):
+            await trio.lowlevel.checkpoint()
+            mock_clock.jump(10)
+    assert [result.stop_reason for result in results] == ["answered"] * 20

@@ -10,7 +10,7 @@ from .._bounds.place import Place
 from .._data.limits import BoundedExecutionOptions
 from .._data.messages import Message
 from .._data.result import Result
-from .._model.output import OutputFormat
+from .._model.output import OutputFormat, output_format
 from .._run.journal import Journal
 from .._run.run import Run
 from .._run.setup import Setup
@@ -48,12 +48,14 @@ class Runner(Struct, eq=False):
         """`earlier` is the state of a run that goes on. What was saved of its request wins."""
         inventory, parent = self.inventory, order.parent
         if earlier is not None:
-            saved = earlier.request
+            saved, output = earlier.request, order.output
+            if output is None and saved.output_schema is not None:
+                output = output_format(saved.output_schema)
             asked = Asked(
                 skill=None if saved.skill is None else inventory.skills.choose(saved.skill, None),
                 instructions=saved.instructions,
                 tools=order.tools,
-                output=order.output,
+                output=output,
                 settled=saved.limits,
                 needs_approval=saved.needs_approval,
             )
@@ -119,4 +121,5 @@ class Runner(Struct, eq=False):
             max_cycle_rounds=setup.config.max_cycle_rounds,
             needs_approval=setup.needs_approval,
             pause_timeout_seconds=setup.config.pause_timeout_seconds,
+            output_schema=setup.output.schema if setup.output else None,
         )

@@ -13,6 +13,7 @@ from .._bounds.run_scope import RunScope
 from .._bounds.scope import NEVER
 from .._data.errors import ConfigError, StoreError
 from .._data.history import valid_history
+from .._data.messages import UserMessage
 from .._data.result import Result
 from .._data.secrets import redact
 from .._durable.decisions import check_against_earlier, read_decisions, records_of
@@ -42,9 +43,7 @@ async def handle_stored(
     run_id: str | None,
     after: Result[Any] | str | None,
 ) -> Result[Any]:
-    # A result carries its messages, so it serves even if this store does not have its run.
-    earlier_id = after.run_id if isinstance(after, Result) else after
-    if earlier_id is not None:
+    if (earlier_id := _id_of(after)) is not None:
         check_run_id(earlier_id)
     is_fresh = run_id is None
     async with _visit(
@@ -56,13 +55,10 @@ async def handle_stored(
             try:
                 own = None if is_fresh else await visit.load(visit.lease.claim.run_id)
                 if own is not None:
-                    _check_text(own, order.text)
+                    _check_is_same_request(own, order.text, after)
                     result = await visit.go_on(own, {})
                 else:
-                    follows = None if earlier_id is None else await visit.load(earlier_id)
-                    if follows is None and isinstance(after, str):
-                        raise rules.unknown(after)
-                    result = await visit.begin(follows)
+                    result = await visit.begin(after)
             except StoreError as error:
                 return await visit.fail(error)
             if result is not None:
@@ -90,11 +86,32 @@ async def resume_stored(
                 return result
 
 
-def _check_text(saved: Saved, text: str | None) -> None:
-    if saved.tree.runs[0].request.text != (text and redact(text)):
-        raise ConfigError(
-            f"the run {saved.row.run_id!r} is of another request: give this one its own id"
-        )
+def _id_of(after: Result[Any] | str | None) -> str | None:
+    return after.run_id if isinstance(after, Result) else after
+
+
+def _check_is_same_request(saved: Saved, text: str | None, after: Result[Any] | str | None) -> None:
+    row = saved.row
+    # A result that was not of this store left no reference to compare with.
+    is_comparable = isinstance(after, str) or (after is not None and row.after is not None)
+    if saved.tree.runs[0].request.text != (text and redact(text)) or (
+        is_comparable and row.after != _id_of(after)
+    ):
+        raise ConfigError(f"the run {row.run_id!r} is of another request: give this one its own id")
+
+
+def _are_of_one_run(given: Result[Any], stored: Result[Any]) -> bool:
+    """An id may have been used again, after pruning or in another store.
+
+    Either result may be from later in the run, so only what both have is compared.
+    """
+    asked, saved = (
+        [redact(message.content) for message in result.messages if isinstance(message, UserMessage)]
+        for result in (given, stored)
+    )
+    return all(one == other for one, other in zip(asked, saved, strict=False)) and all(
+        one.start == other.start for one, other in zip(given.steps, stored.steps, strict=False)
+    )
 
 
 class _Visit(Struct, eq=False):
@@ -114,7 +131,7 @@ class _Visit(Struct, eq=False):
     waiting: RunScope
 
     async def load(self, run_id: str) -> Saved | None:
-        return await self._ask(partial(load, run_id=run_id), writes=False)
+        return await self._ask(partial(load, run_id=run_id), writes=False, by=self.waiting.deadline)
 
     async def fail(self, error: StoreError) -> Result[Any]:
         """A run that saves nothing and stops at once gives the caller a result like any other."""
@@ -126,28 +143,32 @@ class _Visit(Struct, eq=False):
         self.lease.hold_unasked(lambda database: database.create(claim, key, None))
         return await self._run_anew(self.order, self.setup, key=key)
 
-    async def begin(self, follows: Saved | None) -> Result[Any] | None:
-        order, setup, key = self.order, self.setup, new_key()
-        if follows is not None:
-            earlier = follows.result()
+    async def begin(self, after: Result[Any] | str | None) -> Result[Any] | None:
+        order, setup, key, earlier_id = self.order, self.setup, new_key(), _id_of(after)
+        follows = None if earlier_id is None else await self.load(earlier_id)
+        if follows is None and isinstance(after, str):
+            raise rules.unknown(after)
+        earlier = follows.result() if follows else None
+        # A result carries its messages, so it serves even if this store does not have its run.
+        if earlier and isinstance(after, Result) and not _are_of_one_run(after, earlier):
+            follows = None
+        if follows and earlier:
+            if follows.row.rest != "finished":
+                self._check_is_ours(follows)
             skill = earlier.skill if order.skill is None and order.text is None else order.skill
             order = replace(order, history=valid_history(earlier.messages), skill=skill)
             setup = self.runner.setup_for(order, None)
         create = partial(
             rules.create, claim=self.lease.claim, key=key, after=follows and follows.row
         )
-        if not await self._claim(create, batches=0):
+        if not await self._claim(create, batches=0, by=self.waiting.deadline):
             return None
         return await self._run_anew(order, setup, key=key, refers_to_history=follows is not None)
 
     async def go_on(self, saved: Saved, decisions: Mapping[str, Decided]) -> Result[Any] | None:
         tree, order, inventory = saved.tree, self.order, self.runner.inventory
         root = tree.runs[0]
-        if root.request.agent != inventory.name:
-            raise ConfigError(
-                f"the run {saved.row.run_id!r} is of the agent {root.request.agent!r}, "
-                f"and this one is named {inventory.name!r}"
-            )
+        self._check_is_ours(saved)
         check_against_earlier(decisions, tree)
         if saved.row.rest == "finished":
             return saved.result(self._output_of(root))
@@ -161,18 +182,25 @@ class _Visit(Struct, eq=False):
             return saved.result()
         setup = self.runner.setup_for(order, root)
         take = partial(rules.take, claim=self.lease.claim, seen=saved.row)
-        if not await self._claim(take, batches=saved.row.batches):
-            return None
+        origin = self.waiting.start - saved.time()
+        try:
+            by = origin + setup.limits.timeout_seconds
+            if not await self._claim(take, batches=saved.row.batches, by=by):
+                return None
+        except StoreError as error:
+            # The run then stops at once, and its result has all that it had done before.
+            self.lease.fail(str(error))
+            decided = []
         keeper = LeaseKeeper(self.lease, tree, key=saved.row.key)
-        journal = Journal(tree, keeper, origin=self.waiting.start - saved.time())
+        journal = Journal(tree, keeper, origin)
         journal.commit(root, Restarted(saved.time(), saved.waited))
         for number, record in closing_of_lost_steps(tree) + decided:
             journal.commit(tree.runs[number], record)
         return await self._run(order, setup, journal, root)
 
-    async def _claim(self, work: Callable[[Database], bool], *, batches: int) -> bool:
+    async def _claim(self, work: Callable[[Database], bool], *, batches: int, by: float) -> bool:
         self.lease.expect_claim()
-        if is_granted := await self._ask(work, writes=True):
+        if is_granted := await self._ask(work, writes=True, by=by):
             self.lease.hold(batches)
         return is_granted
 
@@ -191,11 +219,18 @@ class _Visit(Struct, eq=False):
             run.scope.cancel(self.waiting.stopped_at)
         return await self.runner.execute(run, order.listener)
 
-    async def _ask(self, work: Callable[[Database], T], *, writes: bool) -> T:
+    async def _ask(self, work: Callable[[Database], T], *, writes: bool, by: float) -> T:
         def is_stopped() -> bool:
-            return self.waiting.interruption() is not None or self.waiting.stopped_at != NEVER
+            return self.waiting.is_called_off() or self.waiting.stopped_at != NEVER
 
-        return await self.session.ask(work, writes=writes, is_stopped=is_stopped)
+        return await self.session.ask(work, writes=writes, by=by, is_stopped=is_stopped)
+
+    def _check_is_ours(self, saved: Saved) -> None:
+        its, ours = saved.tree.runs[0].request.agent, self.runner.inventory.name
+        if its != ours:
+            raise ConfigError(
+                f"the run {saved.row.run_id!r} is of the agent {its!r}, and this one is {ours!r}"
+            )
 
     def _output_of(self, root: RunState) -> Any:
         ending, output = root.ending, self.order.output

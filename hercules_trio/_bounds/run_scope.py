@@ -23,7 +23,8 @@ class RunScope(Scope, eq=False, kw_only=True):
     work_deadline: float
     # The scope that the caller of `handle` may cancel.
     callers_scope: trio.CancelScope | None
-    is_resumed: bool
+    # Whether its time began to count before this scope was made.
+    began_earlier: bool
 
     @staticmethod
     def under(
@@ -35,7 +36,7 @@ class RunScope(Scope, eq=False, kw_only=True):
         is_nested: bool,
         callers_scope: trio.CancelScope | None,
     ) -> RunScope:
-        """`began_at` is for a run that goes on from its records, and has had some of its time."""
+        """`began_at` is for a stored run, which may have had some of its time already."""
         now = trio.lowlevel.current_clock().current_time
         start = now() if began_at is None else began_at
         depth, max_depth, due = 0, limits.max_recursion_depth, NEVER
@@ -66,13 +67,13 @@ class RunScope(Scope, eq=False, kw_only=True):
             inherits_deadline=deadline == due,
             work_deadline=work_deadline,
             callers_scope=callers_scope,
-            is_resumed=began_at is not None,
+            began_earlier=began_at is not None,
         )
 
     def take_over(self, timer: trio.CancelScope) -> None:
         """Use the run's `move_on_after`, which was opened for the whole timeout, as this scope."""
         self._cancel_scope, self.was_entered = timer, True
-        if self.parent is not None or self.inherits_deadline or self.is_resumed:
+        if self.parent is not None or self.inherits_deadline or self.began_earlier:
             timer.deadline = self.deadline
         if self.parent is not None:
             self.parent.adopt(self)

@@ -67,6 +67,18 @@ class Usage(Struct, frozen=True, gc=False):
     hidden_tokens: int = 0
 
 
+NO_USAGE = Usage(
+    iterations=0,
+    tool_calls=0,
+    model_calls=0,
+    input_tokens=0,
+    output_tokens=0,
+    cached_input_tokens=0,
+    cost_usd=None,
+    max_depth=0,
+)
+
+
 class _Counts(Protocol):
     @property
     def input_tokens(self) -> int: ...

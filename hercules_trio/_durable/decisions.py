@@ -87,8 +87,14 @@ def records_of(
             continue
         if decided is _EXPIRED:
             logger.warning("%s (%s) is denied: %s", question.id, waiting.route[-1], decided.reason)
-        elif decided.arguments is not None:
-            _validate(decided.arguments, waiting, tool_at(waiting.route))
+        elif decided.verdict == "approved":
+            tool = tool_at(waiting.route)
+            if decided.arguments is not None:
+                _validate(decided.arguments, waiting, tool)
+            if tool is None:
+                logger.warning(
+                    "%s is approved, but there is no tool %s", question.id, waiting.route[-1]
+                )
         records.append((waiting.run.number, CallDecided(waiting.slot, decided)))
     return records
 

@@ -14,9 +14,10 @@ from .._run.records.of_runs import RunBegan, RunEnded
 from .._run.state import TreeState
 from .._store.database import Progress, Rest
 from .._store.lease import Lease
+from .._store.patience import SILENT
 
-# A model of the user's own may put any object in its `provider_state`, or count tokens in floats.
-_encode = msgspec.json.Encoder(enc_hook=str).encode
+_encode = msgspec.json.Encoder().encode
+# A model of the user's own may count its tokens in floats.
 ENTRIES: msgspec.json.Decoder[Entry] = msgspec.json.Decoder(Entry, strict=False)
 
 
@@ -53,7 +54,7 @@ class LeaseKeeper:
         return self._key
 
     def failure(self) -> str | None:
-        return self._lease.failure
+        return self._lease.failure or (SILENT if self._lease.is_stalled() else None)
 
     def watch(self, scope: Scope) -> None:
         def stop() -> None:

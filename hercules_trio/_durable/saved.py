@@ -14,6 +14,7 @@ from .._run.restart import closing_of_lost_steps
 from .._run.result import result_of
 from .._run.state import Ending, TreeState
 from .._store.database import Database, Row
+from .._store.lane import HEARTBEAT_SECONDS
 from .._store.rules import Stored, damaged, find, lineage
 from .keeper import ENTRIES
 
@@ -25,7 +26,7 @@ class Saved(NamedTuple):
     waited: float
 
     def time(self) -> float:
-        """The running time so far. After a crash, heartbeats know of more than the records do."""
+        """The running time so far."""
         return _time(self.row, self.tree)
 
     def result(self, output: Any = None) -> Result[Any]:
@@ -66,7 +67,11 @@ def _fold(stored: Stored, history: list[Message]) -> TreeState:
 
 
 def _time(row: Row, tree: TreeState) -> float:
-    return tree.time if tree.runs[0].ending else max(tree.time, row.seconds)
+    """A crash is charged the heartbeat that it cut short, so that even quick ones add up."""
+    if tree.runs[0].ending is not None:
+        return tree.time
+    seen = max(tree.time, row.seconds)
+    return max(seen, min(seen + HEARTBEAT_SECONDS, tree.runs[0].request.limits.timeout_seconds))
 
 
 def _conclude(row: Row, tree: TreeState) -> None:

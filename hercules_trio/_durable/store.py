@@ -12,11 +12,11 @@ import trio
 from .._bounds.resource import Resource
 from .._data.errors import ConfigError, StoreError, suggest
 from .._data.limits import check_amount, check_count
-from .._data.result import PendingCall, Result, Usage
+from .._data.result import NO_USAGE, PendingCall, Result, Usage
 from .._data.secrets import redact
 from .._store import rules
 from .._store.database import Database, Row
-from .._store.lease import SILENCE_SECONDS, SILENT
+from .._store.patience import SILENCE_SECONDS, SILENT
 from .._store.rules import RunStatus
 from .._store.session import Session
 from .._store.sqlite import SQLite
@@ -32,20 +32,7 @@ LARGEST_PAGE = 100_000
 
 _read_summary = msgspec.json.Decoder(Summary, strict=False).decode
 # What is listed for a run that has an owner and no records yet.
-_NOTHING_YET = Summary(
-    "",
-    Usage(
-        iterations=0,
-        tool_calls=0,
-        model_calls=0,
-        input_tokens=0,
-        output_tokens=0,
-        cached_input_tokens=0,
-        cost_usd=None,
-        max_depth=0,
-    ),
-    [],
-)
+_NOTHING_YET = Summary("", NO_USAGE, [])
 
 
 class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -92,6 +79,8 @@ class Store(Resource):
             hint = suggest(str(status), get_args(RunStatus))
             raise ConfigError(f"there is no status {str(status)[:80]!r}{hint}")
         check_count("limit", limit, least=1, most=LARGEST_PAGE)
+        if before is not None and not isinstance(before, RunInfo):
+            raise ConfigError("before must be the last RunInfo of the page before")
         number = before.number if before else None
 
         def page(database: Database) -> list[RunInfo]:

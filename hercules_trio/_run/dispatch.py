@@ -1,5 +1,6 @@
 """Takes one tool call from its request to its outcome: validated, approved, charged and run."""
 
+import copy
 import inspect
 import time
 from collections.abc import Awaitable
@@ -142,13 +143,15 @@ class Dispatcher(Struct, eq=False):
             return self._refuse(call, "denied: the run was cut off each time the policy was asked")
         work, opening = Work(), self._opening("approval", call)
         if not await self.performer.begin(opening):
-            return False
+            reason = self._halt(call)
+            return self._refuse(call, reason) if reason else False
         await self.performer.perform(
             work,
             partial(self._objection, call),
             opening=opening,
             under=call.under,
-            key=call.key,
+            # Its own calls must not shift the keys of the tool's, since it is not always asked.
+            key=CallKey(f"{call.key.path}\n(policy)"),
             call_id=call.request.id,
         )
         if work.failed:
@@ -198,6 +201,9 @@ class Dispatcher(Struct, eq=False):
         if await self.performer.begin(opening):
             call.is_reserved = False
             await self._invoke(call, opening)
+        elif reason := self._halt(call):
+            self.release(call)
+            self._refuse(call, reason)
 
     def may_repeat(self, call: Call) -> bool:
         tool = self.setup.tools.get(call.request.name)
@@ -209,7 +215,8 @@ class Dispatcher(Struct, eq=False):
         Any other tool may have acted before it was cut off, so it does not run again.
         """
         assert call.slot is not None
-        if not isinstance(self.setup.tools.get(call.request.name), SubAgentTool):
+        tool = self.setup.tools.get(call.request.name)
+        if tool is not None and not isinstance(tool, SubAgentTool):
             self._refuse(call, "it has started before")
         elif self.validate(call):
             opening = WorkResumed(self.journal.time(), step, call.slot)
@@ -228,11 +235,15 @@ class Dispatcher(Struct, eq=False):
         )
 
     async def _objection(self, call: Call, ctx: LoopContext) -> str | None:
+        # What an approver is shown must be what is saved, whatever a policy does to its argument.
+        request = call.request
+        if self.journal.keeper is not None and call.slot is not None:
+            request = copy.deepcopy(request)
         for policy in self.setup.policies:
             await trio.lowlevel.checkpoint_if_cancelled()
             if reason := self._halt(call):
                 return reason
-            answer = policy(call.request, ctx)
+            answer = policy(request, ctx)
             verdict: Verdict = await answer if inspect.isawaitable(answer) else answer
             if isinstance(verdict, Deny):
                 return f"denied: {verdict.reason}"

@@ -87,14 +87,16 @@ class Journal:
         `step` is the step that the call is nested in. Each run is handed out only once.
         """
         earlier = [run for run in self._unclaimed if run.step == step]
-        for run in earlier:
-            if (run.request.agent, run.request.text) == (agent, text):
-                self._unclaimed = [other for other in self._unclaimed if other is not run]
-                return run
-        if earlier:
+        if not earlier:
+            return None
+        own = [run for run in earlier if run.request.agent == agent]
+        if not own:
             # To begin anew would repeat the calls that the earlier run has made.
             raise ToolError("this task was begun by another agent, and cannot go on")
-        return None
+        # A subclass of `Agent` may add to the text, and differently each time.
+        found = next((run for run in own if run.request.text == text), own[0])
+        self._unclaimed = [run for run in self._unclaimed if run is not found]
+        return found
 
     def begin(self, record: RunBegan, listener: Listener | None) -> RunState:
         """Commit a run's first record. `listener` hears that run and those nested in it."""

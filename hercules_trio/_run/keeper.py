@@ -14,7 +14,7 @@ class Keeper(Protocol):
         """A random text that is the same in all the request's lives."""
 
     def failure(self) -> str | None:
-        """Why nothing more can be saved, if that is so."""
+        """What is wrong with the store, if it has failed or is stalling."""
 
     def watch(self, scope: Scope) -> None:
         """Cancel `scope` if saving fails, or if someone cancels the run in the store."""

@@ -240,6 +240,9 @@ class Run(Struct, eq=False, kw_only=True):
                 ended = await self._saved(ended, journal.keeper)
         finally:
             journal.commit(state, ended)
+        # The function that made a nested run may work on for a long time before the next step.
+        if self.outer is not None:
+            journal.save_soon()
         # A run that the deadline of an outer one stopped leaves the warning to that one.
         is_outers = is_aborted or (state.enclosing and scope.inherits_deadline)
         if ended.ending.reason == "timeout" and not is_outers:
@@ -264,11 +267,20 @@ class Run(Struct, eq=False, kw_only=True):
         return Ending(time, reason, answer, exhausted, is_final=not can_go_on)
 
     async def _saved(self, ended: RunEnded, keeper: Keeper) -> RunEnded:
-        is_cancelled = ended.ending.reason == "cancelled"
-        if is_cancelled and not ended.ending.is_final and (failure := keeper.failure()):
+        scope, reason = self.scope, ended.ending.reason
+        # A failing store stops the run by cancelling it, and a stalling one by using up its time.
+        may_be_the_store = reason in ("cancelled", "timeout") and not scope.is_called_off()
+        if may_be_the_store and (failure := keeper.failure()):
             ended = self._failed_to_save(ended, failure)
-        failure = await keeper.finish(ended, by=0.0 if is_cancelled else self.scope.deadline)
-        return self._failed_to_save(ended, failure) if failure else ended
+        if failure := await keeper.finish(
+            ended, by=0.0 if reason == "cancelled" else scope.deadline
+        ):
+            return self._failed_to_save(ended, failure)
+        if scope.is_flagged() and not ended.ending.is_final:
+            # Someone cancelled it in the store just as it stopped.
+            self._reason = "cancelled"
+            return replace(ended, ending=self._ending(ended.is_aborted))
+        return ended
 
     def _failed_to_save(self, ended: RunEnded, failure: str) -> RunEnded:
         """An answer that could not be saved is still worth having."""

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from .._data.limits import Limits, StopReason
-from .._data.messages import NOT_RUN, Message, ToolCall, ToolMessage
+from .._data.messages import INTERRUPTED, NOT_RUN, Message, ToolCall, ToolMessage
 from .._data.prices import Prices
 from .._data.result import Break, ErrorInfo, Outcome, Step, TokenUsage, Usage
 from .repeats import Repeats
@@ -48,6 +48,8 @@ class Request(Struct, frozen=True, kw_only=True):
     # The tools that need approval by their names, here and in every run below.
     needs_approval: frozenset[str]
     pause_timeout_seconds: float
+    # That of a typed answer, for a caller who resumes the run without its type.
+    output_schema: dict[str, Any] | None
 
 
 class Tally(Struct, gc=False):
@@ -165,9 +167,11 @@ class CallState(Struct):
 
     def settle_unrun(self, observation: str) -> None:
         """A call that has started before may have acted, so it keeps what is known of that."""
-        self.stage = "settled"
-        if not self.starts:
+        if self.stage == "paused":
+            self.observation = f"{INTERRUPTED}; the rest was {observation}"
+        elif not self.starts:
             self.observation = observation
+        self.stage = "settled"
 
 
 class Ending(Struct, frozen=True, gc=False):

@@ -14,7 +14,7 @@ from .._data.errors import ConfigError, RunInUse, StoreError
 from .._data.log import logger
 from .database import Database
 
-HEARTBEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.25
 
 
 class Job(Struct, eq=False, kw_only=True):
@@ -37,24 +37,38 @@ class Lane(Protocol):
 
     def submit(self, job: Job) -> None: ...
 
+    def silent_for(self) -> float:
+        """How long it has had work and got nowhere. A long queue that moves is no silence."""
+
     async def close(self) -> None: ...
 
 
-def _perform(database: Database, jobs: Sequence[Job], *, writes: bool) -> None:
-    """One transaction does all the jobs, so many runs share one flush of the disk."""
+def _perform(
+    database: Database,
+    jobs: Sequence[Job],
+    *,
+    writes: bool,
+    on_progress: Callable[[], None] = lambda: None,
+) -> bool:
+    """One transaction does all the jobs, so that they share a flush. Says whether it succeeded."""
     try:
         with database.transaction(writes=writes):
             for job in jobs:
                 try:
                     job.error, job.value = None, job.work(database) if job.is_wanted else None
+                except StoreError:
+                    raise
                 except (ConfigError, RunInUse) as refusal:
                     job.error = refusal
+                on_progress()
     except Exception as error:
         if not isinstance(error, StoreError):
             logger.info("the store failed", exc_info=error)
             error = StoreError(f"the store may be damaged: {type(error).__name__}: {error}")
         for job in jobs:
             job.error = error
+        return False
+    return True
 
 
 class DirectLane(Struct):
@@ -69,6 +83,9 @@ class DirectLane(Struct):
         _perform(self._database, [job], writes=job.writes)
         job.on_done(job)
 
+    def silent_for(self) -> float:
+        return 0.0
+
     async def close(self) -> None:
         await trio.lowlevel.checkpoint()
 
@@ -76,8 +93,8 @@ class DirectLane(Struct):
 class ThreadLane:
     """One thread, which owns the connection and closes it.
 
-    It also does the job that `heartbeat` gives it, twice a second. So a process stays the owner of
-    its runs while a tool holds up its event loop.
+    It also does the job that `heartbeat` gives it, at regular times. So a process stays the owner
+    of its runs while a tool holds up its event loop.
     """
 
     def __init__(self, database: Database, heartbeat: Callable[[], Job | None]) -> None:
@@ -88,11 +105,17 @@ class ThreadLane:
         self._token = trio.lowlevel.current_trio_token()
         self._closed = trio.Event()
         self._owed: list[Job] = []
+        # When the database last did a job, or was given one after that. `None` while all is done.
+        self._heard_at: float | None = None
         # A disk that hangs must not keep the process from exiting.
         threading.Thread(target=self._serve, name="hercules-trio store", daemon=True).start()
 
     def submit(self, job: Job) -> None:
         self._queue.put(job)
+
+    def silent_for(self) -> float:
+        heard_at = self._heard_at
+        return 0.0 if heard_at is None else time.monotonic() - heard_at
 
     async def close(self) -> None:
         """Let the thread do what is left. Cancelling this leaves it to do so unwatched."""
@@ -126,20 +149,28 @@ class ThreadLane:
     def _pay_debts(self) -> None:
         """These get a transaction of their own, so that one that cannot fit fails no other job."""
         if self._owed:
-            _perform(self._database, self._owed, writes=True)
+            self._perform(self._owed, writes=True)
             self._owed = [job for job in self._owed if job.error]
 
     def _do(self, jobs: list[Job]) -> None:
         if writing := [job for job in jobs if job.writes]:
-            _perform(self._database, writing, writes=True)
+            self._perform(writing, writes=True)
             for job in writing:
                 if job.error and job.is_owed:
                     self._owed.append(Job(work=job.work, writes=True, on_done=job.on_done))
             self._in_trio(_report, writing)
         for job in jobs:
             if not job.writes:
-                _perform(self._database, [job], writes=False)
+                self._perform([job], writes=False)
                 self._in_trio(_report, [job])
+
+    def _perform(self, jobs: list[Job], *, writes: bool) -> None:
+        self._heard_at = self._heard_at or time.monotonic()
+        if _perform(self._database, jobs, writes=writes, on_progress=self._note_progress):
+            self._heard_at = None
+
+    def _note_progress(self) -> None:
+        self._heard_at = time.monotonic()
 
     def _in_trio(self, function: Callable[..., object], *arguments: object) -> None:
         with suppress(trio.RunFinishedError):

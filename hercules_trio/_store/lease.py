@@ -6,15 +6,10 @@ from functools import partial
 
 import trio
 
-from .database import PATIENCE_SECONDS, Batch, Claim, Database, Progress, Rest
+from .database import Batch, Claim, Database, Progress, Rest
 from .lane import Job, Lane
+from .patience import MOMENT_SECONDS, SILENT, is_stalled, wait_for
 
-# A healthy store answers within this, so it is waited for even by a request that has been stopped.
-MOMENT_SECONDS = 0.5
-# The database's own complaint says more than silence does, so it gets time to arrive.
-SILENCE_SECONDS = PATIENCE_SECONDS + 1
-
-SILENT = "the store did not answer in time: it may be locked, or its disk may hang"
 _REPLACED = "another owner has taken the run over"
 
 
@@ -35,10 +30,10 @@ class Lease:
         self._unsent: list[bytes] = []
         # The batch that has been sent, and is not known to be on disk.
         self._flying: list[Batch] = []
-        self._sent_at = 0.0
         # These count batches: those on disk, and those that someone wants there.
         self._saved = self._wanted = 0
-        self._waiters = trio.lowlevel.ParkingLot()
+        # Is set, and replaced, when a batch has been saved or has failed.
+        self._landed = trio.Event()
 
     def expect_claim(self) -> None:
         """A claim is on its way. It has to be released, even if no answer to it ever comes."""
@@ -62,7 +57,10 @@ class Lease:
         if self.failure is None:
             self.failure = why
             self._on_news()
-            self._waiters.unpark_all()
+            self._landed.set()
+
+    def is_stalled(self) -> bool:
+        return bool(self._flying) and is_stalled(self._lane)
 
     def hear(self, rest: Rest | None) -> None:
         """Learn what the run now is in the store. `None` says that it is no longer ours."""
@@ -70,9 +68,8 @@ class Lease:
             return
         if rest is None:
             self.fail(_REPLACED)
-        elif rest == "finished" and not self.is_cancelled:
-            self.is_cancelled = True
-            self._on_news()
+        elif rest == "finished":
+            self._note_cancellation()
 
     def add(self, record: bytes) -> None:
         if self._is_held and not self._is_released:
@@ -88,39 +85,49 @@ class Lease:
         """Wait until all that has been added is on disk. Gives `False` if that has failed."""
         self.save_soon()
         wanted = self._wanted
-        with trio.move_on_after(SILENCE_SECONDS):
-            while self._saved < wanted and self.failure is None:
-                await self._waiters.park()
-        if self._saved < wanted:
-            self.fail(SILENT)
+        while self._saved < wanted and self.failure is None and not self._is_released:
+            await wait_for(landed := self._landed, self._lane)
+            if not landed.is_set():
+                self.fail(SILENT)
         return self.failure is None and not self._is_released
 
     async def release(self, progress: Progress | None, *, by: float) -> str | None:
         """Save what is left, if there is `progress`, and let go. Gives the failure, if any.
 
-        It waits until `by`, and for a moment in any case. What has not been done by then is still
-        tried for as long as the store is open.
+        It waits until `by`, and in any case for a moment, unless the store has stalled for that
+        long already. What has not been done by then is tried for as long as the store is open.
         """
         if self._is_released or not (self._is_held or self._was_claimed):
             return self.failure
-        since = self._sent_at if self._flying else trio.current_time()
+        was_stalled = self.is_stalled()
         if self._unsent:
             self._seal()
         self._is_released, done = True, trio.Event()
+        self._landed.set()
         append = self._appending(progress) if progress and self._flying else None
         work = partial(_release, self.claim, append)
         job = Job(work=work, writes=True, on_done=lambda job: done.set(), is_owed=True)
         self._lane.submit(job)
         if not self._is_held:
             return self.failure
-        with trio.move_on_after(MOMENT_SECONDS, shield=True):
-            await done.wait()
-        if not done.is_set():
-            with trio.move_on_at(min(by, since + SILENCE_SECONDS)):
+        if not was_stalled:
+            with trio.move_on_after(MOMENT_SECONDS, shield=True):
                 await done.wait()
+        if not done.is_set() and trio.current_time() < by:
+            await wait_for(done, self._lane, by=by)
         if not done.is_set():
-            return self.failure or SILENT
-        return str(job.error) if job.error else None if job.value else _REPLACED
+            # A store that is only busy will get to it, and the request's time is up.
+            return self.failure or (SILENT if is_stalled(self._lane) else None)
+        if job.error is not None:
+            return str(job.error)
+        if progress and job.value == "finished" != progress.rest:
+            self._note_cancellation()
+        return _REPLACED if append and job.value is None else None
+
+    def _note_cancellation(self) -> None:
+        if not self.is_cancelled:
+            self.is_cancelled = True
+            self._on_news()
 
     def _seal(self) -> None:
         data, self._unsent = b"\n".join(self._unsent), []
@@ -129,7 +136,6 @@ class Lease:
     def _send(self) -> None:
         assert self._progress is not None
         self._seal()
-        self._sent_at = trio.current_time()
         work = self._appending(self._progress())
         self._lane.submit(Job(work=work, writes=True, on_done=self._arrived))
 
@@ -152,15 +158,15 @@ class Lease:
         self._opening = None
         self.hear(job.value)
         self._saved, self._flying = self._saved + 1, []
-        self._waiters.unpark_all()
+        landed, self._landed = self._landed, trio.Event()
+        landed.set()
         if self._saved < self._wanted and self.failure is None:
             self._send()
 
 
 def _release(
     claim: Claim, append: Callable[[Database], Rest | None] | None, database: Database
-) -> bool:
-    """Gives `False` if the last batches were refused, because the run has another owner."""
-    is_saved = append is None or append(database) is not None
+) -> Rest | None:
+    rest = append(database) if append else None
     database.release(claim)
-    return is_saved
+    return rest

@@ -58,7 +58,8 @@ def create(database: Database, claim: Claim, key: str, after: Row | None) -> boo
     """
     if find(database, claim.run_id) or (after and not _is_as_seen(database, after)):
         return False
-    if after and after.rest != "finished":
+    # Even a finished run may have an owner, frozen, who must add nothing when it wakes.
+    if after and (after.rest != "finished" or after.owner):
         database.finish(after.run_id, disown=True)
     database.create(claim, key, after.run_id if after else None)
     return True

@@ -1,6 +1,7 @@
 """A store while it is open: one owner, one lane, and the leases that it holds."""
 
 import itertools
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TypeVar, cast
@@ -10,12 +11,12 @@ import trio
 from .._data.errors import StoreError
 from .database import Claim, Database
 from .lane import DirectLane, Job, Lane, ThreadLane
-from .lease import MOMENT_SECONDS, SILENCE_SECONDS, SILENT, Lease
+from .lease import Lease
 from .owner import holding, new_owner
+from .patience import MOMENT_SECONDS, SILENT, wait_for
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.05
 _CLOSING_SECONDS = 1.0
 
 
@@ -37,26 +38,23 @@ class Session:
         work: Callable[[Database], T],
         *,
         writes: bool,
+        by: float = math.inf,
         is_stopped: Callable[[], bool] = lambda: False,
     ) -> T:
         """Do `work` in a transaction. A store that fails or is silent raises `StoreError`.
 
-        Once `is_stopped`, it gives up after a moment. That is polled, because the cancel scope
-        that a caller gives to `handle` can be entered only once, and the run needs it.
+        So does one that has not answered `by` then or when it `is_stopped`, after a moment's wait.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
-        done, since = trio.Event(), trio.current_time()
+        done, by = trio.Event(), max(by, trio.current_time() + MOMENT_SECONDS)
         job = Job(work=work, writes=writes, on_done=lambda job: done.set())
         self._lane.submit(job)
         try:
-            while not done.is_set():
-                waited = trio.current_time() - since
-                if waited > SILENCE_SECONDS or (waited > MOMENT_SECONDS and is_stopped()):
-                    raise StoreError(SILENT)
-                with trio.move_on_after(_POLL_SECONDS):
-                    await done.wait()
+            await wait_for(done, self._lane, by=by, is_stopped=is_stopped)
         finally:
             job.is_wanted = False
+        if not done.is_set():
+            raise StoreError(SILENT)
         if job.error is not None:
             raise job.error
         return cast(T, job.value)

@@ -60,6 +60,10 @@ class Owner:
 class Tool(ABC):
     """Something that a model can call. Make one with `@tool`."""
 
+    # A subclass may set these in its body, and the arguments' defaults must not undo that.
+    needs_approval = False
+    repeatable = False
+
     def __init__(
         self,
         name: str,
@@ -89,8 +93,10 @@ class Tool(ABC):
         self.timeout_seconds = timeout_seconds
         self.sequential = sequential
         self.polling = polling
-        self.needs_approval = needs_approval
-        self.repeatable = repeatable
+        if needs_approval:
+            self.needs_approval = True
+        if repeatable:
+            self.repeatable = True
 
     def __repr__(self) -> str:
         return f"<tool {self.name}>"

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import trio
+from msgspec.structs import replace
 
 from .._agent.agent import InspectableAgent
 from .._data.errors import ConfigError
 from .._data.history import valid_history
 from .._data.limits import BoundedExecutionOptions, capped, limits_of, overridden
 from .._data.messages import UserMessage
-from .._data.result import Result, Usage
+from .._data.result import NO_USAGE, Result
 from .._model.output import OutputFormat
 from .._run.audience import together
 from .._tool.policy import Decision, Deny
@@ -173,16 +174,7 @@ def _never_started(
         output=None,
         error=None,
         skill=None,
-        usage=Usage(
-            iterations=0,
-            tool_calls=0,
-            model_calls=0,
-            input_tokens=0,
-            output_tokens=0,
-            cached_input_tokens=0,
-            cost_usd=None if agent.inventory.unpriced else 0.0,
-            max_depth=0,
-        ),
+        usage=replace(NO_USAGE, cost_usd=None if agent.inventory.unpriced else 0.0),
         limits=capped(overridden(limits_of(agent.config), options), ceiling),
         elapsed_seconds=0.0,
         steps=[],
