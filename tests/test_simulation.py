@@ -1,4 +1,7 @@
-"""Generated requests keep every promise. `SIMULATION_CASES` sets how many are tried."""
+"""Generated requests keep every promise.
+
+`SIMULATION_CASES` sets how many are tried, and `SIMULATION_SEED` which stored runs those are.
+"""
 
 import os
 from collections import Counter
@@ -15,6 +18,7 @@ from simulation.play import play, trace_of
 from hercules_trio import StopReason
 
 CASES = int(os.environ.get("SIMULATION_CASES", "400"))
+SEED = int(os.environ.get("SIMULATION_SEED", "0"))
 STORED_ONLY = {"paused", "store_error"}
 
 
@@ -49,7 +53,7 @@ def test_every_promise_holds():
 
 def test_every_promise_holds_over_all_the_lives_of_a_stored_run():
     reached = Counter()
-    for case in plain_cases(LIFE_FEATURES, CASES):
+    for case in plain_cases(LIFE_FEATURES, CASES, SEED):
         reached["cases"] += 1
         reached += play_lives(case).reached
     print(dict(reached))

@@ -139,7 +139,7 @@ OF_LIVES = [
         "run.conversation.model = self.model",
         "run.conversation.model = self.model; run.repeats.forget()",
     ),
-    Mutation("resume: time starts afresh", RUN_SCOPE, " or self.is_resumed", ""),
+    Mutation("resume: time starts afresh", RUN_SCOPE, " or self.began_earlier", ""),
     Mutation("resume: the clock starts afresh", STORED, "start - saved.time()", "start"),
     Mutation(
         "resume: waiting is running",
@@ -171,7 +171,12 @@ OF_LIVES = [
         "if not self.starts:",
         "if True:",
     ),
-    Mutation("resume: a sub-agent is given up", DISPATCH, "name), SubAgentTool)", "name), int)"),
+    Mutation(
+        "resume: a sub-agent is given up",
+        DISPATCH,
+        "None and not isinstance(tool, SubAgentTool)",
+        "None",
+    ),
     Mutation("resume: a sub-agent starts afresh", JOURNAL, "= self.tree.runs[1:]", "= []"),
     Mutation("resume: the limits are today's", TAILOR, "asked.settled or ", ""),
     Mutation(
@@ -180,6 +185,7 @@ OF_LIVES = [
         "capped(asked.settled or limits, ceiling)",
         "asked.settled or capped(limits, ceiling)",
     ),
+    Mutation("resume: a turn outruns the ceiling", OF_RUNS, "if is_spent and", "if False and"),
     Mutation("resume: the skill is forgotten", RUNNER, "if saved.skill is None", "if True"),
     _off("resume: a settled call is taken up", ROUND, 'state.stage == "settled"'),
     Mutation("resume: the policy is asked again", DISPATCH, 'state.stage == "asked"', "True"),
@@ -215,26 +221,30 @@ OF_LIVES = [
     Mutation(
         "store: a hang outlasts the deadline",
         LEASE,
-        "min(by, since + SILENCE_SECONDS)",
-        "since + 60",
+        "if not done.is_set() and trio.current_time() < by:\n"
+        "            await wait_for(done, self._lane, by=by)",
+        "await wait_for(done, self._lane)",
     ),
     Mutation(
         "store: a failure is not told",
         RUN,
-        "(ended, failure) if failure else ended",
-        "(ended, failure) if False else ended",
+        "return self._failed_to_save(ended, failure)",
+        "return ended",
     ),
-    Mutation("store: an interruption is final", RUN, "and not scope.is_called_off()", "and False"),
-    Mutation("store: a cancellation is not final", RUN, " and not scope.is_called_off()", ""),
-    _off(
-        "store: a running run is not cancelled",
-        LEASE,
-        'rest == "finished" and not self.is_cancelled',
-        keyword="elif",
+    Mutation(
+        "store: an interruption is final", RUN, '"cancelled" and not scope.is_called_off()', "None"
     ),
+    Mutation(
+        "store: a cancellation is not final",
+        RUN,
+        '"cancelled" and not scope.is_called_off()',
+        '"cancelled"',
+    ),
+    _off("store: a running run is not cancelled", LEASE, 'rest == "finished"', keyword="elif"),
+    Mutation("store: a nested run's end waits", RUN, "journal.save_soon()", "pass"),
     Mutation("store: a cancelled run is revived", "_store/sqlite.py", 'was == "finished"', "False"),
     Mutation(
-        "store: another result is kept",
+        "store: another ending is kept",
         KEEPER,
         "self.keep((0, ended))",
         "self.keep((0, replace(ended, ending=replace(ended.ending, exhausted=()))))",
@@ -242,6 +252,8 @@ OF_LIVES = [
     Mutation(
         "store: lost steps stay open", SAVED, "fold(closing_of_lost_steps(tree), onto=tree)", "pass"
     ),
+    Mutation("store: a pause reads as cancelled", SAVED, " or not is_finished", ""),
+    Mutation("store: calls left open", "_run/result.py", "run.observations(wording.STOPPED)", "[]"),
     Mutation("approval: a tool's own is ignored", TAILOR, "tool.needs_approval or ", ""),
     Mutation("approval: names are not saved", TAILOR, " | asked.needs_approval", ""),
     Mutation(
@@ -281,12 +293,7 @@ OF_LIVES = [
     ),
     Mutation("approval: a correction is ignored", OF_APPROVAL, "arguments=decided.arguments", ""),
     Mutation("approval: a correction is not told", "_run/state.py", "call.preface + ", ""),
-    Mutation(
-        "approval: a correction is not validated",
-        DECISIONS,
-        "_validate(waiting, tool, decided)",
-        "pass",
-    ),
+    _off("approval: a correction is not validated", DECISIONS, "decided.arguments is not None"),
     _off("approval: a contradiction is taken", DECISIONS, "earlier.verdict != decided.verdict"),
     Mutation("approval: never expires", DECISIONS, "question.asked_at < stale", "False"),
     Mutation("approval: expires at once", DECISIONS, "question.asked_at < stale", "True"),

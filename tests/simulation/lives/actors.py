@@ -185,7 +185,8 @@ class DiceModel:
 def _calls(story, task, reply):
     dice, requests = story.dice, []
     if task.last_asked is None:
-        task.is_stubborn = dice.chance(0.3, "repeats")
+        task.is_stubborn = dice.chance(0.7 if task.limits["max_repeated_calls"] < 4 else 0)
+        task.is_orderly = dice.chance(0.1, "approvals")
     if not (task.is_stubborn and task.last_asked):
         task.last_asked = [_ask(story, task) for _ in range(dice.pick((1, 1, 2, 2, 3, 4)))]
     for name, number in task.last_asked:
@@ -202,6 +203,8 @@ def _ask(story, task):
     dice = story.dice
     if not task.is_stubborn and dice.chance(0.35, "nesting"):
         return dice.pick(task.agent.task_tools), None
+    if task.is_orderly:
+        return dice.pick(check_starts.SEQUENTIAL), story.next_number()
     if dice.chance(0.3, "approvals"):
         return dice.pick(check_starts.GUARDED), story.next_number()
     return dice.pick(("plain", "plain", "again", "again", "serial", "timed")), story.next_number()
@@ -246,11 +249,17 @@ async def _work(ctx: LoopContext, n: int, size: int = 0):
     check_starts.tool(story, call, {"n": n, "size": size} if size else {"n": n})
     check_starts.key(story, call.identity, ctx.idempotency_key)
     await _nest(story, ctx, call.identity)
-    await _take_time(story, _is_poison(story, call, "tool"))
-    if dice.chance(0.02, "cancels"):
+    try:
+        await _take_time(story, _is_poison(story, call, "tool"))
+    except trio.Cancelled:
+        # A tool that turns its cancellation into a result has finished.
+        if story.life.is_dead or not dice.chance(0.15, "tool_faults"):
+            raise
+    if dice.chance(0.03, "cancels"):
         story.note(call, "raises the flag")
         story.flags.append(Fact(story, "flag", None))
         ctx.request_cancellation()
+        story.life.may_crash_soon()
     value = "the usual" if task.is_stubborn else f"value {story.next_number()}."
     story.note(call, "gives", value)
     call.outcome = Fact(story, call.identity, value)
@@ -265,13 +274,19 @@ async def _nest(story, ctx, identity):
     while dice.chance(0.25, "own_nesting") and dice.spend():
         if dice.chance(0.4):
             await dice.pick(story.life.agents).handle(story.new_task(task).text)
+            # Nothing else may have been saved since that request ended.
+            if dice.chance(0.2):
+                await trio.sleep(1)
+                story.life.crash()
+            await story.life.unless_dead()
             continue
         name, number = _ask(story, task)
-        made[name] += 1
-        call = Call(task, name, (identity, name, made[name]), is_direct=True)
-        with suppress(ToolError):
-            await ctx.call_tool(name, **_fill_in(story, call, number))
-        await story.life.unless_dead()
+        for _ in range(dice.pick((1, 1, 2))):
+            made[name] += 1
+            call = Call(task, name, (identity, name, made[name]), is_direct=True)
+            with suppress(ToolError):
+                await ctx.call_tool(name, **_fill_in(story, call, number and story.next_number()))
+            await story.life.unless_dead()
 
 
 async def _handler(text, ctx):
@@ -285,6 +300,7 @@ async def _handler(text, ctx):
         return None
     answer = str(story.next_number())
     task.handler_answer = Fact(story, answer, answer)
+    story.life.may_crash_soon()
     return answer
 
 

@@ -6,12 +6,12 @@ from msgspec.structs import replace
 from support import assert_valid
 
 from hercules_trio._store.lane import HEARTBEAT_SECONDS
-from hercules_trio._store.lease import MOMENT_SECONDS
+from hercules_trio._store.patience import MOMENT_SECONDS
 
 from ..cases import GRACE
 from ..ledger import EPSILON
 from . import check_starts
-from .story import RUN_ID, number_in
+from .story import number_in
 
 
 def result_given(story, life, result):
@@ -19,7 +19,7 @@ def result_given(story, life, result):
     expect, root, reason = story.expect, story.root, result.stop_reason
     story.reached[reason] += 1
     is_valid_history(story, result)
-    expect(result.run_id == RUN_ID, "a result has another run's id")
+    expect(result.run_id == story.run_id, "a result has another run's id")
     expect(bool(result.pending) == (reason == "paused"), "a run is paused with nothing pending")
     if life.records and life.claim:
         left = check_starts.limit_of(story, root, "timeout_seconds") - root.seconds
@@ -105,11 +105,14 @@ def close_books(story, life):
     if life.broke_at < math.inf:
         horizon = life.broke_at - HEARTBEAT_SECONDS - 2 * life.lag()
         horizon = horizon if life.is_dead else min(horizon, life.last_record_at)
+        # The runtime cannot know when in that heartbeat it died, and may charge the whole.
+        story.seconds += HEARTBEAT_SECONDS
         for (kind, _), count in life.cleared.items():
             story.phantoms[kind] += count
     elif life.tree and disk.records_of_life and story.latest:
-        is_same = disk.tree == life.tree or story.latest.stop_reason == "store_error"
-        story.expect(is_same, "the records fold to another state")
+        # These two can change a run's ending after it has been sent to the store.
+        is_amended = story.latest.stop_reason == "store_error" or life.trouble == "store.cancel"
+        story.expect(is_amended or disk.tree == life.tree, "the records fold to another state")
     for task, began, ended in life.spells if disk.records_of_life else ():
         task.seconds += max(0, min(ended, horizon) - began)
     story.seconds += story.now() - life.began
@@ -117,8 +120,8 @@ def close_books(story, life):
         story.root.attempts, story.root.is_poison = 0, False
 
 
-def _is_saved(life, result):
-    return result and result.stop_reason != "store_error" and life.broke_at == math.inf
+def _is_saved(result):
+    return result and result.stop_reason != "store_error"
 
 
 def status(story, life, status):
@@ -127,7 +130,7 @@ def status(story, life, status):
     story.note("the store has it as", status)
     if story.is_called_off:
         story.expect(status == "finished", "a cancelled run is not finished")
-    elif _is_saved(life, result) and not (status == "finished" and life.trouble == "store.cancel"):
+    elif _is_saved(result) and not (status == "finished" and life.trouble == "store.cancel"):
         story.expect(status in _statuses(story, life, result), "a wrong status", status)
     elif life.trouble in ("outer scope", "closing", "crash") and status == "finished":
         has_cause = story.disk.tree.runs[0].ending.reason != "cancelled" or story.flags
@@ -137,10 +140,10 @@ def status(story, life, status):
 async def store_agrees(story, life, store, status):
     expect, result = story.expect, story.latest
     async with store:
-        (listed,), saved = await store.runs(), await store.result(RUN_ID)
+        (listed,), saved = await store.runs(), await store.result(story.run_id)
     expect(listed.status == status, "a run is listed with another status", listed.status)
     expect(bool(saved.pending) == (status == "paused"), "a run is paused with nothing pending")
-    if _is_saved(life, result) and life.trouble != "store.cancel":
+    if _is_saved(result) and life.trouble != "store.cancel":
         is_same = saved == replace(result, output=None)
         expect(is_same, "the store has another result than was given", saved, result)
         is_same = (listed.usage, listed.pending) == (result.usage, result.pending)

@@ -160,20 +160,28 @@ def transcript(story, task, messages):
             is_unrun = told.split("\n")[isinstance(call.decision, dict) * -1].startswith(NOT_RUN)
             is_true = not (call.starts and is_unrun and "n" in call.arguments)
             expect(is_true, "a call that had started is said not to have run", call, told)
-            if call.starts and isinstance(call.decision, dict):
+            if call.starts and call.is_approved() and isinstance(call.decision, dict):
                 expect("approver" in told, "the model was not told of a correction", call)
 
 
 def _was_given_its_chance(story, call, told):
     """A round ends only once each call has run or has been refused for a reason."""
     expect, task, call.was_told = story.expect, call.task, True
-    is_left = told == NOT_RUN or told.endswith("has not had one")
+    is_left = told.endswith("has not had one")
     expect(not is_left, "the model went on without a call that could have run", call, told)
     if told.endswith("expired"):
         story.reached["expiry"] += 1
         expect(story.has_waited_long, "an approval expired early", call)
+    if "cannot pause" in told and told.startswith(NOT_RUN):
+        is_under_a_function = any(t.parent and (not t.call or t.call.is_direct) for t in task.line)
+        expect(is_under_a_function, "a call that could have paused was denied", call)
+    is_given_up = told.startswith(("error: stopped with cancelled", "error: stopped with paused"))
+    expect(not is_given_up, "a sub-agent did not go on", call, told)
     if task.limits["wrap_up_seconds"] or story.has_had_a_ceiling:
         return
+    expect(told != NOT_RUN, "the model went on without a call that could have run", call)
+    is_dropped = told.startswith(NOT_RUN) and told.endswith(("in time", "is up", "cancelled"))
+    expect(not is_dropped, "an interruption refused a call for good", call, told)
     if told.startswith(INTERRUPTED) or told.endswith("it has started before"):
         expect("n" in call.arguments, "a sub-agent did not go on", call)
         is_ample = all(t.limits["max_tool_calls"] > t.tool_calls + 8 for t in task.line)

@@ -6,13 +6,12 @@ import trio
 
 from hercules_trio import BoundedExecutionOptions as Options
 from hercules_trio import ConfigError, Deny, Store
-from hercules_trio._store.owner import LEASE_SECONDS
 
 from ..play import run_seeded
 from . import check_lives
 from .actors import Design, WatchedAgent, names_from, under_way
 from .disk import simulated_store
-from .story import PAUSE_TIMEOUT, RUN_ID, STORY, USUAL_LIMITS, Life, Story
+from .story import PAUSE_TIMEOUT, STORY, USUAL_LIMITS, Life, Story
 
 # Far more than any case needs, unless it pauses or crashes for ever.
 MOST_LIVES = 100
@@ -45,16 +44,22 @@ class Client:
     def __init__(self, story):
         self.story, self.dice, self.store = story, story.dice, Store(":memory:")
         dice, self.design = story.dice, None
-        for left in reversed(range(dice.pick((1, 2, 3)) if "nesting" in dice.features else 1)):
+        for left in reversed(
+            range(dice.pick((1, 1, 2, 2, 2, 3)) if "nesting" in dice.features else 1)
+        ):
             self.design = Design(story, self.design, is_root=not left)
+        # A case has several lives to pay for, so its tree is smaller.
+        dice.fuel //= 2
         self.options = dice.limits(0.3)
+        if dice.chance(0.1, "repeats"):
+            self.options["max_repeated_calls"] = 2
         root = story.root = story.new_task(None)
         root.begin(self.design, USUAL_LIMITS | self.options, root.text.startswith("dig"))
         story.is_typed = dice.chance(0.3, "typed")
-        if dice.chance(0.3, "crash_loops"):
+        if dice.chance(0.2, "crash_loops"):
             story.poison = dice.pick(("tool", "tool", "policy", "model", "handler"))
         # For this many lives things go wrong and decisions are put off.
-        self.troubled_lives = dice.pick((1, 1, 2, 2, 3, 6))
+        self.troubled_lives = dice.pick((1, 1, 1, 2, 2, 5))
         self.status = None
 
     async def see_through(self):
@@ -65,13 +70,12 @@ class Client:
             await Visit(self, life).live()
             story.life = None
             check_lives.close_books(story, life)
-            # The owner that died is this very process, so only its lease can free the run.
-            await trio.sleep(LEASE_SECONDS + 1)
-            row = story.disk.row(RUN_ID)
+            await trio.sleep(10)
+            row = story.disk.row(story.run_id)
             self.status = row.rest if row and row.batches else None
             check_lives.status(story, life, self.status)
             # Reading it back costs as much as a short life, so it is not done every time.
-            if self.status and self.dice.chance(0.35):
+            if self.status and self.dice.chance(0.25):
                 await check_lives.store_agrees(story, life, self.store, self.status)
             if story.ledger.faults or (was_finished and story.latest):
                 return
@@ -93,11 +97,13 @@ class Client:
         story.latest_before, story.latest = story.latest, None
         if story.disk:
             story.disk.records_of_life = 0
-        if dice.chance(0.6, "slow_store"):
+        if dice.chance(0.45, "slow_store"):
             life.latency = dice.pick((0, 0, 1 / 32, 1 / 32, 1 / 4))
         life.names = names_from(dice, 0.12)
         if self.status and dice.chance(0.15, "ceilings"):
             life.ceiling, story.has_had_a_ceiling = dice.limits(0.3), True
+            if dice.chance(0.4):
+                life.ceiling["max_iterations"] = len(story.root.rounds)
         self.troubled_lives -= 1
         if self.troubled_lives >= 0 and self.status != "finished" and dice.chance(0.8):
             life.trouble = dice.pick([name for of, name in _TROUBLES if of in dice.features])
@@ -116,10 +122,8 @@ class Client:
             if call.decision is None and call.was_listed_last:
                 if self.troubled_lives >= 0 and dice.chance(0.3):
                     continue
-                correction = dict(call.arguments)
-                correction |= (
-                    {"size": 1} if "n" in correction else {"task": f"{correction['task']} too"}
-                )
+                may_have_started = call.starts or story.phantoms["tool"]
+                correction = True if may_have_started else _corrected(call.arguments)
                 call.decision = dice.pick((True, True, True, correction, False, Deny("not this")))
                 call.is_expired = story.now() > call.listed_at + PAUSE_TIMEOUT
                 call.seen, call.seen_anew = {}, True
@@ -140,7 +144,12 @@ class Client:
         if call.is_delivered:
             return {name: not call.is_approved()}
         is_open = call.decision is None and call.was_listed_last and self.status == "paused"
-        return {name: {"n": "many"}} if is_open else None
+        wrong = _corrected(call.arguments) if call.starts else {"n": "many"}
+        return {name: wrong} if is_open else None
+
+
+def _corrected(arguments):
+    return arguments | ({"size": 1} if "n" in arguments else {"task": f"{arguments['task']} too"})
 
 
 class Visit:
@@ -173,7 +182,7 @@ class Visit:
     async def _cancel_in_the_store(self):
         self.story.may_be_called_off = True
         with suppress(ConfigError):
-            await self.client.store.cancel(RUN_ID)
+            await self.client.store.cancel(self.story.run_id)
             # A run that crashes before its first record is absent, even if it was cancelled.
             self.story.is_called_off = bool(self.story.disk.batch_count)
 
@@ -233,15 +242,16 @@ class Visit:
             "cancel_scope": self.cancel_scope,
         }
         if decisions or (client.status and story.dice.chance(0.5)):
-            return await self.agent.resume(RUN_ID, decisions, **settings)
+            return await self.agent.resume(story.run_id, decisions, **settings)
         options = None if client.status else Options(**client.options)
-        return await self.agent.handle(story.root.text, options, run_id=RUN_ID, **settings)
+        run_id = story.run_id if client.status or story.dice.chance(0.7) else None
+        return await self.agent.handle(story.root.text, options, run_id=run_id, **settings)
 
     async def _be_refused(self, decisions):
         story = self.story
         story.reached["mistake"] += 1
         with suppress(ConfigError), under_way(story, story.root):
-            await self.agent.resume(RUN_ID, decisions)
+            await self.agent.resume(story.run_id, decisions)
             story.expect(False, "a wrong decision was taken", list(decisions.values()))
         self.life.spells.clear()
         story.expect(not story.disk.records_of_life, "a wrong decision changed the run")

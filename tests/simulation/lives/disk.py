@@ -17,11 +17,11 @@ from hercules_trio._store.lane import HEARTBEAT_SECONDS, DirectLane
 from hercules_trio._store.lease import Lease
 from hercules_trio._store.sqlite import SQLite
 
-from .story import RUN_ID, STORY, number_in, number_of
+from .story import STORY, number_in, number_of
 
 
 class Clock:
-    """Stands in for the module `time`, so that leases and approvals expire on the virtual clock."""
+    """Stands in for the module `time`, so that heartbeats and expiry are on the virtual clock."""
 
     behind = 0
 
@@ -98,10 +98,10 @@ class Disk(SQLite):
         if lines and _ends_the_run(lines[-1]):
             lines.pop()
         count = self.story.dice.pick((len(lines), self.story.dice.pick(range(len(lines) + 1))))
-        if count and not life.store_fault:
+        row = self.row(self.story.run_id)
+        if count and row and not life.store_fault:
             data = b"\n".join(lines[:count])
             with self.transaction(writes=True):
-                row = self.row(RUN_ID)
                 batch = Batch(row.batches, data, zlib.crc32(data))
                 self.append(life.claim, [batch], Progress("interrupted", row.summary, row.seconds))
 
@@ -111,6 +111,7 @@ class FaultyLane:
 
     def __init__(self, database):
         self._direct, self._life, self._queue = DirectLane(database), STORY.get().life, deque()
+        self._hung_at = None
 
     def submit(self, job):
         if self._life is None:
@@ -121,6 +122,9 @@ class FaultyLane:
             self._queue.append(job)
             if len(self._queue) == 1:
                 self._life.nursery.start_soon(self._serve)
+
+    def silent_for(self):
+        return 0 if self._hung_at is None else Clock.time() - self._hung_at
 
     async def close(self):
         await self._direct.close()
@@ -135,6 +139,7 @@ class FaultyLane:
         life, on_done = self._life, job.on_done
         fault = "fails" if life.is_dead else life.store_fault
         if fault == "hangs":
+            self._hung_at = Clock.time() - self.silent_for()
             return
         if fault in (None, "fails once, after writing"):
             job.on_done = lambda job: None
@@ -156,6 +161,7 @@ class WatchedLease(Lease):
             return
         life.records.append(record)
         life.claim, life.last_record_at = self.claim, trio.current_time()
+        life.story.run_id = self.claim.run_id
         life.tick("record")
 
 

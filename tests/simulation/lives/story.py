@@ -38,7 +38,6 @@ LIFE_FEATURES = (
     "store_faults",
 )
 
-RUN_ID = "the run"
 PAUSE_TIMEOUT = 50_000
 # A crash loop lasts until the calls are used up, so there are fewer than by default.
 USUAL_LIMITS = DEFAULTS | {"max_iterations": 4, "max_tool_calls": 16}
@@ -51,6 +50,7 @@ class Story:
     def __init__(self, case, clock):
         self.dice, self.ledger = Dice(case), Ledger(clock)
         self.now, self.next_number = self.ledger.now, itertools.count(1).__next__
+        self.run_id = "the run"
         self.life = self.disk = self.root = None
         # Tasks and calls carry a number in their text and arguments.
         self.tasks, self.calls = {}, {}
@@ -122,6 +122,12 @@ class Life:
             if self.countdown == 0:
                 self.strike()
 
+    def may_crash_soon(self):
+        """Some moments are too rare for a crash to find by chance."""
+        if not self.has_struck and self.story.dice.chance(0.5):
+            self.trouble, self.trigger = "crash", "record"
+            self.countdown = self.story.dice.pick((1, 2, 3))
+
     def crash(self):
         if not self.is_dead:
             self.story.note("CRASH after", len(self.records), "records")
@@ -163,7 +169,9 @@ class Task:
         # Model calls in a row that failed or were lost.
         self.attempts = 0
         self.handler_starts, self.handler_answer = 0, None
-        self.last_asked, self.is_stubborn, self.is_poison = None, False, False
+        self.last_asked = None
+        # Whether its model repeats its calls, asks only for sequential ones, and always crashes.
+        self.is_stubborn = self.is_orderly = self.is_poison = False
 
     def begin(self, agent, limits, is_digging):
         self.agent, self.limits = agent, limits
