@@ -1,4 +1,5 @@
 import pytest
+from fixtures.launcher import launcher
 from hypothesis import HealthCheck, settings
 from provider import Provider
 
@@ -24,3 +25,10 @@ def provider():
     yield start
     for server in started:
         server.close()
+
+
+@pytest.fixture(scope="module")
+def launch():
+    """Starts an async function in a process of its own."""
+    with launcher() as launch:
+        yield launch
