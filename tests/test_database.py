@@ -49,6 +49,12 @@ def add(database, run_id, rest="interrupted", *, after=None, is_owned=False):
     return database.row(run_id)
 
 
+def owning(database):
+    with database.transaction(writes=True):
+        add(database, "run", is_owned=True)
+    return database
+
+
 def contents(database):
     rows = database.page(None, owned=False, before=None, limit=1000)
     return [(row, database.batches(row)) for row in rows]
@@ -161,10 +167,10 @@ def test_a_finished_run_takes_its_owners_last_records_and_stays_finished(databas
 def test_taking_changes_only_the_owner(database):
     before = add(database, "run", "paused")
     let_time_pass()
-    database.take(SECOND)
+    database.take(SECOND._replace(number=7))
     row = database.row("run")
     assert row.seen_at > before.seen_at
-    assert row == before._replace(owner="second", seen_at=row.seen_at)
+    assert row == before._replace(owner="second", claim=7, seen_at=row.seen_at)
 
 
 @pytest.mark.parametrize("latest", [SECOND, FIRST._replace(number=2)], ids=["other", "same owner"])
@@ -336,9 +342,7 @@ def test_others_see_a_transaction_only_once_it_has_ended(connect):
 
 @shared
 def test_a_reader_sees_a_row_and_its_batches_as_of_one_moment(connect):
-    writer, reader = connect(), connect()
-    with writer.transaction(writes=True):
-        add(writer, "run", is_owned=True)
+    writer, reader = owning(connect()), connect()
     with reader.transaction(writes=False):
         row = reader.row("run")
         with writer.transaction(writes=True):
@@ -348,9 +352,7 @@ def test_a_reader_sees_a_row_and_its_batches_as_of_one_moment(connect):
 
 @shared
 def test_a_claim_on_another_connection_fences(connect):
-    first, second = connect(), connect()
-    with first.transaction(writes=True):
-        add(first, "run", is_owned=True)
+    first, second = owning(connect()), connect()
     with second.transaction(writes=True):
         second.take(SECOND)
     with first.transaction(writes=True):
