@@ -32,7 +32,7 @@ from hercules_trio import (
     ToolError,
     tool,
 )
-from hercules_trio._store import lease, session, sqlite_file
+from hercules_trio._store import patience, sqlite_file
 from hercules_trio.models import OpenAIModel
 from hercules_trio.testing import ScriptedModel, call
 
@@ -253,8 +253,7 @@ async def test_a_lock_that_passes_is_waited_out_while_the_loop_runs(path, endles
 def endlessly_patient(monkeypatch):
     """Waiting for the store now takes longer than `on_time` allows."""
     monkeypatch.setattr(sqlite_file, "PATIENCE_SECONDS", 60)
-    for module in (lease, session):
-        monkeypatch.setattr(module, "SILENCE_SECONDS", 60)
+    monkeypatch.setattr(patience, "SILENCE_SECONDS", 60)
 
 
 @contextmanager
@@ -290,7 +289,7 @@ async def test_a_store_that_stays_silent_fails_before_the_deadline(path, monkeyp
     desk = Desk(path)
     async with desk.store:
         with unlocking(path) as lock, on_time():
-            desk.during[1] = lambda: (lock(), monkeypatch.setattr(lease, "SILENCE_SECONDS", 0.2))
+            desk.during[1] = lambda: (lock(), monkeypatch.setattr(patience, "SILENCE_SECONDS", 0.2))
             assert_store_error(await desk.work(), "did not answer in time")
         monkeypatch.undo()
         await desk.assert_finishes()

@@ -21,6 +21,7 @@ from support import assert_valid, observations
 
 from hercules_trio import ConfigError, RunInUse, Store
 from hercules_trio._store import owner
+from hercules_trio._store.lane import HEARTBEAT_SECONDS
 
 pytestmark = linux_only
 
@@ -231,28 +232,32 @@ async def test_killed_model_calls_use_up_the_limit_on_tokens(launch, tmp_path):
     assert 0 < result.usage.input_tokens <= 1500
 
 
-async def test_a_crash_loop_ends_at_the_timeout(launch, tmp_path):
-    """Nothing is recorded while the tool waits, so only heartbeats can count that time."""
-    office = Office(tmp_path, [[["look", "held"]]], {"timeout_seconds": 2})
-    lived = spent = most_lost = 0.0
-    for _ in range(20):
-        began, child = time.monotonic(), launch(office.work)
-        await until(lambda pid=child.pid: office.notes("start", "returned", pid=pid))
-        await trio.sleep(0.8)
+async def test_time_in_a_killed_tool_counts_and_time_spent_dead_does_not(launch, tmp_path):
+    office, spent = Office(tmp_path, [[["look", "held"]]]), 0.0
+    for _ in range(2):
+        began, child = time.monotonic(), await holding(launch, office)
+        # Nothing is recorded while the tool waits, so only heartbeats can move this.
+        least = sql(office, "SELECT seconds FROM runs")[0][0] + 2 * HEARTBEAT_SECONDS
+        await until(lambda least=least: sql(office, "SELECT seconds FROM runs")[0][0] > least)
         child.kill()
-        lived += time.monotonic() - began
-        if office.notes("returned"):
-            break
-        in_the_tool = time.monotonic() - office.notes("start")[-1].at
-        # This time is nobody's.
-        await trio.sleep(0.4)
+        lived = time.monotonic() - began
+        await trio.sleep(2 * HEARTBEAT_SECONDS)
         earlier, spent = spent, (await Store(office.path).result("run")).elapsed_seconds
-        assert earlier <= spent <= lived
-        most_lost = max(most_lost, in_the_tool - (spent - earlier))
-    result = await Store(office.path).result("run")
+        assert earlier < least < spent <= earlier + lived + HEARTBEAT_SECONDS
+        print(f"a life of {lived:.2f} s was charged {spent - earlier:.2f} s")
+    office.let_go()
+    assert launch(office.work).outcome().elapsed_seconds > spent
+
+
+async def test_a_crash_loop_ends_at_the_timeout_however_short_each_life_is(launch, tmp_path):
+    office = Office(tmp_path, [[["look", "held"]]], {"timeout_seconds": 4 * HEARTBEAT_SECONDS})
+    for _ in range(5):
+        child = launch(office.work)
+        await until(lambda pid=child.pid: office.notes("start", "returned", pid=pid))
+        child.kill()
+    result = launch(office.work).outcome()
     assert result.stop_reason == "timeout"
-    assert 2 <= result.elapsed_seconds <= lived
-    print(f"{len(office.started())} lives, and a kill lost at most {most_lost:.2f} s")
+    assert len(office.started()) <= 4
 
 
 # Racing
