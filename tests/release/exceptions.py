@@ -24,7 +24,37 @@ EXCEPTIONS = [
         "test_architecture.py::test_the_public_names[]",
         "EventStream",
         Kind.NEW_NAME,
-        "`Toolset`, `Policy` and `EventStream` are exported.",
+        "`Toolset`, `Policy`, `EventStream` and the names of stored runs are exported.",
+    ),
+    Excepted(
+        "test_architecture.py::test_the_public_members[Agent]",
+        "'resume'",
+        Kind.NEW_NAME,
+        "`Agent` has `resume`.",
+    ),
+    Excepted(
+        "test_architecture.py::test_the_public_members[LoopContext]",
+        "'idempotency_key'",
+        Kind.NEW_NAME,
+        "`LoopContext` has `idempotency_key`.",
+    ),
+    Excepted(
+        "test_architecture.py::test_the_public_members[Result]",
+        "'breaks'",
+        Kind.NEW_NAME,
+        "`Result` has `run_id`, `pending` and `breaks`.",
+    ),
+    Excepted(
+        "test_architecture.py::test_the_arguments_of_handle",
+        "'run_id'",
+        Kind.NEW_NAME,
+        "`handle` takes the keywords `run_id` and `after`.",
+    ),
+    Excepted(
+        "test_simulation.py::test_every_promise_holds",
+        "Extra items in the right set",
+        Kind.NEW_NAME,
+        "Every case passes, but without a store none stops with `paused` or `store_error`.",
     ),
     Excepted(
         "test_architecture.py::test_the_public_names[.models]",
@@ -36,7 +66,7 @@ EXCEPTIONS = [
         "test_serve_wire.py::test_the_published_schema_is_current",
         "serve --schema",
         Kind.NEW_NAME,
-        "`TokenUsage` has the field `cost_usd`, and a step has `stop_reason` and `exhausted`.",
+        "Steps and usage have new fields, and the protocol has stored runs.",
     ),
     Excepted(
         "test_providers.py::test_an_anthropic_round_trip_with_thinking_and_caching",

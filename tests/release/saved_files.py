@@ -7,6 +7,7 @@ it as a script on the release's code, to save the files, and then as tests on th
 import importlib
 import inspect
 import json
+import re
 from contextlib import closing
 from pathlib import Path
 from typing import get_args
@@ -254,9 +255,30 @@ def test_the_protocol_of_serve_has_only_gained_fields():
     def without_prose(node):
         return {k: v for k, v in node.items() if k != "description" or not isinstance(v, str)}
 
-    published = (ROOT / "docs/serve.schema.json").read_bytes()
-    printed = command_line("serve", "--schema", cwd=SAVED).stdout
-    assert_whole(json.loads(printed), json.loads(published, object_hook=without_prose))
+    old = json.loads((ROOT / "docs/serve.schema.json").read_bytes(), object_hook=without_prose)
+    new = json.loads(command_line("serve", "--schema", cwd=SAVED).stdout)
+    sent_by_clients = definitions_under("ClientLine", old["$defs"])
+    for name, definition in old["$defs"].items():
+        # A client may leave out more than before, and can rely on all that it was sent before.
+        was, now = set(definition.pop("required", ())), set(new["$defs"][name].get("required", ()))
+        assert now <= was if name in sent_by_clients else now >= was, name
+    assert_whole(without_new_choices(new, old), old)
+
+
+def definitions_under(name, definitions):
+    found = re.findall(r'"#/\$defs/(\w+)"', json.dumps(definitions[name]))
+    return {name}.union(*(definitions_under(inner, definitions) for inner in found))
+
+
+def without_new_choices(new, old):
+    """The schema `new` without the values and kinds of line that `old` lacks."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {key: without_new_choices(value, old.get(key)) for key, value in new.items()}
+    if isinstance(new, list) and isinstance(old, list):
+        if len(new) > len(old):
+            return [choice for choice in new if choice in old]
+        return [without_new_choices(*pair) for pair in zip(new, old, strict=False)]
+    return new
 
 
 if __name__ == "__main__":
