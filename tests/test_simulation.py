@@ -18,6 +18,8 @@ from simulation.play import play, trace_of
 from hercules_trio import StopReason
 
 CASES = int(os.environ.get("SIMULATION_CASES", "400"))
+# A stored run has several lives, and costs as much as two or three requests.
+STORED_CASES = int(os.environ.get("SIMULATION_CASES", "200"))
 SEED = int(os.environ.get("SIMULATION_SEED", "0"))
 STORED_ONLY = {"paused", "store_error"}
 
@@ -53,7 +55,7 @@ def test_every_promise_holds():
 
 def test_every_promise_holds_over_all_the_lives_of_a_stored_run():
     reached = Counter()
-    for case in plain_cases(LIFE_FEATURES, CASES, SEED):
+    for case in plain_cases(LIFE_FEATURES, STORED_CASES, SEED):
         reached["cases"] += 1
         reached += play_lives(case).reached
     print(dict(reached))
