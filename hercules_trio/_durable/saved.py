@@ -15,8 +15,8 @@ from .._run.result import result_of
 from .._run.state import Ending, TreeState
 from .._store.database import Database, Row
 from .._store.lane import HEARTBEAT_SECONDS
-from .._store.rules import Stored, damaged, find, lineage
-from .keeper import ENTRIES
+from .._store.rules import RawRun, damaged, find, lineage
+from .lease_keeper import ENTRIES
 
 
 class Saved(NamedTuple):
@@ -42,11 +42,11 @@ def load(database: Database, run_id: str) -> Saved | None:
         return None
     *earlier, own = lineage(database, run_id)
     history: list[Message] = []
-    for stored in earlier:
+    for raw in earlier:
         # A run's course depends on the last message of its history alone. Giving it only that
         # keeps the work linear in the length of the conversation.
-        tree = _fold(stored, history[-1:])
-        _conclude(stored.row, tree)
+        tree = _fold(raw, history[-1:])
+        _conclude(raw.row, tree)
         root = tree.runs[0]
         history[-1:] = root.messages + root.observations(wording.STOPPED)
     tree = _fold(own, history)
@@ -54,14 +54,14 @@ def load(database: Database, run_id: str) -> Saved | None:
     return Saved(own.row, tree, max(0.0, database.now() - own.row.updated_at - lived_on))
 
 
-def _fold(stored: Stored, history: list[Message]) -> TreeState:
+def _fold(raw: RawRun, history: list[Message]) -> TreeState:
     try:
-        entries = ENTRIES.decode_lines(stored.data)
+        entries = ENTRIES.decode_lines(raw.data)
     except msgspec.DecodeError as error:
-        raise damaged(stored.row.run_id, error) from None
+        raise damaged(raw.row.run_id, error) from None
     if not entries or not isinstance(first := entries[0][1], RunBegan):
-        raise damaged(stored.row.run_id, "its first record is missing")
-    if stored.row.after is not None:
+        raise damaged(raw.row.run_id, "its first record is missing")
+    if raw.row.after is not None:
         entries[0] = 0, replace(first, request=replace(first.request, history=history))
     return fold(entries)
 

@@ -22,7 +22,7 @@ from .._store.session import Session
 from .._store.sqlite import SQLite
 from .._store.sqlite_file import MEMORY
 from .._tool.tool import Owner
-from .keeper import Summary
+from .lease_keeper import Summary
 from .saved import load
 
 T = TypeVar("T")

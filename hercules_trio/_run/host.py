@@ -7,12 +7,15 @@ from msgspec import Struct
 
 from .._bounds.budget import Budget
 from .._bounds.place import Place
+from .._bounds.run_scope import RunScope
 from .._tool.subagent import SubAgentTool
+from .approval import Approver
 from .dispatch import Dispatcher
 from .journal import Journal
 from .records.of_runs import DepthReached
 from .setup import Setup
 from .state import RunState
+from .work import Performer
 
 
 class RunHost(Struct, eq=False, kw_only=True):
@@ -24,6 +27,8 @@ class RunHost(Struct, eq=False, kw_only=True):
     # The host of the run that this one is nested in.
     outer: "RunHost | None"
     dispatcher: Dispatcher
+    # Whether nothing but the model's calls of sub-agents leads to this run.
+    can_go_on: bool
     # Threads belong to this process, so these are no part of the run's state.
     _abandoned: tuple[tuple[str, threading.Event], ...] = ()
 
@@ -49,12 +54,56 @@ class RunHost(Struct, eq=False, kw_only=True):
     def is_resumable(self, step: int | None) -> bool:
         """Whether a step is the model's call of a sub-agent, which a crash would not end."""
         opened = self.journal.tree.open_steps.get(step) if step else None
-        if opened is None or opened.call is None or not self.dispatcher.is_resumable:
+        if opened is None or opened.call is None or not self.can_go_on:
             return False
         return isinstance(self.setup.tools.get(opened.step.name), SubAgentTool)
 
     async def call_tool(self, under: Place, name: str, arguments: dict[str, Any]) -> Any:
         return await self.dispatcher.call_directly(under, name, arguments)
+
+
+def host_for(
+    setup: Setup,
+    journal: Journal,
+    state: RunState,
+    *,
+    scope: RunScope,
+    budget: Budget,
+    deps: Any,
+    outer: RunHost | None,
+) -> RunHost:
+    """Put together what a run needs once any of the user's code is to run in it."""
+    performer, approver = Performer(setup.config, journal, state, scope), None
+    can_go_on = outer is None or outer.is_resumable(state.step)
+    if setup.policies or setup.gated:
+        approver = Approver(
+            setup=setup,
+            journal=journal,
+            state=state,
+            scope=scope,
+            budget=budget,
+            performer=performer,
+            is_resumable=can_go_on,
+        )
+    dispatcher = Dispatcher(
+        setup=setup,
+        journal=journal,
+        state=state,
+        scope=scope,
+        budget=budget,
+        performer=performer,
+        approver=approver,
+    )
+    return RunHost(
+        setup=setup,
+        journal=journal,
+        state=state,
+        budget=budget,
+        deps=deps,
+        outer=outer,
+        dispatcher=dispatcher,
+        can_go_on=can_go_on,
+    )
 
 
 def host_of(place: Place | None) -> RunHost | None:

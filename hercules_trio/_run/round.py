@@ -4,7 +4,8 @@ import trio
 from msgspec import Struct, field
 
 from .._bounds.place import Place
-from .dispatch import Call, Dispatcher
+from .call import Call
+from .dispatch import Dispatcher
 from .state import CallState
 from .work import as_task
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import trio
 from msgspec import Struct
-from msgspec.structs import replace
 
 from .._bounds.budget import Budget
 from .._bounds.place import Place
@@ -14,11 +13,10 @@ from .._data.limits import StopReason
 from .._data.log import logger
 from .._data.result import Result
 from . import wording
-from .dispatch import Dispatcher
 from .fast_path import try_skill
-from .host import RunHost
+from .host import RunHost, host_for
 from .journal import Journal
-from .keeper import Keeper
+from .last_record import save_last
 from .model_calls import ModelCalls
 from .records.of_runs import RoundBegan, RoundEnded, RunEnded, RunForgotten, SentBack, TurnBegan
 from .recovery import recover
@@ -27,7 +25,6 @@ from .round import Round
 from .setup import Setup
 from .state import Ending, RunState
 from .stop import Stop
-from .work import Performer
 
 
 class Run(Struct, eq=False, kw_only=True):
@@ -142,25 +139,14 @@ class Run(Struct, eq=False, kw_only=True):
 
     def _hosting(self) -> RunHost:
         if self._host is None:
-            outer = self.outer
-            performer = Performer(self.setup.config, self.journal, self.state, self.scope)
-            dispatcher = Dispatcher(
-                setup=self.setup,
-                journal=self.journal,
-                state=self.state,
+            self._host = host_for(
+                self.setup,
+                self.journal,
+                self.state,
                 scope=self.scope,
                 budget=self.budget,
-                performer=performer,
-                is_resumable=outer is None or outer.is_resumable(self.state.step),
-            )
-            self._host = RunHost(
-                setup=self.setup,
-                journal=self.journal,
-                state=self.state,
-                budget=self.budget,
                 deps=self.deps,
-                outer=outer,
-                dispatcher=dispatcher,
+                outer=self.outer,
             )
         return self._host
 
@@ -235,9 +221,15 @@ class Run(Struct, eq=False, kw_only=True):
         scope.close()
         ended = RunEnded(self._ending(is_aborted), is_aborted)
         try:
-            # This one record is saved before it is applied, since failing to save changes it.
             if journal.keeper is not None and self.outer is None:
-                ended = await self._saved(ended, journal.keeper)
+                ended = await save_last(
+                    ended,
+                    journal.keeper,
+                    state=state,
+                    scope=scope,
+                    tools=self.setup.tools,
+                    answer=self._answer,
+                )
         finally:
             journal.commit(state, ended)
         # The function that made a nested run may work on for a long time before the next step.
@@ -265,30 +257,3 @@ class Run(Struct, eq=False, kw_only=True):
         )
         time = self.journal.time_of(scope.ended_at)
         return Ending(time, reason, answer, exhausted, is_final=not can_go_on)
-
-    async def _saved(self, ended: RunEnded, keeper: Keeper) -> RunEnded:
-        scope, reason = self.scope, ended.ending.reason
-        # A failing store stops the run by cancelling it, and a stalling one by using up its time.
-        may_be_the_store = reason in ("cancelled", "timeout") and not scope.is_called_off()
-        if may_be_the_store and (failure := keeper.failure()):
-            ended = self._failed_to_save(ended, failure)
-        if failure := await keeper.finish(
-            ended, by=0.0 if reason == "cancelled" else scope.deadline
-        ):
-            return self._failed_to_save(ended, failure)
-        if scope.is_flagged() and not ended.ending.is_final:
-            # Someone cancelled it in the store just as it stopped.
-            self._reason = "cancelled"
-            return replace(ended, ending=self._ending(ended.is_aborted))
-        return ended
-
-    def _failed_to_save(self, ended: RunEnded, failure: str) -> RunEnded:
-        """An answer that could not be saved is still worth having."""
-        ending = replace(
-            ended.ending,
-            reason="store_error",
-            answer=self._answer or wording.store_failed(self.state, failure, self.setup.tools),
-            is_final=False,
-            store_failure=failure,
-        )
-        return replace(ended, ending=ending)

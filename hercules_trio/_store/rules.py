@@ -13,7 +13,7 @@ RunStatus = Literal["running", "paused", "interrupted", "finished"]
 _PRUNED_AT_ONCE = 200
 
 
-class Stored(NamedTuple):
+class RawRun(NamedTuple):
     row: Row
     # Its records, one to a line.
     data: bytes
@@ -83,9 +83,9 @@ def cancel(database: Database, run_id: str) -> RunStatus:
     return status
 
 
-def lineage(database: Database, run_id: str) -> list[Stored]:
+def lineage(database: Database, run_id: str) -> list[RawRun]:
     """The runs that this one goes on from, the first of them first, and then itself."""
-    found: list[Stored] = []
+    found: list[RawRun] = []
     wanted: str | None = run_id
     while wanted is not None:
         row = database.row(wanted)
@@ -96,7 +96,7 @@ def lineage(database: Database, run_id: str) -> list[Stored]:
             raise damaged(wanted, "some of its records are missing")
         if any(not isinstance(b.data, bytes) or zlib.crc32(b.data) != b.checksum for b in batches):
             raise damaged(wanted, "its records fail their checksum")
-        found.append(Stored(row, b"\n".join(batch.data for batch in batches)))
+        found.append(RawRun(row, b"\n".join(batch.data for batch in batches)))
         wanted = row.after
     return found[::-1]
 

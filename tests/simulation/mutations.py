@@ -22,11 +22,12 @@ def _own_node_only(name, body):
 BUDGET, SCOPE, RUN_SCOPE = "_bounds/budget.py", "_bounds/scope.py", "_bounds/run_scope.py"
 RUN, DISPATCH, WORK = "_run/run.py", "_run/dispatch.py", "_run/work.py"
 ROUND, START = "_run/round.py", "_run/start.py"
+APPROVAL, CALL = "_run/approval.py", "_run/call.py"
 CALLS, TAILOR = "_run/model_calls.py", "_agent/tailor.py"
 OF_WORK, OF_RUNS = "_run/records/of_work.py", "_run/records/of_runs.py"
 OF_APPROVAL, JOURNAL = "_run/records/of_approval.py", "_run/journal.py"
-STORED, RUNNER, LEASE = "_agent/stored.py", "_agent/runner.py", "_store/lease.py"
-DECISIONS, KEEPER, SAVED = "_durable/decisions.py", "_durable/keeper.py", "_durable/saved.py"
+VISIT, RUNNER, LEASE = "_agent/visit.py", "_agent/runner.py", "_store/lease.py"
+DECISIONS, KEEPER, SAVED = "_durable/decisions.py", "_durable/lease_keeper.py", "_durable/saved.py"
 
 OF_REQUESTS = [
     Mutation("iterations: one more", RUN, "iterations >= limits", "iterations > limits"),
@@ -45,8 +46,8 @@ OF_REQUESTS = [
     Mutation("time: not inherited", RUN_SCOPE, "min(due, start + limits", "(start + limits"),
     Mutation("time: no check for a model", RUN_SCOPE, "self.now() < self.deadline", "True"),
     _off("time: a late answer counts", RUN, "scope.now() >= scope.deadline"),
-    Mutation("time: no check for a tool", DISPATCH, "now >= self.scope.work_deadline or ", ""),
-    Mutation("time: no check for call_tool", DISPATCH, "call.under.scope.deadline", "1e9"),
+    Mutation("time: no check for a tool", CALL, "now >= scope.work_deadline or ", ""),
+    Mutation("time: no check for call_tool", CALL, "self.under.scope.deadline", "1e9"),
     Mutation("time: none for a tool", WORK, "work_deadline, own_deadline)", "work_deadline)"),
     _off("time: none for a context", SCOPE, "self._seconds != NEVER"),
     Mutation("time: lost in a chain of contexts", SCOPE, "copy.copy(self)", "super().for_block()"),
@@ -71,7 +72,7 @@ OF_REQUESTS = [
     ),
     Mutation("calls: never given back", BUDGET, "calls -= 1", "calls -= 0"),
     _off("calls: no last turn", RUN, "self.budget.calls_left() <= 0"),
-    Mutation("calls: approved in vain", DISPATCH, "self.budget.calls_left() <= 0", "False"),
+    Mutation("calls: approved in vain", APPROVAL, "self.budget.calls_left() <= 0", "False"),
     Mutation("repeats: one more", RUN, "count >= limits", "count > limits"),
     _off("repeats: order matters", "_run/repeats.py", "len(this_round) > 1"),
     _off("repeats: polling counts", "_run/records/of_runs.py", "self.polled"),
@@ -102,10 +103,10 @@ OF_REQUESTS = [
     Mutation("ceiling: ignored", TAILOR, "or limits, ceiling)", "or limits, None)"),
     Mutation("ceiling: not inherited", TAILOR, "above.ceiling if above else None", "None"),
     Mutation("policy: not inherited", TAILOR, "above.policies if above else ()", "()"),
-    Mutation("policy: Deny allows", DISPATCH, 'f"denied: {verdict.reason}"', "None"),
-    _off("policy: a failure allows", DISPATCH, "work.failed"),
+    Mutation("policy: Deny allows", APPROVAL, 'f"denied: {verdict.reason}"', "None"),
+    _off("policy: a failure allows", APPROVAL, "work.failed"),
     _off("sequential: no waiting", ROUND, "after is not None"),
-    _off("flag: tools start", DISPATCH, "self.scope.is_flagged()"),
+    _off("flag: tools start", CALL, "scope.is_flagged()"),
     Mutation("flag: models start", RUN_SCOPE, "self.is_flagged() or ", ""),
     Mutation("flag: not a root's", SCOPE, "and stop.outer.flagged", "and False"),
     Mutation("cancel: a joined run goes on", SCOPE, "self._cancel_adopted(self.ended_at)", "pass"),
@@ -140,10 +141,10 @@ OF_LIVES = [
         "run.conversation.model = self.model; run.repeats.forget()",
     ),
     Mutation("resume: time starts afresh", RUN_SCOPE, " or self.began_earlier", ""),
-    Mutation("resume: the clock starts afresh", STORED, "start - saved.time()", "start"),
+    Mutation("resume: the clock starts afresh", VISIT, "start - saved.time()", "start"),
     Mutation(
         "resume: waiting is running",
-        STORED,
+        VISIT,
         "start - saved.time()",
         "start - saved.time() - saved.waited",
     ),
@@ -188,8 +189,8 @@ OF_LIVES = [
     Mutation("resume: a turn outruns the ceiling", OF_RUNS, "if is_spent and", "if False and"),
     Mutation("resume: the skill is forgotten", RUNNER, "if saved.skill is None", "if True"),
     _off("resume: a settled call is taken up", ROUND, 'state.stage == "settled"'),
-    Mutation("resume: the policy is asked again", DISPATCH, 'state.stage == "asked"', "True"),
-    Mutation("resume: a policy crashes for ever", DISPATCH, ">= _MOST_ASKS", ">= 1000"),
+    Mutation("resume: the policy is asked again", APPROVAL, 'state.stage == "asked"', "True"),
+    Mutation("resume: a policy crashes for ever", APPROVAL, ">= _MOST_ASKS", ">= 1000"),
     Mutation(
         "resume: a handler runs again", "_run/fast_path.py", " and not state.handler_was_asked", ""
     ),
@@ -199,7 +200,7 @@ OF_LIVES = [
         "run.conversation.model = self.model",
         'run.conversation.model, run.draft = self.model, ""',
     ),
-    Mutation("resume: a typed answer is lost", STORED, "self._output_of(root)", "None"),
+    Mutation("resume: a typed answer is lost", VISIT, "self._output_of(root)", "None"),
     Mutation(
         "key: new for a repetition",
         DISPATCH,
@@ -227,8 +228,8 @@ OF_LIVES = [
     ),
     Mutation(
         "store: a failure is not told",
-        RUN,
-        "return self._failed_to_save(ended, failure)",
+        "_run/last_record.py",
+        "return failed(failure)",
         "return ended",
     ),
     Mutation(
@@ -264,7 +265,7 @@ OF_LIVES = [
     ),
     Mutation("approval: names are not inherited", TAILOR, "|= above.needs_approval", "|= set()"),
     Mutation(
-        "approval: Pause allows", DISPATCH, "call.pause_reason or str(verdict.reason)", "None"
+        "approval: Pause allows", APPROVAL, "call.pause_reason or str(verdict.reason)", "None"
     ),
     Mutation("approval: a pending call runs", ROUND, 'state.stage == "pending" or ', ""),
     Mutation(
@@ -275,9 +276,9 @@ OF_LIVES = [
     ),
     Mutation(
         "approval: no way to pause allows",
-        DISPATCH,
-        'self._refuse(call, f"denied: {denial} ({reason})")',
-        "True",
+        APPROVAL,
+        'f"denied: {denial} ({reason})"',
+        "None",
     ),
     Mutation(
         "approval: a denial approves",
@@ -286,7 +287,7 @@ OF_LIVES = [
         '"approved"',
     ),
     Mutation(
-        "approval: asked for again", DISPATCH, "state and state.is_approved_by_a_person()", "False"
+        "approval: asked for again", APPROVAL, "state and state.is_approved_by_a_person()", "False"
     ),
     Mutation(
         "approval: the policy is passed over", OF_APPROVAL, 'stage = "asked"', 'stage = "approved"'

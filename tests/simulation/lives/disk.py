@@ -8,7 +8,7 @@ from unittest.mock import patch
 import trio
 
 from hercules_trio._data.errors import StoreError
-from hercules_trio._durable.keeper import ENTRIES
+from hercules_trio._durable.lease_keeper import ENTRIES
 from hercules_trio._run import records
 from hercules_trio._run.journal import Journal
 from hercules_trio._run.state import TreeState
@@ -178,10 +178,10 @@ _STAND_INS = {
     "_durable.store.SQLite": Disk,
     "_store.session.DirectLane": FaultyLane,
     "_store.session.Lease": WatchedLease,
-    "_agent.stored.Journal": _journal,
+    "_agent.visit.Journal": _journal,
     "_store.sqlite.time": Clock,
     "_durable.decisions.time": Clock,
-    "_run.dispatch.time": Clock,
+    "_run.approval.time": Clock,
 }
 
 
