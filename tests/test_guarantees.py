@@ -25,5 +25,6 @@ def test_each_promise_in_a_table_names_a_test():
 
 
 def test_each_mutation_still_applies():
-    sources = {m.file: (ROOT / "hercules_trio" / m.file).read_text("utf-8") for m in MUTATIONS}
-    assert [m.name for m in MUTATIONS if sources[m.file].count(m.old) != 1] == []
+    every = [mutation for mutations in MUTATIONS.values() for mutation in mutations]
+    sources = {m.file: (ROOT / "hercules_trio" / m.file).read_text("utf-8") for m in every}
+    assert [m.name for m in every if sources[m.file].count(m.old) != 1] == []
