@@ -356,3 +356,18 @@ async def test_a_run_that_is_cancelled_just_as_it_pauses_says_so(desk, monkeypat
     async with desk.agent(refund(1)) as agent:
         result = await agent.handle("go", run_id="r")
     assert (result.stop_reason, result.pending) == ("cancelled", [])
+
+
+async def test_a_requests_own_tool_needs_approval_even_if_it_is_given_again_without(desk):
+    async with Agent(ScriptedModel([refund(1), refund(2)]), store=desk.store) as agent:
+        paused = await agent.handle("go", run_id="r", tools=[desk.refund])
+        again = await agent.resume("r", every(paused, True), tools=[tool(desk.pay, name="refund")])
+    assert (again.stop_reason, desk.paid) == ("paused", [1])
+
+
+async def test_resuming_under_a_cancelled_scope_finishes_a_paused_run(desk):
+    async with desk.agent(refund(1)) as agent:
+        await agent.handle("go", run_id="r")
+        (scope := trio.CancelScope()).cancel()
+        result = await agent.resume("r", cancel_scope=scope)
+    assert (result.stop_reason, (await desk.store.runs())[0].status) == ("cancelled", "finished")

@@ -18,6 +18,14 @@ FIRST, SECOND = Claim("run", "first", 1), Claim("run", "second", 1)
 GOING = Progress("interrupted", b"summary", 1.5)
 
 
+class Everything:
+    def __contains__(self, claim):
+        return True
+
+
+ALL_LIVE = Everything()
+
+
 @pytest.fixture(params=KINDS)
 def connect(request, tmp_path):
     with ExitStack() as stack:
@@ -79,7 +87,7 @@ def let_time_pass():
 def test_it_begins_empty(database):
     assert database.row("run") is None
     assert contents(database) == []
-    assert database.beat("first") == {}
+    assert database.beat("first", ALL_LIVE) == {}
 
 
 def test_its_clock_tells_unix_time(database):
@@ -239,7 +247,7 @@ def test_a_beat_gives_the_owners_runs_and_touches_no_others(database):
     database.take(SECOND)
     others = database.row("released"), database.row("run")
     let_time_pass()
-    assert database.beat("first") == {
+    assert database.beat("first", ALL_LIVE) == {
         Claim(rest, "first", 1): rest for rest in ("new", "interrupted", "finished")
     }
     assert (database.row("released"), database.row("run")) == others
@@ -250,18 +258,25 @@ def test_beats_add_the_time_that_has_passed_once(database):
     before = add(database, "run", is_owned=True)
     for _ in range(5):
         let_time_pass()
-        database.beat("first")
+        database.beat("first", ALL_LIVE)
     row = database.row("run")
     assert 0.099 <= row.seconds - before.seconds <= time.monotonic() - began
     assert row.seen_at > before.seen_at
     assert row == before._replace(seconds=row.seconds, seen_at=row.seen_at)
 
 
+def test_a_beat_leaves_alone_a_run_whose_claim_is_not_live(database):
+    before = add(database, "run", is_owned=True)
+    let_time_pass()
+    assert database.beat("first", []) == {FIRST: before.rest}
+    assert database.row("run") == before
+
+
 def test_the_time_between_two_owners_is_not_running_time(database):
     add(database, "run", is_owned=True)
     let_time_pass()
     database.take(SECOND)
-    database.beat("second")
+    database.beat("second", ALL_LIVE)
     assert database.row("run").seconds == GOING.seconds
 
 
@@ -309,7 +324,7 @@ def test_a_transaction_that_fails_changes_nothing(connect, error):
     before = committed(database)
     with pytest.raises(error), database.transaction(writes=True):
         database.append(FIRST, [batch(1)], GOING)
-        database.beat("first")
+        database.beat("first", ALL_LIVE)
         database.take(SECOND)
         database.finish("run", disown=True)
         database.remove_unless_needed(other)
@@ -357,7 +372,7 @@ def test_a_claim_on_another_connection_fences(connect):
         second.take(SECOND)
     with first.transaction(writes=True):
         assert first.append(FIRST, [batch(1)], GOING) is None
-        assert first.beat("first") == {}
+        assert first.beat("first", ALL_LIVE) == {}
 
 
 @shared

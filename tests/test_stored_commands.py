@@ -12,7 +12,7 @@ import trio
 from provider import HANG, completion, failure, tool_call
 from support import COMMAND, add, command_line, hang
 
-from hercules_trio import Agent, Store
+from hercules_trio import Agent, Store, tool
 from hercules_trio.config._models import on_demand
 from hercules_trio.models import LocalModel
 from hercules_trio.testing import ScriptedModel, call
@@ -97,7 +97,8 @@ def test_the_refund_desk_pays_once(provider, cli, tmp_path):
         cli("resume", "ticket-7", "--approve", "all", *flags),
         cli("run", "Refund order 7.", "--run-id", "ticket-7", *flags),
     ):
-        assert (done.returncode, done.stdout, done.stderr) == (0, "done\n", "")
+        assert (done.returncode, done.stdout) == (0, "done\n")
+        assert done.stderr in ("", "note: no call is pending, so nothing was decided\n")
     [payment] = (tmp_path / "desk/payments").iterdir()
     assert (payment.read_text(), len(server.bodies)) == ("60 euros for order 7\n", 2)
 
@@ -142,8 +143,9 @@ def test_calls_are_decided_one_by_one_and_all_is_only_what_is_pending(desk, cli,
 
 
 def test_a_mistake_leaves_a_paused_run_as_it_was(desk, cli, tmp_path):
-    desk(paying("a"), DONE, tools="")
-    cli("run", "go", "--run-id", "r", "--tool", "mine:pay")
+    desk(paying("a"), DONE)
+    cli("run", "go", "--run-id", "r")
+    (file := tmp_path / "hercules.toml").write_text(file.read_text().replace(', "mine:pay"', ""))
     for arguments, why in [
         (["resume", "r", "--approve", "all"], "has no tool 'pay'"),
         (["resume", "r", "--approve", "9"], "those pending are 1-"),
@@ -315,3 +317,43 @@ async def test_a_model_on_demand_starts_at_its_first_call_and_stops_with_its_age
         result = await agent.handle("go")
         assert (result.answer, result.steps[0].name, states) == ("3", "tiny", ["started"])
     assert states == ["started", "stopped"]
+
+
+def test_resume_uses_the_flags_that_the_run_had(provider, tmp_path):
+    server = provider(completion(None, tool_call("shell", {"command": "pwd"})), DONE)
+    for folder in ("began/inside", "elsewhere"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "began/hercules.toml").write_text('[agent]\nneeds_approval = ["shell"]\n')
+    flags = ["--base-url", server.url, "--model", "m", "--tool", "shell", "--root", "inside"]
+    store = ["--store", tmp_path / "runs.db"]
+    asked = ["run", "Where?", "--run-id", "r", "--instructions", "Be curt.", *flags, *store]
+    assert command_line(*asked, cwd=tmp_path / "began").returncode == 4
+    decided = ["resume", "r", "--approve", "all", "--json", *store]
+    done = command_line(*decided, cwd=tmp_path / "elsewhere")
+    result = json.loads(done.stdout)
+    assert result["answer"] == "done"
+    assert str(tmp_path / "began/inside") in result["messages"][2]["content"]
+    assert "Be curt." in json.dumps(server.bodies[-1])
+    assert "nothing was decided" in command_line(*decided, cwd=tmp_path).stderr
+
+
+def test_a_run_that_needs_its_callers_tools_is_not_spoilt(cli, desk, tmp_path):
+    async def approve_and_stop():
+        model, own = ScriptedModel([call("add", a=1, b=2)]), [tool(add, needs_approval=True)]
+
+        def stop(request, ctx):
+            if paused:
+                scope.cancel()
+
+        paused = None
+        async with Agent(model, policy=stop, store=Store(tmp_path / "s.db")) as agent:
+            paused = await agent.handle("go", run_id="r", tools=own)
+            with trio.CancelScope() as scope:
+                await agent.resume("r", {paused.pending[0].id: True}, tools=own)
+
+    desk(DONE)
+    trio.run(approve_and_stop)
+    assert "is left for the program" in cli("resume", "--all", "--store", "s.db").stderr
+    done = cli("resume", "r", "--store", "s.db")
+    assert (done.returncode, "no tool 'add'" in done.stderr) == (2, True)
+    assert listed(cli, "--store", "s.db") == {"r": "interrupted"}

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
 import trio
+from msgspec.structs import replace
 
 from .._bounds.context import DepsT
 from .._bounds.place import Place, current_place
@@ -350,6 +351,10 @@ class InspectableAgent(Agent[Any]):
     @property
     def inventory(self) -> Inventory:
         return self._inventory
+
+    def save_with_runs(self, notes: dict[str, Any]) -> None:
+        """Save `notes`, which must be JSON, with each run that begins from now on."""
+        self._runner = replace(self._runner, notes=notes)
 
     def interrupt(self, only: trio.CancelScope | None = None) -> None:
         """Cancel the live requests as closing would, which leaves stored ones open to resuming.

@@ -40,9 +40,11 @@ class Order(Struct, frozen=True, kw_only=True):
     parent: Place | None
 
 
-class Runner(Struct, eq=False):
+class Runner(Struct, frozen=True, eq=False):
     inventory: Inventory
     live: LiveRuns
+    # What is saved with each new run, for the program that resumes it.
+    notes: dict[str, Any] | None = None
 
     def setup_for(self, order: Order, earlier: RunState | None) -> Setup:
         """`earlier` is the state of a run that goes on. What was saved of its request wins."""
@@ -122,4 +124,6 @@ class Runner(Struct, eq=False):
             needs_approval=setup.needs_approval,
             pause_timeout_seconds=setup.config.pause_timeout_seconds,
             output_schema=setup.output.schema if setup.output else None,
+            own_tools=tuple(tool.name for tool in order.tools) if order.tools else (),
+            notes=self.notes,
         )

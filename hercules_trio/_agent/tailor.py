@@ -76,6 +76,9 @@ def tailor(base: Setup, asked: Asked, parent: Place | None) -> Setup:
     limits = capped(asked.settled or limits, ceiling)
     policies = above.policies if above else ()
     needs_approval = base.needs_approval | asked.needs_approval
+    if request_tools:
+        # Their names are saved, so they need approval even if they are given again without it.
+        needs_approval |= {tool.name for tool in request_tools if tool.needs_approval}
     if above:
         needs_approval |= above.needs_approval
     gated = frozenset(

@@ -97,7 +97,7 @@ class Visit(Struct, eq=False):
             pause_timeout_seconds=self.setup.config.pause_timeout_seconds,
             tool_at=partial(inventory.tool_at, extra=order.tools),
         )
-        if saved.row.rest == "paused" and not decided:
+        if saved.row.rest == "paused" and not decided and not self.waiting.is_called_off():
             return saved.result()
         setup = self.runner.setup_for(order, root)
         take = partial(rules.take, claim=self.lease.claim, seen=saved.row)

@@ -1,5 +1,6 @@
 """Reads a stored run back: its state, and its result where it has stopped."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,7 +13,7 @@ from .._run.records import fold
 from .._run.records.of_runs import RunBegan, RunEnded
 from .._run.restart import closing_of_lost_steps
 from .._run.result import result_of
-from .._run.state import Ending, TreeState
+from .._run.state import Ending, Request, TreeState
 from .._store.database import Database, Row
 from .._store.lane import HEARTBEAT_SECONDS
 from .._store.rules import RawRun, damaged, find, lineage
@@ -28,6 +29,21 @@ class Saved(NamedTuple):
     def time(self) -> float:
         """The running time so far."""
         return _time(self.row, self.tree)
+
+    def request(self) -> Request:
+        return self.tree.runs[0].request
+
+    def tools_approved(self, also: Container[str]) -> set[str]:
+        """The tools of calls still to run that a person has approved, or whose ids are given."""
+        if self.row.rest == "finished":
+            return set()
+        return {
+            call.request.name
+            for run in self.tree.runs
+            for call in run.round
+            if call.question and call.stage != "settled" and not call.starts
+            if call.is_approved_by_a_person() or call.question.id in also
+        }
 
     def result(self, output: Any = None) -> Result[Any]:
         """The state is of no use for resuming afterwards."""

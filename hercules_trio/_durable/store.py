@@ -12,6 +12,7 @@ import trio
 from .._bounds.resource import Resource
 from .._data.errors import ConfigError, StoreError, suggest
 from .._data.limits import check_amount, check_count
+from .._data.log import logger
 from .._data.result import NO_USAGE, PendingCall, Result, Usage
 from .._data.secrets import redact
 from .._store import rules
@@ -23,7 +24,7 @@ from .._store.sqlite import SQLite
 from .._store.sqlite_file import MEMORY
 from .._tool.tool import Owner
 from .lease_keeper import Summary
-from .saved import load
+from .saved import Saved, load
 
 T = TypeVar("T")
 
@@ -94,10 +95,7 @@ class Store(Resource):
 
         `output` is `None`, since a store holds no types. `Agent.resume` can give it.
         """
-        check_run_id(run_id)
-        if (saved := await self._ask(partial(load, run_id=run_id), writes=False)) is None:
-            raise rules.unknown(run_id)
-        return saved.result()
+        return (await self._saved(run_id)).result()
 
     async def cancel(self, run_id: str) -> RunStatus:
         """Finish a run for good, and give the status that it had. A running one stops in 2 s."""
@@ -123,6 +121,12 @@ class Store(Resource):
         """An agent calls this to keep the store open, and gets its way in."""
         owner.hold(self)
         return self._open_session
+
+    async def _saved(self, run_id: str) -> Saved:
+        check_run_id(run_id)
+        if (saved := await self._ask(partial(load, run_id=run_id), writes=False)) is None:
+            raise rules.unknown(run_id)
+        return saved
 
     def _open_session(self) -> Session:
         assert self._session is not None, "the store is used only while it is open"
@@ -153,6 +157,13 @@ class Store(Resource):
         raise StoreError(f"cannot open the store {self._path}: {SILENT}")
 
 
+class InspectableStore(Store):
+    """A store whose runs the command line can look into."""
+
+    async def saved(self, run_id: str) -> Saved:
+        return await self._saved(run_id)
+
+
 def check_run_id(run_id: object) -> None:
     is_sound = isinstance(run_id, str) and run_id.strip() and run_id.isprintable()
     if not (is_sound and len(str(run_id)) <= MAX_RUN_ID_CHARS):
@@ -165,7 +176,9 @@ def _info(row: Row, status: RunStatus) -> RunInfo:
     try:
         summary = _read_summary(row.summary) if row.summary else _NOTHING_YET
     except msgspec.DecodeError as error:
-        raise rules.damaged(row.run_id, error) from None
+        # Its records may be whole, and the other runs must still be listed.
+        logger.warning("the listing of the run %r is damaged: %s", row.run_id, error)
+        summary = _NOTHING_YET
     return RunInfo(
         run_id=row.run_id,
         status=status,

@@ -50,6 +50,10 @@ class Request(Struct, frozen=True, kw_only=True):
     pause_timeout_seconds: float
     # That of a typed answer, for a caller who resumes the run without its type.
     output_schema: dict[str, Any] | None
+    # These two are for the program that resumes the run, and the loop never reads them: the names
+    # of the request's own tools, and what the program that began it noted.
+    own_tools: tuple[str, ...] = ()
+    notes: dict[str, Any] | None = None
 
 
 class Tally(Struct, gc=False):

@@ -1,6 +1,6 @@
 """The seam: all that a store asks of a database. `tests/test_database.py` is its contract."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple, Protocol
 
@@ -95,8 +95,8 @@ class Database(Protocol):
 
     def finish(self, run_id: str, *, disown: bool) -> None: ...
 
-    def beat(self, owner: str) -> dict[Claim, Rest]:
-        """Note that `owner` lives, add to the running time of its runs, and give them."""
+    def beat(self, owner: str, live: Container[Claim]) -> dict[Claim, Rest]:
+        """Renew those of `owner`'s runs that are `live`, and add to their time. Gives them all."""
 
     def remove_unless_needed(self, row: Row) -> bool:
         """Remove a run with its batches, unless another goes on from it. Says whether it did."""

@@ -15,6 +15,8 @@ from .._data.log import logger
 from .database import Database
 
 HEARTBEAT_SECONDS = 0.25
+# How often a job that is owed is tried again.
+_DEBT_SECONDS = 1.0
 
 
 class Job(Struct, eq=False, kw_only=True):
@@ -105,6 +107,7 @@ class ThreadLane:
         self._token = trio.lowlevel.current_trio_token()
         self._closed = trio.Event()
         self._owed: list[Job] = []
+        self._next_payment = 0.0
         # When the database last did a job, or was given one after that. `None` while all is done.
         self._heard_at: float | None = None
         # A disk that hangs must not keep the process from exiting.
@@ -132,7 +135,9 @@ class ThreadLane:
                     next_beat = time.monotonic() + HEARTBEAT_SECONDS
                     if beat := self._heartbeat():
                         jobs.append(beat)
-                self._pay_debts()
+                # Whoever reads a run is about to go on with it, and should find all that it did.
+                if time.monotonic() >= self._next_payment or not all(job.writes for job in jobs):
+                    self._pay_debts()
                 self._do(jobs)
             self._pay_debts()
         finally:
@@ -147,10 +152,14 @@ class ThreadLane:
         return taken + [self._queue.get() for _ in range(self._queue.qsize())]
 
     def _pay_debts(self) -> None:
-        """These get a transaction of their own, so that one that cannot fit fails no other job."""
-        if self._owed:
-            self._perform(self._owed, writes=True)
-            self._owed = [job for job in self._owed if job.error]
+        """Each gets a transaction of its own, so that one that cannot fit keeps back no other."""
+        while self._owed:
+            debt = self._owed.pop(0)
+            self._perform([debt], writes=True)
+            if debt.error:
+                self._owed.append(debt)
+                break
+        self._next_payment = time.monotonic() + _DEBT_SECONDS
 
     def _do(self, jobs: list[Job]) -> None:
         if writing := [job for job in jobs if job.writes]:
@@ -165,8 +174,11 @@ class ThreadLane:
                 self._in_trio(_report, [job])
 
     def _perform(self, jobs: list[Job], *, writes: bool) -> None:
-        self._heard_at = self._heard_at or time.monotonic()
-        if _perform(self._database, jobs, writes=writes, on_progress=self._note_progress):
+        began = time.monotonic()
+        self._heard_at = self._heard_at or began
+        is_done = _perform(self._database, jobs, writes=writes, on_progress=self._note_progress)
+        # A quick refusal is an answer. One that comes after a wait for a lock is more silence.
+        if is_done or time.monotonic() - began < HEARTBEAT_SECONDS:
             self._heard_at = None
 
     def _note_progress(self) -> None:

@@ -79,10 +79,11 @@ class Session:
 
     def _heartbeat(self) -> Job | None:
         """The lane's thread calls this."""
-        if not self._leases:
+        # A run that could not be let go of is left out, so that its lease and its clock run down.
+        if not (live := self._leases.copy()):
             return None
         return Job(
-            work=lambda database: database.beat(self._owner), writes=True, on_done=self._heard
+            work=lambda database: database.beat(self._owner, live), writes=True, on_done=self._heard
         )
 
     def _heard(self, beat: Job) -> None:

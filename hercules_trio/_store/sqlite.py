@@ -3,7 +3,7 @@
 import sqlite3
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 
 from .._data.errors import StoreError
@@ -111,18 +111,20 @@ class SQLite:
             (self.now(), disown, run_id),
         )
 
-    def beat(self, owner: str) -> dict[Claim, Rest]:
+    def beat(self, owner: str, live: Container[Claim]) -> dict[Claim, Rest]:
+        found = self._run("SELECT run_id, claim, rest FROM runs WHERE owner = ?", (owner,))
+        owned = {Claim(run_id, owner, number): rest for run_id, number, rest in found}
+        stale = ", ".join(f"{claim.number:d}" for claim in owned if claim not in live)
         # The owner's own clock measures running time, since the time of day can jump. It counts
         # from the owner's first batch, which says how much the run had had by then.
         self._run(
             "UPDATE runs SET seen_at = :now,"
             " seconds = seconds + coalesce(:clock - owners_clock, 0),"
             " owners_clock = CASE WHEN owners_clock IS NOT NULL THEN :clock END"
-            " WHERE owner = :owner",
+            f" WHERE owner = :owner AND claim NOT IN ({stale})",
             {"now": self.now(), "clock": time.monotonic(), "owner": owner},
         )
-        owned = self._run("SELECT run_id, claim, rest FROM runs WHERE owner = ?", (owner,))
-        return {Claim(run_id, owner, number): rest for run_id, number, rest in owned}
+        return owned
 
     def remove_unless_needed(self, row: Row) -> bool:
         if self._run("SELECT 1 FROM runs WHERE after = ? LIMIT 1", (row.run_id,)).fetchone():

@@ -12,10 +12,10 @@ from typing import Any
 from .._data.result import PendingCall, Result
 from .._data.secrets import MASK, redact
 from .._data.text import counted, one_line
-from .._data.web import SECRET_NAME
 from ._console import say_whole
+from ._remembered import holds_a_secret
 
-# What `resume` needs to build the same agent and save to the same file. The store has the limits.
+# What leads `resume` to the same store, agent and file, even for a run that remembers no flags.
 _CARRIED = (
     *("config", "store", "api", "model", "base_url", "api_key_env", "tool_calls"),
     *("tool", "root", "instructions", "save"),
@@ -48,8 +48,15 @@ def _advice(
             yield resume(*(word for call in result.pending for word in (flag, call.id)))
     elif reason == "cancelled" and not was_signalled:
         yield f"The run {run_id!r} was cancelled, and cannot go on."
-    # A store that failed before the first step may not have the run at all.
-    elif reason in ("cancelled", "model_error") or (reason == "store_error" and result.steps):
+    elif reason == "store_error":
+        # Neither the run nor a decision is sure to be in the store, and both can be given twice.
+        yield f"The run {run_id!r} may not have been saved whole. Once the store works,"
+        if getattr(arguments, "run_id", None) is None and not getattr(arguments, "all", False):
+            yield "run this command anew, or go on with the run if `runs` lists it:"
+            yield resume()
+        else:
+            yield "run this same command again to go on."
+    elif reason in ("cancelled", "model_error"):
         yield f"The run {run_id!r} is interrupted. To go on, from this folder:"
         yield resume()
 
@@ -67,17 +74,13 @@ def _carried_flags(arguments: argparse.Namespace) -> Iterator[str]:
     for name in _CARRIED:
         flag, given = f"--{name.replace('_', '-')}", getattr(arguments, name)
         for value in given if isinstance(given, list) else [given]:
-            if name == "base_url" and value and _holds_a_secret(value):
+            if name == "base_url" and value and holds_a_secret(value):
                 # Left in, this is refused before anything is decided.
                 yield from [flag, MASK]
             elif value is not None:
                 yield from [f"{flag}={value}"] if value.startswith("-") else [flag, value]
     if arguments.stream is not None:
         yield "--stream" if arguments.stream else "--no-stream"
-
-
-def _holds_a_secret(url: str) -> bool:
-    return "@" in url or bool(SECRET_NAME.search(url.partition("?")[2])) or redact(url) != url
 
 
 def _program() -> list[str]:

@@ -60,7 +60,8 @@ def report(
         say(f"error: {result.error.message}")
     elif result.exhausted:
         flags = " or ".join(LIMIT_FLAGS[setting_behind(r) or ""][0] for r in result.exhausted)
-        say(f"note: ran out of {', '.join(result.exhausted)}; {flags} allows more")
+        where = ", in a new run" if result.run_id else ""
+        say(f"note: ran out of {', '.join(result.exhausted)}; {flags} allows more{where}")
     elif result.stop_reason == "max_output_tokens":
         say("note: the answer was cut off; max_output_tokens in [model] allows more")
     if result.abandoned:

@@ -1,7 +1,7 @@
 """Go on with a stored run, after a pause or an interruption.
 
-Give it the flags for the model and tools that `run` had. The run keeps its
-saved limits. With no decision, a paused run prints its pending calls again.
+Flags for the model and tools are as `run` had them, unless they are given. The run
+keeps its saved limits. With no decision, a paused run prints its pending calls again.
 
 exit status: as for run
 
@@ -12,25 +12,28 @@ examples:
 """
 
 import argparse
-from collections.abc import Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import Iterator, Mapping
+from contextlib import aclosing, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import msgspec
 import trio
 
 from .._data.errors import ConfigError, RunInUse
-from .._data.result import PendingCall, Result
+from .._data.result import PendingCall
 from .._tool.policy import Decision, Deny
 from ..config._build import build_agent
 from ._console import Output, Status, log_to_stderr, say
 from ._driver import Driver, may_call_the_model
 from ._flags import add_agent_flags, configuration_from
+from ._remembered import with_remembered
 from ._report import add_report_flags, check_report_flags
 from ._stores import existing_store, pages_of, store_to_list
 
 if TYPE_CHECKING:
-    from .._durable.store import Store
+    from .._durable.saved import Saved
+    from .._durable.store import InspectableStore
 
 _ALL = "all"
 
@@ -61,18 +64,18 @@ def main(arguments: argparse.Namespace) -> int:
 
     if arguments.all:
         store = store_to_list(configuration, must_exist=arguments.store is not None)
-        if not (run_ids := trio.run(_interrupted, store, configuration.tables.agent.name)):
-            say("note: this agent has no interrupted run")
-            return Status.ANSWERED
-        agent = build_agent(configuration, store=store)
-        return Driver(agent, arguments, output).drive(partial(_resume_each, store, run_ids))
+        return _resume_all(store, configuration.tables.agent.name, arguments, output)
 
     store = existing_store(configuration)
-    earlier = trio.run(store.result, arguments.run_id)
+    saved = trio.run(store.saved, arguments.run_id)
+    earlier = saved.result()
     decisions = _for_pending(asked, earlier.pending)
-    is_needed = may_call_the_model(earlier, decisions)
+    if asked and not decisions:
+        say("note: no call is pending, so nothing was decided")
+    configuration = configuration_from(with_remembered(arguments, saved.request().notes))
+    is_needed = saved.row.rest != "finished" and may_call_the_model(earlier, decisions)
     agent = build_agent(configuration, store=store, starts_model=is_needed)
-    return Driver(agent, arguments, output).drive(partial(_resume, earlier, decisions))
+    return Driver(agent, arguments, output).drive(partial(_resume, saved, decisions))
 
 
 def _decisions_asked(arguments: argparse.Namespace) -> dict[str, Decision]:
@@ -93,41 +96,74 @@ def _for_pending(asked: dict[str, Decision], pending: list[PendingCall]) -> dict
     return {call.id: asked[_ALL] for call in pending if _ALL in asked} | named
 
 
-async def _resume(earlier: Result[Any], decisions: Mapping[str, Decision], driver: Driver) -> int:
-    # A forgotten flag must not spend an approval on a call that can only fail.
+async def _resume(saved: "Saved", decisions: Mapping[str, Decision], driver: Driver) -> int:
+    # An approval must not be spent on a call that can only fail.
     known = driver.agent.inventory.tool_names()
-    for call in earlier.pending:
-        if decisions.get(call.id) is True and call.name not in known:
-            raise ConfigError(
-                f"this agent has no tool {call.name!r} to run the call {call.id} with; "
-                "give the --config and --tool that the run began with, or deny the call"
-            )
-    assert earlier.run_id is not None
-    return await driver.request(partial(driver.agent.resume, earlier.run_id, decisions), earlier)
+    approving = {name for name, decision in decisions.items() if decision is True}
+    if lacking := saved.tools_approved(approving) - known:
+        raise ConfigError(
+            f"this agent has no tool {min(lacking)!r} for an approved call; give its --config "
+            "or --tool, resume the run where it began, deny the call, or cancel the run"
+        )
+    start = partial(driver.agent.resume, saved.row.run_id, decisions)
+    return await driver.request(start, saved.result())
 
 
-async def _interrupted(store: "Store", agent_name: str) -> list[str]:
-    """The oldest first."""
-    async with store, aclosing(pages_of(store, "interrupted")) as pages:
-        found = [run.run_id async for page in pages for run in page if run.agent == agent_name]
-    return found[::-1]
-
-
-async def _resume_each(store: "Store", run_ids: Sequence[str], driver: Driver) -> int:
+def _resume_all(
+    store: "InspectableStore", agent_name: str, arguments: argparse.Namespace, output: Output
+) -> int:
     """One that fails keeps no other from going on. The first failure gives the status."""
     statuses: list[int] = []
-    for run_id in run_ids:
-        say(f"resuming {run_id!r}")
-        try:
-            earlier = await store.result(run_id)
-            if not driver.is_interrupted:
-                statuses.append(await _resume(earlier, {}, driver))
-        except RunInUse:
-            say(f"note: another process has taken up {run_id!r}")
-        except ConfigError as error:
-            say(f"error: {error}")
-            statuses.append(Status.USAGE)
-        if driver.is_interrupted:
-            return Status.INTERRUPTED
+    groups = trio.run(_interrupted, store, agent_name, statuses)
+    if not groups and not statuses:
+        say("note: this agent has no interrupted run")
+    for notes, run_ids in groups.items():
+        with _reporting_to(statuses):
+            flags = with_remembered(arguments, msgspec.json.decode(notes))
+            driver = Driver(build_agent(configuration_from(flags), store=store), arguments, output)
+            driver.drive(partial(_resume_each, store, run_ids, statuses))
+            if driver.is_interrupted:
+                return Status.INTERRUPTED
     failures = [status for status in statuses if status not in (Status.ANSWERED, Status.PAUSED)]
     return failures[0] if failures else max(statuses, default=Status.ANSWERED)
+
+
+async def _interrupted(
+    store: "InspectableStore", agent_name: str, statuses: list[int]
+) -> dict[bytes, list[str]]:
+    """The ids, the oldest first, by the flags that the runs remember. Those share an agent."""
+    groups: dict[bytes, list[str]] = {}
+    async with store, aclosing(pages_of(store, "interrupted")) as pages:
+        found = [run.run_id async for page in pages for run in page if run.agent == agent_name]
+        for run_id in reversed(found):
+            with _reporting_to(statuses):
+                request = (await store.saved(run_id)).request()
+                if request.own_tools:
+                    say(f"note: {run_id!r} is left for the program that gave it tools of its own")
+                else:
+                    groups.setdefault(msgspec.json.encode(request.notes), []).append(run_id)
+    return groups
+
+
+async def _resume_each(
+    store: "InspectableStore", run_ids: list[str], statuses: list[int], driver: Driver
+) -> int:
+    for run_id in run_ids:
+        with _reporting_to(statuses):
+            saved = await store.saved(run_id)
+            if driver.is_interrupted:
+                return Status.INTERRUPTED
+            say(f"resuming {run_id!r}")
+            statuses.append(await _resume(saved, {}, driver))
+    return Status.ANSWERED
+
+
+@contextmanager
+def _reporting_to(statuses: list[int]) -> Iterator[None]:
+    try:
+        yield
+    except RunInUse as error:
+        say(f"note: skipped, since {error}")
+    except ConfigError as error:
+        say(f"error: {error}")
+        statuses.append(Status.USAGE)

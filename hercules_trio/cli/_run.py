@@ -22,6 +22,7 @@ from ..config._store import build_store
 from ._console import Output, log_to_stderr
 from ._driver import Driver, may_call_the_model
 from ._flags import add_agent_flags, configuration_from, options_from
+from ._remembered import to_remember
 from ._report import add_report_flags, check_report_flags
 from ._saved import Conversation, read_conversation, sole_writer
 from ._stores import result_so_far
@@ -51,6 +52,7 @@ def main(arguments: argparse.Namespace) -> int:
         if run_id is not None:
             store, earlier = build_store(configuration), result_so_far(configuration, run_id)
         agent = build_agent(configuration, store=store, starts_model=may_call_the_model(earlier))
+        agent.save_with_runs(to_remember(arguments))
         skills, skill = agent.inventory.skills, arguments.skill
         if skill is None and not arguments.drop_skill:
             skill = conversation.skill_in_force(text, skills)

@@ -26,6 +26,11 @@ class _Skills(msgspec.Struct, frozen=True):
     forced_skill: str | UnsetType | None = UNSET
 
 
+class _Stored(msgspec.Struct, frozen=True):
+    run_id: str | None = None
+    stop_reason: str = ""
+
+
 class Conversation(NamedTuple):
     """What a run goes on from."""
 
@@ -67,6 +72,8 @@ def read_conversation(path: Path) -> Conversation:
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     try:
+        if (stored := msgspec.json.decode(text, type=_Stored)).stop_reason == "paused":
+            say(f"note: the run {stored.run_id!r} is open to approval until it is cancelled")
         return Conversation(messages, msgspec.json.decode(text, type=_Skills))
     except msgspec.ValidationError:
         return Conversation(messages)  # A bare list of messages names no skill.

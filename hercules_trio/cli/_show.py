@@ -18,7 +18,7 @@ from .._data.history import MAX_SAVED_BYTES, check_version
 from .._data.limits import check_limit
 from .._data.result import Result
 from .._data.user_files import read_text
-from ._console import Output
+from ._console import Output, say
 from ._flags import add_store_flags, store_configuration_from
 from ._stores import existing_store
 
@@ -70,7 +70,10 @@ def main(arguments: argparse.Namespace) -> int:
         result = _read(Path(arguments.result))
     else:
         store = existing_store(store_configuration_from(arguments))
-        result = trio.run(store.result, arguments.run_id)
+        saved = trio.run(store.saved, arguments.run_id)
+        result = saved.result()
+        if saved.row.rest == "interrupted":
+            say("note: this run was interrupted, and `resume` goes on with it")
     if arguments.svg:
         picture = Console(file=io.StringIO(), record=True, width=_SVG_COLUMNS, no_color=False)
         for line in timeline(result, _SVG_COLUMNS):

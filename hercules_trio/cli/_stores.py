@@ -12,10 +12,10 @@ from ..config._store import build_store, is_absent, store_url
 from ._console import say
 
 if TYPE_CHECKING:
-    from .._durable.store import RunInfo, Store
+    from .._durable.store import InspectableStore, RunInfo, Store
 
 
-def existing_store(configuration: Configuration) -> "Store":
+def existing_store(configuration: Configuration) -> "InspectableStore":
     if is_absent(configuration):
         raise ConfigError(
             f"there is no store at {store_url(configuration)}; name one with --store or --config"
@@ -23,14 +23,14 @@ def existing_store(configuration: Configuration) -> "Store":
     return build_store(configuration)
 
 
-def store_to_list(configuration: Configuration, *, must_exist: bool) -> "Store":
+def store_to_list(configuration: Configuration, *, must_exist: bool) -> "InspectableStore":
     """A store that nothing has been saved in yet reads as an empty one."""
-    from .._durable.store import Store
+    from .._durable.store import InspectableStore
 
     if must_exist or not is_absent(configuration):
         return existing_store(configuration)
     say(f"note: there is no store at {store_url(configuration)} yet")
-    return Store(":memory:")
+    return InspectableStore(":memory:")
 
 
 def result_so_far(configuration: Configuration, run_id: str) -> Result[Any] | None:

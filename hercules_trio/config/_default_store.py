@@ -7,10 +7,10 @@ from typing import Self
 import trio
 
 from .._data.errors import StoreError
-from .._durable.store import Store
+from .._durable.store import InspectableStore
 
 
-class DefaultStore(Store):
+class DefaultStore(InspectableStore):
     """Makes its own folder on opening: private, and ignored by git, since it holds transcripts."""
 
     def __init__(self, path: Path) -> None:

@@ -13,7 +13,7 @@ from .._tool.tool import Tool
 from ._file import Configuration
 
 if TYPE_CHECKING:
-    from .._durable.store import Store
+    from .._durable.store import InspectableStore
 
 DEFAULT_STORE = Path(".hercules", "runs.db")
 
@@ -66,10 +66,14 @@ def _variable(name: str) -> str:
     return value
 
 
-def build_store(configuration: Configuration) -> "Store":
+def build_store(configuration: Configuration) -> "InspectableStore":
     """Nothing is made on disk until it is opened."""
-    from .._durable.store import Store
+    from .._durable.store import InspectableStore
     from ._default_store import DefaultStore
 
     url = store_url(configuration)
-    return DefaultStore(Path(url)) if url == str(default_path(configuration)) else Store(url)
+    return (
+        DefaultStore(Path(url))
+        if url == str(default_path(configuration))
+        else InspectableStore(url)
+    )

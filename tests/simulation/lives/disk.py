@@ -86,7 +86,7 @@ class Disk(SQLite):
             try:
                 if life.claim and Clock.time() > self.written_at:
                     with self.transaction(writes=True):
-                        self.beat(life.claim.owner)
+                        self.beat(life.claim.owner, [life.claim])
             finally:
                 Clock.behind = 0
 
