@@ -139,7 +139,9 @@ class FaultyLane:
         life, on_done = self._life, job.on_done
         fault = "fails" if life.is_dead else life.store_fault
         if fault == "hangs":
-            self._hung_at = Clock.time() - self.silent_for()
+            # As in the real lane, the silence counts from when the job was taken up.
+            if self._hung_at is None:
+                self._hung_at = Clock.time() - (life.latency or 0)
             return
         if fault in (None, "fails once, after writing"):
             job.on_done = lambda job: None
