@@ -27,6 +27,7 @@ LAYERS = [
     "__init__ tools models otel testing",
     "config",
     "server",
+    "batch",
     "cli __main__",
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}

@@ -72,6 +72,11 @@ def from_openai_format(items: list[Any]) -> list[Message]:
     return messages
 
 
+def text_of_openai_message(item: Any) -> str:
+    """The text of one message of any role. Raises as `from_openai_format` does."""
+    return _text_of(msgspec.convert(item, _Message), 0)
+
+
 def _call(item: _Call) -> ToolCall:
     call = call_with(item.id, item.function.name, item.function.arguments)
     return ToolCall(call.id, call.name, call.arguments, call.error)

@@ -1,0 +1,94 @@
+"""Reads JSON lines: requests, or with a template objects of any columns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from .._data.errors import ConfigError
+from ..server._decode import leading_id
+from ..server._protocol import MAX_ID_CHARS
+from ..server._shape import excess
+from ._requests import RequestReader
+from ._row import ID_COLUMNS, BadRow, Row
+from ._template import Template, find_column, require_column
+from ._text_file import TextFile
+
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_string = msgspec.json.Decoder(str).decode
+
+
+class JsonRows:
+    """The rows of a file with an object on each line. They bring their own columns."""
+
+    columns: tuple[str, ...] = ()
+
+    def __init__(self, file: TextFile, template: Template | None) -> None:
+        self._file = file
+        self._template = template
+        self._requests = RequestReader()
+
+    @property
+    def notes(self) -> list[str]:
+        """What a user should be told of the rows that have been read so far."""
+        return self._requests.notes
+
+    def __iter__(self) -> Iterator[Row | BadRow]:
+        filled = ((line, text) for line, text in enumerate(self._file.lines(), 1) if text.strip())
+        for number, (line, text) in enumerate(filled, 1):
+            yield self._row(text.strip().encode(), number, line)
+
+    def _row(self, data: bytes, number: int, line: int) -> Row | BadRow:
+        own_id = None
+        columns: dict[str, str] = {}
+        try:
+            members = _object_in(data)
+            columns = {name: _as_typed(value) for name, value in members.items()}
+            own_id = _id_among(members, columns)
+            kind, fields = Row, self._fields(members, columns)
+        except ConfigError as error:
+            own_id = own_id if columns else leading_id(data)
+            kind, fields = BadRow, {"error": str(error)}  # type: ignore[assignment]
+        return kind(
+            id=number if own_id is None else own_id,
+            has_own_id=own_id is not None,
+            line=line,
+            columns=columns,
+            **fields,
+        )
+
+    def _fields(self, members: dict[str, Raw], columns: dict[str, str]) -> dict[str, Any]:
+        if self._template is None:
+            return self._requests.read(members)
+        values = {name: columns[require_column(name, columns)] for name in self._template.names}
+        return {"text": self._template.render(values)}
+
+
+def _object_in(data: bytes) -> dict[str, Raw]:
+    if problem := excess(data):
+        raise ConfigError(f"the line {problem}")
+    try:
+        return _members(data)
+    except msgspec.ValidationError:
+        raise ConfigError('a line is an object, like {"id": 1, "input": "Hi"}') from None
+    except msgspec.DecodeError as error:
+        cause = str(error).removeprefix("JSON is malformed: ").replace("Input data", "it")
+        raise ConfigError(f"the line is not one JSON value: {cause}") from None
+
+
+def _as_typed(value: Raw) -> str:
+    """A string's text, nothing for null, and anything else as written, so that 1.50 stays 1.50."""
+    data = bytes(value)
+    return _string(data) if data.startswith(b'"') else "" if data == b"null" else data.decode()
+
+
+def _id_among(members: dict[str, Raw], columns: dict[str, str]) -> int | str | None:
+    for name in ID_COLUMNS:
+        column = find_column(name, columns)
+        if column is None or not (typed := columns[column]).strip():
+            continue
+        if len(typed) > MAX_ID_CHARS:
+            raise ConfigError(f"an id may have at most {MAX_ID_CHARS} characters")
+        return int(typed) if bytes(members[column]).removeprefix(b"-").isdigit() else typed
+    return None

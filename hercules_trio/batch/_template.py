@@ -1,0 +1,77 @@
+"""The prompt template, and how its names are matched with a file's columns."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+
+from .._data.errors import ConfigError, suggest
+from .._data.text import one_line
+
+# Braces that hold a quotation mark, or no letter or digit, are an example of JSON or of code.
+_TOKEN = re.compile(r"""\{\{|\}\}|\{(?!\s*')(?=[^{}"\n]*\w)([^{}"\n]+)\}""")
+_GAPS = re.compile(r"[\s_\-\ufeff\u200b]+")
+
+
+class Template:
+    """Text in which `{name}` stands for a column, and `{{name}}` for `{name}` itself."""
+
+    def __init__(self, text: str) -> None:
+        self._literals = [""]
+        self._slots: list[str] = []
+        end = doubled = 0
+        for token in _TOKEN.finditer(text):
+            self._literals[-1] += text[end : token.start()]
+            end = token.end()
+            if token[1]:
+                self._slots.append(token[1].strip())
+                self._literals.append("")
+            elif token[0] == "{{":
+                self._literals[-1] += "{"
+                doubled += 1
+            else:
+                # Nested JSON ends in `}}` too, so only a pair that was opened doubled is halved.
+                self._literals[-1] += "}" if doubled else "}}"
+                doubled = max(doubled - 1, 0)
+        self._literals[-1] += text[end:]
+        self.names = tuple(dict.fromkeys(self._slots))
+        if not self.names:
+            raise ConfigError(
+                "the prompt names no column, so every row would ask the same; "
+                'put a name in single braces, as in "Classify: {text}"'
+            )
+
+    def render(self, values: Mapping[str, str]) -> str:
+        """`values` has a text for each of `names`. Braces in those texts mean nothing."""
+        rest = zip(self._slots, self._literals[1:], strict=True)
+        return self._literals[0] + "".join(values[name] + literal for name, literal in rest)
+
+
+def plain(name: str) -> str:
+    """What is left of a column's name when case and spacing make no difference."""
+    return _plain(name) if len(name) <= 1000 else name
+
+
+@lru_cache(maxsize=1024)
+def _plain(name: str) -> str:
+    return _GAPS.sub("", unicodedata.normalize("NFKC", name).casefold())
+
+
+def find_column(name: str, columns: Collection[str]) -> str | None:
+    """The column that `name` means. Raises `ConfigError` if it could mean two."""
+    alike = [column for column in columns if plain(column) == plain(name)]
+    found = [column for column in alike if column == name] or alike
+    if len(found) > 1:
+        both = " and ".join(repr(one_line(column, 80)) for column in found[:2])
+        raise ConfigError(f"{name!r} is ambiguous, as there are columns {both}; rename one")
+    return found[0] if found else None
+
+
+def require_column(name: str, columns: Collection[str]) -> str:
+    if (found := find_column(name, columns)) is not None:
+        return found
+    shown = [one_line(column, 40) for column in list(columns)[:100]]
+    raise ConfigError(
+        f"there is no column {name!r} among {one_line(', '.join(map(repr, shown)), 400)}"
+        + (suggest(name, shown) or f"; for the braces themselves, write {{{{{name}}}}}")
+    )
