@@ -176,6 +176,6 @@ def test_heavy_libraries_are_imported_only_when_used():
     script = "import sys, hercules_trio.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = {"httpx2", "jsonschema", "mcp", "numpy", "opentelemetry", "rich", "xllamacpp", "yaml"}
-    heavy |= {"httpcore2", "sqlite3"}
+    heavy |= {"genai_prices", "httpcore2", "sqlite3"}
     assert "trio" in loaded
     assert heavy.isdisjoint(loaded)

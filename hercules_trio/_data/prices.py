@@ -1,37 +1,94 @@
 """Turns tokens into money."""
 
-from msgspec import Struct
-from msgspec.structs import asdict
+from datetime import UTC, date, datetime, time
 
-from .limits import check_amount
+from msgspec import Struct
+
+from .limits import check_amount, check_count
 from .result import TokenUsage
 
 
-class Prices(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """US dollars per million tokens. The two cache prices default to `input`."""
-
+class _Amounts(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     input: float
     output: float
     cached_input: float | None = None
     cache_write: float | None = None
+    per_call: float | None = None
 
     def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
-            if value is not None or name in ("input", "output"):
+        for name in _Amounts.__struct_fields__:
+            if (value := getattr(self, name)) is not None or name in ("input", "output"):
                 check_amount(f"the price of {name}", value)
 
 
+class Rate(_Amounts, frozen=True, kw_only=True):
+    """What a whole call costs in place of the usual prices, if it meets all these conditions."""
+
+    above_input_tokens: int = 0
+    since: date | None = None
+    # From the first time of day until the second, in UTC.
+    hours: tuple[time, time] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("above_input_tokens", self.above_input_tokens)
+        if self.hours and (any(t.tzinfo for t in self.hours) or self.hours[0] >= self.hours[1]):
+            raise ValueError("hours takes a time of day and a later one, in UTC with no offset")
+
+    def applies(self, input_tokens: int, moment: datetime) -> bool:
+        return (
+            input_tokens > self.above_input_tokens
+            and (self.since is None or self.since <= moment.date())
+            and (self.hours is None or self.hours[0] <= moment.time() < self.hours[1])
+        )
+
+
+class Prices(_Amounts, frozen=True, kw_only=True):
+    """US dollars per million tokens. The two cache prices default to `input`.
+
+    `per_call` is a fee in dollars for each call. `prices="auto"` fills `rates` for a model whose
+    prices depend on the size of the input or on the time. The last one that applies is charged.
+    """
+
+    rates: tuple[Rate, ...] = ()
+
+
 def cost_of(tokens: TokenUsage, prices: Prices) -> float:
+    """What a call costs that ends now."""
+    rate = _rate_now(tokens.input_tokens, prices) if prices.rates else prices
     read, written = tokens.cached_input_tokens, tokens.cache_write_tokens
-    return (
-        max(0, tokens.input_tokens - read - written) * prices.input
-        + read * (prices.input if prices.cached_input is None else prices.cached_input)
-        + written * (prices.input if prices.cache_write is None else prices.cache_write)
-        + (tokens.output_tokens + tokens.hidden_tokens) * prices.output
+    cost = (
+        max(0, tokens.input_tokens - read - written) * rate.input
+        + read * (rate.input if rate.cached_input is None else rate.cached_input)
+        + written * (rate.input if rate.cache_write is None else rate.cache_write)
+        + (tokens.output_tokens + tokens.hidden_tokens) * rate.output
     ) / 1e6
+    # A call that was refused, or never sent, has no input and pays no fee.
+    return cost + rate.per_call if rate.per_call and tokens.input_tokens else cost
+
+
+def _rate_now(input_tokens: int, prices: Prices) -> _Amounts:
+    now = datetime.now(UTC)
+    return next((r for r in reversed(prices.rates) if r.applies(input_tokens, now)), prices)
 
 
 def most_cost_of(input_tokens: int, output_tokens: int, prices: Prices) -> float:
-    """What a call costs at worst, before anyone knows how much of its input is cached."""
-    dearest = max(prices.input, prices.cached_input or 0, prices.cache_write or 0)
-    return (input_tokens * dearest + output_tokens * prices.output) / 1e6
+    """What a call costs at worst, before anyone knows when it ends or how much of it is cached.
+
+    For a given input it is linear in the output, so that a budget can solve for what fits.
+    """
+    for_input = for_output = fee = 0.0
+    for rate in _possible_rates(input_tokens, prices):
+        for_input = max(for_input, rate.input, rate.cached_input or 0, rate.cache_write or 0)
+        for_output = max(for_output, rate.output)
+        fee = max(fee, rate.per_call or 0)
+    return (input_tokens * for_input + output_tokens * for_output) / 1e6 + fee
+
+
+def most_output_price(input_tokens: int, prices: Prices) -> float:
+    """What a million output tokens add to `most_cost_of` this input."""
+    return max(rate.output for rate in _possible_rates(input_tokens, prices))
+
+
+def _possible_rates(input_tokens: int, prices: Prices) -> list[_Amounts]:
+    return [prices, *(rate for rate in prices.rates if input_tokens > rate.above_input_tokens)]

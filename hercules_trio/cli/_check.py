@@ -1,7 +1,8 @@
 """Validate the configuration, skills, tools, MCP servers and store.
 
-It starts MCP servers and process workers, but calls no model. It prints each
-skill's limits with where each came from, and where PROMPT would be routed.
+It starts MCP servers and process workers, but calls no model. It prints the
+models' prices, each skill's limits with where each came from, and where PROMPT
+would be routed.
 
 exit status: 0 valid, 2 not
 """
@@ -20,8 +21,10 @@ from .._agent.tailor import Asked
 from .._bounds.resource import all_open
 from .._data.errors import ConfigError
 from .._data.limits import CONFIG_NAMES, BoundedExecutionOptions, settings_of
+from .._data.prices import Prices, Rate
 from .._data.secrets import redact
 from .._data.text import one_line, printable
+from .._model.model import ModelEntry
 from .._skills.skill import Skill
 from ..config._build import build_agent
 from ..config._file import Configuration
@@ -81,6 +84,8 @@ def _report(
     options, skills = options_from(arguments), inventory.skills
     yield f"configuration: {configuration.path or 'the defaults'}"
     yield f"model: {', then '.join(entry.name for entry in inventory.models)}"
+    for entry in inventory.models:
+        yield from _prices(entry)
     if inventory.session:
         yield f"store: {store_url(configuration)}"
     for toolset in inventory.toolsets:
@@ -104,6 +109,27 @@ def _report(
         routed = skills.choose(arguments.skill, arguments.prompt)
         target = f"skill {routed.skill.name}" if routed else "no skill: no trigger matches"
         yield f"\nthe prompt is routed to {target}"
+
+
+def _prices(entry: ModelEntry) -> Iterator[str]:
+    if (prices := entry.prices) is None:
+        return
+    yield f"prices of {entry.name}, in US dollars per million tokens: {_amounts(prices)}"
+    for rate in prices.rates:
+        conditions = (
+            rate.since and f"from {rate.since}",
+            rate.hours and f"{rate.hours[0]:%H:%M} to {rate.hours[1]:%H:%M} UTC",
+            rate.above_input_tokens and f"above {rate.above_input_tokens:,} input tokens",
+        )
+        yield f"  {', '.join(c for c in conditions if c) or 'always'}: {_amounts(rate)}"
+    if source := getattr(entry.model, "prices_source", None):
+        yield f"  found as {source}"
+
+
+def _amounts(rate: Prices | Rate) -> str:
+    names = "input", "output", "cached_input", "cache_write"
+    given = [f"{name} {value:g}" for name in names if (value := getattr(rate, name)) is not None]
+    return ", ".join(given) + (f", and ${rate.per_call:g} a call" if rate.per_call else "")
 
 
 def _how_chosen(skill: Skill) -> str:

@@ -56,6 +56,11 @@ def check_keys(document: dict[str, Any]) -> None:
                 raise ConfigError(f"unknown key {key[:80]!r} {where}{_hint(key, kind)}")
             if (choices := _CHOICES.get(key)) and value not in choices:
                 raise ConfigError(f"{key} {where} must be one of {', '.join(map(repr, choices))}")
+            if key == "prices" and value != "auto" and not isinstance(value, dict):
+                raise ConfigError(
+                    f'prices {where} must be "auto", or US dollars per million tokens, '
+                    "such as { input = 1.0, output = 5.0 }"
+                )
 
 
 def _tables(document: dict[str, Any]) -> Iterator[tuple[str, Any, type[Struct]]]:

@@ -32,7 +32,7 @@ class ModelSection(_Table, frozen=True, kw_only=True):
     api: API | None = None
     name: str | None = None
     tool_calls: ToolCalls | None = None
-    prices: Prices | None = None
+    prices: Prices | Literal["auto"] | None = None
     temperature: float | None = None
     max_output_tokens: int | None = None
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import msgspec
 
@@ -17,7 +17,14 @@ from .._data.text import encodable
 from .._model.model import ModelError, ModelReply, ModelRequest
 from . import _rules as rules
 from ._codec import Codec
-from ._settings import checked_body, checked_headers, endpoint, key_from, remember_password
+from ._settings import (
+    checked_body,
+    checked_headers,
+    endpoint,
+    key_from,
+    prices_from,
+    remember_password,
+)
 from ._text_tools import ToolCalls, check_tool_calls, complete_as_text
 from ._throttle import Throttle
 
@@ -38,6 +45,7 @@ class HTTPModel(Resource):
         api_key_env: The variable that holds the key. The provider's usual one is read only for
             the provider's own address.
         api_key_header: Send the bare key in this header, in place of the API's usual one.
+        prices: `"auto"` looks them up in genai-prices, which the extra `prices` installs.
         extra_body: More fields for each request. `None` removes a field.
         stall_timeout_seconds: How long to wait for more of a reply. By default 60 when
             streaming, and the rest of the request otherwise.
@@ -61,7 +69,7 @@ class HTTPModel(Resource):
         api_key_env: str | None = None,
         api_key_header: str | None = None,
         stream: bool = True,
-        prices: Prices | None = None,
+        prices: Prices | Literal["auto"] | None = None,
         temperature: float | None = None,
         max_output_tokens: int | None = None,
         headers: Mapping[str, str] | None = None,
@@ -90,7 +98,6 @@ class HTTPModel(Resource):
             check_amount("temperature", temperature)
             fixed["temperature"] = temperature
         self.name = name
-        self.prices = prices
         self.max_output_tokens = max_output_tokens or self._default_cap
         self.max_retries = max_retries
         # The most that the server has said this model can write.
@@ -98,6 +105,7 @@ class HTTPModel(Resource):
         self._calls_as_text = tool_calls == "text"
 
         host, self._url = endpoint(base_url or self._default_url, self._codec_type.path)
+        self.prices, self.prices_source = prices_from(prices, name, self._url, fixed)
         self._codec = self._codec_type(host, name, fixed)
         if api_key is None and api_key_env is None and self._url.startswith(self._default_url):
             api_key_env = self._default_key_env

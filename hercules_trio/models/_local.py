@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Literal
 
 import msgspec
 
@@ -68,7 +69,7 @@ class LocalModel(Resource):
         max_output_tokens: int = 1024,
         context_tokens: int = 8192,
         threads: int | None = None,
-        prices: Prices | None = None,
+        prices: Prices | Literal["auto"] | None = None,
         tool_calls: ToolCalls | None = None,
     ) -> None:
         check_amount("temperature", temperature)
@@ -78,7 +79,7 @@ class LocalModel(Resource):
         if threads is not None:
             check_count("threads", threads, least=1, most=1024)
         self.name = name
-        self.prices = prices
+        self.prices = Prices(input=0, output=0) if prices == "auto" else prices
         self.max_output_tokens = max_output_tokens
         self._temperature = temperature
         self._context_tokens = context_tokens
