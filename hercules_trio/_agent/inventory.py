@@ -1,5 +1,6 @@
 """What an agent has: its models, tools and skills, and the resources that those need open."""
 
+from binascii import crc32
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import lru_cache
@@ -67,6 +68,9 @@ class Inventory:
             raise ConfigError("store must be a Store, as in store=Store('runs.db')")
         # Gives the open store, if the agent has one.
         self.session = store.attach(owner) if store else None
+        self.store = store
+        texts = [instructions, *sorted(skill.instructions for skill in self.skills.skills)]
+        self.instructions_checksum = crc32(encodable("".join(texts)).encode()) if store else 0
 
         self.resources = list(owner.resources.values())
         self._helpers = list(owner.helpers.values())

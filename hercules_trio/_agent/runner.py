@@ -126,4 +126,5 @@ class Runner(Struct, frozen=True, eq=False):
             output_schema=setup.output.schema if setup.output else None,
             own_tools=tuple(tool.name for tool in order.tools) if order.tools else (),
             notes=self.notes,
+            instructions_checksum=self.inventory.instructions_checksum,
         )

@@ -96,6 +96,7 @@ class Model(Protocol):
 
     The agent also reads these attributes where they exist: `name`, `provider`, `prices`,
     `max_output_tokens` and `max_retries`. It enters a model that is an async context manager.
+    A batch runs no more rows at once than its `max_concurrency`.
     """
 
     async def complete(self, request: ModelRequest, /) -> ModelReply:

@@ -54,6 +54,8 @@ class Request(Struct, frozen=True, kw_only=True):
     # of the request's own tools, and what the program that began it noted.
     own_tools: tuple[str, ...] = ()
     notes: dict[str, Any] | None = None
+    # Of its agent's instructions, so that a batch can tell that those have changed since.
+    instructions_checksum: int = 0
 
 
 class Tally(Struct, gc=False):

@@ -72,6 +72,9 @@ class Database(Protocol):
 
     def row(self, run_id: str) -> Row | None: ...
 
+    def latest(self, prefix: str) -> Row | None:
+        """The latest row whose id is `prefix` and then ASCII letters, digits or hyphens."""
+
     def batches(self, row: Row) -> list[Batch]: ...
 
     def page(self, rest: Rest | None, *, owned: bool, before: int | None, limit: int) -> list[Row]:

@@ -50,6 +50,11 @@ class SQLite:
         found = self._run(f"{_ROWS} WHERE run_id = ?", (run_id,)).fetchone()
         return Row(*found) if found else None
 
+    def latest(self, prefix: str) -> Row | None:
+        number = "SELECT max(number) FROM runs WHERE run_id > ? AND run_id < ?"
+        found = self._run(f"{_ROWS} WHERE number = ({number})", (prefix, f"{prefix}~")).fetchone()
+        return Row(*found) if found else None
+
     def batches(self, row: Row) -> list[Batch]:
         query = "SELECT position, data, checksum FROM batches WHERE run = ? ORDER BY position"
         return [Batch(*found) for found in self._run(query, (row.number,))]

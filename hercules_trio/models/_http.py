@@ -117,7 +117,7 @@ class HTTPModel(Resource):
         if proxy:
             remember_password(proxy)
         self._stream = stream
-        self._max_concurrency = max_concurrency
+        self.max_concurrency = max_concurrency
         self._transport_settings: dict[str, Any] = {
             "proxy": proxy,
             "ca_file": ca_file,
@@ -131,7 +131,7 @@ class HTTPModel(Resource):
         from ._transport import Transport
 
         transport = Transport(self._url, self._headers, **self._transport_settings)
-        self._throttle = Throttle(self._max_concurrency)
+        self._throttle = Throttle(self.max_concurrency)
         async with aclosing(transport.connections):
             self._transport = transport
             try:

@@ -60,6 +60,8 @@ class LocalModel(Resource):
     """
 
     provider = "llama.cpp"
+    # Its server has this many slots, and further calls wait there.
+    max_concurrency = 2
 
     def __init__(
         self,
