@@ -38,6 +38,7 @@ PUBLIC = {
         PendingCall Policy Prices Result RunInUse RunInfo Skill Step StopReason Store TokenUsage
         Tool ToolCall ToolError ToolMessage ToolSpec Toolset Usage UserMessage dump_history
         load_history tool""",
+    ".batch": "BatchReport run_batch",
     ".config": "load_agent load_skills",
     ".events": """Event Listener MessageAdded RunFinished RunStarted StepFinished StepStarted
         TextDelta TextWithdrawn""",

@@ -3,8 +3,8 @@
 import io
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
 from rich.console import Console, Group, RenderableType
@@ -180,17 +180,36 @@ class _Above(io.TextIOBase):
 @contextmanager
 def live_progress(terminal: TextIO, earlier: Result[Any] | None) -> Iterator[Listener]:
     """The last frame stays on the screen, without the answer, which goes to standard output."""
-    console = Console(file=terminal, highlight=False, markup=False, emoji=False)
-    progress, above = Progress(console, earlier), _Above(console)
+    console = _console_on(terminal)
+    progress = Progress(console, earlier)
+    with _displaying(console, progress.draw, stays=True):
+        yield progress
+
+
+def live_line(terminal: TextIO, line: Callable[[], str]) -> AbstractContextManager[None]:
+    """Keeps one line up to date from a thread, and wipes it at the end."""
+    return _displaying(_console_on(terminal), lambda: Text(line()), stays=False)
+
+
+def _console_on(terminal: TextIO) -> Console:
+    return Console(file=terminal, highlight=False, markup=False, emoji=False)
+
+
+@contextmanager
+def _displaying(
+    console: Console, draw: Callable[[], RenderableType], *, stays: bool
+) -> Iterator[None]:
+    above = _Above(console)
     live = Live(
         console=console,
-        get_renderable=progress.draw,
+        get_renderable=draw,
+        transient=not stays,
         refresh_per_second=10,
         redirect_stdout=False,
         redirect_stderr=False,
     )
     with live, redirect_stdout(above), redirect_stderr(above):
         try:
-            yield progress
+            yield
         finally:
             above.finish()

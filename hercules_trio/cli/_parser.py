@@ -5,11 +5,12 @@ import re
 from typing import Any, NoReturn
 
 from .._data.errors import ConfigError
-from . import _cancel, _check, _resume, _run, _runs, _serve, _show
+from . import _batch, _cancel, _check, _resume, _run, _runs, _serve, _show
 
 _COMMANDS = {
     "run": _run,
     "resume": _resume,
+    "batch": _batch,
     "runs": _runs,
     "cancel": _cancel,
     "check": _check,

@@ -1,0 +1,143 @@
+"""One attempt at a batch, from its input to its output."""
+
+import os
+import sqlite3
+from collections.abc import Callable
+from contextlib import AsyncExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import trio
+from msgspec.structs import replace
+
+from .._agent.agent import Agent
+from .._bounds.context import DepsT
+from .._data.errors import ConfigError
+from .._data.limits import BoundedExecutionOptions
+from .._data.log import logger
+from .._data.text import encodable
+from .._model.output import output_format
+from ..events import Listener
+from ._brake import Brake
+from ._crew import Crew
+from ._draft import Draft
+from ._input import Input
+from ._names import find_names
+from ._orders import Orders, check_options, concurrency_for, inventory_of
+from ._output import target_of, write_output
+from ._report import BatchReport
+from ._sheet import Sheet
+from ._survey import Survey
+
+_PAUSED_IN_REPORT = 3
+
+
+async def run_batch(
+    agent: Agent[DepsT],
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    prompt: str | None = None,
+    output_type: Any = None,
+    options: BoundedExecutionOptions | None = None,
+    concurrency: int | None = None,
+    restart: bool = False,
+    encoding: str | None = None,
+    deps: DepsT | None = None,
+    on_event: Listener | None = None,
+    on_progress: Callable[[BatchReport], object] | None = None,
+) -> BatchReport:
+    """Answer each row of `source`, and write one record for each to `out`. Again, it goes on.
+
+    The agent needs a store, and is opened only if a row has to run. A mistake in the arguments or
+    the input is a `ConfigError`, and another batch on the same `out` is `RunInUse`.
+
+    Cancelling this interrupts the rows in flight. `out` is then written, and `on_progress` gets
+    the last report, before `trio.Cancelled` passes through. While the input is still being read,
+    it leaves `out` as it was.
+
+    Args:
+        out: A `.csv` or `.tsv` file gets a table, and any other JSON lines.
+        prompt: A template such as `"Classify: {text}"`. Without one, each row is a request.
+        concurrency: How many rows run at once: by default the model's `max_concurrency`, or 8.
+        restart: Run every row again, whatever earlier attempts have answered.
+        encoding: That of `source`, where it is not Unicode and the guess is wrong.
+        on_progress: A plain function, called before the first row, after each, and at the end.
+
+    `output_type`, `options`, `deps` and `on_event` are those of `Agent.handle`, for each row.
+    """
+    inventory = inventory_of(agent)
+    if inventory.store is None or inventory.session is None:
+        raise ConfigError("a batch needs a store, as in Agent(..., store=Store('runs.db'))")
+    check_options(inventory, options)
+    target = target_of(out, source)
+    concurrency = concurrency_for(inventory, concurrency)
+    output = None if output_type is None else output_format(output_type)
+    tell = on_progress or (lambda report: None)
+    read = partial(Input, os.fspath(source), prompt=prompt and encodable(prompt), encoding=encoding)
+
+    async with AsyncExitStack() as stack:
+        stack.push(_explain_a_full_disk)
+        draft = stack.enter_context(closing(Draft(target)))
+        sheet = stack.enter_context(closing(Sheet()))
+        with await trio.to_thread.run_sync(read, abandon_on_cancel=True) as rows:
+            store = await stack.enter_async_context(inventory.store)
+            names = await inventory.session().ask(
+                partial(find_names, out=target, restart=restart), writes=False
+            )
+            if not (names.is_known or restart) and _has_content(target):
+                logger.warning("%s will be replaced, and this store has none of its runs", out)
+            survey = Survey(inventory, sheet, names, output)
+            await survey.fill_sheet(rows)
+
+        orders = Orders(
+            agent=agent, options=options, output_type=output_type, deps=deps, on_event=on_event
+        )
+        brake = Brake(concurrency)
+        crew = Crew(
+            ask=orders.ask,
+            store=store,
+            sheet=sheet,
+            brake=brake,
+            on_settled=lambda: tell(sheet.report()),
+        )
+        if left := sheet.report().left:
+            await stack.enter_async_context(agent)
+        try:
+            await survey.cancel_strays()
+            tell(sheet.report())
+            await crew.work(min(concurrency, left))
+        except BaseException:
+            brake.pull("cancelled")
+            raise
+        finally:
+            with trio.CancelScope(shield=True):
+                await crew.collect()
+                write = partial(
+                    write_output,
+                    sheet=sheet,
+                    suffix=Path(out).suffix,
+                    columns=rows.columns,
+                    schema=output.schema if output else None,
+                    stopped_by=brake.reason or "cancelled",
+                )
+                await trio.to_thread.run_sync(draft.publish, write)
+            paused = sheet.paused(_PAUSED_IN_REPORT)
+            report = replace(
+                sheet.report(), paused=paused, stopped_by=brake.reason, error=brake.error
+            )
+            tell(report)
+    return report
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
+
+
+def _explain_a_full_disk(kind: object, error: BaseException | None, traceback: object) -> None:
+    if isinstance(error, sqlite3.Error):
+        raise ConfigError(
+            f"cannot keep the batch's rows in a temporary file: {error}; "
+            "make room, or name another folder in TMPDIR, and the batch goes on"
+        ) from None

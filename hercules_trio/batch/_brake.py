@@ -1,0 +1,49 @@
+"""Decides when a batch must start no more rows. It does no I/O."""
+
+import re
+from typing import Any
+
+from .._data.limits import StopReason
+from .._data.result import ErrorInfo, Result
+
+# These say something of one row, and nothing of the next.
+_OF_THE_ROW = ("context_overflow", "refused", "empty_reply", "bad_tool_call", "lost")
+# A refused key, no credit, and an unknown model or address.
+_OF_EVERY_ROW = ("auth", "quota", "not_found")
+# Some providers give a refused key's status to a text that they will not take.
+_MODERATED = re.compile("flagged|moderation", re.IGNORECASE)
+_SPARE_FAILURES = 10
+
+
+class Brake:
+    """The first reason to stop wins."""
+
+    def __init__(self, concurrency: int) -> None:
+        self.reason: StopReason | None = None
+        self.error: str | None = None
+        # Failures are quicker or slower than answers, so a few that are far apart in the file
+        # may end together.
+        self._most_failures = concurrency + _SPARE_FAILURES
+        self._failures = 0
+
+    def pull(self, reason: StopReason, error: str | None = None) -> None:
+        if self.reason is None:
+            self.reason, self.error = reason, error
+
+    def judge(self, result: Result[Any], *, failed_before: bool) -> None:
+        reason, error = result.stop_reason, result.error
+        if reason in ("account_exhausted",):
+            self.pull(reason)
+        elif error is None or _is_of_the_row(error):
+            self._failures = 0
+        elif reason == "store_error" or error.kind in _OF_EVERY_ROW:
+            self.pull(reason, error.message)
+        elif not failed_before:
+            self._failures += 1
+            if self._failures >= self._most_failures:
+                self.pull(reason, f"{self._failures} rows failed in a row: {error.message}")
+
+
+def _is_of_the_row(error: ErrorInfo) -> bool:
+    is_moderated = error.status == 403 and _MODERATED.search(error.message)
+    return bool(error.kind in _OF_THE_ROW or error.status == 413 or is_moderated)

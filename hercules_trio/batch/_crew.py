@@ -1,0 +1,106 @@
+"""Runs the rows that are waiting, a few at a time."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import trio
+from msgspec import Struct, field
+
+from .._agent.agent import MAX_TEXT_CHARS
+from .._data.errors import ConfigError, RunInUse, StoreError
+from .._data.log import logger
+from .._data.nursery import open_plain_nursery
+from .._data.result import Result
+from .._durable.store import Store
+from ._brake import Brake
+from ._outcome import Outcome
+from ._row import Row
+from ._sheet import Entry, Sheet, Turn
+
+_IN_USE_SECONDS = 0.5
+
+
+class Crew(Struct, kw_only=True):
+    """A row is handed to `ask` only when it can start, so its clock never runs in a queue."""
+
+    ask: Callable[[Row, str], Awaitable[Result[Any]]]
+    store: Store
+    sheet: Sheet
+    brake: Brake
+    on_settled: Callable[[], object]
+    _in_flight: dict[int, Entry] = field(default_factory=dict)
+
+    async def work(self, concurrency: int) -> None:
+        """Cancelling this leaves the rows in flight interrupted, for `collect` to find."""
+        turns = (Turn.FIRST, Turn.LAST)
+        waiting = ((turn, entry) for turn in turns for entry in self.sheet.waiting(turn))
+        async with open_plain_nursery() as nursery:
+            for _ in range(concurrency):
+                nursery.start_soon(self._take_rows, waiting)
+
+    async def collect(self) -> None:
+        """A request that was cancelled from outside gave no result, but the store has one."""
+        with suppress(StoreError):
+            for entry in list(self._in_flight.values()):
+                if (result := await self._saved(entry)) is not None:
+                    self._settle(entry, Outcome.of(result))
+
+    async def _saved(self, entry: Entry) -> Result[Any] | None:
+        try:
+            result = await self.store.result(entry.run_id)
+            if result.stop_reason == "answered":
+                # Only the agent can give the typed answer, and for this it calls no model.
+                return await self.ask(entry.row, entry.run_id)
+        except StoreError:
+            raise
+        except (ConfigError, RunInUse):
+            return None
+        return result
+
+    async def _take_rows(self, waiting: Iterator[tuple[Turn, Entry]]) -> None:
+        for turn, entry in waiting:
+            await trio.lowlevel.checkpoint()
+            if self.brake.reason is not None:
+                return
+            self._in_flight[entry.position] = entry
+            try:
+                result = await self._result(entry)
+            except ConfigError as error:
+                if not _could_be_to_blame(entry.row):
+                    raise
+                self._settle(entry, Outcome(str(error)))
+            else:
+                if result is not None:
+                    self.brake.judge(result, failed_before=turn == Turn.LAST)
+                    self._settle(entry, Outcome.of(result))
+
+    async def _result(self, entry: Entry) -> Result[Any] | None:
+        """`None` if the batch stopped while another process had the run."""
+        has_waited = has_retried = False
+        while self.brake.reason is None:
+            try:
+                result = await self.ask(entry.row, entry.run_id)
+            except RunInUse:
+                # Someone is deciding on it, or a dead owner's lease has yet to run out.
+                if not has_waited:
+                    logger.warning("waiting for line %d, whose run is in use", entry.row.line)
+                has_waited = True
+                await trio.sleep(_IN_USE_SECONDS)
+                continue
+            # Crashes used up its retries, which is no fault of the row's. They now start afresh.
+            if has_retried or not (result.error and result.error.kind == "lost"):
+                return result
+            has_retried = True
+        return None
+
+    def _settle(self, entry: Entry, outcome: Outcome) -> None:
+        del self._in_flight[entry.position]
+        self.sheet.settle(entry, outcome)
+        self.on_settled()
+
+
+def _could_be_to_blame(row: Row) -> bool:
+    """A refusal of a row that asks nothing special would be the same for every row."""
+    settings = row.history, row.instructions, row.skill, row.options, row.output_schema
+    return any(it is not None for it in settings) or len(row.text or "") > MAX_TEXT_CHARS

@@ -1,0 +1,36 @@
+"""What came of a row: as much of its result as the output needs."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from .._data.limits import StopReason
+from .._data.result import NO_USAGE, PendingCall, Result, Usage
+from .._durable.lease_keeper import as_stored
+
+_NULL = Raw(b"null")
+
+
+class Outcome(Struct, frozen=True):
+    """`output` is JSON. A row with no `stop_reason` cannot be run, and `answer` says why."""
+
+    answer: str
+    stop_reason: StopReason | None = None
+    output: Raw = _NULL
+    usage: Usage = NO_USAGE
+    pending: list[PendingCall] = []
+
+    @classmethod
+    def of(cls, result: Result[Any]) -> "Outcome":
+        # Paths are the one type of an answer that has no JSON form of its own.
+        output = Raw(msgspec.json.encode(result.output, enc_hook=str))
+        return cls(result.answer, result.stop_reason, output, result.usage, result.pending)
+
+    def encoded(self) -> bytes:
+        """Keys are masked as in the store, so that every attempt writes the same record."""
+        return as_stored(self)
+
+
+# A model of the user's own may count its tokens in floats.
+decode_outcome = msgspec.json.Decoder(Outcome, strict=False).decode

@@ -1,0 +1,56 @@
+"""Where a batch's output may go, and in which format."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from .._data.errors import ConfigError
+from .._data.limits import StopReason
+from ._outcome import Outcome
+from ._records import write_records
+from ._row import Source
+from ._sheet import Sheet
+from ._table import SEPARATORS, write_table
+
+_NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
+
+
+def check_is_other_file(
+    out: str | os.PathLike[str], other: str | os.PathLike[str], what: str
+) -> None:
+    """Links and other spellings of a path count too."""
+    are_one = os.path.exists(out) and os.path.exists(other) and os.path.samefile(out, other)
+    if are_one or os.path.realpath(out) == os.path.realpath(other):
+        raise ConfigError(f"the output {os.fspath(out)} would replace {what}: name another file")
+
+
+def target_of(out: str | os.PathLike[str], source: str | os.PathLike[str]) -> Path:
+    """The file that `out` means, by the one path that all its spellings and links share."""
+    if os.fspath(out) in ("", "-") or os.path.abspath(out).startswith(("/dev/std", "/dev/fd/")):
+        raise ConfigError("the output must be a file, since a batch is known by that file's path")
+    if (suffix := Path(out).suffix.lower()) in _NOT_WRITTEN:
+        raise ConfigError(f"a batch writes no {suffix} files: name a .csv or a .jsonl file")
+    check_is_other_file(out, "/dev/stdin" if source == "-" else source, "the input")
+    return Path(os.path.realpath(out))
+
+
+def write_output(
+    file: TextIO,
+    *,
+    sheet: Sheet,
+    suffix: str,
+    columns: Sequence[str],
+    schema: dict[str, Any] | None,
+    stopped_by: StopReason,
+) -> None:
+    """A row that has not started gets the reason for which the batch stopped, and no answer."""
+    not_started = Outcome("", stopped_by)
+
+    def rows() -> Iterator[tuple[Source, str, Outcome]]:
+        return ((row, run_id, outcome or not_started) for row, run_id, outcome in sheet.outcomes())
+
+    if separator := SEPARATORS.get(suffix.lower()):
+        write_table(file, rows, columns=columns, schema=schema, separator=separator)
+    else:
+        write_records(file, rows())

@@ -1,0 +1,150 @@
+"""Before any row runs: finds what the store has of each, and cancels the runs that have no row."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import trio
+from msgspec.structs import replace
+
+from .._agent.inventory import Inventory
+from .._data.errors import ConfigError, RunInUse, StoreError
+from .._data.log import logger
+from .._data.result import Result
+from .._data.text import counted
+from .._durable.saved import Saved, load
+from .._durable.withdrawal import was_withdrawn, withdraw
+from .._model.output import OutputFormat, output_format
+from .._store import rules
+from .._store.database import Database
+from .._store.session import Session
+from ._input import Input
+from ._names import Names, digest_of, successor_of
+from ._outcome import Outcome
+from ._row import BadRow, Row
+from ._sheet import Sheet, Turn
+
+# Rows are taken this many at a time, or fewer if their texts are long.
+_CHUNK_ROWS = 100
+_CHUNK_CHARS = 2**20
+
+_Found = tuple[str, Turn, Outcome | None]
+
+
+class Survey:
+    """`output` is the format of the whole batch's typed answers, if it has one."""
+
+    def __init__(
+        self, inventory: Inventory, sheet: Sheet, names: Names, output: OutputFormat | None
+    ) -> None:
+        assert inventory.session is not None
+        self._session: Session = inventory.session()
+        self._inventory, self._sheet, self._names, self._output = inventory, sheet, names, output
+        # These count the rows that were begun with other models or instructions than today's.
+        self._of_other_models = self._of_other_instructions = 0
+
+    async def fill_sheet(self, rows: Input) -> None:
+        remaining = iter(rows)
+        while chunk := await trio.to_thread.run_sync(self._next_chunk, remaining):
+            found: list[_Found]
+            if self._names.has_begun:
+                found = await self._session.ask(partial(self._look_up, chunk), writes=False)
+            else:
+                found = [(run_id, Turn.FIRST, None) for _, run_id in chunk]
+            for (row, _), (run_id, turn, outcome) in zip(chunk, found, strict=True):
+                if isinstance(row, BadRow):
+                    self._sheet.add(row, None, Turn.NEVER, Outcome(row.error))
+                else:
+                    self._sheet.add(row, run_id, turn, outcome)
+        for count, what in (
+            (self._of_other_models, "model has"),
+            (self._of_other_instructions, "instructions have"),
+        ):
+            if count:
+                logger.warning(
+                    "the %s changed since %s ran, and what was answered then is kept; "
+                    "--restart runs every row again",
+                    what,
+                    counted(count, "row"),
+                )
+
+    async def cancel_strays(self) -> None:
+        """Nobody must approve or resume a request that the batch no longer makes."""
+        statuses: tuple[rules.RunStatus, ...] = ("running", "paused", "interrupted")
+        for status in statuses if self._names.is_known else ():
+            before = None
+            while page := await self._session.ask(
+                partial(rules.listed, wanted=status, before=before, limit=_CHUNK_ROWS), writes=False
+            ):
+                ours = (row.run_id for row, _ in page if row.run_id.startswith(self._names.prefix))
+                if strays := [run_id for run_id in ours if not self._sheet.has(run_id)]:
+                    await self._session.ask(partial(_cancel, strays), writes=True)
+                before = page[-1][0].number
+
+    def _next_chunk(self, rows: Iterator[Row | BadRow]) -> list[tuple[Row | BadRow, str]]:
+        chunk: list[tuple[Row | BadRow, str]] = []
+        chars, schema = 0, self._output.schema if self._output else None
+        for row in rows:
+            run_id = ""
+            if isinstance(row, Row):
+                run_id = self._sheet.next_run_id(self._names, digest_of(row, schema))
+            chunk.append((row, run_id))
+            chars += sum(map(len, row.columns.values()))
+            if len(chunk) == _CHUNK_ROWS or chars > _CHUNK_CHARS:
+                break
+        return chunk
+
+    def _look_up(self, chunk: list[tuple[Row | BadRow, str]], database: Database) -> list[_Found]:
+        return [
+            self._find(database, row, run_id) if isinstance(row, Row) else ("", Turn.NEVER, None)
+            for row, run_id in chunk
+        ]
+
+    def _find(self, database: Database, row: Row, run_id: str) -> _Found:
+        try:
+            while (saved := load(database, run_id)) and was_withdrawn(saved):
+                run_id = successor_of(run_id)
+        except RunInUse:
+            return run_id, Turn.LAST, None
+        except StoreError as damage:
+            # A fault of the database itself is no `StoreError` until its transaction has ended.
+            return run_id, Turn.NEVER, Outcome(str(damage))
+        if saved is None:
+            return run_id, Turn.FIRST, None
+        result = self._result_of(saved, row)
+        self._compare(saved, result)
+        turn = Turn.LAST if result.stop_reason == "model_error" else Turn.FIRST
+        return run_id, Turn.NEVER if saved.row.rest == "finished" else turn, Outcome.of(result)
+
+    def _result_of(self, saved: Saved, row: Row) -> Result[Any]:
+        result = saved.result()
+        if result.stop_reason == "answered":
+            own = row.output_schema
+            # A type's own checks may have become stricter, and the answer's text is still there.
+            with suppress(ValueError):
+                if output := self._output if own is None else output_format(own):
+                    return replace(result, output=output.read(result.answer))
+        return result
+
+    def _compare(self, saved: Saved, result: Result[Any]) -> None:
+        inventory = self._inventory
+        replied = [
+            step.name
+            for step in result.steps
+            if step.kind == "model" and step.parent is None and step.outcome == "ok"
+        ]
+        if replied:
+            self._of_other_models += all(replied[-1] != model.name for model in inventory.models)
+            checksum = saved.request().instructions_checksum
+            self._of_other_instructions += checksum != inventory.instructions_checksum
+
+
+def _cancel(run_ids: list[str], database: Database) -> None:
+    for run_id in run_ids:
+        try:
+            withdraw(database, run_id)
+        except (RunInUse, StoreError):
+            # One that is running, or is damaged, can take no record, and is only marked.
+            with suppress(ConfigError):
+                rules.cancel(database, run_id)

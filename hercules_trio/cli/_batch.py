@@ -1,0 +1,104 @@
+"""Run one stored request for each row of a file.
+
+The same command again goes on: finished rows cost nothing, and edited ones run anew.
+
+exit status: 0 every row answered, 4 the rest are paused, 3 the rest are not,
+1 stopped by a model or store error, 2 bad usage or configuration,
+5 another batch has the output, 130 interrupted
+
+examples:
+  hercules-trio batch reviews.csv --prompt "Classify: {text}" --out labelled.csv
+  hercules-trio batch requests.jsonl --out answers.jsonl --total-cost-usd 5
+"""
+
+import argparse
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import trio
+
+from .._data.errors import ConfigError
+from .._data.limits import check_count
+from .._data.schema import MAX_SCHEMA_BYTES, checker_for
+from .._data.user_files import read_text
+from ..config._build import build_agent
+from ..config._file import DEFAULT_NAME
+from ..config._store import build_store, store_url
+from ._console import Status, log_to_stderr, say
+from ._export import tracing_from_environment
+from ._flags import add_agent_flags, configuration_from, options_from
+from ._remembered import to_remember
+from ._signals import on_interrupt
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("input", metavar="INPUT", help="CSV or JSON lines, or - to read standard input")
+    add("--out", metavar="FILE", required=True, help="a .csv file, or else JSON lines")
+    add("--prompt", metavar="TEMPLATE", help='each row\'s request, as in "Classify: {text}"')
+    add("--schema", metavar="FILE", help="a JSON Schema for the answers, whose fields are columns")
+    add("--concurrency", type=int, metavar="N", help="rows at once (default: the model's, or 8)")
+    add("--restart", action="store_true", help="run every row again, and pay for it again")
+    add("--encoding", metavar="NAME", help="the input's, such as cp1252 (default: found out)")
+    add("--no-progress", action="store_true", help="show only the closing counts")
+    add_agent_flags(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from ..batch import run_batch
+    from ..batch._output import check_is_other_file
+    from ._batch_ending import conclude
+    from ._batch_progress import Meter, showing
+
+    log_to_stderr(verbose=arguments.verbose)
+    if arguments.concurrency is not None:
+        check_count("--concurrency", arguments.concurrency, least=1)
+    configuration = configuration_from(arguments)
+    for what, path in (
+        ("the store", store_url(configuration)),
+        ("the configuration", arguments.config or DEFAULT_NAME),
+        ("the schema", arguments.schema),
+    ):
+        if path:
+            check_is_other_file(arguments.out, path, what)
+    schema = None if arguments.schema is None else _read_schema(Path(arguments.schema))
+    agent = build_agent(configuration, store=build_store(configuration))
+    agent.save_with_runs(to_remember(arguments))
+    meter = Meter()
+    with tracing_from_environment() as tracing, showing(meter, is_wanted=not arguments.no_progress):
+        batch = partial(
+            run_batch,
+            agent,
+            arguments.input,
+            arguments.out,
+            prompt=arguments.prompt,
+            output_type=schema,
+            options=options_from(arguments),
+            concurrency=arguments.concurrency,
+            restart=arguments.restart,
+            encoding=arguments.encoding,
+            on_event=tracing,
+            on_progress=meter.note,
+        )
+        trio.run(_until_interrupted, batch)
+    if meter.report is None:
+        say("interrupted before any row began")
+        return Status.INTERRUPTED
+    return conclude(meter.report, arguments, configuration)
+
+
+async def _until_interrupted(batch: Callable[[], Awaitable[object]]) -> None:
+    with trio.CancelScope() as scope, on_interrupt(scope.cancel):
+        await batch()
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    try:
+        schema = msgspec.json.decode(read_text(path, MAX_SCHEMA_BYTES), type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ConfigError(f"{path} is not a JSON Schema: {error}") from None
+    checker_for(schema, str(path))
+    return schema
