@@ -2,39 +2,141 @@
 
 import csv
 from collections.abc import Iterator
-from itertools import islice
-from typing import NamedTuple
+from itertools import count, islice
+from typing import Any, NamedTuple
 
-from ._row import BadRow, Row
-from ._template import Template, require_column
+from .._data.errors import ConfigError
+from .._data.text import counted, one_line
+from ._header import Header, find_header
+from ._row import ID_COLUMNS, MAX_COLUMNS, MAX_ROW_CHARS, BadRow, Row, checked_id, too_long
+from ._template import Template, ambiguous, plain
 from ._text_file import TextFile
+
+_QUOTING = 'put the whole value in quotes, and write each quote in it twice ("")'
 
 
 class _Record(NamedTuple):
     line: int
-    cells: list[str]
-    error: str | None = None
+    # None if its quotes are wrong.
+    cells: list[str] | None
 
 
 class CsvRows:
     def __init__(self, file: TextFile, template: Template) -> None:
+        # The module has one limit for the whole process, so it is only ever raised.
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
         self._file = file
         self._template = template
-        self._delimiter = csv.Sniffer().sniff(next(file.lines()) + ",", ",;\t|").delimiter
-        self.columns = tuple(next(csv.reader(file.lines(), delimiter=self._delimiter)))
-        self._slots = {name: require_column(name, self.columns) for name in template.names}
-        self.notes: list[str] = []
+        self._header = header = find_header(file.lines(), template.names)
+        if len(header.cells) > MAX_COLUMNS:
+            raise ConfigError(f"line {header.line}: more than {MAX_COLUMNS} columns")
+        self._names = _distinct(header.cells)
+        self._slots = {name: _place_of(name, header) for name in template.names}
+        self._id = next((_place_of(name, header) for name in ID_COLUMNS if header.has(name)), None)
+        # A separator at the end of each line makes no column.
+        named = max(place for place, cell in enumerate(header.cells, 1) if cell.strip())
+        self.columns = tuple(self._names[:named])
+        self._repeated_at: int | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """What a user should be told of the rows that have been read so far."""
+        notes = []
+        line = self._header.line
+        above = (text.strip(' \t\n,;|"') for text in islice(self._file.lines(), line - 1))
+        if title := next(filter(None, above), None):
+            notes.append(
+                f"the header is line {line}, and what is above it is left out: "
+                f"{one_line(title, 60)!r}"
+            )
+        if self._repeated_at is not None:
+            notes.append(f"repeats of the header are left out, from line {self._repeated_at} on")
+        return notes
 
     def __iter__(self) -> Iterator[Row | BadRow]:
-        reader = csv.reader(self._file.lines(), delimiter=self._delimiter)
-        for number, cells in enumerate(filter(any, islice(reader, 1, None)), 1):
-            columns = dict(zip(self.columns, cells, strict=False))
-            text = self._template.render({n: columns.get(c, "") for n, c in self._slots.items()})
-            own = columns.get("id")
-            yield Row(
-                id=own or number,
-                has_own_id=bool(own),
-                line=reader.line_num,
-                columns=columns,
-                text=text,
+        numbers = count(1)
+        heading = [cell.strip() for cell in self._header.cells]
+        for record in islice(self._records(), 1, None):
+            if record.cells is not None:
+                stripped = [cell.strip() for cell in record.cells]
+                if not any(stripped):
+                    continue
+                if stripped == heading and len(self.columns) > 1:
+                    self._repeated_at = self._repeated_at or record.line
+                    continue
+            yield self._row(record, next(numbers))
+
+    def _records(self) -> Iterator[_Record]:
+        """From the header on."""
+        first = last = self._header.line
+        size = 0
+
+        def lines() -> Iterator[str]:
+            nonlocal last, size
+            for number, text in islice(enumerate(self._file.lines(), 1), first - 1, None):
+                last, size = number, size + len(text)
+                if size > MAX_ROW_CHARS:
+                    raise ConfigError(f"{too_long(first)}; is a quote in it never closed?")
+                yield text
+
+        reader = csv.reader(
+            lines(),
+            delimiter=self._header.separator,
+            skipinitialspace=self._header.is_padded,
+            strict=True,
+        )
+        while True:
+            try:
+                yield _Record(first, next(reader))
+            except StopIteration:
+                return
+            except csv.Error:
+                if last > first:  # Nobody can tell which of the lines since then are rows.
+                    raise ConfigError(
+                        f"line {first} opens a quote that is not closed properly; {_QUOTING}"
+                    ) from None
+                yield _Record(first, None)
+            first, size = last + 1, 0
+
+    def _row(self, record: _Record, number: int) -> Row | BadRow:
+        cells = record.cells or []
+        pairs = enumerate(zip(self._names, cells, strict=False))
+        columns = {name: cell for at, (name, cell) in pairs if cell or at < len(self.columns)}
+        source: dict[str, Any] = {"id": number, "line": record.line, "columns": columns}
+        try:
+            if self._id is not None and self._id < len(cells) and cells[self._id].strip():
+                source |= {"id": checked_id(cells[self._id]), "has_own_id": True}
+            return Row(**source, text=self._template.render(self._values(record.cells)))
+        except ConfigError as error:
+            return BadRow(**source, error=str(error))
+
+    def _values(self, cells: list[str] | None) -> dict[str, str]:
+        if cells is None:
+            raise ConfigError(f"a value begins with a quote and does not end with it; {_QUOTING}")
+        is_long = any(map(str.strip, cells[len(self._names) :]))
+        if is_long or len(cells) <= max(self._slots.values()):
+            hint = f"; put a value that has {self._header.separator!r} in quotes" if is_long else ""
+            raise ConfigError(
+                f"the row has {counted(len(cells), 'value')}, "
+                f"and the header has {counted(len(self._names), 'column')}{hint}"
             )
+        return {name: cells[place] for name, place in self._slots.items()}
+
+
+def _place_of(name: str, header: Header) -> int:
+    places = [place for place, cell in enumerate(header.cells) if plain(cell) == plain(name)]
+    if len(places) > 1:
+        problem = ambiguous(name, [header.cells[place] for place in places])
+        raise ConfigError(f"line {header.line}: {problem}")
+    return places[0]
+
+
+def _distinct(cells: list[str]) -> list[str]:
+    """A name for each column, so that one without a name or with another's keeps its values."""
+    names: dict[str, None] = {}
+    for place, cell in enumerate(cells, 1):
+        name = cell.strip() or f"column {place}"
+        while name in names:
+            name += f" ({place})"
+        names[name] = None
+    return list(names)

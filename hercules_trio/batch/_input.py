@@ -8,7 +8,7 @@ from typing import Self
 
 from .._data.errors import ConfigError
 from .._data.log import logger
-from .._data.text import one_line
+from .._data.text import counted, one_line
 from ._csv_rows import CsvRows
 from ._json_rows import JsonRows
 from ._row import MAX_COLUMNS, BadRow, Row
@@ -16,6 +16,8 @@ from ._template import Template
 from ._text_file import TextFile
 
 __all__ = ["BadRow", "Input", "Row"]
+
+_NOT_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip")
 
 
 class Input:
@@ -31,13 +33,18 @@ class Input:
         self, path: str | Path, *, prompt: str | None = None, encoding: str | None = None
     ) -> None:
         template = None if prompt is None else Template(prompt)
+        suffix = Path(path).suffix.lower()
         self.count = self.bad_count = 0
         self.columns: tuple[str, ...] = ()
         try:
-            self._file = TextFile(Path("/dev/stdin" if str(path) == "-" else path), encoding)
+            if suffix in _NOT_TEXT:
+                raise ConfigError(
+                    f"a {suffix} file is not text; give its rows as CSV or JSON lines"
+                )
+            self._file = TextFile(str(path), encoding)
             try:
-                self._rows = _rows_of(self._file, Path(path).suffix.lower(), template)
-                self._check()
+                self._rows = _rows_of(self._file, suffix, template)
+                notes = self._check(template)
             except BaseException:
                 self.close()
                 raise
@@ -45,7 +52,7 @@ class Input:
             raise ConfigError(f"{path}: {error.strerror}") from None
         except (ConfigError, sqlite3.Error) as error:
             raise ConfigError(f"{path}: {error}") from None
-        for note in self._rows.notes:
+        for note in notes:
             logger.warning("%s: %s", path, note)
 
     def __iter__(self) -> Iterator[Row | BadRow]:
@@ -60,7 +67,10 @@ class Input:
     def close(self) -> None:
         self._file.close()
 
-    def _check(self) -> None:
+    def _check(self, template: Template | None) -> list[str]:
+        """Returns what a user should be warned of."""
+        blank = template.render(dict.fromkeys(template.names, "")) if template else ""
+        blanks, first_blank = 0, None
         columns = dict.fromkeys(self._rows.columns)
         first_bad = None
         with closing(_Ids()) as ids:
@@ -71,6 +81,8 @@ class Input:
                     first_bad = first_bad or row
                 else:
                     ids.add(row)
+                    if row.text == blank:
+                        blanks, first_blank = blanks + 1, first_blank or row.line
                 columns.update(dict.fromkeys(row.columns))
                 if len(columns) > MAX_COLUMNS:
                     raise ConfigError(f"line {row.line}: more than {MAX_COLUMNS} columns")
@@ -79,6 +91,8 @@ class Input:
         if first_bad is not None and self.bad_count == self.count:
             raise ConfigError(f"no row can be read; line {first_bad.line}: {first_bad.error}")
         self.columns = tuple(columns)
+        empty = f"{counted(blanks, 'row')} will be asked with no text, from line {first_blank} on"
+        return [*self._rows.notes, *([empty] if blanks else [])]
 
 
 class _Ids:
@@ -98,10 +112,14 @@ class _Ids:
             self._table.execute("INSERT INTO ids VALUES (?, ?, ?)", (key, row.line, row.has_own_id))
         except sqlite3.IntegrityError:
             [(line, own)] = self._table.execute("SELECT line, own FROM ids WHERE id = ?", (key,))
-            why = "" if own and row.has_own_id else "; a row without an id has its number as one"
+            why = (
+                "give each row its own, or rename that column"
+                if own and row.has_own_id
+                else "a row without an id has its number as one"
+            )
             raise ConfigError(
                 f"line {row.line} has the duplicate id {one_line(key, 80)!r}, "
-                f"which line {line} has too{why}"
+                f"which line {line} has too; {why}"
             ) from None
 
 

@@ -7,12 +7,11 @@ import msgspec
 from msgspec import Raw
 
 from .._data.errors import ConfigError
-from ..server._decode import leading_id
-from ..server._protocol import MAX_ID_CHARS
+from ..server._decode import _without_half_pairs, leading_id
 from ..server._shape import excess
 from ._requests import RequestReader
-from ._row import ID_COLUMNS, BadRow, Row
-from ._template import Template, find_column, require_column
+from ._row import ID_COLUMNS, BadRow, Row, checked_id
+from ._template import Template, find_column, no_column
 from ._text_file import TextFile
 
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -40,36 +39,37 @@ class JsonRows:
             yield self._row(text.strip().encode(), number, line)
 
     def _row(self, data: bytes, number: int, line: int) -> Row | BadRow:
-        own_id = None
-        columns: dict[str, str] = {}
+        source: dict[str, Any] = {"id": number, "line": line}
         try:
             members = _object_in(data)
-            columns = {name: _as_typed(value) for name, value in members.items()}
-            own_id = _id_among(members, columns)
-            kind, fields = Row, self._fields(members, columns)
+            columns = source["columns"] = {key: _as_typed(value) for key, value in members.items()}
+            source |= _own(_id_among(members, columns))
+            return Row(**source, **self._fields(members, columns))
         except ConfigError as error:
-            own_id = own_id if columns else leading_id(data)
-            kind, fields = BadRow, {"error": str(error)}  # type: ignore[assignment]
-        return kind(
-            id=number if own_id is None else own_id,
-            has_own_id=own_id is not None,
-            line=line,
-            columns=columns,
-            **fields,
-        )
+            if "columns" not in source:
+                source |= _own(leading_id(data))
+            return BadRow(**source, error=str(error))
 
     def _fields(self, members: dict[str, Raw], columns: dict[str, str]) -> dict[str, Any]:
         if self._template is None:
             return self._requests.read(members)
-        values = {name: columns[require_column(name, columns)] for name in self._template.names}
+        values = {}
+        for name in self._template.names:
+            if (column := find_column(name, columns)) is None:
+                raise no_column(name, columns)
+            values[name] = columns[column]
         return {"text": self._template.render(values)}
+
+
+def _own(row_id: int | str | None) -> dict[str, Any]:
+    return {} if row_id is None else {"id": row_id, "has_own_id": True}
 
 
 def _object_in(data: bytes) -> dict[str, Raw]:
     if problem := excess(data):
         raise ConfigError(f"the line {problem}")
     try:
-        return _members(data)
+        return _members(_without_half_pairs(data))
     except msgspec.ValidationError:
         raise ConfigError('a line is an object, like {"id": 1, "input": "Hi"}') from None
     except msgspec.DecodeError as error:
@@ -88,7 +88,6 @@ def _id_among(members: dict[str, Raw], columns: dict[str, str]) -> int | str | N
         column = find_column(name, columns)
         if column is None or not (typed := columns[column]).strip():
             continue
-        if len(typed) > MAX_ID_CHARS:
-            raise ConfigError(f"an id may have at most {MAX_ID_CHARS} characters")
+        checked_id(typed)
         return int(typed) if bytes(members[column]).removeprefix(b"-").isdigit() else typed
     return None

@@ -14,7 +14,7 @@ from ..server._decode import Refusal, decode
 from ..server._framing import Line
 from ..server._protocol import Request
 from ._row import ID_COLUMNS, Row
-from ._template import plain
+from ._template import find_column
 
 # These describe the call and not the task, so the configured model's take their place.
 _OF_THE_MODEL = frozenset(
@@ -22,6 +22,7 @@ _OF_THE_MODEL = frozenset(
     presence_penalty logit_bias reasoning_effort verbosity service_tier store metadata user stream
     prompt_cache_key safety_identifier""".split()  # noqa: SIM905
 )
+_SYSTEM_ROLES = ("system", "developer")
 _SETTINGS = frozenset(Request.__struct_fields__).intersection(Row.__struct_fields__) - {"id"}
 
 
@@ -57,8 +58,9 @@ class RequestReader:
         return [f"the configured model and its settings apply, not {names}"] if names else []
 
     def read(self, members: dict[str, Raw]) -> dict[str, Any]:
-        ids = list(map(plain, ID_COLUMNS))
-        members = {name: value for name, value in members.items() if plain(name) not in ids}
+        keys = {key: find_column(key, members) for key in ("input", *ID_COLUMNS)}
+        text = {} if keys["input"] is None else {"input": members[keys["input"]]}
+        members = {key: value for key, value in members.items() if key not in keys.values()} | text
         if "body" not in members or bytes(members["body"])[:1] != b"{":
             return _from_serve(members)
         try:
@@ -76,8 +78,10 @@ class RequestReader:
         if refused := given - _OF_THE_MODEL:
             raise ConfigError(f"a row of a batch cannot have `body.{one_line(min(refused), 80)}`")
         self._unused |= _OF_THE_MODEL.intersection(line.body)
-        system = [it for it in body.messages if it.get("role") in ("system", "developer")]
-        history = from_openai_format([it for it in body.messages if it not in system])
+        system = [it for it in body.messages if it.get("role") in _SYSTEM_ROLES]
+        history = from_openai_format(
+            [it for it in body.messages if it.get("role") not in _SYSTEM_ROLES]
+        )
         if not history:
             raise ConfigError("`body.messages` has no message of the user")
         return {

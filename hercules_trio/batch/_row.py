@@ -4,8 +4,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from .._data.errors import ConfigError
 from .._data.limits import BoundedExecutionOptions
 from .._data.messages import Message
+from ..server._protocol import MAX_ID_CHARS
 
 MAX_ROW_CHARS = 16 * 2**20
 MAX_COLUMNS = 16_384
@@ -40,3 +42,13 @@ class BadRow(Source, frozen=True, kw_only=True):
     """A row that cannot be read. The rows around it can."""
 
     error: str
+
+
+def checked_id(typed: str) -> str:
+    if len(typed) > MAX_ID_CHARS:
+        raise ConfigError(f"an id may have at most {MAX_ID_CHARS} characters")
+    return typed
+
+
+def too_long(line: int) -> ConfigError:
+    return ConfigError(f"line {line}: a row may have at most {MAX_ROW_CHARS:,} characters")

@@ -2,15 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
+from itertools import islice
 
 from .._data.errors import ConfigError, suggest
 from .._data.text import one_line
 
 # Braces that hold a quotation mark, or no letter or digit, are an example of JSON or of code.
 _TOKEN = re.compile(r"""\{\{|\}\}|\{(?!\s*')(?=[^{}"\n]*\w)([^{}"\n]+)\}""")
-_GAPS = re.compile(r"[\s_\-\ufeff\u200b]+")
+# Only between words, since `_id` and `id` are often two columns of one export.
+_GAPS = re.compile(r"[\s\ufeff\u200b]+|(?<=[^\W_])[_-]+(?=[^\W_])")
 
 
 class Template:
@@ -58,20 +60,22 @@ def _plain(name: str) -> str:
 
 
 def find_column(name: str, columns: Collection[str]) -> str | None:
-    """The column that `name` means. Raises `ConfigError` if it could mean two."""
+    """The key of a JSON object that `name` means. Raises `ConfigError` if it could mean two."""
+    if name in columns:
+        return name
     alike = [column for column in columns if plain(column) == plain(name)]
-    found = [column for column in alike if column == name] or alike
-    if len(found) > 1:
-        both = " and ".join(repr(one_line(column, 80)) for column in found[:2])
-        raise ConfigError(f"{name!r} is ambiguous, as there are columns {both}; rename one")
-    return found[0] if found else None
+    if len(alike) > 1:
+        raise ambiguous(name, alike)
+    return alike[0] if alike else None
 
 
-def require_column(name: str, columns: Collection[str]) -> str:
-    if (found := find_column(name, columns)) is not None:
-        return found
-    shown = [one_line(column, 40) for column in list(columns)[:100]]
-    raise ConfigError(
-        f"there is no column {name!r} among {one_line(', '.join(map(repr, shown)), 400)}"
-        + (suggest(name, shown) or f"; for the braces themselves, write {{{{{name}}}}}")
-    )
+def ambiguous(name: str, alike: list[str]) -> ConfigError:
+    both = " and ".join(repr(one_line(column, 80)) for column in alike[:2])
+    return ConfigError(f"{name!r} is ambiguous, as there are columns {both}; rename one")
+
+
+def no_column(name: str, columns: Iterable[str]) -> ConfigError:
+    shown = [one_line(column, 40) for column in islice(columns, 100)]
+    # `{a: 1}` is more likely code than a column's name.
+    hint = f"; for the braces themselves, write {{{{{name}}}}}" if ":" in name else ""
+    return ConfigError(f"there is no column {name!r}{hint or suggest(name, shown)}")

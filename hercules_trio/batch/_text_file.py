@@ -4,27 +4,34 @@ import io
 import os
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any
 
 from .._data.errors import ConfigError
 from .._data.log import logger
-from ._row import MAX_ROW_CHARS
+from .._data.text import encodable
+from ._row import MAX_ROW_CHARS, too_long
 
 MAX_FILE_BYTES = 2 * 2**30
 _CHUNK_BYTES = 2**16
+_BLOCK_BYTES = 64
+# What spreadsheets and editors write. With the rest, a lone `£` is taken for a DOS code page.
+_ENCODINGS = """ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be
+    cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 mac-roman
+    cp874 cp932 cp949 gb18030 big5"""
 
 
 class TextFile:
     """The copy lets a pipe be read twice, and the original be edited while its batch runs."""
 
-    def __init__(self, path: Path, encoding: str | None) -> None:
+    def __init__(self, path: str, encoding: str | None) -> None:
+        if encoding is not None:
+            _check_known(encoding)
         # It has no name, so not even a kill leaves it behind.
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            with path.open("rb") as original:
+            with open(0 if path == "-" else path, "rb", closefd=path != "-") as original:
                 sample = _copy(original, self._copy)
-            self._encoding = _known(encoding) if encoding else _guess(sample, path)
+            self._encoding = encoding or _guess(sample, path)
         except BaseException:
             self.close()
             raise
@@ -35,13 +42,22 @@ class TextFile:
     def lines(self) -> Iterator[str]:
         """Every line, with any line end as a line feed. Each iterator has a place of its own."""
         raw = io.BufferedReader(_Reader(self._copy.fileno()), _CHUNK_BYTES)
-        with io.TextIOWrapper(raw, self._encoding, "strict") as text:
-            number = 0
-            while line := text.readline(MAX_ROW_CHARS + 2):
-                number += 1
-                if len(line) > MAX_ROW_CHARS + 1:
-                    raise ConfigError(f"line {number} is too long")
-                yield line.lstrip("\ufeff")
+        number = 1
+        try:
+            with io.TextIOWrapper(raw, self._encoding) as text:
+                while line := text.readline(MAX_ROW_CHARS + 1):
+                    if len(line) > MAX_ROW_CHARS:
+                        raise too_long(number)
+                    # Files that were joined have a byte-order mark at the start of each.
+                    yield encodable(line.lstrip("\ufeff"))
+                    number += 1
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):
+                number += error.object.count(b"\n", 0, error.start)
+            raise ConfigError(
+                f"line {number} is not text in {self._encoding}; "
+                "save the file as UTF-8, or name its encoding with --encoding"
+            ) from None
 
 
 class _Reader(io.RawIOBase):
@@ -60,24 +76,42 @@ class _Reader(io.RawIOBase):
 
 
 def _copy(original: IO[bytes], copy: IO[bytes]) -> bytes:
+    """Returns a sample to guess the encoding from: the start, and then what is not ASCII.
+
+    The first accent may be a million rows in, and English around it only misleads the guess.
+    """
     sample = b""
-    while chunk := original.read(_CHUNK_BYTES):
-        sample = sample or chunk
+    size = os.fstat(original.fileno()).st_size
+    while max(size, copy.tell()) <= MAX_FILE_BYTES:
+        if not (chunk := original.read(_CHUNK_BYTES)):
+            copy.flush()
+            return sample
+        if len(sample) < _CHUNK_BYTES and not (sample and chunk.isascii()):
+            for start in range(0, len(chunk), _BLOCK_BYTES):
+                block = chunk[start : start + _BLOCK_BYTES]
+                sample += b"" if sample and block.isascii() else block
         copy.write(chunk)
-    copy.flush()
-    return sample
+    raise ConfigError(f"larger than the limit of {MAX_FILE_BYTES >> 30} GiB; split the file")
 
 
-def _known(encoding: str) -> str:
+def _check_known(encoding: str) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding).close()
+    except (LookupError, ValueError):
+        raise ConfigError(
+            f"there is no encoding {encoding!r}; --encoding takes one such as utf-8 or cp1252"
+        ) from None
+
+
+def _guess(sample: bytes, path: str) -> str:
+    import chardet
+
+    found = chardet.detect(sample, include_encodings=_ENCODINGS.split(), compat_names=False)
+    encoding = found["encoding"] or "utf-8"
+    if not (encoding.startswith("utf") or sample.isascii()):
+        logger.warning(
+            "%s: not Unicode, so it is read as %s; if that is wrong, give --encoding",
+            path,
+            encoding,
+        )
     return encoding
-
-
-def _guess(sample: bytes, path: Path) -> str:
-    from charset_normalizer import from_bytes
-
-    best = from_bytes(sample).best()
-    if best is None:
-        raise ConfigError("it is not text")
-    if not best.encoding.startswith(("utf", "ascii")):
-        logger.warning("%s is not Unicode, and is read as %s", path, best.encoding)
-    return best.encoding
