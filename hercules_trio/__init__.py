@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from ._agent.agent import Agent
 from ._agent.stream import EventStream
 from ._bounds.context import LoopContext
+from ._data.account import Account
 from ._data.errors import ConfigError, RunInUse, ToolError
 from ._data.history import dump_history, load_history
 from ._data.limits import AgentConfig, BoundedExecutionOptions, Limits, StopReason
@@ -32,6 +33,7 @@ else:
 
 
 __all__ = [
+    "Account",
     "Agent",
     "AgentConfig",
     "AssistantMessage",

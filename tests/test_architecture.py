@@ -33,7 +33,8 @@ LAYERS = [
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 
 PUBLIC = {
-    "": """Agent AgentConfig AssistantMessage BoundedExecutionOptions ConfigError Deny ErrorInfo
+    "": """Account Agent AgentConfig AssistantMessage BoundedExecutionOptions ConfigError Deny
+        ErrorInfo
         Event EventStream Limits LoopContext Message Model ModelError ModelReply ModelRequest Pause
         PendingCall Policy Prices Result RunInUse RunInfo Skill Step StopReason Store TokenUsage
         Tool ToolCall ToolError ToolMessage ToolSpec Toolset Usage UserMessage dump_history
@@ -57,7 +58,7 @@ MEMBERS = {
         with_max_iterations with_timeout""",
     "Result": """abandoned answer breaks complete elapsed_seconds error exhausted limits messages
         output pending run_id skill steps stop_reason usage version""",
-    "Store": "attach cancel prune result runs",
+    "Store": "attach cancel prune result runs spent",
 }
 
 
@@ -77,7 +78,14 @@ def test_the_public_members(name):
 def test_the_arguments_of_handle():
     names = "self text options history skill instructions deps on_event cancel_scope detached"
     parameters = inspect.signature(hercules_trio.Agent.handle).parameters
-    assert list(parameters) == [*names.split(), "tools", "run_id", "after", "output_type"]
+    assert list(parameters) == [
+        *names.split(),
+        "tools",
+        "run_id",
+        "after",
+        "accounts",
+        "output_type",
+    ]
 
 
 def nodes_of(path):

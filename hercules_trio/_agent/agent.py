@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from .._bounds.context import DepsT
 from .._bounds.place import Place, current_place
 from .._bounds.resource import Resource, all_open
+from .._data.account import Account, checked_accounts
 from .._data.errors import ConfigError
 from .._data.history import valid_history
 from .._data.limits import AgentConfig, BoundedExecutionOptions
@@ -56,6 +57,7 @@ class Agent(Resource, Generic[DepsT]):
         name: Names the agent in events, and as a tool. Only an agent of that name resumes its runs.
         store: Saves every request, so that it can pause and be resumed.
         needs_approval: The names of tools whose calls wait for a decision, at any depth.
+        accounts: Caps that every request counts against. They need a store.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class Agent(Resource, Generic[DepsT]):
         name: str = "agent",
         store: "Store | None" = None,
         needs_approval: Iterable[str] = (),
+        accounts: Iterable[Account] = (),
     ) -> None:
         self.config = config = config or AgentConfig()
         if not isinstance(config, AgentConfig):
@@ -90,6 +93,7 @@ class Agent(Resource, Generic[DepsT]):
             ceiling=ceiling,
             needs_approval=needs_approval,
             store=store,
+            accounts=accounts,
         )
         self._suits_many_threads = not self._inventory.needs_opening
         self._runner = Runner(self._inventory, LiveRuns())
@@ -110,6 +114,7 @@ class Agent(Resource, Generic[DepsT]):
         tools: Sequence[Tool] = (),
         run_id: str | None = None,
         after: Result[Any] | str | None = None,
+        accounts: Iterable[Account] = (),
         output_type: type[T],
     ) -> Result[T]: ...
 
@@ -129,6 +134,7 @@ class Agent(Resource, Generic[DepsT]):
         tools: Sequence[Tool] = (),
         run_id: str | None = None,
         after: Result[Any] | str | None = None,
+        accounts: Iterable[Account] = (),
         output_type: dict[str, Any] | None = None,
     ) -> Result[Any]: ...
 
@@ -147,6 +153,7 @@ class Agent(Resource, Generic[DepsT]):
         tools: Sequence[Tool] = (),
         run_id: str | None = None,
         after: Result[Any] | str | None = None,
+        accounts: Iterable[Account] = (),
         output_type: Any = None,
     ) -> Result[Any]:
         """Answer `text` within the limits. Every stop gives a `Result`.
@@ -166,6 +173,7 @@ class Agent(Resource, Generic[DepsT]):
             tools: More tools for this request alone. They must need nothing opened.
             run_id: The id to store the run under. If the store has it, that run goes on.
             after: A result or a run id to take the history from. That run is finished first.
+            accounts: Caps to count against, beside the agent's. Of two of a name, the lower counts.
             output_type: A type, or a JSON Schema, that the answer is validated as.
         """
         self._check_call(on_event)
@@ -197,6 +205,7 @@ class Agent(Resource, Generic[DepsT]):
             tools=tools,
             output=None if output_type is None else output_format(output_type),
             parent=parent,
+            accounts=checked_accounts(accounts) if accounts else (),
         )
         if inventory.session is not None and outer is None:
             from .stored import handle_stored
@@ -213,6 +222,11 @@ class Agent(Resource, Generic[DepsT]):
         setup = runner.setup_for(order, earlier)
         if setup.gated and outer is None:
             raise ConfigError(f"{min(setup.gated)} needs approval, which needs {_NEEDS_A_STORE}")
+        if setup.accounts and journal.keeper is None:
+            whose = "the outermost request to have " if outer else ""
+            raise ConfigError(
+                f"the account {setup.accounts[0].name!r} needs {whose}{_NEEDS_A_STORE}"
+            )
         return await runner.execute(runner.start(order, setup, journal, earlier), on_event)
 
     async def resume(
@@ -225,6 +239,7 @@ class Agent(Resource, Generic[DepsT]):
         output_type: type[OutputT] | dict[str, Any] | None = None,
         on_event: Listener | None = None,
         cancel_scope: trio.CancelScope | None = None,
+        accounts: Iterable[Account] = (),
     ) -> Result[OutputT]:
         """Go on with a stored run, on what is left of its limits. A finished one gives its result.
 
@@ -234,6 +249,7 @@ class Agent(Resource, Generic[DepsT]):
 
         Args:
             decisions: By a pending call's id: `True`, `False`, a `Deny` or corrected arguments.
+            accounts: Each replaces the run's or the agent's of its name, or else is added.
         """
         self._check_call(on_event)
         if (session := self._inventory.session) is None:
@@ -250,6 +266,8 @@ class Agent(Resource, Generic[DepsT]):
             output=None if output_type is None else output_format(output_type),
             # The run has a tree of its own, so it can be under a root but in no other request.
             parent=None if host_of(place) else place,
+            accounts=checked_accounts(accounts),
+            lifts_caps=True,
         )
         return await resume_stored(
             self._runner, session(), order, run_id=run_id, decisions=decisions
@@ -269,6 +287,7 @@ class Agent(Resource, Generic[DepsT]):
         tools: Sequence[Tool] = (),
         run_id: str | None = None,
         after: Result[Any] | str | None = None,
+        accounts: Iterable[Account] = (),
         output_type: type[OutputT] | dict[str, Any] | None = None,
     ) -> AbstractAsyncContextManager[EventStream[OutputT]]:
         """`handle`, for `async with`: it gives the events to iterate over, and then `result`.
@@ -276,10 +295,12 @@ class Agent(Resource, Generic[DepsT]):
         A slow reader loses no text and holds up no deadline. Leaving early cancels the request.
         """
 
-        # A subclass whose `handle` was written without these two must not be given them.
+        # A subclass whose `handle` was written without these must not be given them.
         stored: dict[str, Any] = (
             {"run_id": run_id, "after": after} if run_id is not None or after is not None else {}
         )
+        if accounts:
+            stored["accounts"] = accounts
 
         async def handle(feed: Feed[Any], scope: trio.CancelScope) -> Result[Any]:
             return await self.handle(

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from .._bounds.place import Place
 from .._bounds.resource import Resource
+from .._data.account import Account, checked_accounts
 from .._data.errors import ConfigError, suggest
 from .._data.limits import AgentConfig, BoundedExecutionOptions, limits_of
 from .._data.text import encodable
@@ -48,6 +49,7 @@ class Inventory:
         ceiling: BoundedExecutionOptions | None,
         needs_approval: Iterable[str],
         store: "Store | None",
+        accounts: Iterable[Account],
     ) -> None:
         self.name = name
         owner = Owner(config)
@@ -68,6 +70,7 @@ class Inventory:
             raise ConfigError("store must be a Store, as in store=Store('runs.db')")
         # Gives the open store, if the agent has one.
         self.session = store.attach(owner) if store else None
+        self.accounts = checked_accounts(accounts)
         self.store = store
         texts = [instructions, *sorted(skill.instructions for skill in self.skills.skills)]
         self.instructions_checksum = crc32(encodable("".join(texts)).encode()) if store else 0
@@ -92,10 +95,12 @@ class Inventory:
             policies=(policy,) if policy else (),
             needs_approval=_names(needs_approval),
             ceiling=ceiling,
+            accounts=self.accounts,
+            store=repr(store) if store else None,
         )
         self.settle_tools(are_all_known=not self.has_toolsets)
         budgets = [self.plain_setup(None).limits, *(skill.options for skill in self.skills.skills)]
-        if any(limits and limits.max_cost_usd is not None for limits in budgets):
+        if any(cap and cap.max_cost_usd is not None for cap in (*budgets, *self.accounts)):
             self.require_prices()
 
     def settle_tools(self, *, are_all_known: bool) -> None:

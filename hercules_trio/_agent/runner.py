@@ -7,6 +7,7 @@ import trio
 from msgspec import Struct
 
 from .._bounds.place import Place
+from .._data.account import Account
 from .._data.limits import BoundedExecutionOptions
 from .._data.messages import Message
 from .._data.result import Result
@@ -38,6 +39,9 @@ class Order(Struct, frozen=True, kw_only=True):
     tools: Sequence[Tool]
     output: OutputFormat | None
     parent: Place | None
+    accounts: tuple[Account, ...]
+    # Whether those take the place of the agent's of the same names, and may so lift their caps.
+    lifts_caps: bool = False
 
 
 class Runner(Struct, frozen=True, eq=False):
@@ -60,6 +64,9 @@ class Runner(Struct, frozen=True, eq=False):
                 output=output,
                 settled=saved.limits,
                 needs_approval=saved.needs_approval,
+                accounts=order.accounts,
+                lifts_caps=order.lifts_caps,
+                saved_accounts=saved.accounts,
             )
             setup = inventory.setup_for(asked, parent)
         elif (
@@ -68,6 +75,7 @@ class Runner(Struct, frozen=True, eq=False):
             or order.instructions
             or order.tools
             or order.output
+            or order.accounts
         ):
             asked = Asked(
                 options=order.options,
@@ -76,12 +84,16 @@ class Runner(Struct, frozen=True, eq=False):
                 instructions=order.instructions,
                 tools=order.tools,
                 output=order.output,
+                accounts=order.accounts,
+                lifts_caps=order.lifts_caps,
             )
             setup = inventory.setup_for(asked, parent)
         else:
             setup = inventory.plain_setup(order.options)
-        if setup.limits.max_cost_usd is not None or (
-            parent and parent.host.budget.cost_left() is not None
+        if (
+            setup.limits.max_cost_usd is not None
+            or (parent and parent.host.budget.cost_left() is not None)
+            or (setup.accounts and any(a.max_cost_usd is not None for a in setup.accounts))
         ):
             inventory.require_prices()
         return setup
@@ -126,5 +138,6 @@ class Runner(Struct, frozen=True, eq=False):
             output_schema=setup.output.schema if setup.output else None,
             own_tools=tuple(tool.name for tool in order.tools) if order.tools else (),
             notes=self.notes,
+            accounts=setup.accounts,
             instructions_checksum=self.inventory.instructions_checksum,
         )

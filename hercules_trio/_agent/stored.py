@@ -31,6 +31,10 @@ async def handle_stored(
     async with open_visit(
         runner, session, order, run_id=os.urandom(8).hex() if run_id is None else run_id
     ) as visit:
+        try:
+            await visit.check_accounts()
+        except StoreError as error:
+            return await visit.result_of_failure(error)
         if is_fresh and earlier_id is None:
             return await visit.begin_uncontested()
         while True:
@@ -59,6 +63,7 @@ async def resume_stored(
     async with open_visit(runner, session, order, run_id=run_id) as visit:
         while True:
             try:
+                await visit.check_accounts()
                 if (saved := await visit.load(run_id)) is None:
                     raise rules.unknown(run_id)
                 result = await visit.go_on(saved, decided)

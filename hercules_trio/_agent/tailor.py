@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from .._bounds.place import Place
+from .._data.account import Account, joined, replaced
 from .._data.errors import ConfigError
 from .._data.limits import BoundedExecutionOptions, Limits, capped, overridden, settings_of
 from .._model.output import OutputFormat
@@ -30,6 +31,11 @@ class Asked(NamedTuple):
     settled: Limits | None = None
     # For such a run, the names that needed approval before.
     needs_approval: frozenset[str] = frozenset()
+    accounts: tuple[Account, ...] = ()
+    # Whether those replace the agent's of the same names. Otherwise the lower cap counts.
+    lifts_caps: bool = False
+    # For a run that is resumed, the accounts that it had.
+    saved_accounts: tuple[Account, ...] = ()
 
 
 def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
@@ -43,9 +49,9 @@ def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
 def tailor(base: Setup, asked: Asked, parent: Place | None) -> Setup:
     """The setup of one run. `base` is the agent's own, with only its instructions as `system`.
 
-    Policies, the names that need approval, the ceiling and a skill's list of tools bind every run
-    below, whichever agent makes it. Limits, instructions and a request's tools pass only to further
-    runs of the same agent.
+    Policies, the names that need approval, the ceiling, accounts and a skill's list of tools bind
+    every run below, whichever agent makes it. Limits, instructions and a request's tools pass only
+    to further runs of the same agent.
     """
     outer = own = host_of(parent)
     while own is not None and own.setup.agent is not base.agent:
@@ -106,6 +112,8 @@ def tailor(base: Setup, asked: Asked, parent: Place | None) -> Setup:
         needs_approval=needs_approval,
         gated=gated,
         ceiling=ceiling,
+        accounts=_accounts(base, asked, above, is_in_own_run=own is not None),
+        store=above.store if above else base.store,
         request_instructions=instructions,
         request_tools=request_tools,
         skill=skill.name if skill else None,
@@ -135,6 +143,20 @@ def _limits(base: Setup, inherited: Limits | None, asked: Asked, parent: Place |
         most = parent.host.max_iterations()
         return replace(limits, max_iterations=min(limits.max_iterations, most))
     return limits
+
+
+def _accounts(
+    base: Setup, asked: Asked, above: Setup | None, *, is_in_own_run: bool
+) -> tuple[Account, ...]:
+    # A run above has the agent's accounts already, perhaps with caps that `resume` has lifted.
+    agents = () if is_in_own_run else base.accounts
+    own = (replaced if asked.lifts_caps else joined)(agents, asked.accounts)
+    if own and above and above.store and base.store not in (None, above.store):
+        raise ConfigError(
+            f"the account {own[0].name!r} is kept in {base.store}, and the request that this one "
+            f"joins in {above.store}: give both agents one store, or pass detached=True"
+        )
+    return replaced(asked.saved_accounts, joined(above.accounts if above else (), own))
 
 
 def _lower(

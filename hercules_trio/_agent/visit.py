@@ -24,7 +24,7 @@ from .._run.records.of_runs import Restarted
 from .._run.restart import closing_of_lost_steps
 from .._run.setup import Setup
 from .._run.state import Decided, RunState, TreeState
-from .._store import rules
+from .._store import ledger, rules
 from .._store.database import Database
 from .._store.lease import Lease
 from .._store.session import Session
@@ -51,6 +51,12 @@ class Visit(Struct, eq=False):
 
     async def load(self, run_id: str) -> Saved | None:
         return await self._ask(partial(load, run_id=run_id), writes=False, by=self.waiting.deadline)
+
+    async def check_accounts(self) -> None:
+        """Refuse a period that the store does not have for that name, before anything is saved."""
+        if accounts := self.setup.accounts:
+            look_up = partial(ledger.look_up, accounts=accounts)
+            await self._ask(look_up, writes=False, by=self.waiting.deadline)
 
     async def result_of_failure(self, error: StoreError) -> Result[Any]:
         """A run that saves nothing and stops at once gives the caller a result like any other."""
@@ -110,7 +116,7 @@ class Visit(Struct, eq=False):
             # The run then stops at once, and its result has all that it had done before.
             self.lease.fail(str(error))
             decided = []
-        keeper = LeaseKeeper(self.lease, tree, key=saved.row.key)
+        keeper = LeaseKeeper(self.lease, self.session.teller, tree, key=saved.row.key)
         journal = Journal(tree, keeper, origin)
         journal.commit(root, Restarted(saved.time(), saved.waited))
         for number, record in closing_of_lost_steps(tree) + decided:
@@ -127,7 +133,9 @@ class Visit(Struct, eq=False):
         self, order: Order, setup: Setup, *, key: str, refers_to_history: bool = False
     ) -> Result[Any]:
         tree = TreeState()
-        keeper = LeaseKeeper(self.lease, tree, key=key, refers_to_history=refers_to_history)
+        keeper = LeaseKeeper(
+            self.lease, self.session.teller, tree, key=key, refers_to_history=refers_to_history
+        )
         return await self._run(order, setup, Journal(tree, keeper, self.waiting.start), None)
 
     async def _run(

@@ -1,28 +1,16 @@
-"""The budget tree. Spending checks every ancestor, and then charges them all.
+"""The budget tree. Spending must fit in a run's own budget, and in every one above it.
 
-Nothing here awaits, so no task can come between a check and its charge.
+No `await` comes between a check and its charge, so no task can either.
 """
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
 
 from msgspec import Struct
 
+from .._data.account import Spent
 from .._data.limits import Limits, StopReason
-from .._data.prices import Prices, most_cost_of
-
-# This absorbs the rounding of summed floats, and is far less than any token costs.
-_ROUNDING_USD = 1e-12
-
-
-class Grant(NamedTuple):
-    """Tokens and money set aside for one model call."""
-
-    output_tokens: int
-    tokens: int
-    cost: float
-    # The limit that made `output_tokens` less than was wanted, if one did.
-    narrowed_by: StopReason | None
+from .line import Line
+from .room import ROUNDING_USD, Ask, Crowd, Room, fitted, usual_after
 
 
 class Budget(Struct, eq=False):
@@ -32,7 +20,7 @@ class Budget(Struct, eq=False):
     # The nearest comes first.
     ancestors: tuple["Budget", ...]
     # Whether this budget or an ancestor has a limit on tokens or cost. If none has, there is no
-    # need to ask for grants or to count.
+    # need to set any aside, or to count.
     metered: bool
 
     # Tool calls that have started, and those that are about to.
@@ -42,15 +30,29 @@ class Budget(Struct, eq=False):
     # What is set aside for the model calls in flight.
     held_tokens: int = 0
     held_cost: float = 0.0
-    # Only the top of a tree has any, since every release passes through it.
-    waiters: list[Callable[[], None]] | None = None
+    # Only a budget with a limit of its own on tokens or cost has one.
+    line: Line | None = None
+    # Whether whole requests compete for it. Their calls may then start with a share of it.
+    is_shared: bool = False
+    usual_output: float | None = None
 
     @staticmethod
     def under(parent: "Budget | None", limits: Limits) -> "Budget":
-        metered = limits.max_total_tokens is not None or limits.max_cost_usd is not None
+        is_capped = limits.max_total_tokens is not None or limits.max_cost_usd is not None
         if parent is None:
-            return Budget(limits, (), metered)
-        return Budget(limits, (parent, *parent.ancestors), metered or parent.metered)
+            budget = Budget(limits, (), is_capped)
+        else:
+            budget = Budget(limits, (parent, *parent.ancestors), is_capped or parent.metered)
+        if is_capped:
+            budget.line = Line()
+        return budget
+
+    @staticmethod
+    def shared(limits: Limits) -> "Budget":
+        """The top of a tree of many requests."""
+        budget = Budget.under(None, limits)
+        budget.is_shared = True
+        return budget
 
     def restore(self, *, calls: int, tokens: int, cost: float) -> None:
         """Take up what a run spent before it was cut off.
@@ -86,7 +88,7 @@ class Budget(Struct, eq=False):
         if not self.metered:
             return ()
         reasons: tuple[StopReason, ...] = ("max_total_tokens",) if self.tokens_left() == 0 else ()
-        if (cost := self.cost_left()) is not None and cost <= _ROUNDING_USD:
+        if (cost := self.cost_left()) is not None and cost <= ROUNDING_USD:
             reasons += ("max_cost_usd",)
         return reasons
 
@@ -102,58 +104,42 @@ class Budget(Struct, eq=False):
         for node in (self, *self.ancestors):
             node.calls -= 1
 
-    def grant(
-        self, input_tokens: int, wanted: int, prices: Prices | None
-    ) -> Grant | StopReason | None:
-        """Set aside a model call's input, and as much of the `wanted` output as fits.
+    def with_caps(self) -> list["Budget"]:
+        """Those of this budget and its ancestors that a model call must `hold` a part of."""
+        return [node for node in (self, *self.ancestors) if node.line is not None]
 
-        Gives the limit if not one output token fits. Gives `None` if calls in flight hold what is
-        missing. They seldom use all that they hold, so it is worth asking again after a release.
+    async def hold(self, ask: Ask, *, on_wait: Callable[[], None]) -> Ask | StopReason:
+        """Set a model call's input aside in this budget alone, with as much output as it may have.
+
+        It waits while calls in flight hold what is missing. Gives the limit if the call cannot fit.
         """
-        output, narrowed_by, is_contended = wanted, None, False
-        for node in (self, *self.ancestors):
-            for reason, room in node.room_for_output(input_tokens, prices):
-                if room < wanted and node.held_tokens:
-                    is_contended = True
-                elif room < output:
-                    output, narrowed_by = room, reason
-        if narrowed_by and output < 1:
-            return narrowed_by
-        if is_contended:
-            return None
-        cost = most_cost_of(input_tokens, output, prices) if prices else 0.0
-        for node in (self, *self.ancestors):
-            node.held_tokens += input_tokens + output
-            node.held_cost += cost
-        return Grant(output, input_tokens + output, cost, narrowed_by)
+        line, limits = self.line, self.limits
+        assert line is not None
+        if line:
+            on_wait()
+        # Entering lets other tasks run, so requests that start together see each other.
+        async with line:
+            while True:
+                spent, held = Spent(self.tokens, self.cost), Spent(self.held_tokens, self.held_cost)
+                left = Room.under(limits.max_total_tokens, limits.max_cost_usd, spent)
+                crowd = Crowd(len(line), self.usual_output) if self.is_shared else None
+                if (granted := fitted(ask, left, held, crowd)) is not None:
+                    break
+                on_wait()
+                await line.next_release().wait()
+            if isinstance(granted, Ask):
+                most = granted.at_most()
+                self.held_tokens += most.total_tokens
+                self.held_cost += most.cost_usd
+            return granted
 
-    def room_for_output(
-        self, input_tokens: int, prices: Prices | None
-    ) -> Iterator[tuple[StopReason, int]]:
-        """The output tokens that each of this budget's own limits has room for."""
-        if (most_tokens := self.limits.max_total_tokens) is not None:
-            yield "max_total_tokens", most_tokens - self.tokens - self.held_tokens - input_tokens
-        if (most_cost := self.limits.max_cost_usd) is not None and prices:
-            left = most_cost - self.cost - self.held_cost - most_cost_of(input_tokens, 0, prices)
-            if left < -_ROUNDING_USD or most_cost == 0:
-                yield "max_cost_usd", 0
-            elif prices.output:
-                yield "max_cost_usd", int(min((left + _ROUNDING_USD) * 1e6 / prices.output, 1e18))
-
-    def on_next_release(self, wake: Callable[[], None]) -> None:
-        """Call `wake` once, when any grant in this tree is next released."""
-        top = self.ancestors[-1] if self.ancestors else self
-        if top.waiters is None:
-            top.waiters = []
-        top.waiters.append(wake)
-
-    def settle(self, grant: Grant, tokens: int, cost: float) -> None:
-        """Charge what a model call really used, in place of what was set aside for it."""
-        for node in (self, *self.ancestors):
-            node.tokens += tokens
-            node.cost += cost
-            node.held_tokens -= grant.tokens
-            node.held_cost = node.held_cost - grant.cost if node.held_tokens else 0.0
-            waiters, node.waiters = node.waiters, None
-            for wake in waiters or ():
-                wake()
+    def settle(self, held: Spent, used: Spent, output_tokens: int | None) -> None:
+        """Charge this budget what a model call really used, in place of what it `held`."""
+        assert self.line is not None
+        self.tokens += used.total_tokens
+        self.cost += used.cost_usd
+        self.held_tokens -= held.total_tokens
+        self.held_cost = self.held_cost - held.cost_usd if self.held_tokens else 0.0
+        if output_tokens is not None:
+            self.usual_output = usual_after(self.usual_output, output_tokens)
+        self.line.tell_of_release()

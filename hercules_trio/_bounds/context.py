@@ -48,7 +48,7 @@ class LoopContext(Generic[DepsT]):
         config = config or AgentConfig()
         limits = overridden(limits_of(config), options)
         scope = BlockScope.root(limits, config.grace_seconds)
-        return LoopContext(Place(scope, RootHost(Budget.under(None, limits))))
+        return LoopContext(Place(scope, RootHost(Budget.shared(limits))))
 
     @property
     def max_iterations(self) -> int:

@@ -22,6 +22,7 @@ StopReason = Literal[
     "max_output_tokens",
     "paused",
     "store_error",
+    "account_exhausted",
 ]
 
 LARGEST = 10**15

@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from .._bounds.scope import Scope
+from .._data.account import Account
 from .._data.result import PendingCall, Usage
 from .._data.secrets import redact
 from .._run.pending import pending_in
@@ -15,6 +16,8 @@ from .._run.state import TreeState
 from .._store.database import Progress, Rest
 from .._store.lease import Lease
 from .._store.patience import SILENT
+from .._store.teller import Teller
+from .account_hold import StoredHold
 
 _encode = msgspec.json.Encoder().encode
 # A model of the user's own may count its tokens in floats.
@@ -42,10 +45,16 @@ class LeaseKeeper:
     """
 
     def __init__(
-        self, lease: Lease, tree: TreeState, *, key: str, refers_to_history: bool = False
+        self,
+        lease: Lease,
+        teller: Teller,
+        tree: TreeState,
+        *,
+        key: str,
+        refers_to_history: bool = False,
     ) -> None:
         self.run_id = lease.claim.run_id
-        self._lease, self._tree, self._key = lease, tree, key
+        self._lease, self._teller, self._tree, self._key = lease, teller, tree, key
         self._refers_to_history = refers_to_history
         # Why a record could not be encoded. None after it may be saved, since each builds on all.
         self._gap: str | None = None
@@ -63,6 +72,9 @@ class LeaseKeeper:
             scope.cancel(scope.now())
 
         self._lease.report_to(stop, lambda: self._progress("interrupted"))
+
+    def hold_in(self, accounts: tuple[Account, ...]) -> StoredHold:
+        return StoredHold(self._teller, self._lease, accounts)
 
     def keep(self, entry: Entry) -> None:
         if self._gap is not None:

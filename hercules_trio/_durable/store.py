@@ -10,12 +10,13 @@ import msgspec
 import trio
 
 from .._bounds.resource import Resource
+from .._data.account import Account, Spent
 from .._data.errors import ConfigError, StoreError, suggest
 from .._data.limits import check_amount, check_count
 from .._data.log import logger
 from .._data.result import NO_USAGE, PendingCall, Result, Usage
 from .._data.secrets import redact
-from .._store import rules
+from .._store import ledger, rules
 from .._store.database import Database, Row
 from .._store.patience import SILENCE_SECONDS, SILENT
 from .._store.rules import RunStatus
@@ -117,6 +118,12 @@ class Store(Resource):
                 if before is None:
                     return total
 
+    async def spent(self, account: Account) -> Spent:
+        """The `cost_usd` and `total_tokens` of its current period, calls in flight aside."""
+        if not isinstance(account, Account):
+            raise ConfigError("spent takes an Account")
+        return await self._ask(partial(ledger.spent, account=account), writes=False)
+
     def attach(self, owner: Owner) -> Callable[[], Session]:
         """An agent calls this to keep the store open, and gets its way in."""
         owner.hold(self)
@@ -162,6 +169,11 @@ class InspectableStore(Store):
 
     async def saved(self, run_id: str) -> Saved:
         return await self._saved(run_id)
+
+    async def accounts(self) -> list[Account]:
+        """Each account that a model call has asked for room in, with the caps that it last had."""
+        known = await self._ask(lambda database: database.books.all_known(), writes=False)
+        return [account for account, _ in known]
 
 
 def check_run_id(run_id: object) -> None:

@@ -44,6 +44,13 @@ class ModelRequest(Struct):
     reply_schema: dict[str, Any] | None = None
 
 
+class AccountedRequest(ModelRequest):
+    """A turn that an account pays for. It is sent only once, since each sending may be billed."""
+
+    # A model clears this if it had to guess the output that it gives in its usage.
+    is_output_counted: bool = True
+
+
 class ModelReply(Struct, frozen=True):
     """A model's turn. The runtime estimates missing `usage` and fills in missing call ids."""
 
@@ -57,6 +64,10 @@ class ModelReply(Struct, frozen=True):
 
 class PausedReply(ModelReply, frozen=True):
     """A turn that the provider broke off, and goes on with when it is sent back."""
+
+
+class UnstartedReply(ModelReply, frozen=True):
+    """Stands for a refusal to start on so small a cap. It is cut off, and is not billed."""
 
 
 class StatedAnswer(ModelReply, frozen=True):

@@ -11,8 +11,13 @@ BYTES_PER_TOKEN = 4
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
+def size_of(value: object) -> int:
+    """Its bytes as JSON."""
+    return len(_encode(value))
+
+
 def estimate_tokens(value: object) -> int:
-    return len(_encode(value)) // BYTES_PER_TOKEN + 1
+    return size_of(value) // BYTES_PER_TOKEN + 1
 
 
 def estimate_input(run: RunState) -> int:

@@ -2,9 +2,24 @@
 
 from typing import Protocol
 
+from .._bounds.room import Ask
 from .._bounds.scope import Scope
+from .._data.account import Account, Spent
 from .records import Entry
 from .records.of_runs import RunEnded
+
+
+class AccountHold(Protocol):
+    """One model call's reservation in all its accounts."""
+
+    async def reserve(self, ask: Ask) -> tuple[Ask | None, str | None]:
+        """Gives what was set aside, if the call fits, and the account that narrowed or refused it.
+
+        It waits while calls in flight hold what is missing. A store that fails raises `Stop`.
+        """
+
+    def settle(self, amount: Spent, output_tokens: int | None) -> None:
+        """Charge `amount` in place of whatever was reserved. It is saved before any later entry."""
 
 
 class Keeper(Protocol):
@@ -18,6 +33,8 @@ class Keeper(Protocol):
 
     def watch(self, scope: Scope) -> None:
         """Cancel `scope` if saving fails, or if someone cancels the run in the store."""
+
+    def hold_in(self, accounts: tuple[Account, ...]) -> AccountHold: ...
 
     def keep(self, entry: Entry) -> None:
         """Take an entry, to be saved by the next of the three calls below."""

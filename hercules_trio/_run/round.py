@@ -46,6 +46,12 @@ class Round(Struct, eq=False):
     def is_paused(self) -> bool:
         return any(state.stage in ("pending", "paused") for state in self._states)
 
+    def wants_room(self) -> bool:
+        """Whether a sub-agent stopped at an account's cap, and can go on once there is room."""
+        tree = self._dispatcher.journal.tree
+        steps = (tree.step(s.step) for s in self._states if s.stage == "lost" and s.step)
+        return any(step.stop_reason == "account_exhausted" for step in steps)
+
     def has_polled(self) -> bool:
         """Whether a tool ran that is meant to be called again and again."""
         tools = self._dispatcher.setup.tools

@@ -42,10 +42,11 @@ class Run(Struct, eq=False, kw_only=True):
     # A run that answers at once needs neither of these.
     _host: RunHost | None = None
     _round: Round | None = None
-    # These three are what the loop has come to, until `_end` commits that.
+    # These four are what the loop has come to, until `_end` commits that.
     _reason: StopReason = "answered"
     _answer: str = ""
     _output: Any = None
+    _account: str | None = None
 
     async def _loop(self, nursery: trio.Nursery) -> None:
         state = self.state
@@ -135,6 +136,8 @@ class Run(Struct, eq=False, kw_only=True):
             raise Stop(reason)
         if self.journal.keeper is not None and self._round.is_paused():
             raise Stop("paused")
+        if self.journal.keeper is not None and self._round.wants_room():
+            raise Stop("account_exhausted")
         self.journal.commit(state, RoundEnded(self._round.has_polled()))
 
     def _hosting(self) -> RunHost:
@@ -183,9 +186,12 @@ class Run(Struct, eq=False, kw_only=True):
             output=self._output,
             abandoned=self._host.still_running() if self._host else [],
         )
-        if self.outer is not None and not self.outer.is_resumable(state.step):
+        if not self._is_resumable():
             self.journal.commit(state, RunForgotten())
         return result
+
+    def _is_resumable(self) -> bool:
+        return self.outer is None or self.outer.is_resumable(self.state.step)
 
     async def _bounded(self) -> None:
         scope = self.scope
@@ -200,6 +206,7 @@ class Run(Struct, eq=False, kw_only=True):
                     await self._loop(nursery)
                 except Stop as stop:
                     self._reason, self._answer = stop.reason, stop.answer
+                    self._account = stop.account
                 except BaseException as error:
                     self._reason = scope.interruption() or "cancelled"
                     scope.pass_stop_on(ends_request=not self.state.enclosing)
@@ -245,7 +252,7 @@ class Run(Struct, eq=False, kw_only=True):
         state, scope, reason, answer = self.state, self.scope, self._reason, self._answer
         if reason != "answered" and (is_aborted or not answer.strip()):
             is_own_limit = not (self.budget.ancestors or scope.inherits_deadline)
-            answer = wording.summary(state, reason, self.setup.tools, is_own_limit)
+            answer = wording.summary(state, reason, self.setup.tools, is_own_limit, self._account)
         exhausted = state.exhausted + self.budget.used_up()
         if reason != "answered" and wording.setting_behind(reason) and reason not in exhausted:
             exhausted += (reason,)
@@ -254,6 +261,7 @@ class Run(Struct, eq=False, kw_only=True):
             reason == "paused"
             or (reason == "cancelled" and not scope.is_called_off())
             or (reason == "model_error" and self.outer is None)
+            or (reason == "account_exhausted" and self._is_resumable())
         )
         time = self.journal.time_of(scope.ended_at)
         return Ending(time, reason, answer, exhausted, is_final=not can_go_on)

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from .._data.account import Account
 from .._data.limits import AgentConfig, BoundedExecutionOptions, Limits
 from .._model.model import ModelEntry, ToolSpec
 from .._model.output import OutputFormat
@@ -33,6 +34,9 @@ class Setup(Struct, frozen=True, kw_only=True):
     allowed_tools: frozenset[str] | None = None
     needs_approval: frozenset[str] = frozenset()
     ceiling: BoundedExecutionOptions | None = None
+    accounts: tuple[Account, ...] = ()
+    # Names the store that the request is saved in, and that so keeps its accounts.
+    store: str | None = None
 
     # These pass to nested runs of the same agent.
     request_instructions: str | None = None

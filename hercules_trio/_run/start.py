@@ -62,7 +62,7 @@ def start_run(
         tally = state.tally
         budget.restore(calls=tally.tool_calls, tokens=total_tokens(tally), cost=tally.cost)
         model = min(state.conversation.model, len(setup.models) - 1)
-        resumed = RunResumed(now, setup.limits, model, setup.needs_approval)
+        resumed = RunResumed(now, setup.limits, model, setup.needs_approval, setup.accounts)
         journal.resume(state, resumed, listener)
     return Run(
         setup=setup,

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from .._data.account import Account
 from .._data.limits import Limits, StopReason
 from .._data.messages import INTERRUPTED, NOT_RUN, Message, ToolCall, ToolMessage
 from .._data.prices import Prices
@@ -54,6 +55,7 @@ class Request(Struct, frozen=True, kw_only=True):
     # of the request's own tools, and what the program that began it noted.
     own_tools: tuple[str, ...] = ()
     notes: dict[str, Any] | None = None
+    accounts: tuple[Account, ...] = ()
     # Of its agent's instructions, so that a batch can tell that those have changed since.
     instructions_checksum: int = 0
 
@@ -279,6 +281,8 @@ class OpenStep(Struct):
     prices: Prices | None = None
     # What a nested run had found when it was interrupted.
     findings: str = ""
+    # Whether a nested run waits for room in an account, and goes on when the request does.
+    wants_room: bool = False
 
 
 class TreeState(Struct):

@@ -30,6 +30,7 @@ _STOPS: dict[StopReason, tuple[str, str | None]] = {
     "model_error": ("the model failed", None),
     "max_output_tokens": ("the model reached its cap on output (max_output_tokens)", None),
     "paused": ("a call needs approval", None),
+    "account_exhausted": ("an account has too little left", None),
 }
 
 
@@ -71,7 +72,13 @@ def correction(problem: str) -> str:
     return f"[That reply could not be used: {one_line(problem, 1000)}. Correct it and reply again.]"
 
 
-def summary(run: RunState, reason: StopReason, tools: Mapping[str, Tool], is_own: bool) -> str:
+def summary(
+    run: RunState,
+    reason: StopReason,
+    tools: Mapping[str, Tool],
+    is_own: bool,
+    account: str | None = None,
+) -> str:
     """Stands in for the answer: which limit stopped the run, and what got done.
 
     The limit's value is named only if it `is_own`, since otherwise one above may have applied.
@@ -79,6 +86,8 @@ def summary(run: RunState, reason: StopReason, tools: Mapping[str, Tool], is_own
     what, setting = _STOPS[reason]
     if reason == "model_error":
         what += f": {run.conversation.error().message.rstrip('.')}"
+    elif reason == "account_exhausted" and account is not None:
+        what = f"the account {account!r} has too little left"
     elif setting and is_own:
         what += f" ({setting} = {getattr(run.request.limits, setting):g})"
     elif setting:

@@ -117,6 +117,8 @@ class Performer(Struct, eq=False):
                 text = f"{INTERRUPTED}. {opened.findings}" if opened.findings else INTERRUPTED
             elif outcome == "error" and step.stop_reason == "paused":
                 outcome, text = "paused", _PAUSED
+            elif outcome == "error" and opened.wants_room:
+                outcome, text = "cancelled", f"{INTERRUPTED}. {opened.findings}"
             if is_late and deadline == own_deadline:
                 work.error = ToolError(f"{step.name} timed out after {seconds:g} s: {text}")
                 text, work.failed = f"error: {work.error}", True

@@ -4,6 +4,8 @@ from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple, Protocol
 
+from .._data.account import Account, Spent
+
 # How long the store may take to answer before it counts as failed.
 PATIENCE_SECONDS = 5.0
 
@@ -57,8 +59,66 @@ class Batch(NamedTuple):
     checksum: int
 
 
+class Known(NamedTuple):
+    """An account as it was last used."""
+
+    account: Account
+    # About the longest of its recent replies, in tokens.
+    usual: float | None
+
+
+class Page(NamedTuple):
+    """One period of one account. The period of an account that has none is the empty text."""
+
+    account: str
+    period: str
+
+
+class Totals(NamedTuple):
+    settled: Spent
+    # All that is reserved and not settled, by the living and the dead.
+    held: Spent
+
+
+class HoldId(NamedTuple):
+    """Names the reservations of one model call, which live as long as the claim on its run."""
+
+    claim: Claim
+    number: int
+
+
+class Books(Protocol):
+    """Keeps accounts. It is used inside its `Database`'s transactions.
+
+    In one that writes, no other connection can change an account that `known` has looked up.
+    """
+
+    def known(self, name: str) -> Known | None: ...
+
+    def all_known(self) -> list[Known]:
+        """In the order of their names."""
+
+    def note(self, known: Known) -> None: ...
+
+    def totals(self, page: Page) -> Totals: ...
+
+    def holders(self, page: Page) -> list[tuple[Row, Spent]]:
+        """What each owner holds for the runs that it still has, with the one that was seen last."""
+
+    def hold(self, hold: HoldId, page: Page, amount: Spent) -> None: ...
+
+    def settle(self, hold: HoldId, amount: Spent) -> list[str]:
+        """Charge `amount` in place of each of the hold's reservations, and give their accounts.
+
+        To do so again changes nothing.
+        """
+
+
 class Database(Protocol):
     """One thread uses it, and only inside `transaction`. Every failure is a `StoreError`."""
+
+    @property
+    def books(self) -> Books: ...
 
     def transaction(self, *, writes: bool) -> AbstractContextManager[None]:
         """All or nothing, and on disk once it ends.

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TypeVar, cast
 
 import trio
@@ -14,6 +15,7 @@ from .lane import DirectLane, Job, Lane, ThreadLane
 from .lease import Lease
 from .owner import holding, new_owner
 from .patience import MOMENT_SECONDS, SILENT, wait_for
+from .teller import Teller
 
 T = TypeVar("T")
 
@@ -28,6 +30,7 @@ class Session:
         self._lane: Lane = (
             DirectLane(database) if is_in_memory else ThreadLane(database, self._heartbeat)
         )
+        self.teller = Teller(partial(self.ask, writes=True), self._owe)
 
     async def close(self) -> None:
         with trio.move_on_after(_CLOSING_SECONDS, shield=True):
@@ -76,6 +79,9 @@ class Session:
         for claim, lease in self._leases.items():
             if claim.run_id == run_id:
                 lease.hear("finished")
+
+    def _owe(self, work: Callable[[Database], None]) -> None:
+        self._lane.submit(Job(work=work, writes=True, on_done=lambda job: None, is_owed=True))
 
     def _heartbeat(self) -> Job | None:
         """The lane's thread calls this."""

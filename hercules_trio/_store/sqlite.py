@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from .._data.errors import StoreError
 from .database import Batch, Claim, Progress, Rest, Row
+from .sqlite_books import SQLiteBooks
 from .sqlite_file import check_format, connect
 
 _ROWS = f"SELECT {', '.join(Row._fields)} FROM runs"
@@ -25,6 +26,7 @@ class SQLite:
             cause = error.strerror if isinstance(error, OSError) else error
             raise StoreError(f"cannot open the store {path}: {cause}") from None
         self._run = self._connection.execute
+        self.books = SQLiteBooks(self._connection)
         # An opening that was cancelled has nobody to close it.
         weakref.finalize(self, self._connection.close).atexit = False
 

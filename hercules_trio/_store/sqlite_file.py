@@ -43,6 +43,34 @@ MIGRATIONS: list[list[str]] = [
             checksum INTEGER NOT NULL,
             PRIMARY KEY (run, position)
         )""",
+        """CREATE TABLE accounts (
+            name TEXT PRIMARY KEY,
+            max_cost_usd REAL,
+            max_total_tokens INTEGER,
+            period TEXT,
+            usual REAL
+        ) WITHOUT ROWID""",
+        """CREATE TABLE spending (
+            account TEXT NOT NULL,
+            period TEXT NOT NULL,
+            tokens INTEGER NOT NULL DEFAULT 0,
+            cost REAL NOT NULL DEFAULT 0,
+            held_tokens INTEGER NOT NULL,
+            held_cost REAL NOT NULL,
+            PRIMARY KEY (account, period)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE holds (
+            owner TEXT NOT NULL,
+            number INTEGER NOT NULL,
+            account TEXT NOT NULL,
+            period TEXT NOT NULL,
+            run_id TEXT NOT NULL,
+            claim INTEGER NOT NULL,
+            tokens INTEGER NOT NULL,
+            cost REAL NOT NULL,
+            PRIMARY KEY (owner, number, account)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX holds_by_page ON holds (account, period)",
     ],
 ]
 

@@ -14,7 +14,7 @@ from .._data.prices import Prices
 from .._data.result import TokenUsage
 from .._data.secrets import MASK
 from .._data.text import encodable
-from .._model.model import ModelError, ModelReply, ModelRequest
+from .._model.model import AccountedRequest, ModelError, ModelReply, ModelRequest, UnstartedReply
 from . import _rules as rules
 from ._codec import Codec
 from ._settings import (
@@ -178,13 +178,13 @@ class HTTPModel(Resource):
         """Post the request, and again for as long as a refusal says what to do without."""
         cap = request.max_output_tokens or self.max_output_tokens
         cap = cap and min(cap, self._largest_cap or cap)
-        resends = 0
+        resends, may_resend = 0, not isinstance(request, AccountedRequest)
         while True:
             left_out = codec.refused
             body = codec.complete_body(request, self._stream, cap)
             reader = codec.reader(request)
             try:
-                reply = await transport.post(codec.path, _encode(body), reader)
+                reply = await transport.post(codec.path, _encode(body), reader, may_resend)
             except ModelError as error:
                 resends += 1
                 if error.kind not in _NEGOTIABLE or resends > _MOST_RESENDS:
@@ -192,7 +192,7 @@ class HTTPModel(Resource):
                 refusal = error.message
                 if cap != self.max_output_tokens and rules.blames_a_tiny_cap(refusal):
                     # What a limit has left is too little for the API to start on.
-                    return ModelReply(truncated=True)
+                    return UnstartedReply(truncated=True)
                 if smaller := cap and rules.smaller_cap(refusal, cap):
                     cap = smaller.tokens
                     self._largest_cap = cap if smaller.is_lasting else self._largest_cap
@@ -205,3 +205,5 @@ class HTTPModel(Resource):
             finally:
                 usage = reader.usage()
                 request.usage = None if usage == _NOTHING_SENT else usage
+                if isinstance(request, AccountedRequest):
+                    request.is_output_counted = reader.is_output_counted()

@@ -119,10 +119,14 @@ class Reader(ABC):
     def usage(self) -> TokenUsage:
         """What is known so far. The output is estimated if the provider has not counted it all."""
         output = self.reported.output_tokens
-        is_counted = output or self.reported.hidden_tokens
-        if not is_counted or not (self.finished or self._is_whole or output > 10):
+        if not self.is_output_counted():
             output = max(output, -(-self.generated // 4))
         return msgspec.structs.replace(self.reported, output_tokens=output)
+
+    def is_output_counted(self) -> bool:
+        output = self.reported.output_tokens
+        has_a_count = output > 0 or self.reported.hidden_tokens > 0
+        return has_a_count and (self.finished or self._is_whole or output > 10)
 
     def state(self, kept: dict[str, Any]) -> dict[str, Any] | None:
         """What must be sent back, marked with the provider that it is meant for."""

@@ -9,7 +9,7 @@ import msgspec
 from .._bounds.resource import Resource
 from .._data.errors import ConfigError
 from .._data.messages import Message
-from .._model.model import Model, ModelEntry, ModelReply, ModelRequest
+from .._model.model import AccountedRequest, Model, ModelEntry, ModelReply, ModelRequest
 from . import _text_protocol as protocol
 
 ToolCalls = Literal["native", "text"]
@@ -67,4 +67,6 @@ async def complete_as_text(
         reply = await complete(inner)
     finally:
         request.usage = inner.usage
+        if isinstance(request, AccountedRequest) and isinstance(inner, AccountedRequest):
+            request.is_output_counted = inner.is_output_counted
     return reader.read(reply) if reader else reply

@@ -57,7 +57,7 @@ class Transport:
         self._extensions = {"timeout": {"connect": min(0.9 * self._stall, _CONNECT_SECONDS)}}
         self._max_bytes = max_reply_bytes
 
-    async def post(self, path: str, body: bytes, reader: Reader) -> ModelReply:
+    async def post(self, path: str, body: bytes, reader: Reader, may_resend: bool) -> ModelReply:
         """Raises `ModelError`. Cancellation closes the connection, which stops a generation."""
         request = httpcore2.Request(
             b"POST",
@@ -70,7 +70,7 @@ class Transport:
         pool = self.connections.take()
         try:
             with trio.move_on_after(self._stall) as patience:
-                response = await _send(request, pool)
+                response = await _send(request, pool, may_resend)
                 try:
                     headers = {
                         k.decode("latin-1").lower(): v.decode("latin-1")
@@ -156,10 +156,10 @@ class Transport:
 
 
 async def _send(
-    request: httpcore2.Request, pool: httpcore2.AsyncConnectionPool
+    request: httpcore2.Request, pool: httpcore2.AsyncConnectionPool, may_resend: bool
 ) -> httpcore2.Response:
     """A server may close an idle connection just as it is used again, which is no failure."""
-    if any(not connection.has_expired() for connection in pool.connections):
+    if may_resend and any(not connection.has_expired() for connection in pool.connections):
         with suppress(*_HUNG_UP):
             return await pool.handle_async_request(request)
     return await pool.handle_async_request(request)

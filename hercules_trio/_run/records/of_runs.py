@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..._data.account import Account
 from ..._data.limits import Limits, StopReason
 from ..._data.messages import AssistantMessage, UserMessage
 from ..._data.result import Break
@@ -74,15 +75,21 @@ class Restarted(Change, frozen=True):
 
 
 class RunResumed(Change, frozen=True):
-    """The agent that goes on may have a lower ceiling, fewer models and more to be approved."""
+    """The agent that goes on may have a lower ceiling, other caps, fewer models, more to approve."""
 
     time: float
     limits: Limits
     model: int
     needs_approval: frozenset[str]
+    accounts: tuple[Account, ...] = ()
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        run.request = replace(run.request, limits=self.limits, needs_approval=self.needs_approval)
+        run.request = replace(
+            run.request,
+            limits=self.limits,
+            needs_approval=self.needs_approval,
+            accounts=self.accounts,
+        )
         run.conversation.model = self.model
         # The turn in hand began under the old ceiling, and may now have to be the last.
         is_spent = run.iterations >= self.limits.max_iterations
@@ -195,7 +202,8 @@ class RunEnded(Change, frozen=True):
         if self.ending.reason != "answered" and above.step.stop_reason is None:
             above.step.stop_reason = self.ending.reason
         above.step.exhausted = tuple(dict.fromkeys(above.step.exhausted + self.ending.exhausted))
-        if self.is_aborted:
+        above.wants_room = self.ending.reason == "account_exhausted" and not self.ending.is_final
+        if self.is_aborted or above.wants_room:
             above.findings = self.ending.answer
 
 

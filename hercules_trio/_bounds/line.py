@@ -1,0 +1,28 @@
+"""The calls that wait for room under one cap."""
+
+import trio
+
+
+class Line:
+    """Enter it to wait for the front. Only the call there is woken, so a release costs little."""
+
+    def __init__(self) -> None:
+        self._front = trio.StrictFIFOLock()
+        self._released = trio.Event()
+
+    def __len__(self) -> int:
+        return self._front.locked() + self._front.statistics().tasks_waiting
+
+    async def __aenter__(self) -> None:
+        await self._front.acquire()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._front.release()
+
+    def next_release(self) -> trio.Event:
+        """For the call at the front. Take it before looking for room, so that none is missed."""
+        self._released = trio.Event()
+        return self._released
+
+    def tell_of_release(self) -> None:
+        self._released.set()

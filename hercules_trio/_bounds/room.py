@@ -1,0 +1,111 @@
+"""How much output a model call may have under one cap on tokens and cost. It is arithmetic only."""
+
+import math
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from .._data.account import Spent
+from .._data.limits import StopReason
+from .._data.prices import Prices, most_cost_of
+
+# This absorbs the rounding of summed floats, and is far less than any token costs.
+ROUNDING_USD = 1e-12
+# Some APIs refuse a cap of under 16 tokens.
+_SMALLEST_SHARE = 32
+
+
+class Ask(Struct, frozen=True, kw_only=True, gc=False):
+    """What a call wants set aside. Each cap that it passes may lower `output_tokens`."""
+
+    input_tokens: int
+    output_tokens: int
+    prices: Prices | None
+    # The share that cut this turn's last reply off, if one did. Only more is of any use.
+    cut_at: int = 0
+    # Why `output_tokens` was last lowered: a limit has no more, or others need some of it.
+    narrowed_by: StopReason | None = None
+    is_share: bool = False
+
+    def at_most(self) -> Spent:
+        tokens, prices = (self.input_tokens, self.output_tokens), self.prices
+        return Spent(sum(tokens), most_cost_of(*tokens, prices) if prices else 0.0)
+
+
+class Room(NamedTuple):
+    """What is left under a cap. Without a cap of one kind, that part is infinite."""
+
+    tokens: float
+    cost: float
+
+    @staticmethod
+    def under(max_tokens: int | None, max_cost: float | None, spent: Spent) -> "Room":
+        return Room(
+            math.inf if max_tokens is None else max_tokens - spent.total_tokens,
+            # A cap of zero allows nothing, even of a model that is free.
+            math.inf if max_cost is None else max_cost - spent.cost_usd if max_cost else -math.inf,
+        )
+
+    def less(self, held: Spent) -> "Room":
+        return Room(self.tokens - held.total_tokens, self.cost - held.cost_usd)
+
+    def for_output(self, ask: Ask, *, among: int = 1) -> tuple[int, StopReason]:
+        """The output tokens that fit beside the input in an equal part, and what allows no more."""
+        by_tokens, by_cost = self.tokens / among - ask.input_tokens, math.inf
+        if ask.prices and self.cost != math.inf:
+            for_input = most_cost_of(ask.input_tokens, 0, ask.prices)
+            for_a_million = most_cost_of(ask.input_tokens, 10**6, ask.prices) - for_input
+            if (left := self.cost / among - for_input + ROUNDING_USD) < 0:
+                by_cost = 0
+            elif for_a_million:
+                by_cost = left * 1e6 / for_a_million
+        if by_tokens <= by_cost:
+            return int(min(by_tokens, 1e18)), "max_total_tokens"
+        return int(min(by_cost, 1e18)), "max_cost_usd"
+
+
+class Crowd(NamedTuple):
+    """The requests that compete for a cap."""
+
+    # How many of their calls are waiting, the one that asks included.
+    waiting: int
+    # About the longest of their recent replies, in tokens, or `None` before the first.
+    usual: float | None
+
+
+def usual_after(usual: float | None, output_tokens: int) -> float:
+    return max(output_tokens, 0.9 * (usual or 0))
+
+
+def has_plenty(ask: Ask, free: Room, crowd: Crowd) -> bool:
+    """Whether all who wait could have as much, and the next to come too."""
+    return free.for_output(ask, among=crowd.waiting + 1)[0] >= ask.output_tokens
+
+
+def fitted(ask: Ask, left: Room, held: Spent, crowd: Crowd | None) -> Ask | StopReason | None:
+    """`ask` as it may start now, or the limit that it can never fit in.
+
+    `held` is the part of `left` that is set aside for calls in flight. Those seldom use it all, so
+    `None` says to ask again when one has ended. Without a `crowd`, no call makes do with a share.
+    """
+    most, limit = left.for_output(ask)
+    if most <= ask.cut_at:
+        return limit
+    if most < ask.output_tokens:
+        ask = replace(ask, output_tokens=most, narrowed_by=limit, is_share=False)
+    free = left.less(held)
+    if crowd and (held.total_tokens or crowd.waiting > 1):
+        equal_part, _ = free.for_output(ask, among=crowd.waiting + 1)
+        if (share := max(equal_part, _least_share(ask, left, crowd))) < ask.output_tokens:
+            ask = replace(ask, output_tokens=share, narrowed_by=None, is_share=True)
+    return ask if ask.output_tokens <= free.for_output(ask)[0] else None
+
+
+def _least_share(ask: Ask, left: Room, crowd: Crowd) -> int:
+    """A reply that is cut off is paid for, input and all, so a share must be likely to do.
+
+    Until a reply has shown how much that is, the room is only cut in two.
+    """
+    likely = left.for_output(ask, among=2)[0] if crowd.usual is None else int(2 * crowd.usual)
+    return max(likely, 4 * ask.cut_at, ask.input_tokens // 16, _SMALLEST_SHARE)

@@ -1,0 +1,38 @@
+"""A stored request's model call in its accounts."""
+
+from msgspec import Struct
+
+from .._bounds.room import Ask
+from .._data.account import Account, Spent
+from .._data.errors import StoreError
+from .._run.stop import Stop
+from .._store.database import HoldId
+from .._store.lease import Lease
+from .._store.teller import Teller
+
+
+class StoredHold(Struct, eq=False):
+    """The `AccountHold` of a `LeaseKeeper`."""
+
+    _teller: Teller
+    _lease: Lease
+    _accounts: tuple[Account, ...]
+    # It is set for as long as something may have been reserved.
+    _id: HoldId | None = None
+
+    async def reserve(self, ask: Ask) -> tuple[Ask | None, str | None]:
+        # A hold counts as live by its run's row, so that must be there first.
+        self._lease.save_soon()
+        self._id = self._teller.new_hold(self._lease.claim)
+        try:
+            verdict = await self._teller.reserve(self._id, self._accounts, ask)
+        except StoreError as error:
+            self._lease.fail(str(error))
+            raise Stop("cancelled") from None
+        if verdict.ask is None:
+            self._id = None
+        return verdict.ask, verdict.account
+
+    def settle(self, amount: Spent, output_tokens: int | None) -> None:
+        if self._id is not None:
+            self._teller.settle(self._id, self._accounts, amount, output_tokens)
