@@ -21,7 +21,7 @@ CASES = int(os.environ.get("SIMULATION_CASES", "400"))
 # A stored run has several lives, and costs as much as two or three requests.
 STORED_CASES = int(os.environ.get("SIMULATION_CASES", "200"))
 SEED = int(os.environ.get("SIMULATION_SEED", "0"))
-STORED_ONLY = {"paused", "store_error"}
+STORED_ONLY = {"paused", "store_error", "account_exhausted"}
 
 
 def _features(switches):
@@ -61,7 +61,7 @@ def test_every_promise_holds_over_all_the_lives_of_a_stored_run():
     print(dict(reached))
     troubles = {"crash", "crash loop", "outer scope", "closing", "store.cancel", *STORE_FAULTS}
     sequels = {"approved call", "repeated call", "resumed sub-agent", "expiry", "mistake"}
-    assert set(reached) >= troubles | sequels | STORED_ONLY
+    assert set(reached) >= troubles | sequels | STORED_ONLY - {"account_exhausted"}
 
 
 @pytest.mark.parametrize(("player", "features"), [(play, FEATURES), (play_lives, LIFE_FEATURES)])

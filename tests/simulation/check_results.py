@@ -6,7 +6,7 @@ from support import assert_valid
 from hercules_trio import events, load_history
 
 from . import check_steps
-from .check_turns import input_estimate, short_meters
+from .check_turns import DEFAULT_OUTPUT_CAP, drop, input_estimate, short_meters
 from .ledger import EPSILON, METERS
 
 # In the order of the manual's table.
@@ -22,7 +22,10 @@ def ended(ledger, run, result, heard):
         any(above.is_elsewhere for above in frame.line()) for frame in left
     )
     ledger.expect(not left or is_excused, "work outlived its request", run, left)
+    run.ended, last = ledger.moment(), run.attempt
     if result is not None:
+        if last and last.outcome == "truncated" and result.messages[-1].content != last.text:
+            drop(ledger, run)
         _transcript(ledger, run, result.messages)
         _usage(ledger, run, result.usage)
         _reason(ledger, run, result)
@@ -100,10 +103,17 @@ def _true_reasons(ledger, run, result):
     is_in_time = last and last.ended.time < run.deadline
     if last and last.outcome in ("text", "truncated") and result.answer == last.text:
         if is_in_time and last.outcome == "truncated":
-            reasons |= last.narrowed_by or {"max_output_tokens"}
+            wanted = last.model.max_output_tokens or DEFAULT_OUTPUT_CAP
+            is_own_cap = last.request.max_output_tokens in (None, wanted)
+            reasons |= {"max_output_tokens"} if is_own_cap else last.narrowed_by
         elif is_in_time and (not run.is_typed or last.text.isdigit()):
             reasons.add("answered")
         return reasons
+    if last and last.outcome == "dropped":
+        # With no room for more than was cut off, that is the answer.
+        needed = last.estimate.high, last.request.max_output_tokens + 1
+        is_kept = result.answer == last.text
+        return reasons | (short_meters(run, last.model, *needed) if is_kept else set())
     if last and last.outcome in ("calls", "bad_tool_call") and not last.request.tools_enabled:
         first = next(r for r in (*LAST_TURN_REASONS, None) if r is None or r in result.exhausted)
         is_cancellation = first == "timeout" and cancelled and run.first_flagged()
@@ -160,6 +170,8 @@ def _record(ledger, run, result, is_settled):
         told = len(kinds), kinds.count("tool"), kinds.count("model")
         true = len(result.steps), account.tool_calls, account.model_calls
         expect(told == true, "the steps are not those that ran", run, told, true)
+        cut = sum(step.kind == "model" and step.outcome == "cancelled" for step in result.steps)
+        expect(cut >= run.dropped, "a dropped reply's step is not cancelled", run)
     if not run.outer:
         saved = load_history(msgspec.json.encode(result))
         expect(saved == result.messages, "a saved result does not load", run)

@@ -11,14 +11,18 @@ LARGEST_PREAMBLE = 600
 
 
 class Attempt:
-    """One call of a model. Its `outcome` is "calls", "text", "truncated" or a kind of failure."""
+    """One call of a model.
+
+    Its `outcome` is "calls", "text", "truncated" or a kind of failure. A truncated reply becomes
+    "dropped" once the run is seen to have gone on, or ended, without it.
+    """
 
     def __init__(self, run, model, request, underestimate):
         self.model, self.request, self.underestimate = model, request, underestimate
         self.estimate = input_estimate(run, request.messages, request)
         self.retries, self.narrowed_by = 0, set()
         self.outcome = self.text = self.ended = None
-        self.is_retryable = self.spent_it_all = False
+        self.is_retryable = self.spent_it_all = self.may_be_a_share = False
 
     @property
     def is_turn(self):
@@ -70,7 +74,9 @@ def begin(ledger, run, attempt):
         expect(same and grown, "the prompt changed other than by growing", run)
         step = run.agent.models.index(attempt.model) - run.agent.models.index(before.model)
         expect(step == 0 or (step == 1 and not before.is_turn), "a fallback was out of turn", run)
-    if before is None or before.is_turn:
+    if before and before.outcome == "truncated":
+        _try_again(ledger, run, attempt)
+    elif before is None or before.is_turn:
         _begin_turn(ledger, run, request)
     elif attempt.model is before.model:
         attempt.retries = before.retries + 1
@@ -80,6 +86,26 @@ def begin(ledger, run, attempt):
     for account in run.accounts:
         account.in_flight.append(attempt)
     _fits(ledger, run, attempt)
+
+
+def drop(ledger, run):
+    """Only a reply that a share cut off may be left out of the transcript."""
+    ledger.expect(run.attempt.may_be_a_share, "a reply was dropped that no share cut off", run)
+    ledger.reached["dropped reply"] += 1
+    run.attempt.outcome = "dropped"
+    run.dropped += 1
+
+
+def _try_again(ledger, run, attempt):
+    """It is the same turn, and uses up no retry."""
+    before, request = run.attempt, attempt.request
+    drop(ledger, run)
+    attempt.retries = before.retries
+    same = (request.messages, request.tools_enabled)
+    is_same = same == (before.request.messages, before.request.tools_enabled)
+    ledger.expect(is_same, "a call that was cut off came back as another", run)
+    has_more = request.max_output_tokens > before.request.max_output_tokens
+    ledger.expect(has_more, "a call that was cut off came back with no more", run)
 
 
 def _begin_turn(ledger, run, request):
@@ -147,8 +173,25 @@ def _fits(ledger, run, attempt):
         )
     if cap < wanted:
         attempt.narrowed_by = short_meters(run, model, attempt.estimate.high, cap + 1)
-        expect(attempt.narrowed_by, "the output was capped for no reason", run, cap)
+        attempt.may_be_a_share = _has_rivals(ledger, run)
+        has_cause = attempt.narrowed_by or attempt.may_be_a_share
+        expect(has_cause, "the output was capped for no reason", run, cap)
     return None
+
+
+def _has_rivals(ledger, run):
+    """Whether another run may have wanted a part of a root's cap since this one last did anything.
+
+    One that has ended did not, and nor did one that has been in a tool all that time.
+    """
+    top, since = run.accounts[-1], run.active
+    if not (top.is_root and any(account is top for _, account, _ in run.meters())):
+        return False
+    busy = {frame.run for frame in ledger.live if frame.is_step and frame.begun < since}
+    return any(
+        other is not run and other not in busy and (other.ended is None or other.ended > since)
+        for other in top.runs
+    )
 
 
 def end(ledger, run, attempt, input_tokens, output_tokens, cached=0, hidden=0):
@@ -156,7 +199,7 @@ def end(ledger, run, attempt, input_tokens, output_tokens, cached=0, hidden=0):
     check_steps.ends_in_time(ledger, run)
     attempt.ended = ledger.moment()
     run.mark_activity(attempt.ended)
-    if attempt.is_turn and attempt.outcome != "bad_tool_call":
+    if attempt.outcome in ("calls", "text"):
         run.known_input, run.known_messages = input_tokens, len(attempt.request.messages)
     for meter in METERS:
         ends = zip(input_tokens, output_tokens, strict=True)

@@ -4,6 +4,7 @@ Nothing here reads the runtime's state. The actors write to it as they are reall
 """
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
 import trio
@@ -37,6 +38,8 @@ class Ledger:
         self.faults, self.trace, self.overruns = [], [], []
         # The tools, approvals, model calls and runs that have begun and not ended.
         self.live = set()
+        # What the case reached, for the test to see that the cases are not idle.
+        self.reached = Counter()
         self._order = self._overrun_seconds = 0
 
     def moment(self):
@@ -86,12 +89,12 @@ class Span(NamedTuple):
 class Account:
     """What was spent under one run or root."""
 
-    def __init__(self, limits, depth):
-        self.limits, self.max_depth = limits, depth
+    def __init__(self, limits, depth, is_root=False):
+        self.limits, self.max_depth, self.is_root = limits, depth, is_root
         self.tool_calls = self.model_calls = self.cached = self.hidden = 0
         self.input = self.output = Span()
         self.spent = dict.fromkeys(METERS, Span())
-        self.asked, self.in_flight = [], []
+        self.asked, self.in_flight, self.runs = [], [], []
         # The most that underestimated input may add to each meter.
         self.overshoot = dict.fromkeys(METERS, 0)
 
@@ -197,6 +200,7 @@ class Run(Frame):
         self.is_too_deep = self.depth > self.max_depth
         self.account = Account(limits, min(self.depth, self.max_depth))
         self.accounts = (self.account, *self.accounts)
+        self.accounts[-1].runs.append(self)
         wrap_up = min(limits["wrap_up_seconds"], max(0, self.deadline - begun.time) / 2)
         self.tools_deadline = self.deadline - wrap_up
 
@@ -211,11 +215,11 @@ class Run(Frame):
             )
 
         self.is_typed, self.deps, self.history = False, None, []
-        self.turns = self.iterations = self.repeats = 0
+        self.turns = self.iterations = self.repeats = self.dropped = 0
         # The last model call, the calls of its reply, and every call that the model asked for.
         self.attempt, self.round, self.calls = None, [], {}
         self.last_asked = self.last_round = None
-        self.direct_answer = None
+        self.direct_answer = self.ended = None
         # What the last turn must and may have been told had run out.
         self.must_be_out, self.may_be_out = set(), set()
         self.known_input, self.known_messages = Span(), 0

@@ -98,7 +98,7 @@ async def _client(world):
 async def _under_a_root(world):
     dice, ledger = world.dice, world.ledger
     limits = DEFAULTS | dice.limits(0.6)
-    account = Account(limits, 0)
+    account = Account(limits, 0, is_root=True)
     frame = Frame(None, "the root", ledger.now() + limits["timeout_seconds"])
     frame.accounts, frame.max_depth = (account,), limits["max_recursion_depth"]
     frame.is_ticked = True

@@ -24,7 +24,7 @@ def _step(world, label, call=None, seconds=None):
     ledger, above = world.ledger, call.frame if call else HERE.get()
     run = above.run
     frame = Frame(above, label, min(run.tools_deadline, ledger.now() + (seconds or math.inf)))
-    frame.is_step = True
+    frame.is_step, frame.begun = True, ledger.moment()
     if call and call.is_direct:
         frame.depth = above.next_depth()
     else:

@@ -69,8 +69,7 @@ class Story:
         self.phantoms = Counter()
         # What kind of step may yet be chosen to crash the process every time.
         self.poison = None
-        # What the case reached, for the test to see that the cases are not idle.
-        self.reached = Counter()
+        self.reached = self.ledger.reached
 
     def note(self, *words):
         if not (self.life and self.life.is_dead):
