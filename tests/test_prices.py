@@ -11,14 +11,17 @@ from genai_prices import Usage, types
 from genai_prices.data import providers
 
 from hercules_trio import (
+    Account,
     Agent,
+    BoundedExecutionOptions,
     ConfigError,
     ModelReply,
     Prices,
+    Store,
     TokenUsage,
 )
 from hercules_trio._data import prices as pricing
-from hercules_trio._data.prices import Rate, cost_of, most_cost_of, most_output_price
+from hercules_trio._data.prices import Rate, cost_of, most_cost_of
 from hercules_trio.config import load_agent
 from hercules_trio.models import AnthropicModel, LocalModel, OpenAIModel, _price_list
 from hercules_trio.testing import ScriptedModel
@@ -145,10 +148,28 @@ def test_a_fee_is_reserved_and_is_charged_only_for_a_call_that_was_taken():
 
 @pytest.mark.parametrize(("input_tokens", "price"), [(5, 2), (6, 200)])
 def test_the_worst_cost_is_linear_in_the_output(input_tokens, price):
-    assert most_output_price(input_tokens, TIERED) == price
     for output in 1, 1000, 10**6:
         added = most_cost_of(input_tokens, output, TIERED) - most_cost_of(input_tokens, 0, TIERED)
         assert added == pytest.approx(output * price / 1e6)
+
+
+@pytest.mark.parametrize(
+    "cap",
+    [
+        {"options": BoundedExecutionOptions(max_cost_usd=0.1)},
+        {"accounts": [Account("job", max_cost_usd=0.1)]},
+    ],
+)
+async def test_a_cap_holds_at_the_higher_tier_in_a_stored_run(cap):
+    def write_all_that_is_allowed(request):
+        return ModelReply("Long.", usage=TokenUsage(6, request.max_output_tokens))
+
+    model = ScriptedModel([write_all_that_is_allowed], prices=TIERED)
+    store = Store(":memory:")
+    async with Agent(model, store=store) as agent:
+        result = await agent.handle("Write. " * 9, **cap)
+        assert 0.08 < result.usage.cost_usd <= 0.1
+        assert (await store.result(result.run_id)).usage == result.usage
 
 
 async def test_a_cost_that_the_provider_reports_wins():

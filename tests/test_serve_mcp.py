@@ -119,3 +119,19 @@ def test_stopping_answers_the_calls_that_are_open(provider, tmp_path, ending, st
         assert all("cancelled" in json.dumps(reply["result"]) for reply in replies)
         assert process.stderr.read() == ""
     assert [run.status for run in trio.run(Store(tmp_path / "runs.db").runs)] == ["interrupted"]
+
+
+async def test_a_configured_account_caps_the_calls_together(provider, tmp_path):
+    (tmp_path / "hercules.toml").write_text(
+        "[accounts.job]\nmax_cost_usd = 0.01\n"
+        "[model]\nprices = { input = 0, output = 100 }\nmax_output_tokens = 100"
+    )
+    server = provider(completion("done", usage=(10, 100)))
+
+    with trio.fail_after(60), (tmp_path / "log").open("w") as log:
+        transport = mcp.stdio_client(started_by(command(server), tmp_path), errlog=log)
+        async with mcp.Client(transport) as client:
+            replies = [await client.call_tool("agent", {"task": "go"}) for _ in range(2)]
+    endings = [(reply.structured_content["stop_reason"], reply.is_error) for reply in replies]
+    assert endings == [("answered", False), ("account_exhausted", True)]
+    assert len(server.bodies) == 1

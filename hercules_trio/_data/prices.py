@@ -77,18 +77,10 @@ def most_cost_of(input_tokens: int, output_tokens: int, prices: Prices) -> float
 
     For a given input it is linear in the output, so that a budget can solve for what fits.
     """
+    reached = [rate for rate in prices.rates if input_tokens > rate.above_input_tokens]
     for_input = for_output = fee = 0.0
-    for rate in _possible_rates(input_tokens, prices):
+    for rate in prices, *reached:
         for_input = max(for_input, rate.input, rate.cached_input or 0, rate.cache_write or 0)
         for_output = max(for_output, rate.output)
         fee = max(fee, rate.per_call or 0)
     return (input_tokens * for_input + output_tokens * for_output) / 1e6 + fee
-
-
-def most_output_price(input_tokens: int, prices: Prices) -> float:
-    """What a million output tokens add to `most_cost_of` this input."""
-    return max(rate.output for rate in _possible_rates(input_tokens, prices))
-
-
-def _possible_rates(input_tokens: int, prices: Prices) -> list[_Amounts]:
-    return [prices, *(rate for rate in prices.rates if input_tokens > rate.above_input_tokens)]

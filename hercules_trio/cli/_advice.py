@@ -32,9 +32,11 @@ def _advice(
     result: Result[Any], run_id: str, arguments: argparse.Namespace, was_signalled: bool
 ) -> Iterator[str]:
     def resume(*flags: str) -> str:
-        words = [*flags, *_carried_flags(arguments)]
+        words = [*flags, *_carried_flags(arguments, _CARRIED)]
+        if arguments.stream is not None:
+            words.append("--stream" if arguments.stream else "--no-stream")
         words = [*words, "--", run_id] if run_id.startswith("-") else [run_id, *words]
-        return "  " + " ".join(map(_quoted, [*_program(), "resume", *words]))
+        return _command("resume", *words)
 
     reason = result.stop_reason
     if reason == "paused":
@@ -56,9 +58,18 @@ def _advice(
             yield resume()
         else:
             yield "run this same command again to go on."
+    elif reason == "account_exhausted":
+        yield f"The run {run_id!r} is interrupted, as an account has too little left. To see it:"
+        yield _command("accounts", *_carried_flags(arguments, ("config", "store")))
+        yield "Raise its cap in [accounts.NAME], or wait for its next period. Then, from here:"
+        yield resume()
     elif reason in ("cancelled", "model_error"):
         yield f"The run {run_id!r} is interrupted. To go on, from this folder:"
         yield resume()
+
+
+def _command(*words: str) -> str:
+    return "  " + " ".join(map(_quoted, [*_program(), *words]))
 
 
 def _described(call: PendingCall) -> Iterator[str]:
@@ -70,8 +81,8 @@ def _described(call: PendingCall) -> Iterator[str]:
         yield f"  {'':{len(call.id)}}  because: {one_line(call.reason, 2000)}"
 
 
-def _carried_flags(arguments: argparse.Namespace) -> Iterator[str]:
-    for name in _CARRIED:
+def _carried_flags(arguments: argparse.Namespace, names: tuple[str, ...]) -> Iterator[str]:
+    for name in names:
         flag, given = f"--{name.replace('_', '-')}", getattr(arguments, name)
         for value in given if isinstance(given, list) else [given]:
             if name == "base_url" and value and holds_a_secret(value):
@@ -79,8 +90,6 @@ def _carried_flags(arguments: argparse.Namespace) -> Iterator[str]:
                 yield from [flag, MASK]
             elif value is not None:
                 yield from [f"{flag}={value}"] if value.startswith("-") else [flag, value]
-    if arguments.stream is not None:
-        yield "--stream" if arguments.stream else "--no-stream"
 
 
 def _program() -> list[str]:

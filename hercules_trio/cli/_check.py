@@ -1,8 +1,8 @@
 """Validate the configuration, skills, tools, MCP servers and store.
 
 It starts MCP servers and process workers, but calls no model. It prints the
-models' prices, each skill's limits with where each came from, and where PROMPT
-would be routed.
+models' prices, the accounts, each skill's limits with where each came from, and
+where PROMPT would be routed.
 
 exit status: 0 valid, 2 not
 """
@@ -19,6 +19,7 @@ from msgspec.structs import asdict
 from .._agent.inventory import Inventory
 from .._agent.tailor import Asked
 from .._bounds.resource import all_open
+from .._data.account import Account
 from .._data.errors import ConfigError
 from .._data.limits import CONFIG_NAMES, BoundedExecutionOptions, settings_of
 from .._data.prices import Prices, Rate
@@ -88,6 +89,8 @@ def _report(
         yield from _prices(entry)
     if inventory.session:
         yield f"store: {store_url(configuration)}"
+    for account in inventory.accounts:
+        yield f"account {account.name}: {_caps(account)}"
     for toolset in inventory.toolsets:
         yield f"MCP server {toolset.name}: {', '.join(t.name for t in toolset.tools) or 'no tools'}"
 
@@ -130,6 +133,16 @@ def _amounts(rate: Prices | Rate) -> str:
     names = "input", "output", "cached_input", "cache_write"
     given = [f"{name} {value:g}" for name in names if (value := getattr(rate, name)) is not None]
     return ", ".join(given) + (f", and ${rate.per_call:g} a call" if rate.per_call else "")
+
+
+def _caps(account: Account) -> str:
+    caps = []
+    if account.max_cost_usd is not None:
+        caps.append(f"${account.max_cost_usd:.15g}")
+    if account.max_total_tokens is not None:
+        caps.append(f"{account.max_total_tokens:,} tokens")
+    period = f"each {account.period}, in UTC" if account.period else "for ever"
+    return f"{' and '.join(caps)} {period}"
 
 
 def _how_chosen(skill: Skill) -> str:

@@ -21,6 +21,8 @@ from ._report import note_ignored_limits, report
 from ._signals import on_interrupt
 from ._step_log import StepLog
 
+_INTERRUPTIONS = ("cancelled", "model_error", "store_error", "account_exhausted")
+
 
 class _Start(Protocol):
     def __call__(self, *, on_event: Listener | None) -> Awaitable[Result[Any]]: ...
@@ -28,7 +30,7 @@ class _Start(Protocol):
 
 def may_call_the_model(earlier: Result[Any] | None, decided: Collection[str] = ()) -> bool:
     """Whether going on from `earlier` is likely to, and so is worth starting a local model for."""
-    if earlier is None or earlier.stop_reason in ("cancelled", "model_error", "store_error"):
+    if earlier is None or earlier.stop_reason in _INTERRUPTIONS:
         return True
     return any(call.id in decided for call in earlier.pending)
 

@@ -5,7 +5,7 @@ import re
 from typing import Any, NoReturn
 
 from .._data.errors import ConfigError
-from . import _batch, _cancel, _check, _resume, _run, _runs, _serve, _show
+from . import _accounts, _batch, _cancel, _check, _resume, _run, _runs, _serve, _show
 
 _COMMANDS = {
     "run": _run,
@@ -13,6 +13,7 @@ _COMMANDS = {
     "batch": _batch,
     "runs": _runs,
     "cancel": _cancel,
+    "accounts": _accounts,
     "check": _check,
     "show": _show,
     "serve": _serve,

@@ -1,7 +1,8 @@
 """Answer one prompt.
 
 exit status: 0 answered, 1 model or store error, 2 bad usage or configuration,
-3 another limit, 4 paused for approval, 5 run in use, 124 timeout, 130 interrupted
+3 another limit or an account, 4 paused for approval, 5 run in use, 124 timeout,
+130 interrupted
 
 examples:
   hercules-trio run "What is 17 * 23?" --timeout 30

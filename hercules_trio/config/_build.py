@@ -58,4 +58,5 @@ def build_agent(
         name=agent.name,
         store=store,
         needs_approval=agent.needs_approval,
+        accounts=configuration.tables.named_accounts(),
     )

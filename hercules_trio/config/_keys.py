@@ -6,12 +6,14 @@ from typing import Any, get_args
 
 from msgspec import Struct
 
+from .._data.account import Period
 from .._data.errors import ConfigError, suggest
 from .._data.limits import CONFIG_NAMES, BoundedExecutionOptions
 from .._data.prices import Prices
 from ..models._text_tools import ToolCalls
 from ._sections import (
     API,
+    AccountSection,
     AgentSection,
     ConfigFile,
     FirstModelSection,
@@ -37,8 +39,10 @@ _SYNONYMS = (
     ("args", "command"),
     ("mcp_servers", "mcpservers", "mcp"),
     ("limits", "ceiling", "agent"),
+    ("budget", "budgets", "cap", "limit", "accounts", "max_cost_usd"),
+    ("per", "every", "reset", "interval", "window", "period"),
 )
-_CHOICES = {"api": get_args(API), "tool_calls": get_args(ToolCalls)}
+_CHOICES = {"api": get_args(API), "tool_calls": get_args(ToolCalls), "period": get_args(Period)}
 _HOMES: dict[str, type[Struct]] = {
     "[agent]": AgentSection,
     "[model]": FirstModelSection,
@@ -46,6 +50,7 @@ _HOMES: dict[str, type[Struct]] = {
     "[model] prices": Prices,
     "[mcp.NAME]": MCPSection,
     "[store]": StoreSection,
+    "[accounts.NAME]": AccountSection,
 }
 
 
@@ -85,8 +90,22 @@ def _tables(document: dict[str, Any]) -> Iterator[tuple[str, Any, type[Struct]]]
     if isinstance(store := get(document, "store"), str):
         raise ConfigError("store is a table: write [store], and url = … on the next line")
     yield "in [store]", store, StoreSection
+    yield from _accounts(document.get("accounts", {}))
     yield "in [serve]", serve, ServeSection
     yield "in [serve.ceiling]", get(serve, "ceiling"), BoundedExecutionOptions
+
+
+def _accounts(accounts: Any) -> Iterator[tuple[str, Any, type[Struct]]]:
+    if not (isinstance(accounts, dict) and all(isinstance(a, dict) for a in accounts.values())):
+        raise ConfigError(
+            "each account is a table with its name in the heading: write [accounts.NAME], "
+            "and max_cost_usd = … on the next line"
+        )
+    for name, account in accounts.items():
+        for key, value in account.items():
+            if isinstance(value, dict) and key not in AccountSection.__struct_fields__:
+                raise ConfigError(f'a name with a dot needs quotes: [accounts."{name}.{key}"]')
+        yield f"in [accounts.{name}]", account, AccountSection
 
 
 def _hint(key: str, kind: type[Struct]) -> str:

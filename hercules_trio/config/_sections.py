@@ -3,7 +3,10 @@
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import asdict
 
+from .._data.account import Account, Period
+from .._data.errors import ConfigError
 from .._data.limits import AgentConfig, BoundedExecutionOptions, check_count
 from .._data.prices import Prices
 from ..models._text_tools import ToolCalls
@@ -88,9 +91,29 @@ class StoreSection(_Table, frozen=True, kw_only=True):
             raise ValueError("[store] takes either url or url_env")
 
 
+class AccountSection(_Table, frozen=True, kw_only=True):
+    max_cost_usd: float | None = None
+    max_total_tokens: int | None = None
+    period: Period | None = None
+
+    def named(self, name: str) -> Account:
+        try:
+            return Account(name, **asdict(self))
+        except ConfigError as error:
+            raise ConfigError(f"[accounts.{name[:80]}]: {error}") from None
+
+
 class ConfigFile(_Table, frozen=True, kw_only=True):
     agent: AgentSection = field(default_factory=AgentSection)
     model: FirstModelSection = field(default_factory=FirstModelSection)
     mcp: dict[str, MCPSection] = {}
     serve: ServeSection = field(default_factory=ServeSection)
     store: StoreSection | None = None
+    accounts: dict[str, AccountSection] = {}
+
+    def __post_init__(self) -> None:
+        # A bad account is a mistake in the file, even for a command that charges none.
+        self.named_accounts()
+
+    def named_accounts(self) -> list[Account]:
+        return [section.named(name) for name, section in self.accounts.items()]

@@ -21,7 +21,8 @@ DEFAULT_STORE = Path(".hercules", "runs.db")
 def needs_store(configuration: Configuration, tools: Iterable[object]) -> bool:
     """A policy alone is no reason: most never pause, and their users asked for no saved prompts."""
     tables = configuration.tables
-    return bool(tables.store or tables.agent.needs_approval) or any(map(_asks, tools))
+    is_configured = tables.store or tables.accounts or tables.agent.needs_approval
+    return bool(is_configured) or any(map(_asks, tools))
 
 
 def _asks(tool: object) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
+from .._data.account import Account
 from .._data.errors import suggest
 from .._data.limits import BoundedExecutionOptions
 from ._framing import Line
@@ -151,6 +152,7 @@ def _explained(problem: str, kind: type[Struct]) -> str:
         None: kind,
         "options": BoundedExecutionOptions,
         "tools": ToolDeclaration,
+        "accounts": Account,
         "decisions": DetailedDecision,
     }
     if within not in homes:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from .._data.account import MAX_ACCOUNTS, Account
 from .._data.limits import BoundedExecutionOptions
 from .._data.messages import Message
 from .._data.result import Result
@@ -44,12 +45,13 @@ class ToolDeclaration(_Strict, frozen=True):
 
 
 class Start(_Strict, frozen=True, kw_only=True):
-    """A line that ends in a `result`. No store holds these fields, so `resume` takes them again."""
+    """A line that ends in a `result`. `resume` takes these fields again."""
 
     id: Id
     output_schema: dict[str, Any] | None = None
     events: bool | None = None
     tools: Annotated[list[ToolDeclaration], Meta(max_length=MAX_TOOLS)] | None = None
+    accounts: Annotated[list[Account], Meta(max_length=MAX_ACCOUNTS)] | None = None
 
 
 class Request(Start, frozen=True, kw_only=True):

@@ -7,6 +7,7 @@ import trio
 from msgspec.structs import replace
 
 from .._agent.agent import InspectableAgent
+from .._data.account import joined
 from .._data.errors import ConfigError
 from .._data.history import valid_history
 from .._data.limits import BoundedExecutionOptions, capped, limits_of, overridden
@@ -101,6 +102,8 @@ class Ticket:
             names = {tool.name for tool in tools} - agent.inventory.tool_names()
             lookout = shared.client.lookout(self.id, names)
         listener = together(self._send_event if request.events else None, shared.listener, lookout)
+        # Given to `resume` alone, a client's account would replace the configured one of its name.
+        accounts = joined(agent.inventory.accounts, request.accounts or ())
         if isinstance(request, Resume):
             return await agent.resume(
                 request.run_id,
@@ -109,6 +112,7 @@ class Ticket:
                 cancel_scope=self.scope,
                 tools=tools,
                 output_type=request.output_schema,
+                accounts=accounts,
             )
         return await agent.handle(
             request.text,
@@ -121,6 +125,7 @@ class Ticket:
             tools=tools,
             run_id=request.run_id,
             after=request.after,
+            accounts=accounts,
             output_type=request.output_schema,
         )
 
@@ -138,6 +143,8 @@ def _refuse_what_needs_a_store(request: Request | Resume) -> None:
         what = "`resume`"
     elif request.run_id is not None or request.after is not None:
         what = "`after`" if request.run_id is None else "`run_id`"
+    elif request.accounts:
+        what = "`accounts`"
     elif any(tool.needs_approval for tool in request.tools or ()):
         what = "`needs_approval`"
     else:
