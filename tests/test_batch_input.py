@@ -146,6 +146,11 @@ def test_columns_without_a_name_of_their_own_keep_their_values(read):
     assert list(row.columns.values()) == ["0", "a", "b", "c", "d"]
 
 
+def test_a_misquoted_row_keeps_its_id_and_its_text(read):
+    _, bad = read('id,text\n8,a\n9,"Hi" she said\n')
+    assert (bad.id, bad.columns) == ("9", {"id": "9", "text": '"Hi" she said'})
+
+
 def test_an_empty_value_is_asked_with_a_warning(read, caplog):
     assert asked(read("id,text\n1,a\n2,\n", "Q: {text}")) == [("1", "Q: a"), ("2", "Q: ")]
     assert "1 row will be asked with no text, from line 3" in caplog.text

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterator
+from functools import partial
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -17,8 +18,8 @@ _QUOTING = 'put the whole value in quotes, and write each quote in it twice ("")
 
 class _Record(NamedTuple):
     line: int
-    # None if its quotes are wrong.
-    cells: list[str] | None
+    cells: list[str]
+    is_misquoted: bool = False
 
 
 class CsvRows:
@@ -57,34 +58,28 @@ class CsvRows:
         numbers = count(1)
         heading = [cell.strip() for cell in self._header.cells]
         for record in islice(self._records(), 1, None):
-            if record.cells is not None:
-                stripped = [cell.strip() for cell in record.cells]
-                if not any(stripped):
-                    continue
-                if stripped == heading and len(self.columns) > 1:
-                    self._repeated_at = self._repeated_at or record.line
-                    continue
-            yield self._row(record, next(numbers))
+            stripped = [cell.strip() for cell in record.cells]
+            if stripped == heading and len(self.columns) > 1:
+                self._repeated_at = self._repeated_at or record.line
+            elif any(stripped):
+                yield self._row(record, next(numbers))
 
     def _records(self) -> Iterator[_Record]:
         """From the header on."""
         first = last = self._header.line
-        size = 0
+        size, text = 0, ""
 
         def lines() -> Iterator[str]:
-            nonlocal last, size
+            nonlocal last, size, text
             for number, text in islice(enumerate(self._file.lines(), 1), first - 1, None):
                 last, size = number, size + len(text)
                 if size > MAX_ROW_CHARS:
                     raise ConfigError(f"{too_long(first)}; is a quote in it never closed?")
                 yield text
 
-        reader = csv.reader(
-            lines(),
-            delimiter=self._header.separator,
-            skipinitialspace=self._header.is_padded,
-            strict=True,
-        )
+        header = self._header
+        split = partial(csv.reader, delimiter=header.separator, skipinitialspace=header.is_padded)
+        reader = split(lines(), strict=True)
         while True:
             try:
                 yield _Record(first, next(reader))
@@ -95,23 +90,25 @@ class CsvRows:
                     raise ConfigError(
                         f"line {first} opens a quote that is not closed properly; {_QUOTING}"
                     ) from None
-                yield _Record(first, None)
+                # These cells are never asked, but they show the user which row it is.
+                yield _Record(first, next(split([text], quoting=csv.QUOTE_NONE)), is_misquoted=True)
             first, size = last + 1, 0
 
     def _row(self, record: _Record, number: int) -> Row | BadRow:
-        cells = record.cells or []
+        cells = record.cells
         pairs = enumerate(zip(self._names, cells, strict=False))
         columns = {name: cell for at, (name, cell) in pairs if cell or at < len(self.columns)}
         source: dict[str, Any] = {"id": number, "line": record.line, "columns": columns}
         try:
             if self._id is not None and self._id < len(cells) and cells[self._id].strip():
                 source |= {"id": checked_id(cells[self._id]), "has_own_id": True}
-            return Row(**source, text=self._template.render(self._values(record.cells)))
+            return Row(**source, text=self._template.render(self._values(record)))
         except ConfigError as error:
             return BadRow(**source, error=str(error))
 
-    def _values(self, cells: list[str] | None) -> dict[str, str]:
-        if cells is None:
+    def _values(self, record: _Record) -> dict[str, str]:
+        cells = record.cells
+        if record.is_misquoted:
             raise ConfigError(f"a value begins with a quote and does not end with it; {_QUOTING}")
         is_long = any(map(str.strip, cells[len(self._names) :]))
         if is_long or len(cells) <= max(self._slots.values()):
