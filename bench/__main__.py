@@ -12,16 +12,19 @@ import msgspec
 
 from . import machine, terminal
 from .plan import Plan
-from .publish import STORED, publish
+from .publish import publish
 from .report import Report
-from .roster import PEERS, ROOT, STORED_PEERS, BenchmarkError, Contestant, install
-from .sections import ON_REQUEST, SECTIONS
+from .roster import PEERS, ROOT, BenchmarkError, Contestant, install
+from .sections import ON_REQUEST, SECTIONS, SEPARATE
 
 _STATUS = (
     "Exit status: 1 for wrong or failed work, and with --strict 3 for a missed target. "
     "`python -m bench tools` scores a model's tool calls, and has its own --help."
 )
-_PUBLISHABLE = f"--publish needs a whole run with --peers, or `{STORED} --peers`"
+_PUBLISHABLE = (
+    f"--publish needs a whole run, or only some of {', '.join(SEPARATE)}, "
+    "with --peers where they have any"
+)
 _NO_CHARTS = '--publish needs matplotlib: pip install -e ".[bench]"'
 
 
@@ -45,11 +48,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
     if options.publish:
-        is_alone = options.sections == [STORED]
-        is_part = options.sections and not is_alone
-        if not options.load and (options.quick or is_part or not options.peers):
+        sections = options.sections or list(SECTIONS)
+        if not (options.load or _is_publishable(sections, options.quick, options.peers)):
             parser.error(_PUBLISHABLE)
-        if not (is_alone or options.load or importlib.util.find_spec("matplotlib")):
+        if "loop" in sections and not (options.load or importlib.util.find_spec("matplotlib")):
             parser.error(_NO_CHARTS)
     if not options.load and sys.platform != "linux":
         parser.error("the benchmark reads /proc, so it runs on Linux only")
@@ -57,7 +59,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _peers_of(sections: list[str]) -> tuple[Contestant, ...]:
-    needed = (STORED_PEERS if section == STORED else PEERS for section in sections)
+    needed = (SEPARATE.get(section, PEERS) for section in sections)
     return tuple(dict.fromkeys(peer for peers in needed for peer in peers))
 
 
@@ -107,10 +109,9 @@ def _load(path: Path) -> Report:
     return report
 
 
-def _is_publishable(report: Report) -> bool:
-    if report.quick or report.sections.keys() not in (SECTIONS.keys(), {STORED}):
-        return False
-    return "--peers" in report.command.split()
+def _is_publishable(sections: list[str], quick: bool, peers: bool) -> bool:
+    fits = set(sections) == SECTIONS.keys() or set(sections) <= SEPARATE.keys()
+    return fits and not quick and (peers or not _peers_of(sections))
 
 
 def main(argv: list[str]) -> int:
@@ -125,7 +126,8 @@ def main(argv: list[str]) -> int:
         if options.json:
             options.json.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
         if options.publish:
-            if not _is_publishable(report):
+            had_peers = "--peers" in report.command.split()
+            if not _is_publishable(list(report.sections), report.quick, had_peers):
                 raise BenchmarkError(_PUBLISHABLE)
             if "loop" in report.sections and not importlib.util.find_spec("matplotlib"):
                 raise BenchmarkError(_NO_CHARTS)

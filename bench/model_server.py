@@ -5,26 +5,31 @@ The last user message decides the reply, streamed or not:
     hang ...        nothing, until the client hangs up
     endless ...     a stream that never ends, a piece every millisecond
     sleep S ...     the message itself, after S seconds
+    essay S N ...   N words of a token each, or as many as the cap allows, after S seconds
     calls N ...     N rounds of the first tool on offer, and then the message itself
     fan N ...       one round of N calls of it, and then the message itself
     use TEXT        one call of it with TEXT as its first argument, and then the message itself
     stall TEXT      the same call, and then nothing
     anything else   the message itself
 
+It keeps a bill of what it has agreed to answer, whether or not the client waits for it.
 It parses just enough HTTP, on asyncio's callbacks, to cost far less than the client that is being
 measured. `python -m bench.model_server` prints its base URL, and serves until its input ends.
 """
 
 import asyncio
 import contextlib
+import http.client
 import re
 import resource
 import subprocess
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -33,11 +38,19 @@ _USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
 _COMPLETION = {"id": "1", "object": "chat.completion", "created": 1, "model": "bench"}
 _SAMPLES: dict[str, Any] = {"boolean": True, "array": [], "object": {}}
 _encode = msgspec.json.encode
+_BYTES_A_TOKEN = 4
+_bill = Counter[str]()
 
 
 class ModelServer(NamedTuple):
     url: str
     pid: int
+
+    def take_bill(self) -> Counter[str]:
+        """The `calls`, `prompt_tokens` and `completion_tokens` since it was last taken."""
+        with contextlib.closing(http.client.HTTPConnection(urlsplit(self.url).netloc)) as client:
+            client.request("POST", "/bill", b"{}")
+            return Counter(msgspec.json.decode(client.getresponse().read()))
 
 
 @contextlib.contextmanager
@@ -49,6 +62,12 @@ def model_server() -> Iterator[ModelServer]:
         if not (url := process.stdout.readline().decode().strip()):
             raise RuntimeError("the model server did not start")
         yield ModelServer(url, process.pid)
+
+
+class _Reply(NamedTuple):
+    message: dict[str, Any]
+    finish: str
+    usage: dict[str, int]
 
 
 class _Connection(asyncio.Protocol):
@@ -68,6 +87,9 @@ class _Connection(asyncio.Protocol):
             self._answer(body)
 
     def _answer(self, body: dict[str, Any]) -> None:
+        if not body:
+            self._send(_ok(b"application/json", _encode(dict(_bill))))
+            return _bill.clear()
         text, rounds = _question(body)
         order, _, rest = text.partition(" ")
         if order == "hang" or (order == "stall" and rounds):
@@ -75,8 +97,10 @@ class _Connection(asyncio.Protocol):
         if order == "endless":
             self._send(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n")
             return self._go_on()
-        response = _response(_message(body, text, rounds), stream=body.get("stream", False))
-        if order == "sleep":
+        reply = _essay(body, text) if order == "essay" else _reply(_message(body, text, rounds))
+        _bill.update(reply.usage, calls=1)
+        response = _response(reply, stream=body.get("stream", False))
+        if order in ("sleep", "essay"):
             asyncio.get_running_loop().call_later(float(rest.split()[0]), self._send, response)
         else:
             self._send(response)
@@ -143,19 +167,35 @@ def _sample_call(function: dict[str, Any], number: int) -> tuple[str, dict[str, 
     }
 
 
-def _response(message: dict[str, Any], *, stream: bool) -> bytes:
-    finish = "tool_calls" if "tool_calls" in message else "stop"
+def _reply(message: dict[str, Any]) -> _Reply:
+    return _Reply(message, "tool_calls" if "tool_calls" in message else "stop", _USAGE)
+
+
+def _essay(body: dict[str, Any], text: str) -> _Reply:
+    wanted = int(text.split()[2])
+    words = min(wanted, body.get("max_completion_tokens") or body.get("max_tokens") or wanted)
+    read = len(text) // _BYTES_A_TOKEN
+    usage = {"prompt_tokens": read, "completion_tokens": words, "total_tokens": read + words}
+    message = {"role": "assistant", "content": " ".join(["word"] * words)}
+    return _Reply(message, "stop" if words == wanted else "length", usage)
+
+
+def _response(reply: _Reply, *, stream: bool) -> bytes:
+    message, finish, usage = reply
     if stream:
         chunks = (
             {"choices": [{"index": 0, "delta": message, "finish_reason": None}]},
             {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
-            {"choices": [], "usage": _USAGE},
+            {"choices": [], "usage": usage},
         )
         body = b"".join(b"data: %b\n\n" % data for data in (*map(_encode, chunks), b"[DONE]"))
     else:
         choice = {"index": 0, "message": message, "finish_reason": finish}
-        body = _encode(_COMPLETION | {"choices": [choice], "usage": _USAGE})
-    kind = b"text/event-stream" if stream else b"application/json"
+        body = _encode(_COMPLETION | {"choices": [choice], "usage": usage})
+    return _ok(b"text/event-stream" if stream else b"application/json", body)
+
+
+def _ok(kind: bytes, body: bytes) -> bytes:
     head = b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\ncontent-length: %d\r\n\r\n"
     return head % (kind, len(body)) + body
 

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from .report import Report, Section, Table, number
 from .roster import FLOOR, OURS, BenchmarkError
+from .sections import SEPARATE
 
-# This section has markers of its own, so that it can be measured and published alone.
-STORED = "stored"
 _MARK = "bench"
 _OVERHEAD = "![CPU for a request with three tool calls, for each runtime]({}bench-overhead.svg)"
 _TURNS = "![CPU for each turn as a request grows, for each runtime](bench-turns.svg)"
@@ -16,9 +15,10 @@ _TURNS = "![CPU for each turn as a request grows, for each runtime](bench-turns.
 def publish(report: Report, root: Path) -> list[Path]:
     """The files that were written. The README is left alone if it has no markers."""
     page, readme = root / "docs" / "benchmarks.md", root / "README.md"
-    stored = [*_figures_of(report.sections[STORED]), _wrap(report.provenance())]
-    _fill(page, "\n\n".join(stored), f"{_MARK} {STORED}")
-    if report.sections.keys() == {STORED}:
+    for name in report.sections.keys() & SEPARATE.keys():
+        blocks = [*_figures_of(report.sections[name]), _wrap(report.provenance())]
+        _fill(page, "\n\n".join(blocks), f"{_MARK} {name}")
+    if report.sections.keys() <= SEPARATE.keys():
         return [page]
     from . import charts  # Only they need matplotlib.
 
@@ -46,7 +46,7 @@ def rewrite(path: Path, block: str, mark: str = _MARK) -> bool:
 def figures(report: Report) -> str:
     blocks = [_wrap(report.provenance())]
     for name, section in report.sections.items():
-        if name != STORED:
+        if name not in SEPARATE:
             blocks += _figures_of(section)
         if name == "loop":
             blocks += [_OVERHEAD.format(""), _TURNS]

@@ -87,6 +87,15 @@ STORED_PEERS = (
     _with_storage("pydantic-ai", "dbos==3.9.0"),
 )
 
+OURS_CAPPED = OURS._replace(module="hercules_capped")
+HARNESS = Contestant(
+    "pydantic-ai-harness",
+    "pydantic_ai_capped",
+    "from pydantic_ai_harness import SpendLimits",
+    # It accepts only this version of pydantic-ai.
+    ("pydantic-ai-harness==0.81.0", "pydantic-ai-slim[openai]==2.81.0", _OPENAI),
+)
+
 
 def install(peer: Contestant) -> None:
     """Make the peer's environment, unless an earlier run finished making it."""

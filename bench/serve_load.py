@@ -128,7 +128,7 @@ def burst(requests: int = 3000, timeout: float = 1.0) -> dict[str, Any]:
             "overshoot_ms": _spread([line.elapsed_seconds - timeout for line, _ in late]),
             "seen_overshoot_ms": _spread([s - line.queued_seconds - timeout for line, s in late]),
             "queued_ms": _spread([line.queued_seconds for line, _ in results]),
-            "peak_mib": _memory_mib(load.pid, "VmHWM"),
+            "peak_mib": memory_mib(load.pid, "VmHWM"),
             "cpu_ms_a_request": round((_cpu_seconds(load.pid) - cpu) / requests * 1000, 3),
             "model_cpu_ms_a_request": round(
                 (_cpu_seconds(model.pid) - model_cpu) / requests * 1000, 3
@@ -144,7 +144,7 @@ def soak(requests: int = 100_000, timeout: float = 1.0) -> dict[str, Any]:
             if line.stop_reason == "timeout":
                 overshoots.append(line.elapsed_seconds - timeout)
             if done % max(1, requests // 10) == 0:
-                resident[done] = _memory_mib(load.pid, "VmRSS")
+                resident[done] = memory_mib(load.pid, "VmRSS")
         first, *_, last = resident.values()
         return {
             "seconds": round(seconds, 1),
@@ -152,7 +152,7 @@ def soak(requests: int = 100_000, timeout: float = 1.0) -> dict[str, Any]:
             "overshoot_ms": _spread(overshoots),
             "resident_mib": resident,
             "growth_mib": round(last - first, 1),
-            "peak_mib": _memory_mib(load.pid, "VmHWM"),
+            "peak_mib": memory_mib(load.pid, "VmHWM"),
         } | load.finish()
 
 
@@ -163,7 +163,7 @@ def _spread(seconds: list[float]) -> dict[str, float]:
     }
 
 
-def _memory_mib(pid: int, field: str) -> float:
+def memory_mib(pid: int, field: str) -> float:
     status = Path(f"/proc/{pid}/status").read_text()
     return round(int(status.partition(f"{field}:")[2].split()[0]) / 1024, 1)
 

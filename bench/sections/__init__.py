@@ -4,7 +4,21 @@ from collections.abc import Callable
 
 from ..plan import Plan
 from ..report import Section
-from . import bounds, costs, deadlines, http, imports, loop, memory, release, serve, stored
+from ..roster import HARNESS, STORED_PEERS, Contestant
+from . import (
+    batch,
+    bounds,
+    cap,
+    costs,
+    deadlines,
+    http,
+    imports,
+    loop,
+    memory,
+    release,
+    serve,
+    stored,
+)
 
 SECTIONS: dict[str, Callable[[Plan], Section]] = {
     "bounds": bounds.measure,
@@ -16,6 +30,15 @@ SECTIONS: dict[str, Callable[[Plan], Section]] = {
     "costs": costs.measure,
     "serve": serve.measure,
     "stored": stored.measure,
+    "batch": batch.measure,
+    "cap": cap.measure,
+}
+# These have markers of their own in the manual, so that each can be measured and published alone.
+# Each has its own peers too.
+SEPARATE: dict[str, tuple[Contestant, ...]] = {
+    "stored": STORED_PEERS,
+    "batch": (),
+    "cap": (HARNESS,),
 }
 # These need git history, so they run only when they are named.
 ON_REQUEST: dict[str, Callable[[Plan], Section]] = {"release": release.measure}

@@ -9,7 +9,7 @@ import resource
 import sys
 from typing import Any
 
-from . import jobs, storage
+from . import jobs, spending, storage
 
 
 def main() -> None:
@@ -30,7 +30,7 @@ def main() -> None:
         if hasattr(contestant, name):
             job = functools.partial(getattr(contestant, name), **settings)
         else:
-            shared = jobs if hasattr(jobs, name) else storage
+            shared = next(each for each in (jobs, storage, spending) if hasattr(each, name))
             job = functools.partial(getattr(shared, name), contestant, **settings)
         send(contestant.LOOP.run(job))
 

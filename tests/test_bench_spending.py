@@ -1,0 +1,103 @@
+"""The benchmarks of batches and of a shared cap: their checks and their reporting."""
+
+import json
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+import trio
+
+from bench import __main__ as command
+from bench.contestants import hercules_capped
+from bench.model_server import model_server
+from bench.report import Report, Section
+from bench.roster import BenchmarkError
+from bench.sections import SEPARATE, batch, cap
+from bench.worker import spending
+
+
+@pytest.fixture(scope="module")
+def model():
+    with model_server() as server:
+        yield server
+
+
+def verdicts(section):
+    for target in section.targets:
+        target.judge(quick=False)
+    return [(round(target.value, 2), target.met) for target in section.targets]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (lambda records: records[:2], "does not have 3 records"),
+        (lambda records: [*records, records[2]], "does not have 3 records"),
+        (lambda records: records[::-1], "row 1 has the wrong record"),
+        (lambda records: [*records[:2], records[2] | {"answer": records[0]["answer"]}], "row 3"),
+        (lambda records: [*records[:2], records[2] | {"stop_reason": "timeout"}], "row 3"),
+    ],
+)
+def test_a_wrong_output_gives_no_figure(tmp_path, spoil, complaint):
+    path = tmp_path / "out.jsonl"
+    records = [batch.record_due(row) for row in range(3)]
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    batch.check_output(path, 3)
+    path.write_text("".join(json.dumps(record) + "\n" for record in spoil(records)))
+    with pytest.raises(BenchmarkError, match=complaint):
+        batch.check_output(path, 3)
+
+
+def test_growth_in_either_attempt_and_time_that_is_not_linear_are_missed():
+    def cost(rows, peak, cpu):
+        return batch.Cost(rows, peak, cpu, seconds=1, load=1)
+
+    costs = {
+        "": (cost(10, 60, 1), cost(100, 61, 20)),
+        "again": (cost(10, 50, 1), cost(100, 151, 1)),
+    }
+    assert verdicts(batch.compare(costs)) == [(151, False), (101, False), (2, False)]
+
+
+def through(model, tamper):
+    """Stands in for a worker's process."""
+
+    def run(job, **settings):
+        return tamper(trio.run(lambda: spending.spend(hercules_capped, **settings)))
+
+    return cap.billed(SimpleNamespace(run=run), model, {"runs": 3, "seconds": 0, "cap": 1})
+
+
+def test_the_server_bills_each_round_anew_and_the_runtime_must_agree(model):
+    with pytest.raises(BenchmarkError, match=r"the bill is \$0.018, and the runtime counted \$0"):
+        through(model, lambda outcome: outcome | {"counted": 0})
+    outcome = through(model, lambda outcome: outcome)
+    assert (outcome["billed"], outcome["calls"], outcome["answered"]) == (0.018, 3, 3)
+
+
+def test_a_cap_is_judged_by_the_worst_round_each_way():
+    def outcomes(*bills):
+        return [{"billed": bill, "answered": 1, "seconds": 1.0} for bill in bills]
+
+    section = cap.compare({1: {cap.OURS: outcomes(0.5)}, 10: {cap.OURS: outcomes(8, 10.1, 9)}}, "")
+    assert verdicts(section) == [(50, True), (101, False), (80, False)]
+    assert [table.rows[0][2] for table in section.tables] == ["50.0%", "**101.0%**"]
+
+
+@pytest.mark.parametrize(
+    ("argv", "is_published"),
+    [("batch", True), ("cap", False), ("batch cap --peers", True), ("batch serve --peers", False)],
+)
+def test_each_is_published_alone_with_its_peers(monkeypatch, tmp_path, argv, is_published):
+    page = tmp_path / "docs" / "benchmarks.md"
+    page.parent.mkdir()
+    page.write_text("".join(f"<!-- bench {n} -->old {n}<!-- /bench {n} -->" for n in SEPARATE))
+    names = argv.removesuffix("--peers").split()
+    sections = {name: Section(name, f"new {name}", [], [], {}) for name in names}
+    saved = tmp_path / "run.json"
+    report = Report(argv, date="today", machine="here", versions=[], quick=False, sections=sections)
+    saved.write_bytes(msgspec.json.encode(report))
+    monkeypatch.setattr(command, "ROOT", tmp_path)
+    assert command.main(["--load", str(saved), "--publish"]) == (0 if is_published else 1)
+    for name in SEPARATE:
+        assert f"{'new' if is_published and name in names else 'old'} {name}" in page.read_text()
