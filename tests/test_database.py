@@ -392,3 +392,10 @@ def test_a_row_that_a_writer_has_read_is_its_own_until_it_ends(connect):
         list(pool.map(extend, [connect() for _ in "abc"], "abc"))
     [(_, batches)] = committed(connect())
     assert sorted(saved.data for saved in batches) == sorted([b"a", b"b", b"c"] * 5)
+
+
+def test_the_latest_row_with_a_prefix(database):
+    for run_id in ("a-z", "a-1", "a", "b-1", "A-2"):
+        add(database, run_id)
+    assert database.latest("a-").run_id == "a-1"
+    assert database.latest("c-") is None

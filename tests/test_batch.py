@@ -1,0 +1,445 @@
+"""A batch as a library call: its output, going on, stopping, and its rows' clocks."""
+
+import csv
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+import trio
+from support import using
+
+from hercules_trio import (
+    Agent,
+    BoundedExecutionOptions,
+    ConfigError,
+    ModelError,
+    Prices,
+    RunInUse,
+    Skill,
+    Store,
+    tool,
+)
+from hercules_trio.batch import run_batch
+from hercules_trio.models import LocalModel, OpenAIModel, TextToolsModel
+from hercules_trio.testing import ScriptedModel, call
+
+
+@tool(needs_approval=True)
+async def pay(what: str) -> str:
+    """Pay."""
+    return "paid"
+
+
+class Job:
+    """One store, input and output. The model notes what it is asked, and then asks `reply`."""
+
+    def __init__(self, folder):
+        self.store = Store(":memory:")
+        self.source, self.out = folder / "in.jsonl", folder / "out.jsonl"
+        self.asked, self.reports = [], []
+        self.reply = self.shout
+
+    async def shout(self, text):
+        return text.upper()
+
+    async def _step(self, request):
+        if request.turn and request.messages[-1].content.startswith("paid"):
+            return "done"
+        self.asked.append(text := request.messages[-1].content)
+        return call("pay", what=text) if text.startswith("pay") else await self.reply(text)
+
+    def agent(self, *, name="m", most=None, prices=None, **settings):
+        model = ScriptedModel([self._step], name=name, prices=prices)
+        model.max_concurrency = most
+        return Agent(model, [pay], store=self.store, **settings)
+
+    def write(self, *rows):
+        lines = (json.dumps(row if isinstance(row, dict) else {"input": row}) for row in rows)
+        self.source.write_text("\n".join(lines), "utf-8")
+
+    async def run(self, *rows, agent=None, **settings):
+        if rows:
+            self.write(*rows)
+        self.asked.clear()
+        settings.setdefault("on_progress", self.reports.append)
+        return await run_batch(agent or self.agent(), self.source, self.out, **settings)
+
+    async def approve(self, record):
+        async with self.agent() as agent:
+            return await agent.resume(record["run_id"], {record["pending"][0]["id"]: True})
+
+    def records(self):
+        return [json.loads(line) for line in self.out.read_text("utf-8").splitlines()]
+
+    def column(self, name):
+        return [record.get(name) for record in self.records()]
+
+    def table(self, **dialect):
+        with self.out.open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.reader(file, **dialect))
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job(tmp_path)
+
+
+@pytest.fixture
+def no_threads(monkeypatch):
+    """The virtual clock would take the wait for a thread as idleness."""
+
+    async def in_place(function, *arguments, **unused):
+        await trio.lowlevel.checkpoint()
+        return function(*arguments)
+
+    monkeypatch.setattr(trio.to_thread, "run_sync", in_place)
+
+
+def numbered(count):
+    return [f"row {number}" for number in range(count)]
+
+
+async def test_records_are_in_input_order_whenever_rows_end(job, autojump_clock, no_threads):
+    async def reply(text):
+        await trio.sleep(5 - len(text))
+        return using(10, 2, text=f"{text}\u2028\x9b")
+
+    job.reply = reply
+    report = await job.run("a", {"id": "x", "input": "bb"}, {"input": 7}, {"id": 9, "input": "ccc"})
+    first, _, bad, _ = job.records()
+    assert list(first) == ["id", "run_id", "answer", "stop_reason", "output", "usage"]
+    assert job.column("id") == [1, "x", 3, 9]
+    assert job.column("answer") == ["a\u2028\x9b", "bb\u2028\x9b", None, "ccc\u2028\x9b"]
+    assert job.out.read_bytes().isascii()
+    assert (list(bad), bad["line"]) == (["id", "line", "error"], 3)
+    assert (report.counts, report.total_tokens) == ({"answered": 3, "error": 1}, 36)
+    assert [it.left for it in job.reports] == [3, 2, 1, 0, 0]
+    assert (await job.store.result(first["run_id"])).answer == first["answer"]
+    assert sorted(os.listdir(job.out.parent)) == ["in.jsonl", "out.jsonl"]
+
+
+async def test_going_on_runs_only_new_and_edited_rows(job):
+    await job.run(*numbered(250), "same", "same")
+    assert len(job.asked) == len(set(job.column("run_id"))) == 252
+    written = job.out.read_bytes()
+    job.out.unlink()
+    await job.run()
+    assert (job.asked, job.out.read_bytes()) == ([], written)
+    await job.run("new", "same", "edited", *numbered(250)[1:], "same", "same")
+    assert sorted(job.asked) == ["edited", "new", "same"]
+
+
+async def test_a_batch_is_known_by_its_output_under_any_name(job, tmp_path, monkeypatch):
+    await job.run("a")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "link.jsonl").symlink_to("out.jsonl")
+    for job.out, asked in (("./out.jsonl", []), ("link.jsonl", []), ("other.jsonl", ["a"])):
+        await job.run()
+        assert job.asked == asked
+    assert (tmp_path / "link.jsonl").is_symlink()
+
+
+async def test_an_edited_row_cancels_its_run_and_can_be_changed_back(job):
+    report = await job.run("pay 1", "pay 2")
+    old, kept = job.records()
+    assert report.paused == (old["run_id"], kept["run_id"])
+    await job.run("pay 10", "pay 2")
+    assert job.asked == ["pay 10"]
+    assert (await job.approve(old)).stop_reason == "cancelled"
+    assert (await job.approve(kept)).answer == "done"
+
+    for asked in (["pay 1"], []):
+        await job.run("pay 1", "pay 2")
+        assert (job.asked, job.column("stop_reason")) == (asked, ["paused", "answered"])
+    assert [run.run_id for run in await job.store.runs("paused")] == job.column("run_id")[:1]
+
+
+async def test_the_runs_of_others_are_left_alone(job):
+    async with job.agent() as agent:
+        await agent.handle("pay 0", run_id="mine")
+    await job.run("pay 1")
+    job.out = job.out.with_name("second.jsonl")
+    await job.run("a")
+    await job.run("b")
+    assert len(await job.store.runs("paused")) == 2
+
+
+async def test_a_row_that_was_cancelled_on_purpose_stays_so(job):
+    await job.run("pay 1")
+    await job.store.cancel(*job.column("run_id"))
+    assert ((await job.run()).counts, job.asked) == ({"cancelled": 1}, [])
+
+
+async def test_after_a_restart_the_batch_goes_on_from_the_restart(job):
+    await job.run("a", "pay 1", "b", "c")
+    with trio.CancelScope() as scope:
+        await job.run(
+            restart=True, concurrency=1, on_progress=lambda it: it.counts and scope.cancel()
+        )
+    assert job.asked == ["a"]
+    assert await job.store.runs("paused") == []
+    await job.run()
+    assert sorted(job.asked) == ["b", "c", "pay 1"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"name": "other"}, "the model has changed since 2 rows ran"),
+        ({"instructions": "Be brief."}, "the instructions have changed since 2 rows ran"),
+        ({"skills": [Skill("s", instructions="Be brief.")]}, "the instructions have changed"),
+    ],
+)
+async def test_a_changed_agent_is_warned_of_until_a_restart(job, caplog, change, words):
+    await job.run("a", "b")
+    await job.run()
+    assert caplog.text == ""
+    await job.run(agent=job.agent(**change))
+    assert words in caplog.text
+    assert job.asked == []
+    caplog.clear()
+    await job.run(agent=job.agent(**change), restart=True)
+    assert len(job.asked) == 2
+    await job.run(agent=job.agent(**change))
+    assert caplog.text == ""
+
+
+async def test_cancelling_writes_the_file_and_keeps_what_was_answered(job):
+    await job.run("old")
+
+    async def reply(text):
+        if text == "slow":
+            scope.cancel()
+            await trio.sleep_forever()
+        return text
+
+    job.reply = reply
+    with trio.CancelScope() as scope:
+        await job.run("a", "slow", "b", "old", concurrency=1)
+    assert job.column("stop_reason") == ["answered", "cancelled", "cancelled", "answered"]
+    assert [usage["model_calls"] for usage in job.column("usage")] == [1, 1, 0, 1]
+    assert (job.reports[-1].stopped_by, job.reports[-1].not_started) == ("cancelled", 1)
+    job.reply = job.shout
+    assert (await job.run()).counts == {"answered": 4}
+    assert sorted(job.asked) == ["b", "slow"]
+
+
+def failing(error, when=lambda text: True):
+    async def reply(text):
+        if when(text):
+            raise error
+        return text
+
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("kind", "most_calls"),
+    [("auth", 4), ("quota", 4), ("not_found", 4), ("connection", 17), ("bad_request", 17)],
+)
+async def test_a_failure_that_every_row_would_have_stops_the_batch(job, kind, most_calls):
+    job.reply = failing(ModelError("no good", kind=kind))
+    report = await job.run(*numbered(100), concurrency=4)
+    assert len(job.asked) <= most_calls
+    assert (report.stopped_by, report.not_started) == ("model_error", 100 - len(job.asked))
+    assert "no good" in report.error
+    assert job.column("stop_reason") == ["model_error"] * 100
+    job.reply = job.shout
+    assert (await job.run()).counts == {"answered": 100}
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ModelError("too long", kind="context_overflow"),
+        ModelError("too large for a minute's tokens", kind="quota", status=413),
+        ModelError("your input was flagged", kind="auth", status=403),
+    ],
+    ids=str,
+)
+async def test_the_failures_of_single_rows_stop_nothing(job, error):
+    job.reply = failing(error, lambda text: text != "last")
+    report = await job.run(*numbered(40), "last", concurrency=2)
+    assert (report.counts, report.stopped_by) == ({"model_error": 40, "answered": 1}, None)
+
+
+async def test_a_row_that_stops_the_batch_cannot_block_the_rest(job):
+    job.reply = failing(ModelError("no", kind="auth"), lambda text: text == "bad")
+    assert (await job.run("bad", "a", "b", concurrency=1)).not_started == 2
+    assert (await job.run(concurrency=1)).counts == {"answered": 2, "model_error": 1}
+
+
+@pytest.mark.parametrize(("most", "asked", "width"), [(3, None, 3), (3, 50, 3), (None, None, 8)])
+async def test_no_row_waits_for_the_model_on_its_own_clock(job, autojump_clock, no_threads, most, asked, width):
+    slots = trio.Semaphore(width)
+
+    async def reply(text):
+        async with slots:
+            await trio.sleep(1)
+        return text
+
+    job.reply, began = reply, trio.current_time()
+    options = BoundedExecutionOptions(timeout_seconds=1.5)
+    agent = job.agent(most=most)
+    report = await job.run(*numbered(48), agent=agent, concurrency=asked, options=options)
+    assert report.counts == {"answered": 48}
+    assert trio.current_time() - began == pytest.approx(48 / width)
+
+
+def test_the_built_in_models_say_how_many_calls_they_take():
+    remote = OpenAIModel("m", base_url="http://localhost/v1", max_concurrency=5)
+    models = LocalModel(), remote, TextToolsModel(remote)
+    assert [model.max_concurrency for model in models] == [2, 5, 5]
+
+
+async def test_a_row_has_its_own_settings_under_those_of_the_batch(job):
+    await job.run(
+        {"input": "a", "options": {"timeout_seconds": 99, "max_iterations": 1}},
+        {"input": "b", "options": {"timeout_seconds": 20}},
+        {"input": "c", "skill": "absent"},
+        {"input": "[1]", "output_schema": {"type": "array"}},
+        options=BoundedExecutionOptions(timeout_seconds=50),
+    )
+    one, two = [(await job.store.result(it)).limits for it in job.column("run_id")[:2]]
+    assert (one.timeout_seconds, one.max_iterations, two.timeout_seconds) == (50, 1, 20)
+    assert "absent" in job.records()[2]["error"]
+    await job.run()
+    assert (job.asked, job.column("output")) == ([], [None, None, None, [1]])
+
+
+async def test_a_row_that_is_in_use_is_waited_for(job, autojump_clock, no_threads):
+    job.reply = failing(ModelError("no"))
+    await job.run("a")
+
+    async def reply(text):
+        await trio.sleep(30)
+        return "by another"
+
+    job.reply = reply
+    async with job.agent() as other, trio.open_nursery() as nursery:
+        nursery.start_soon(other.resume, *job.column("run_id"))
+        await trio.sleep(1)
+        await job.run()
+    assert (job.asked, job.column("answer")) == ([], ["by another"])
+
+
+async def test_a_second_batch_on_the_same_output_is_refused(job):
+    async def reply(text):
+        with pytest.raises(RunInUse, match="another batch is writing"):
+            await run_batch(job.agent(), job.source, job.out)
+        return "alone"
+
+    job.reply = reply
+    await job.run("a")
+    assert job.column("answer") == ["alone"]
+
+
+@pytest.mark.parametrize(
+    ("out", "settings", "words"),
+    [
+        ("in.jsonl", {}, "would replace the input"),
+        ("twin.jsonl", {}, "would replace the input"),
+        ("absent/out.jsonl", {}, "cannot write .*: No such file"),
+        (".", {}, "not a writable file"),
+        ("out.xlsx", {}, "name a .csv"),
+        ("out.jsonl", {"prompt": "{absent}"}, "no column 'absent'"),
+        ("out.jsonl", {"concurrency": 0}, "concurrency must be"),
+        ("out.jsonl", {"output_type": {"type": 5}}, "not a JSON Schema"),
+        ("out.jsonl", {"options": BoundedExecutionOptions(max_cost_usd=1)}, "needs prices"),
+        ("out.jsonl", {"agent": Agent(ScriptedModel(["a"]))}, "needs a store"),
+    ],
+)
+async def test_a_mistake_costs_nothing_and_changes_no_file(job, tmp_path, out, settings, words):
+    await job.run("a")
+    job.write("b")
+    os.link(job.source, tmp_path / "twin.jsonl")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    job.out = tmp_path / out
+    with pytest.raises(ConfigError, match=words):
+        await job.run(**settings)
+    assert job.asked == []
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+async def test_an_output_that_cannot_be_finished_leaves_the_old_one(job, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    await job.run("a")
+    job.out.chmod(0o600)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        with pytest.raises(ConfigError, match="No space left"):
+            await job.run("a", "b")
+    assert job.column("answer") == ["A"]
+    await job.run()
+    assert (job.asked, job.column("answer")) == ([], ["A", "B"])
+    assert job.out.stat().st_mode & 0o777 == 0o600
+
+
+async def test_an_output_that_the_store_knows_nothing_of_is_warned_of(job, caplog):
+    job.out.write_text("from another store")
+    await job.run("a")
+    assert "this store has none of its runs" in caplog.text
+
+
+@dataclass
+class Label:
+    answer: str
+    score: float
+    tags: list[str]
+    sure: bool | None
+
+
+async def test_a_table_has_the_inputs_columns_and_the_typed_fields(job):
+    async def reply(text):
+        return json.dumps({"answer": text, "score": -1.5, "tags": ["é"], "sure": None})
+
+    job.reply, job.out = reply, job.out.with_suffix(".CSV")
+    rows = {"id": "007", "text": 'a "b",\nc'}, {"id": "008"}
+    for _ in range(2):
+        await job.run(*rows, prompt="{text}", output_type=Label)
+        header, good, bad = job.table()
+        assert " ".join(header) == "id text answer stop_reason answer_2 score tags sure error"
+        assert good[:2] + good[3:] == [
+            *rows[0].values(),
+            "answered",
+            good[1],
+            "-1.5",
+            '["é"]',
+            "",
+            "",
+        ]
+        assert (bad[0], bad[-1][:7], len(bad)) == ("008", "line 2:", len(header))
+    assert job.asked == []
+
+
+async def test_no_cell_of_a_table_is_a_formula(job):
+    async def reply(text):
+        return json.dumps({"=name": text})
+
+    risky = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\tx", "\r=1", " \n=1", "＝1", "-A1"]
+    harmless = ["-5", "+1.5e3", "-1,50", "007", "a=b"]
+    job.reply, job.out = reply, job.out.with_suffix(".tsv")
+    rows = [{"@text": text} for text in risky + harmless]
+    await job.run(*rows, prompt="{@text}", output_type={"type": "object"})
+    header, *table = job.table(delimiter="\t")
+    assert header == ["'@text", "answer", "stop_reason", "'=name"]
+    expected = [f"'{text}" for text in risky] + harmless
+    assert [row[0] for row in table] == [row[3] for row in table] == expected
+
+
+async def test_another_schema_is_another_request(job):
+    await job.run("1", output_type=int)
+    await job.run(output_type=float)
+    assert (job.asked, job.column("output")) == (["1"], [1.0])
+
+
+async def test_the_spend_covers_all_attempts_once(job):
+    async def reply(text):
+        return using(1000, 0, text=text)
+
+    job.reply, agent = reply, job.agent(prices=Prices(input=1000, output=0))
+    assert (await job.run("a", agent=agent)).cost_usd == 1
+    assert (await job.run("a", "b", agent=agent)).cost_usd == 2
