@@ -271,7 +271,9 @@ async def test_a_row_that_stops_the_batch_cannot_block_the_rest(job):
 
 
 @pytest.mark.parametrize(("most", "asked", "width"), [(3, None, 3), (3, 50, 3), (None, None, 8)])
-async def test_no_row_waits_for_the_model_on_its_own_clock(job, autojump_clock, no_threads, most, asked, width):
+async def test_no_row_waits_for_the_model_on_its_own_clock(
+    job, autojump_clock, no_threads, most, asked, width
+):
     slots = trio.Semaphore(width)
 
     async def reply(text):
