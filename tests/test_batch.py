@@ -349,6 +349,8 @@ async def test_a_second_batch_on_the_same_output_is_refused(job):
         ("out.jsonl", {"concurrency": 0}, "concurrency must be"),
         ("out.jsonl", {"output_type": {"type": 5}}, "not a JSON Schema"),
         ("out.jsonl", {"options": BoundedExecutionOptions(max_cost_usd=1)}, "needs prices"),
+        ("out.jsonl", {"total_cost_usd": 1}, "needs prices"),
+        ("out.jsonl", {"total_cost_usd": float("nan")}, "total_cost_usd must be"),
         ("out.jsonl", {"agent": Agent(ScriptedModel(["a"]))}, "needs a store"),
     ],
 )
@@ -438,10 +440,49 @@ async def test_another_schema_is_another_request(job):
     assert (job.asked, job.column("output")) == (["1"], [1.0])
 
 
-async def test_the_spend_covers_all_attempts_once(job):
-    async def reply(text):
-        return using(1000, 0, text=text)
+async def for_a_dollar(text):
+    await trio.sleep(1)
+    return using(1000, 1, text=text)
 
-    job.reply, agent = reply, job.agent(prices=Prices(input=1000, output=0))
-    assert (await job.run("a", agent=agent)).cost_usd == 1
+
+# A call reserves a little over $1 at these prices.
+PRICES = Prices(input=1000, output=0)
+
+
+async def test_a_total_holds_over_all_attempts(job, autojump_clock, no_threads, caplog):
+    job.reply, agent = for_a_dollar, job.agent(prices=PRICES)
     assert (await job.run("a", "b", agent=agent)).cost_usd == 2
+    job.write("a", "b", *numbered(30))
+    for total, spent in ((6.9, 6), (6.9, 6), (None, 6), (10.9, 10)):
+        report = await job.run(agent=agent, total_cost_usd=total, concurrency=3)
+        assert (report.cost_usd, report.counts["answered"]) == (spent, spent)
+        assert (report.stopped_by, report.not_started >= 16) == ("account_exhausted", True)
+        assert job.column("stop_reason").count("account_exhausted") == 32 - spent
+    assert caplog.messages == [
+        "the batch keeps its total of $6.9, until --total-cost-usd gives another"
+    ]
+    report = await job.run(agent=agent, total_cost_usd=40)
+    assert (report.cost_usd, report.counts) == (32, {"answered": 32})
+
+
+async def test_a_restart_does_not_refill_the_total(job, autojump_clock, no_threads):
+    job.reply, agent = for_a_dollar, job.agent(prices=PRICES)
+    await job.run("a", "b", agent=agent, total_cost_usd=3.9)
+    await job.run(agent=agent, total_cost_usd=3.9, restart=True)
+    assert len(job.asked) == 1
+
+
+async def test_no_row_times_out_in_the_queue_for_a_total(job, autojump_clock, no_threads):
+    async def reply(text):
+        await trio.sleep(1)
+        return using(10, 1, text=text)
+
+    job.reply, options = reply, BoundedExecutionOptions(timeout_seconds=3)
+    report = await job.run(
+        *numbered(60),
+        agent=job.agent(prices=PRICES),
+        options=options,
+        total_cost_usd=4,
+        concurrency=30,
+    )
+    assert report.counts == {"answered": 60}

@@ -153,6 +153,16 @@ def test_a_paused_row_is_decided_by_the_command_that_is_shown(tmp_path, provider
     assert len(server.bodies) == 4
 
 
+def test_the_total_stops_the_batch_and_a_higher_one_goes_on(tmp_path, provider):
+    set_up(tmp_path, server := provider(echo), 40)
+    done = command_line(*BATCH, "--total-cost-usd", "0.05", cwd=tmp_path)
+    assert done.returncode == 3
+    assert "with a higher --total-cost-usd" in done.stderr
+    assert 0.03 <= len(server.bodies) * 0.002 <= 0.05
+    assert command_line(*BATCH, "--total-cost-usd", "1", cwd=tmp_path).returncode == 0
+    assert len(server.bodies) == 40
+
+
 def test_a_row_that_reaches_a_limit_gives_status_3(tmp_path, provider):
     set_up(tmp_path, provider(echo), 2)
     done = command_line(*BATCH, "--max-total-tokens", "1", cwd=tmp_path)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import trio
-from msgspec.structs import replace
 
 from .._agent.agent import Agent
 from .._bounds.context import DepsT
@@ -21,16 +20,16 @@ from .._model.output import output_format
 from ..events import Listener
 from ._brake import Brake
 from ._crew import Crew
+from ._door import Door
 from ._draft import Draft
 from ._input import Input
 from ._names import find_names
-from ._orders import Orders, check_options, concurrency_for, inventory_of
-from ._output import target_of, write_output
+from ._orders import Orders, check_limits, concurrency_for, inventory_of
+from ._output import Layout, target_of, write_output
 from ._report import BatchReport
 from ._sheet import Sheet
 from ._survey import Survey
-
-_PAUSED_IN_REPORT = 3
+from ._total import accounts_for
 
 
 async def run_batch(
@@ -42,6 +41,7 @@ async def run_batch(
     output_type: Any = None,
     options: BoundedExecutionOptions | None = None,
     concurrency: int | None = None,
+    total_cost_usd: float | None = None,
     restart: bool = False,
     encoding: str | None = None,
     deps: DepsT | None = None,
@@ -54,13 +54,14 @@ async def run_batch(
     the input is a `ConfigError`, and another batch on the same `out` is `RunInUse`.
 
     Cancelling this interrupts the rows in flight. `out` is then written, and `on_progress` gets
-    the last report, before `trio.Cancelled` passes through. While the input is still being read,
-    it leaves `out` as it was.
+    the last report, before `trio.Cancelled` passes through. Until the input is read and the agent
+    is open, it leaves `out` as it was.
 
     Args:
         out: A `.csv` or `.tsv` file gets a table, and any other JSON lines.
         prompt: A template such as `"Classify: {text}"`. Without one, each row is a request.
         concurrency: How many rows run at once: by default the model's `max_concurrency`, or 8.
+        total_cost_usd: A cap on all attempts together. It stays until another is given.
         restart: Run every row again, whatever earlier attempts have answered.
         encoding: That of `source`, where it is not Unicode and the guess is wrong.
         on_progress: A plain function, called before the first row, after each, and at the end.
@@ -70,11 +71,10 @@ async def run_batch(
     inventory = inventory_of(agent)
     if inventory.store is None or inventory.session is None:
         raise ConfigError("a batch needs a store, as in Agent(..., store=Store('runs.db'))")
-    check_options(inventory, options)
+    check_limits(inventory, options, total_cost_usd)
     target = target_of(out, source)
     concurrency = concurrency_for(inventory, concurrency)
     output = None if output_type is None else output_format(output_type)
-    tell = on_progress or (lambda report: None)
     read = partial(Input, os.fspath(source), prompt=prompt and encodable(prompt), encoding=encoding)
 
     async with AsyncExitStack() as stack:
@@ -91,43 +91,38 @@ async def run_batch(
             survey = Survey(inventory, sheet, names, output)
             await survey.fill_sheet(rows)
 
-        orders = Orders(
-            agent=agent, options=options, output_type=output_type, deps=deps, on_event=on_event
+        accounts = await accounts_for(
+            inventory.session(), names.account, total_cost_usd, uncounted_usd=survey.uncounted_usd
         )
-        brake = Brake(concurrency)
+        orders = Orders(
+            agent=agent,
+            accounts=accounts,
+            options=options,
+            output_type=output_type,
+            deps=deps,
+            on_event=on_event,
+        )
         crew = Crew(
-            ask=orders.ask,
+            orders=orders,
+            door=Door() if accounts or inventory.accounts else None,
             store=store,
             sheet=sheet,
-            brake=brake,
-            on_settled=lambda: tell(sheet.report()),
+            brake=Brake(concurrency),
+            concurrency=concurrency,
+            tell=on_progress or (lambda report: None),
         )
-        if left := sheet.report().left:
+        layout = Layout(Path(out).suffix, rows.columns, output.schema if output else None)
+        if sheet.report().left:
             await stack.enter_async_context(agent)
+        await survey.cancel_strays()
         try:
-            await survey.cancel_strays()
-            tell(sheet.report())
-            await crew.work(min(concurrency, left))
-        except BaseException:
-            brake.pull("cancelled")
-            raise
+            await crew.work()
         finally:
             with trio.CancelScope(shield=True):
-                await crew.collect()
-                write = partial(
-                    write_output,
-                    sheet=sheet,
-                    suffix=Path(out).suffix,
-                    columns=rows.columns,
-                    schema=output.schema if output else None,
-                    stopped_by=brake.reason or "cancelled",
-                )
+                report = await crew.last_report()
+                write = partial(write_output, sheet, layout, report.stopped_by or "cancelled")
                 await trio.to_thread.run_sync(draft.publish, write)
-            paused = sheet.paused(_PAUSED_IN_REPORT)
-            report = replace(
-                sheet.report(), paused=paused, stopped_by=brake.reason, error=brake.error
-            )
-            tell(report)
+            crew.tell(report)
     return report
 
 

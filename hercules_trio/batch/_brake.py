@@ -32,7 +32,7 @@ class Brake:
 
     def judge(self, result: Result[Any], *, failed_before: bool) -> None:
         reason, error = result.stop_reason, result.error
-        if reason in ("account_exhausted",):
+        if reason == "account_exhausted":
             self.pull(reason)
         elif error is None or _is_of_the_row(error):
             self._failures = 0

@@ -1,11 +1,12 @@
 """Runs the rows that are waiting, a few at a time."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import trio
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from .._agent.agent import MAX_TEXT_CHARS
 from .._data.errors import ConfigError, RunInUse, StoreError
@@ -14,44 +15,62 @@ from .._data.nursery import open_plain_nursery
 from .._data.result import Result
 from .._durable.store import Store
 from ._brake import Brake
+from ._door import Door
+from ._orders import Orders
 from ._outcome import Outcome
+from ._report import BatchReport
 from ._row import Row
 from ._sheet import Entry, Sheet, Turn
 
 _IN_USE_SECONDS = 0.5
+_PAUSED_IN_REPORT = 3
 
 
 class Crew(Struct, kw_only=True):
-    """A row is handed to `ask` only when it can start, so its clock never runs in a queue."""
+    """A row is handed to the agent only when it can start, so its clock never runs in a queue."""
 
-    ask: Callable[[Row, str], Awaitable[Result[Any]]]
+    orders: Orders
+    # Only a batch that has accounts needs one.
+    door: Door | None
     store: Store
     sheet: Sheet
     brake: Brake
-    on_settled: Callable[[], object]
+    concurrency: int
+    tell: Callable[[BatchReport], object]
     _in_flight: dict[int, Entry] = field(default_factory=dict)
 
-    async def work(self, concurrency: int) -> None:
-        """Cancelling this leaves the rows in flight interrupted, for `collect` to find."""
+    async def work(self) -> None:
+        """Cancelling this interrupts the rows in flight."""
         turns = (Turn.FIRST, Turn.LAST)
         waiting = ((turn, entry) for turn in turns for entry in self.sheet.waiting(turn))
-        async with open_plain_nursery() as nursery:
-            for _ in range(concurrency):
-                nursery.start_soon(self._take_rows, waiting)
+        self.tell(report := self.sheet.report())
+        try:
+            async with open_plain_nursery() as nursery:
+                for _ in range(min(self.concurrency, report.left)):
+                    nursery.start_soon(self._take_rows, waiting)
+        except BaseException:
+            self.brake.pull("cancelled")
+            raise
 
-    async def collect(self) -> None:
-        """A request that was cancelled from outside gave no result, but the store has one."""
+    async def last_report(self) -> BatchReport:
+        # A request that was cancelled from outside gave no result, but the store has one.
         with suppress(StoreError):
             for entry in list(self._in_flight.values()):
                 if (result := await self._saved(entry)) is not None:
                     self._settle(entry, Outcome.of(result))
+        return replace(
+            self.sheet.report(),
+            paused=self.sheet.paused(_PAUSED_IN_REPORT),
+            stopped_by=self.brake.reason,
+            error=self.brake.error,
+        )
 
     async def _saved(self, entry: Entry) -> Result[Any] | None:
         try:
             result = await self.store.result(entry.run_id)
             if result.stop_reason == "answered":
                 # Only the agent can give the typed answer, and for this it calls no model.
-                return await self.ask(entry.row, entry.run_id)
+                return await self.orders.ask(entry.row, entry.run_id, None)
         except StoreError:
             raise
         except (ConfigError, RunInUse):
@@ -61,8 +80,6 @@ class Crew(Struct, kw_only=True):
     async def _take_rows(self, waiting: Iterator[tuple[Turn, Entry]]) -> None:
         for turn, entry in waiting:
             await trio.lowlevel.checkpoint()
-            if self.brake.reason is not None:
-                return
             self._in_flight[entry.position] = entry
             try:
                 result = await self._result(entry)
@@ -71,16 +88,21 @@ class Crew(Struct, kw_only=True):
                     raise
                 self._settle(entry, Outcome(str(error)))
             else:
-                if result is not None:
-                    self.brake.judge(result, failed_before=turn == Turn.LAST)
-                    self._settle(entry, Outcome.of(result))
+                if result is None:
+                    del self._in_flight[entry.position]
+                    return
+                self.brake.judge(result, failed_before=turn == Turn.LAST)
+                self._settle(entry, Outcome.of(result))
 
     async def _result(self, entry: Entry) -> Result[Any] | None:
-        """`None` if the batch stopped while another process had the run."""
+        """`None` if the batch stopped while the row waited."""
         has_waited = has_retried = False
-        while self.brake.reason is None:
+        while True:
             try:
-                result = await self.ask(entry.row, entry.run_id)
+                async with self.door.entered() if self.door else nullcontext() as listener:
+                    if self.brake.reason is not None:
+                        return None
+                    result = await self.orders.ask(entry.row, entry.run_id, listener)
             except RunInUse:
                 # Someone is deciding on it, or a dead owner's lease has yet to run out.
                 if not has_waited:
@@ -92,12 +114,11 @@ class Crew(Struct, kw_only=True):
             if has_retried or not (result.error and result.error.kind == "lost"):
                 return result
             has_retried = True
-        return None
 
     def _settle(self, entry: Entry, outcome: Outcome) -> None:
         del self._in_flight[entry.position]
         self.sheet.settle(entry, outcome)
-        self.on_settled()
+        self.tell(self.sheet.report())
 
 
 def _could_be_to_blame(row: Row) -> bool:

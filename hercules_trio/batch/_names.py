@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from .._data.secrets import redact
 from .._store.database import Database
 from ._row import Row
 
@@ -17,6 +18,8 @@ _encode = msgspec.json.Encoder(order="sorted").encode
 
 
 class Names(NamedTuple):
+    # That of the account which holds the batch's total.
+    account: str
     # How the ids of all editions begin.
     prefix: str
     edition: int
@@ -32,11 +35,13 @@ class Names(NamedTuple):
 def find_names(database: Database, out: Path, *, restart: bool) -> Names:
     """The latest run tells the edition, so a restart takes effect whole, with its first run."""
     prefix = f"batch-{_digest(os.fsencode(out))[:16]}-"
+    account = redact(f"batch:{out}")
+    account = account if account.isprintable() else ascii(account)
     latest = database.latest(prefix)
     number = latest.run_id.removeprefix(prefix).partition("-")[0] if latest else ""
     if not number.isdecimal():
-        return Names(prefix, 1, has_begun=False, is_known=False)
-    return Names(prefix, int(number) + restart, has_begun=not restart, is_known=True)
+        return Names(account, prefix, 1, has_begun=False, is_known=False)
+    return Names(account, prefix, int(number) + restart, has_begun=not restart, is_known=True)
 
 
 def digest_of(row: Row, schema: dict[str, Any] | None) -> str:

@@ -7,10 +7,12 @@ from msgspec.structs import replace
 
 from .._agent.agent import Agent
 from .._agent.inventory import Inventory
+from .._data.account import Account
 from .._data.errors import ConfigError
-from .._data.limits import BoundedExecutionOptions, check_count, settings_of
+from .._data.limits import BoundedExecutionOptions, check_amount, check_count, settings_of
 from .._data.log import logger
 from .._data.result import Result
+from .._run.audience import together
 from .._tool.subagent import SubAgentTool
 from ..events import Listener
 from ._row import Row
@@ -25,10 +27,11 @@ class Orders(Struct, frozen=True, kw_only=True):
     agent: Agent[Any]
     options: BoundedExecutionOptions | None
     output_type: Any
+    accounts: tuple[Account, ...]
     deps: Any
     on_event: Listener | None
 
-    async def ask(self, row: Row, run_id: str) -> Result[Any]:
+    async def ask(self, row: Row, run_id: str, listener: Listener | None) -> Result[Any]:
         return await self.agent.handle(
             row.text,
             _under(self.options, row.options),
@@ -36,9 +39,10 @@ class Orders(Struct, frozen=True, kw_only=True):
             skill=row.skill,
             instructions=row.instructions,
             deps=self.deps,
-            on_event=self.on_event,
+            on_event=together(listener, self.on_event),
             detached=True,
             run_id=run_id,
+            accounts=self.accounts,
             output_type=self.output_type if row.output_schema is None else row.output_schema,
         )
 
@@ -74,8 +78,12 @@ def concurrency_for(inventory: Inventory, asked: int | None) -> int:
     return min(asked, most or asked)
 
 
-def check_options(inventory: Inventory, options: BoundedExecutionOptions | None) -> None:
+def check_limits(
+    inventory: Inventory, options: BoundedExecutionOptions | None, total_cost_usd: float | None
+) -> None:
     if options is not None and not isinstance(options, BoundedExecutionOptions):
         raise ConfigError(f"options must be BoundedExecutionOptions, not {options!r}")
-    if options and options.max_cost_usd is not None:
+    if total_cost_usd is not None:
+        check_amount("total_cost_usd", total_cost_usd)
+    if total_cost_usd is not None or (options and options.max_cost_usd is not None):
         inventory.require_prices()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from .._data.errors import ConfigError
 from .._data.limits import StopReason
@@ -14,6 +14,14 @@ from ._sheet import Sheet
 from ._table import SEPARATORS, write_table
 
 _NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
+
+
+class Layout(NamedTuple):
+    """The output's suffix, the input's columns, and the schema of a typed answer."""
+
+    suffix: str
+    columns: Sequence[str]
+    schema: dict[str, Any] | None
 
 
 def check_is_other_file(
@@ -35,22 +43,14 @@ def target_of(out: str | os.PathLike[str], source: str | os.PathLike[str]) -> Pa
     return Path(os.path.realpath(out))
 
 
-def write_output(
-    file: TextIO,
-    *,
-    sheet: Sheet,
-    suffix: str,
-    columns: Sequence[str],
-    schema: dict[str, Any] | None,
-    stopped_by: StopReason,
-) -> None:
+def write_output(sheet: Sheet, layout: Layout, stopped_by: StopReason, file: TextIO) -> None:
     """A row that has not started gets the reason for which the batch stopped, and no answer."""
     not_started = Outcome("", stopped_by)
 
     def rows() -> Iterator[tuple[Source, str, Outcome]]:
         return ((row, run_id, outcome or not_started) for row, run_id, outcome in sheet.outcomes())
 
-    if separator := SEPARATORS.get(suffix.lower()):
-        write_table(file, rows, columns=columns, schema=schema, separator=separator)
+    if separator := SEPARATORS.get(layout.suffix.lower()):
+        write_table(file, rows, columns=layout.columns, schema=layout.schema, separator=separator)
     else:
         write_records(file, rows())

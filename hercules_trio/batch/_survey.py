@@ -41,6 +41,8 @@ class Survey:
         assert inventory.session is not None
         self._session: Session = inventory.session()
         self._inventory, self._sheet, self._names, self._output = inventory, sheet, names, output
+        # What the rows have cost outside the batch's account.
+        self.uncounted_usd = 0.0
         # These count the rows that were begun with other models or instructions than today's.
         self._of_other_models = self._of_other_instructions = 0
 
@@ -114,6 +116,8 @@ class Survey:
             return run_id, Turn.FIRST, None
         result = self._result_of(saved, row)
         self._compare(saved, result)
+        if all(account.name != self._names.account for account in saved.request().accounts):
+            self.uncounted_usd += result.usage.cost_usd or 0.0
         turn = Turn.LAST if result.stop_reason == "model_error" else Turn.FIRST
         return run_id, Turn.NEVER if saved.row.rest == "finished" else turn, Outcome.of(result)
 

@@ -21,7 +21,7 @@ import msgspec
 import trio
 
 from .._data.errors import ConfigError
-from .._data.limits import check_count
+from .._data.limits import check_amount, check_count
 from .._data.schema import MAX_SCHEMA_BYTES, checker_for
 from .._data.user_files import read_text
 from ..config._build import build_agent
@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt", metavar="TEMPLATE", help='each row\'s request, as in "Classify: {text}"')
     add("--schema", metavar="FILE", help="a JSON Schema for the answers, whose fields are columns")
     add("--concurrency", type=int, metavar="N", help="rows at once (default: the model's, or 8)")
+    add("--total-cost-usd", type=float, metavar="N", help="US dollars for all rows and attempts")
     add("--restart", action="store_true", help="run every row again, and pay for it again")
     add("--encoding", metavar="NAME", help="the input's, such as cp1252 (default: found out)")
     add("--no-progress", action="store_true", help="show only the closing counts")
@@ -56,6 +57,8 @@ def main(arguments: argparse.Namespace) -> int:
     log_to_stderr(verbose=arguments.verbose)
     if arguments.concurrency is not None:
         check_count("--concurrency", arguments.concurrency, least=1)
+    if arguments.total_cost_usd is not None:
+        check_amount("--total-cost-usd", arguments.total_cost_usd)
     configuration = configuration_from(arguments)
     for what, path in (
         ("the store", store_url(configuration)),
@@ -78,6 +81,7 @@ def main(arguments: argparse.Namespace) -> int:
             output_type=schema,
             options=options_from(arguments),
             concurrency=arguments.concurrency,
+            total_cost_usd=arguments.total_cost_usd,
             restart=arguments.restart,
             encoding=arguments.encoding,
             on_event=tracing,

@@ -31,7 +31,7 @@ def conclude(
     if report.paused:
         _explain_pauses(report, arguments, configuration)
         say(f"Once they are decided, {again}, to bring {arguments.out} up to date.")
-    for line in _notes(report, arguments, again):
+    for line in _notes(report, arguments, configuration, again):
         say(line)
     counts = sorted(report.counts.items(), key=lambda item: (-item[1], item[0]))
     counts += [("not started", report.not_started)] if report.not_started else []
@@ -48,7 +48,9 @@ def _status(report: BatchReport) -> int:
     return _STATUS_OF_STOP.get(report.stopped_by or "", usual)
 
 
-def _notes(report: BatchReport, arguments: argparse.Namespace, again: str) -> list[str]:
+def _notes(
+    report: BatchReport, arguments: argparse.Namespace, configuration: Configuration, again: str
+) -> list[str]:
     counts, notes = report.counts, []
     if REFUSED in counts:
         notes.append(f"note: {counted(counts[REFUSED], 'row')} could not run; `error` says why")
@@ -60,11 +62,25 @@ def _notes(report: BatchReport, arguments: argparse.Namespace, again: str) -> li
         )
     if report.error is not None:
         notes += [f"error: {report.error}", f"The batch stopped. Once that is put right, {again}."]
+    elif report.stopped_by == "account_exhausted":
+        notes.append(_out_of_room(configuration, again))
     elif report.stopped_by == "cancelled":
         notes.append(f"The batch was interrupted. To go on, {again}.")
     elif "model_error" in counts:
         notes.append(f"To retry the rows with a model_error, {again}.")
     return notes
+
+
+def _out_of_room(configuration: Configuration, again: str) -> str:
+    if configuration.tables.accounts:
+        return (
+            "An account has too little left for the next call, and `hercules-trio accounts` shows "
+            f"which. Raise its cap or --total-cost-usd, or wait for its next period, and {again}."
+        )
+    return (
+        "The total has too little left for the most that the next call could cost. "
+        f"To go on, {again}, with a higher --total-cost-usd."
+    )
 
 
 def _explain_pauses(
