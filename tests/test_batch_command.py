@@ -17,8 +17,8 @@ from provider import HANG, completion, failure, tool_call
 from support import COMMAND, command_line
 
 BATCH = ["batch", "in.csv", "--prompt", "{text}", "--out", "out.jsonl"]
-# HERCULES_TRIO_KILLS=200 hunts for longer.
-KILLS = int(os.environ.get("HERCULES_TRIO_KILLS", "4"))
+# BATCH_KILLS=200 hunts for longer.
+KILLS = int(os.environ.get("BATCH_KILLS", "4"))
 
 
 def text_of(body):
