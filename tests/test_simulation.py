@@ -11,8 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulation.cases import FEATURES, SIZES, Case, plain_cases
-from simulation.lives.client import STORE_FAULTS, play_lives
-from simulation.lives.story import LIFE_FEATURES
+from simulation.hunt import SIMULATIONS
+from simulation.lives.client import STORE_FAULTS, play_accounts, play_lives
+from simulation.lives.story import ACCOUNT_FEATURES, LIFE_FEATURES
 from simulation.play import play, trace_of
 
 from hercules_trio import StopReason
@@ -20,6 +21,7 @@ from hercules_trio import StopReason
 CASES = int(os.environ.get("SIMULATION_CASES", "400"))
 # A stored run has several lives, and costs as much as two or three requests.
 STORED_CASES = int(os.environ.get("SIMULATION_CASES", "200"))
+ACCOUNT_CASES = int(os.environ.get("SIMULATION_CASES", "100"))
 SEED = int(os.environ.get("SIMULATION_SEED", "0"))
 STORED_ONLY = {"paused", "store_error", "account_exhausted"}
 
@@ -61,10 +63,23 @@ def test_every_promise_holds_over_all_the_lives_of_a_stored_run():
     print(dict(reached))
     troubles = {"crash", "crash loop", "outer scope", "closing", "store.cancel", *STORE_FAULTS}
     sequels = {"approved call", "repeated call", "resumed sub-agent", "expiry", "mistake"}
-    assert set(reached) >= troubles | sequels | STORED_ONLY - {"account_exhausted"}
+    assert set(reached) >= troubles | sequels | {"paused", "store_error"}
 
 
-@pytest.mark.parametrize(("player", "features"), [(play, FEATURES), (play_lives, LIFE_FEATURES)])
-def test_a_case_plays_the_same_every_time(player, features):
+def test_no_account_is_overshot_over_all_the_lives_of_a_stored_run():
+    reached = Counter()
+    for case in plain_cases(ACCOUNT_FEATURES, ACCOUNT_CASES, SEED):
+        reached["cases"] += 1
+        reached += play_accounts(case).reached
+    print(dict(reached))
+    shortages = {"refused by an account", "cut off by an account", "wait for room", "dropped reply"}
+    remedies = {"higher cap", "new period", "resumed sub-agent"}
+    troubles = {"crash", "paused", "cancelled", "store_error", "turn in mid-call", "neighbour"}
+    assert set(reached) >= shortages | remedies | troubles
+
+
+@pytest.mark.parametrize("simulation", SIMULATIONS)
+def test_a_case_plays_the_same_every_time(simulation):
+    player, features = SIMULATIONS[simulation]
     for case in plain_cases(features, 15, seed=1):
         assert trace_of(player(case)) == trace_of(player(case)) != []

@@ -6,11 +6,15 @@ from pathlib import Path
 import hercules_trio
 
 from .cases import FEATURES, plain_cases
-from .lives.client import play_lives
-from .lives.story import LIFE_FEATURES
+from .lives.client import play_accounts, play_lives
+from .lives.story import ACCOUNT_FEATURES, LIFE_FEATURES
 from .play import Violation, play
 
-SIMULATIONS = {"requests": (play, FEATURES), "lives": (play_lives, LIFE_FEATURES)}
+SIMULATIONS = {
+    "requests": (play, FEATURES),
+    "lives": (play_lives, LIFE_FEATURES),
+    "accounts": (play_accounts, ACCOUNT_FEATURES),
+}
 
 
 def main(folder, simulation, count, status_if_caught):

@@ -28,6 +28,8 @@ OF_WORK, OF_RUNS = "_run/records/of_work.py", "_run/records/of_runs.py"
 OF_APPROVAL, JOURNAL = "_run/records/of_approval.py", "_run/journal.py"
 VISIT, RUNNER, LEASE = "_agent/visit.py", "_agent/runner.py", "_store/lease.py"
 DECISIONS, KEEPER, SAVED = "_durable/decisions.py", "_durable/lease_keeper.py", "_durable/saved.py"
+ROOM, RESERVATION, BILLING = "_bounds/room.py", "_run/reservation.py", "_run/billing.py"
+LEDGER, TELLER, BOOKS = "_store/ledger.py", "_store/teller.py", "_store/sqlite_books.py"
 
 OF_REQUESTS = [
     Mutation("iterations: one more", RUN, "iterations >= limits", "iterations > limits"),
@@ -76,25 +78,40 @@ OF_REQUESTS = [
     Mutation("repeats: one more", RUN, "count >= limits", "count > limits"),
     _off("repeats: order matters", "_run/repeats.py", "len(this_round) > 1"),
     _off("repeats: polling counts", "_run/records/of_runs.py", "self.polled"),
-    Mutation("tokens: not an ancestor's", BUDGET, "metered or parent.metered", "metered"),
-    Mutation("tokens: input is free", BUDGET, "held_tokens - input_tokens", "held_tokens"),
-    Mutation("tokens: none set aside", BUDGET, "self.tokens - self.held_tokens", "self.tokens"),
+    Mutation("tokens: not an ancestor's", BUDGET, "is_capped or parent.metered", "is_capped"),
+    Mutation("tokens: input is free", ROOM, "among - ask.input_tokens", "among"),
+    Mutation("tokens: none set aside", ROOM, "self.tokens - held.total_tokens", "self.tokens"),
     Mutation(
         "tokens: hidden ones are free",
         CALLS,
         "(tokens), cost",
         "(tokens) - tokens.hidden_tokens, cost",
     ),
-    Mutation("tokens: no room is enough", BUDGET, "output < 1", "output < -1e9"),
+    Mutation("tokens: no room is enough", ROOM, "most <= ask.cut_at", "most < -1e9"),
     Mutation("tokens: no cap", CALLS, "grant.output_tokens if grant else None", "None"),
     Mutation("tokens: tools run on", RUN, " or self.budget.used_up()", ""),
-    Mutation("tokens: not charged above", BUDGET, "+= tokens", "+= tokens * (node is self)"),
+    Mutation(
+        "tokens: not charged above",
+        RESERVATION,
+        "held, counted,",
+        "held, counted if node is self._budgets[0][0] else Spent(),",
+    ),
     Mutation("tokens: not counted above", "_run/records/of_models.py", "in run.enclosing", "in ()"),
     Mutation("tokens: failures are free", CALLS, "tokens or TokenUsage()", "TokenUsage()"),
-    Mutation("cost: no limit", BUDGET, "is not None and prices:", "is not None and False:"),
-    Mutation("cost: none set aside", BUDGET, "self.cost - self.held_cost", "self.cost"),
-    Mutation("cost: input is free", BUDGET, " - most_cost_of(input_tokens, 0, prices)", ""),
-    _off("cost: output is free", BUDGET, "prices.output", keyword="elif"),
+    _off("cost: no limit", ROOM, "ask.prices and self.cost != math.inf"),
+    Mutation("cost: none set aside", ROOM, "self.cost - held.cost_usd", "self.cost"),
+    Mutation("cost: input is free", ROOM, "among - for_input", "among"),
+    _off("cost: output is free", ROOM, "for_a_million", keyword="elif"),
+    Mutation("share: among sub-agents", BUDGET, "if self.is_shared else None", ""),
+    Mutation("share: with no rival", ROOM, " and (held.total_tokens or crowd.waiting > 1)", ""),
+    Mutation("share: its cut ends the request", CALLS, "held.ask.is_share or held", "held"),
+    Mutation(
+        "share: no more the next time",
+        ROOM,
+        "max(equal_part, _least_share(ask, left, crowd))",
+        "ask.cut_at or max(equal_part, 32)",
+    ),
+    Mutation("share: the draft is lost", CALLS, "error.answer = state.draft", "pass"),
     Mutation("retries: one more", "_run/recovery.py", "retries >= allowed", "retries > allowed"),
     Mutation("options: ignored", TAILOR, "overridden(limits, asked.options)", "limits"),
     Mutation("options: not inherited", TAILOR, "inherited or base.limits", "base.limits"),
@@ -303,5 +320,83 @@ OF_LIVES = [
     ),
 ]
 
+OF_ACCOUNTS = [
+    Mutation("account: an estimate for a bound", RESERVATION, "=input_bound)", "=1000)"),
+    Mutation("account: no framing", BILLING, "FRAMING_TOKENS = 1000", "FRAMING_TOKENS = 0"),
+    Mutation(
+        "account: new text is free", BILLING, " + size_of(run.messages[self._messages :])", ""
+    ),
+    Mutation(
+        "account: a count is no help", CALLS, "self._bound.learn(state, bill.input_tokens)", "pass"
+    ),
+    Mutation("account: a guess is a bill", BILLING, " and request.is_output_counted", ""),
+    Mutation(
+        "account: a refusal is billed", BILLING, "is_unclear else _NOTHING", "is_unclear else None"
+    ),
+    Mutation(
+        "account: an unknown cost is estimated",
+        RESERVATION,
+        "billed or Spent(",
+        "billed or counted or Spent(",
+    ),
+    Mutation(
+        "account: an unused hold is kept",
+        RESERVATION,
+        "billed=Spent(), output",
+        "billed=None, output",
+    ),
+    Mutation(
+        "account: never settled", RESERVATION, "self._hold.settle(billed, output_tokens)", "pass"
+    ),
+    Mutation("account: settling frees nothing", BOOKS, "held_tokens - ?,", "held_tokens - 0 * ?,"),
+    Mutation(
+        "account: only one is charged",
+        LEDGER,
+        "for account in accounts:",
+        "for account in accounts[:1]:",
+    ),
+    Mutation("account: holds do not count", LEDGER, "gone), in_flight,", "gone), Spent(),"),
+    Mutation("account: plenty ignores holds", LEDGER, ".less(totals.held)", ""),
+    Mutation("account: the dead are waited for", LEDGER, " if is_in_use(run, now)", ""),
+    Mutation(
+        "account: the dead spent nothing",
+        LEDGER,
+        "if held.total_tokens == in_flight.total_tokens:",
+        "if True:",
+    ),
+    Mutation("account: the living are not waited for", LEDGER, "is_worth_waiting=True", ""),
+    Mutation("account: a day is a month", LEDGER, '"day": "%Y-%m-%d"', '"day": "%Y-%m"'),
+    Mutation("account: an hour is a day", LEDGER, "%dT%H", "%d"),
+    Mutation(
+        "account: settled in the latest period",
+        BOOKS,
+        "for tokens, cost, *page in found:",
+        "for tokens, cost, name, _ in found:\n"
+        "            latest = 'SELECT account, max(period) FROM spending WHERE account = ?'\n"
+        "            page = self._run(latest, (name,)).fetchone()",
+    ),
+    Mutation("account: a release wakes nobody", TELLER, "line.tell_of_release()", "pass"),
+    Mutation("account: no look at other processes", TELLER, "after(POLL_SECONDS)", "after(1e5)"),
+    Mutation("account: the line is jumped", TELLER, "if busy is None", "if True"),
+    Mutation("account: a share's cut exhausts it", CALLS, "if not held.ask.is_share:", "if True:"),
+    Mutation("account: its cut is final", CALLS, " or held.account is not None", ""),
+    Mutation("account: a try with no more", ROOM, "most <= ask.cut_at", "most <= 0"),
+    Mutation("account: not the request's", TAILOR, "(agents, asked.accounts)", "(agents, ())"),
+    Mutation("account: a request lifts a cap", TAILOR, "if asked.lifts_caps", "if True"),
+    Mutation("account: resuming lifts no cap", TAILOR, "if asked.lifts_caps", "if False"),
+    Mutation("account: not inherited", TAILOR, "above.accounts if above else ()", "()"),
+    Mutation("account: a sub-agent lifts a cap", TAILOR, "joined(above.acc", "replaced(above.acc"),
+    Mutation("account: delegating undoes a lift", TAILOR, "() if is_in_own_run else ", ""),
+    Mutation("account: dropped on resuming", RUNNER, "=saved.accounts", "=()"),
+    Mutation("account: a new cap is not saved", OF_RUNS, "accounts=self.accounts,", ""),
+    Mutation(
+        "account: running out is final", RUN, '"account_exhausted" and self._is_resumable()', "None"
+    ),
+    _off(
+        "account: a sub-agent is given up", WORK, 'outcome == "error" and opened.wants_room', "elif"
+    ),
+    Mutation("account: the round ends without it", RUN, "self._round.wants_room()", "False"),
+]
+
 # The mutations that each simulation must catch.
-MUTATIONS = {"requests": OF_REQUESTS, "lives": OF_LIVES}
+MUTATIONS = {"requests": OF_REQUESTS, "lives": OF_LIVES, "accounts": OF_ACCOUNTS}

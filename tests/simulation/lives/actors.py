@@ -13,7 +13,6 @@ from hercules_trio import (
     ModelError,
     ModelReply,
     Pause,
-    Prices,
     Skill,
     TokenUsage,
     ToolCall,
@@ -25,7 +24,9 @@ from hercules_trio.tools import delegate
 
 from ..agents import config_of
 from ..cases import GRACE
-from . import check_starts
+from . import check_accounts, check_starts
+from .bill import PRICES, Amount
+from .caps import lowest
 from .story import (
     PAUSE_TIMEOUT,
     STORY,
@@ -37,7 +38,6 @@ from .story import (
     number_of,
 )
 
-PRICES = Prices(input=1000, output=2000)
 _SHORTLIST = ["plain", "again", "guarded", "delegate"]
 
 
@@ -51,6 +51,7 @@ class Design:
         self.retries = [dice.pick((0, 1, 2)) for _ in range(1 + dice.chance(0.3, "model_faults"))]
         self.has_policy = dice.chance(0.6, "policies")
         self.names = set() if is_root else names_from(dice, 0.1)
+        story.caps.of_agents[self] = story.caps.draw(0.4)
         self.skills, self.task_tools = [], ["delegate"]
         self.allowed_tools = dice.pick((None, None, _SHORTLIST))
         if dice.chance(0.8, "skills"):
@@ -76,7 +77,7 @@ class WatchedAgent(Agent):
             helper = WatchedAgent(design.helper, life, needs_approval=design.helper.names)
             options, seconds = Options(**design.helper_options), design.helper_seconds
             tools.append(helper.as_tool("helper", options=options, timeout_seconds=seconds))
-        models = [DiceModel(retries) for retries in design.retries]
+        models = [DiceModel(life.story, retries) for retries in design.retries]
         super().__init__(
             models[0],
             tools,
@@ -85,6 +86,7 @@ class WatchedAgent(Agent):
             policy=self._policy if design.has_policy else None,
             fallbacks=models[1:],
             name=design.name,
+            accounts=life.story.caps.of_agents[design].values(),
             **settings,
         )
         life.agents.append(self)
@@ -99,10 +101,15 @@ class WatchedAgent(Agent):
             self._settle(task, text, settings.get("skill"))
         if task.call:
             check_starts.sub_agent(story, task.call, text)
+        is_again = any(above.agent is self.design for above in task.parent.line)
+        own = {} if is_again else story.caps.of_agents[self.design]
+        given = {} if task.call else story.caps.draw(0.2)
+        task.take_up(story.life, lowest(task.parent.accounts, own, given))
         with under_way(story, task):
-            result = await super().handle(text, options, **settings)
+            result = await super().handle(text, options, accounts=given.values(), **settings)
         await story.life.unless_dead()
         story.note(task, "ends:", result.stop_reason)
+        check_accounts.task_stopped(story, task, result)
         if task.call and result.stop_reason == "answered":
             task.call.outcome = Fact(story, task.call.identity, result.answer)
         return result
@@ -146,21 +153,28 @@ def under_way(story, task):
 
 
 class DiceModel:
-    """Its input is never more than the runtime's estimate, so no limit may be passed at all."""
+    """Under a limit its input is never more than the runtime's estimate, so none may be passed."""
 
-    prices, max_output_tokens = PRICES, 300
+    prices = PRICES
 
-    def __init__(self, max_retries):
+    def __init__(self, story, max_retries):
         self.max_retries = max_retries
+        # Shares of an account matter where replies are much shorter than they could be.
+        self.max_output_tokens = 2000 if story.caps.periods else 300
 
     async def complete(self, request):
         story, task = STORY.get(), TASK.get()
         dice = story.dice
         await story.life.unless_dead()
         check_starts.model_call(story, task, request)
-        read = 5 * len(request.messages)
+        task.model, read = self, _tokens_in(story, request)
+        entry = check_accounts.starts(story, task, request, read)
+        if entry and dice.chance(0.05, "model_faults"):
+            story.note(task, "is turned away")
+            entry.billed, entry.is_learnt = Amount(), True
+            raise ModelError("too many requests", kind="rate_limit", status=429, retryable=True)
         request.usage = TokenUsage(read)
-        check_starts.charge(story, task, request.usage, None)
+        check_starts.charge(story, task, TokenUsage(5 * len(request.messages)), None)
         task.is_poison = task.is_poison or story.takes_poison("model")
         try:
             await _take_time(story, task.is_poison, is_brief=True)
@@ -170,16 +184,40 @@ class DiceModel:
         if dice.chance(0.2, "model_faults"):
             story.note(task, "has a model error")
             raise ModelError("it broke", kind="server", retryable=dice.chance(0.6))
-        written = min(dice.pick((2, 60, 300, 300)), request.max_output_tokens or 300)
-        text = str(story.next_number())
+        wanted = dice.pick((2, 2, 20, 60, 300, 1500) if entry else (2, 60, 300, 300))
+        written = min(wanted, request.max_output_tokens or wanted)
+        text, usage = str(story.next_number()), TokenUsage(read, written)
         reply, calls = Fact(story, text, text), ()
+        check_starts.charge(story, task, TokenUsage(0, written), reply)
+        if entry:
+            # The output may be a guess, as when a stream ends without its counts.
+            entry.is_learnt = request.is_output_counted = dice.chance(0.9)
+            entry.billed = Amount.of(read, written)
+            if story.is_dense and dice.chance(0.2):
+                # A cost that the provider reports wins over the prices.
+                entry.billed = entry.billed._replace(cost=entry.billed.cost / 2)
+                usage = replace(usage, cost_usd=entry.billed.cost)
+            if written < wanted and entry.cap < entry.wanted:
+                story.note(task, "is cut off in the reply", text)
+                task.drafts.add(text)
+                task.is_cut, task.attempts = True, task.attempts - 1
+                return ModelReply(text, (), usage, truncated=True)
+            if entry.is_learnt:
+                task.counted = {self: (read, len(request.messages))}
         if dice.chance(0.85 if request.tools_enabled else 0.3) and dice.spend():
             calls = _calls(story, task, reply)
         story.note(task, "gets the reply", text, [call.name for call in calls])
         task.replies.append(reply)
         task.attempts = 0
-        check_starts.charge(story, task, TokenUsage(0, written), reply)
-        return ModelReply(text, calls, TokenUsage(read, written))
+        return ModelReply(text, calls, usage)
+
+
+def _tokens_in(story, request):
+    if not story.is_dense:
+        return 5 * len(request.messages)
+    texts = [request.system, *(spec.description for spec in request.tools)]
+    texts += [message.content for message in request.messages]
+    return sum(map(len, texts)) + story.dice.pick((100, check_accounts.FRAMING_TOKENS))
 
 
 def _calls(story, task, reply):
@@ -201,7 +239,8 @@ def _calls(story, task, reply):
 def _ask(story, task):
     """A tool's name, with a number for its arguments unless it takes a task."""
     dice = story.dice
-    if not task.is_stubborn and dice.chance(0.35, "nesting"):
+    # It takes sub-agents side by side for calls to compete for an account.
+    if not task.is_stubborn and dice.chance(0.6 if task.accounts else 0.35, "nesting"):
         return dice.pick(task.agent.task_tools), None
     if task.is_orderly:
         return dice.pick(check_starts.SEQUENTIAL), story.next_number()

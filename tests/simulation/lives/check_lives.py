@@ -10,7 +10,7 @@ from hercules_trio._store.patience import MOMENT_SECONDS
 
 from ..cases import GRACE
 from ..ledger import EPSILON
-from . import check_starts
+from . import check_accounts, check_starts
 from .story import number_in
 
 
@@ -34,6 +34,7 @@ def result_given(story, life, result):
         return
     check_starts.transcript(story, root, result.messages)
     _usage(story, life, result)
+    check_accounts.task_stopped(story, root, result)
     if reason == "answered":
         answers = [fact.value for fact in (root.handler_answer, *root.replies) if fact]
         expect(result.answer in answers, "nobody gave the answer")
@@ -140,7 +141,8 @@ def status(story, life, status):
 async def store_agrees(story, life, store, status):
     expect, result = story.expect, story.latest
     async with store:
-        (listed,), saved = await store.runs(), await store.result(story.run_id)
+        (listed,) = [run for run in await store.runs() if run.agent != "neighbour"]
+        saved = await store.result(story.run_id)
     expect(listed.status == status, "a run is listed with another status", listed.status)
     expect(bool(saved.pending) == (status == "paused"), "a run is paused with nothing pending")
     if _is_saved(result) and life.trouble != "store.cancel":
@@ -157,4 +159,6 @@ def _statuses(story, life, result):
     if result.stop_reason == "cancelled" and life.trouble in ("outer scope", "closing"):
         may_be_final = story.flags or story.final or story.may_be_called_off
         return ("interrupted", "finished") if may_be_final else ("interrupted",)
-    return ({"paused": "paused", "model_error": "interrupted"}.get(result.stop_reason, "finished"),)
+    if result.stop_reason in ("model_error", "account_exhausted"):
+        return ("interrupted",)
+    return ("paused" if result.stop_reason == "paused" else "finished",)

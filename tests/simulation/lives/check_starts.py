@@ -152,6 +152,7 @@ def transcript(story, task, messages):
     expect(is_kept, "messages that a model had been sent were lost", task)
     said = {message.content for message in messages if isinstance(message, AssistantMessage)}
     expect(all(r.value in said for r in task.replies if r.holds), "a reply was lost", task)
+    expect(not said & task.drafts, "a reply that was to be asked for again was kept", task)
     for message in messages[len(task.messages) :]:
         if isinstance(message, ToolMessage):
             call, told = task.calls[message.call_id], message.content
@@ -172,10 +173,11 @@ def _was_given_its_chance(story, call, told):
     if told.endswith("expired"):
         story.reached["expiry"] += 1
         expect(story.has_waited_long, "an approval expired early", call)
+    is_under_a_function = any(t.parent and (not t.call or t.call.is_direct) for t in task.line)
     if "cannot pause" in told and told.startswith(NOT_RUN):
-        is_under_a_function = any(t.parent and (not t.call or t.call.is_direct) for t in task.line)
         expect(is_under_a_function, "a call that could have paused was denied", call)
     is_given_up = told.startswith(("error: stopped with cancelled", "error: stopped with paused"))
+    is_given_up |= told.startswith("error: stopped with account") and not is_under_a_function
     expect(not is_given_up, "a sub-agent did not go on", call, told)
     if task.limits["wrap_up_seconds"] or story.has_had_a_ceiling:
         return

@@ -8,9 +8,11 @@ from hercules_trio import BoundedExecutionOptions as Options
 from hercules_trio import ConfigError, Deny, Store
 
 from ..play import run_seeded
-from . import check_lives
+from . import check_accounts, check_lives
 from .actors import Design, WatchedAgent, names_from, under_way
+from .caps import lowest
 from .disk import simulated_store
+from .neighbours import live_next_door
 from .story import PAUSE_TIMEOUT, STORY, USUAL_LIMITS, Life, Story
 
 # Far more than any case needs, unless it pauses or crashes for ever.
@@ -33,6 +35,11 @@ def play_lives(case):
     """Gives the `Story` that the case left, or raises `Violation`."""
     with simulated_store():
         return run_seeded(_main, Story, case)
+
+
+def play_accounts(case):
+    """The same, with accounts that are tight."""
+    return play_lives(case._replace(features=tuple(dict.fromkeys((*case.features, "accounts")))))
 
 
 async def _main(story):
@@ -67,9 +74,12 @@ class Client:
         for _ in range(MOST_LIVES):
             was_finished = self.status == "finished"
             life = self._new_life()
-            await Visit(self, life).live()
-            story.life = None
-            check_lives.close_books(story, life)
+            async with trio.open_nursery() as street:
+                if story.caps.periods and self.dice.chance(0.4, "neighbours"):
+                    street.start_soon(live_next_door, story)
+                await Visit(self, life).live()
+                story.life = None
+                check_lives.close_books(story, life)
             await trio.sleep(10)
             row = story.disk.row(story.run_id)
             self.status = row.rest if row and row.batches else None
@@ -77,6 +87,8 @@ class Client:
             # Reading it back costs as much as a short life, so it is not done every time.
             if self.status and self.dice.chance(0.25):
                 await check_lives.store_agrees(story, life, self.store, self.status)
+            if story.bill.granted:
+                await check_accounts.books_agree(story, self.store)
             if story.ledger.faults or (was_finished and story.latest):
                 return
             if self.status == "finished":
@@ -100,6 +112,7 @@ class Client:
         if dice.chance(0.45, "slow_store"):
             life.latency = dice.pick((0, 0, 1 / 32, 1 / 32, 1 / 4))
         life.names = names_from(dice, 0.12)
+        story.caps.plan(is_first=not self.status)
         if self.status and dice.chance(0.15, "ceilings"):
             life.ceiling, story.has_had_a_ceiling = dice.limits(0.3), True
             if dice.chance(0.4):
@@ -231,6 +244,7 @@ class Visit:
                     story.listed[name].is_delivered = True
                 check_lives.pending_calls(story, result)
             story.latest = result
+        life.ended_at = story.now()
         self.timer.cancel()
         self.is_over.set()
         self.is_needed.set()
@@ -240,9 +254,13 @@ class Visit:
         settings = {
             "output_type": int if story.is_typed else None,
             "cancel_scope": self.cancel_scope,
+            "accounts": story.caps.given.values(),
         }
+        own = story.caps.of_agents[client.design]
         if decisions or (client.status and story.dice.chance(0.5)):
+            story.root.take_up(self.life, own | story.caps.given)
             return await self.agent.resume(story.run_id, decisions, **settings)
+        story.root.take_up(self.life, lowest(own, story.caps.given))
         options = None if client.status else Options(**client.options)
         run_id = story.run_id if client.status or story.dice.chance(0.7) else None
         return await self.agent.handle(story.root.text, options, run_id=run_id, **settings)

@@ -17,7 +17,8 @@ from hercules_trio._store.lane import HEARTBEAT_SECONDS, DirectLane
 from hercules_trio._store.lease import Lease
 from hercules_trio._store.sqlite import SQLite
 
-from .story import STORY, number_in, number_of
+from . import watched_teller
+from .story import IS_NEXT_DOOR, STORY, number_in, number_of
 
 
 class Clock:
@@ -38,13 +39,12 @@ class Disk(SQLite):
     def __init__(self, path):
         super().__init__(path)
         self.story = STORY.get()
-        self.story.disk = self
         self.tree, self.batch_count, self.written_at = TreeState(), 0, 0
         self.finished, self.records_of_life = set(), 0
 
     def append(self, claim, batches, progress):
         rest = super().append(claim, batches, progress)
-        for batch in batches if rest else ():
+        for batch in batches if rest and not IS_NEXT_DOOR.get() else ():
             if batch.position == self.batch_count:
                 self.batch_count, self.written_at = self.batch_count + 1, Clock.time()
                 for entry in ENTRIES.decode_lines(batch.data):
@@ -55,6 +55,10 @@ class Disk(SQLite):
         return rest
 
     def _read(self, number, record):
+        if isinstance(record, records.RunBegan | records.RunResumed):
+            run = record if isinstance(record, records.RunBegan) else self.tree.runs[number]
+            begun = self.story.tasks[number_of(run.request.text)]
+            begun.saved_accounts = begun.accounts
         if isinstance(record, records.RunBegan | records.RunForgotten):
             return
         run, cleared = self.tree.runs[number], self.story.life.cleared
@@ -70,6 +74,8 @@ class Disk(SQLite):
                 cleared[record.kind, (task, run.round[record.slot].request.id)] += 1
             case records.ModelReplied(message=message):
                 self.finished.add(message.content)
+            case records.ModelFailed():
+                self.finished.add(record.written)
             case records.HandlerAnswered():
                 self.finished.add(record.text)
             case records.Flagged():
@@ -119,7 +125,7 @@ class FaultyLane:
         elif self._life.latency is None:
             self._do(job)
         else:
-            self._queue.append(job)
+            self._queue.append((Clock.time() + self._life.latency, job))
             if len(self._queue) == 1:
                 self._life.nursery.start_soon(self._serve)
 
@@ -130,9 +136,11 @@ class FaultyLane:
         await self._direct.close()
 
     async def _serve(self):
+        # As in the real lane, a job is no slower for the number of those before it.
         while self._queue:
-            await trio.sleep(self._life.latency)
-            self._do(self._queue[0])
+            due, job = self._queue[0]
+            await trio.sleep_until(due)
+            self._do(job)
             self._queue.popleft()
 
     def _do(self, job):
@@ -143,7 +151,9 @@ class FaultyLane:
             if self._hung_at is None:
                 self._hung_at = Clock.time() - (life.latency or 0)
             return
-        if fault in (None, "fails once, after writing"):
+        # The real lane tries a settlement again until it is made.
+        is_made_good = fault == "fails once" and watched_teller.is_settlement(job)
+        if fault in (None, "fails once, after writing") or is_made_good:
             job.on_done = lambda job: None
             self._direct.submit(job)
             life.tick("job")
@@ -171,19 +181,32 @@ def _ends_the_run(record):
     return record.startswith(b'[0,["RunEnded"')
 
 
+def _disk(path):
+    """All the processes of a story have the one database."""
+    story = STORY.get()
+    story.disk = story.disk or Disk(path)
+    return story.disk
+
+
+def _only_at_home(stand_in, real):
+    return lambda *arguments: (real if IS_NEXT_DOOR.get() else stand_in)(*arguments)
+
+
 def _journal(tree, *arguments, **settings):
-    STORY.get().life.tree = tree
+    if not IS_NEXT_DOOR.get():
+        STORY.get().life.tree = tree
     return Journal(tree, *arguments, **settings)
 
 
 _STAND_INS = {
-    "_durable.store.SQLite": Disk,
-    "_store.session.DirectLane": FaultyLane,
-    "_store.session.Lease": WatchedLease,
+    "_durable.store.SQLite": _disk,
+    "_store.session.DirectLane": _only_at_home(FaultyLane, DirectLane),
+    "_store.session.Lease": _only_at_home(WatchedLease, Lease),
     "_agent.visit.Journal": _journal,
     "_store.sqlite.time": Clock,
     "_durable.decisions.time": Clock,
     "_run.approval.time": Clock,
+    **watched_teller.STAND_INS,
 }
 
 

@@ -12,6 +12,8 @@ import trio
 
 from ..cases import Dice
 from ..ledger import DEFAULTS, Ledger
+from .bill import Bill
+from .caps import Caps
 
 LIFE_FEATURES = (
     "nesting",
@@ -37,6 +39,8 @@ LIFE_FEATURES = (
     "slow_store",
     "store_faults",
 )
+# Stories with accounts always have the feature "accounts" as well.
+ACCOUNT_FEATURES = (*LIFE_FEATURES, "neighbours")
 
 PAUSE_TIMEOUT = 50_000
 # A crash loop lasts until the calls are used up, so there are fewer than by default.
@@ -44,6 +48,7 @@ USUAL_LIMITS = DEFAULTS | {"max_iterations": 4, "max_tool_calls": 16}
 
 STORY = ContextVar("story")
 TASK = ContextVar("task")
+IS_NEXT_DOOR = ContextVar("is_next_door", default=False)
 
 
 class Story:
@@ -70,15 +75,25 @@ class Story:
         # What kind of step may yet be chosen to crash the process every time.
         self.poison = None
         self.reached = self.ledger.reached
+        self.bill, self.caps = Bill(), Caps(self)
+        # The calls that accounts have stopped since the client last made room.
+        self.shortfalls = []
+        # Whether the model makes a token of every byte. Only accounts are proof against that.
+        self.is_dense = self.dice.chance(0.6, "accounts")
+        if self.is_dense:
+            self.dice.features -= {"tokens", "cost"}
 
     def note(self, *words):
-        if not (self.life and self.life.is_dead):
+        if not self._is_unwinding():
             self.ledger.note(*words)
 
     def expect(self, holds, fault, *details):
-        """What a crashed process seems to do, as it is unwound, has not happened."""
-        if not (holds or (self.life and self.life.is_dead)):
+        if not (holds or self._is_unwinding()):
             self.ledger.expect(False, fault, *details)
+
+    def _is_unwinding(self):
+        """What a crashed process seems to do, as it is unwound, has not happened."""
+        return self.life and self.life.is_dead and not IS_NEXT_DOOR.get()
 
     def takes_poison(self, kind):
         if self.poison == kind and self.dice.chance(0.4):
@@ -97,7 +112,7 @@ class Life:
     """One process, from making its agents to its exit."""
 
     def __init__(self, story):
-        self.story, self.began = story, story.now()
+        self.story, self.began, self.ended_at = story, story.now(), math.inf
         self.agents, self.ceiling, self.names = [], {}, set()
         # How long the store takes for a job, or `None` if it answers without a task switch.
         self.latency = None
@@ -169,8 +184,22 @@ class Task:
         self.attempts = 0
         self.handler_starts, self.handler_answer = 0, None
         self.last_asked = None
+        # The replies that a share or an account cut off.
+        self.drafts = set()
         # Whether its model repeats its calls, asks only for sequential ones, and always crashes.
         self.is_stubborn = self.is_orderly = self.is_poison = False
+        # Its accounts by name, as the store has them and as they are in the life that took it up.
+        self.saved_accounts = {}
+        self.take_up(None, {})
+
+    def take_up(self, life, accounts):
+        self.life, self.accounts = life, self.saved_accounts | accounts
+        # Its latest model and call in this life, and whether that call's reply was cut off.
+        self.model, self.entry, self.is_cut = None, None, False
+        # Whether it stopped for want of room.
+        self.is_short = False
+        # The model that last gave a count of its input, with that and the messages it covered.
+        self.counted = {}
 
     def begin(self, agent, limits, is_digging):
         self.agent, self.limits = agent, limits

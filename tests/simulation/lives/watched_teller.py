@@ -1,0 +1,54 @@
+"""Tells the bill when the store answers a call for room, which no provider can see."""
+
+from datetime import datetime
+from types import SimpleNamespace
+
+from hercules_trio._store import ledger
+from hercules_trio._store.teller import Teller
+
+from . import check_accounts
+from .story import STORY, TASK
+
+
+class WatchedTeller(Teller):
+    async def reserve(self, hold, accounts, ask):
+        story = STORY.get()
+        entry = check_accounts.asks(story, TASK.get(), hold, ask)
+        try:
+            return await super().reserve(hold, accounts, ask)
+        finally:
+            check_accounts.stops_asking(story, entry)
+
+
+def _reserve(database, hold, **details):
+    story, verdict = STORY.get(), ledger.reserve(database, hold, **details)
+    entry = story.bill.entries[hold]
+    if verdict.ask is not None:
+        check_accounts.is_given(story, entry, verdict.ask.output_tokens)
+    elif verdict.is_worth_waiting:
+        check_accounts.must_wait(story, entry, verdict.account)
+    else:
+        check_accounts.is_refused(story, entry, verdict.account)
+    return verdict
+
+
+def _settle(database, hold, **details):
+    story = STORY.get()
+    ledger.settle(database, hold, **details)
+    check_accounts.is_settled(story, story.bill.entries[hold])
+
+
+def is_settlement(job):
+    return getattr(job.work, "func", None) is _settle
+
+
+def _date(_, zone):
+    return datetime.fromtimestamp(STORY.get().bill.calendar.now(), zone)
+
+
+STAND_INS = {
+    "_store.session.Teller": WatchedTeller,
+    "_store.teller.ledger": SimpleNamespace(reserve=_reserve, settle=_settle),
+    "_store.teller.POLL_SECONDS": check_accounts.POLL_SECONDS,
+    "_store.ledger.datetime": SimpleNamespace(fromtimestamp=_date),
+}
