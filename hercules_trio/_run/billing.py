@@ -33,7 +33,11 @@ class InputBound(Struct):
         if self._model == run.conversation.model:
             return self._tokens + size_of(run.messages[self._messages :]) + FRAMING_TOKENS
         schema = setup.output.schema if setup.output else None
-        return size_of((setup.system, setup.specs, schema, run.messages)) + FRAMING_TOKENS
+        size = size_of((setup.system, setup.specs, schema, run.messages))
+        # An earlier count may have been of more than was sent, such as a gateway's own prompt.
+        known = run.conversation
+        since = size_of(run.messages[known.known_messages :])
+        return max(size, known.known_tokens + since) + FRAMING_TOKENS
 
     def learn(self, run: RunState, input_tokens: int) -> None:
         """Call this before the reply joins the transcript."""

@@ -230,6 +230,7 @@ class ModelCalls(Struct, eq=False):
         )
         self.journal.commit(self.state, cut)
         if not held.ask.is_share:
+            logger.warning("the account %r had too little left for a whole reply", held.account)
             raise Stop("account_exhausted", text, account=held.account)
         self._cut_at = held.ask.output_tokens
 

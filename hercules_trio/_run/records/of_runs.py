@@ -75,7 +75,7 @@ class Restarted(Change, frozen=True):
 
 
 class RunResumed(Change, frozen=True):
-    """The agent that goes on may have a lower ceiling, other caps, fewer models, more to approve."""
+    """The agent that goes on may have a lower ceiling, other caps, fewer models or more gates."""
 
     time: float
     limits: Limits
