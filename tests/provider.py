@@ -60,7 +60,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server = self.server
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        length = int(self.headers["content-length"])
+        if len(sent := self.rfile.read(length)) < length:
+            raise ConnectionError("the client has died")
+        body = json.loads(sent)
         with server.lock:
             reply = server.script[min(len(server.bodies), len(server.script) - 1)]
             server.bodies.append(body)
