@@ -39,10 +39,8 @@ class InputBound(Struct):
         since = size_of(run.messages[known.known_messages :])
         return max(size, known.known_tokens + since) + FRAMING_TOKENS
 
-    def learn(self, run: RunState, input_tokens: int) -> None:
-        """Call this before the reply joins the transcript."""
-        self._tokens, self._model = input_tokens, run.conversation.model
-        self._messages = len(run.messages)
+    def learn(self, run: RunState, input_tokens: int, messages: int) -> None:
+        self._tokens, self._model, self._messages = input_tokens, run.conversation.model, messages
 
 
 def bill_of_reply(request: AccountedRequest, reply: ModelReply) -> TokenUsage | None:

@@ -23,6 +23,7 @@ BUDGET, SCOPE, RUN_SCOPE = "_bounds/budget.py", "_bounds/scope.py", "_bounds/run
 RUN, DISPATCH, WORK = "_run/run.py", "_run/dispatch.py", "_run/work.py"
 ROUND, START = "_run/round.py", "_run/start.py"
 APPROVAL, CALL = "_run/approval.py", "_run/call.py"
+ATTEMPT = "_run/attempt.py"
 CALLS, TAILOR = "_run/model_calls.py", "_agent/tailor.py"
 OF_WORK, OF_RUNS = "_run/records/of_work.py", "_run/records/of_runs.py"
 OF_APPROVAL, JOURNAL = "_run/records/of_approval.py", "_run/journal.py"
@@ -83,7 +84,7 @@ OF_REQUESTS = [
     Mutation("tokens: none set aside", ROOM, "self.tokens - held.total_tokens", "self.tokens"),
     Mutation(
         "tokens: hidden ones are free",
-        CALLS,
+        ATTEMPT,
         "(tokens), cost",
         "(tokens) - tokens.hidden_tokens, cost",
     ),
@@ -97,14 +98,14 @@ OF_REQUESTS = [
         "held, counted if node is self._budgets[0][0] else Spent(),",
     ),
     Mutation("tokens: not counted above", "_run/records/of_models.py", "in run.enclosing", "in ()"),
-    Mutation("tokens: failures are free", CALLS, "tokens or TokenUsage()", "TokenUsage()"),
+    Mutation("tokens: failures are free", ATTEMPT, "tokens or TokenUsage()", "TokenUsage()"),
     _off("cost: no limit", ROOM, "ask.prices and self.cost != math.inf"),
     Mutation("cost: none set aside", ROOM, "self.cost - held.cost_usd", "self.cost"),
     Mutation("cost: input is free", ROOM, "among - for_input", "among"),
     _off("cost: output is free", ROOM, "for_a_million", keyword="elif"),
     Mutation("share: among sub-agents", BUDGET, "if self.is_shared else None", ""),
     Mutation("share: with no rival", ROOM, " and (held.total_tokens or crowd.waiting > 1)", ""),
-    Mutation("share: its cut ends the request", CALLS, "held.ask.is_share or held", "held"),
+    Mutation("share: its cut ends the request", ATTEMPT, "held.ask.is_share or held", "held"),
     Mutation(
         "share: no more the next time",
         ROOM,
@@ -227,7 +228,7 @@ OF_LIVES = [
     Mutation("key: shared between runs", DISPATCH, "{self.state.number}", ""),
     Mutation("key: shared by direct calls", "_bounds/call_key.py", "{made[tool]}", ""),
     Mutation("store: a tool starts unsaved", WORK, "self.journal.keeper is None or", "True or"),
-    _off("store: a model starts unsaved", CALLS, "self.journal.keeper is not None"),
+    _off("store: a model starts unsaved", ATTEMPT, "self.journal.keeper is not None"),
     Mutation(
         "store: an earlier batch clears a step",
         LEASE,
@@ -326,9 +327,7 @@ OF_ACCOUNTS = [
     Mutation(
         "account: new text is free", BILLING, " + size_of(run.messages[self._messages :])", ""
     ),
-    Mutation(
-        "account: a count is no help", CALLS, "self._bound.learn(state, bill.input_tokens)", "pass"
-    ),
+    Mutation("account: a count is no help", CALLS, "self._bound is not None and", "False and"),
     Mutation("account: a guess is a bill", BILLING, " and request.is_output_counted", ""),
     Mutation(
         "account: a refusal is billed", BILLING, "is_unclear else _NOTHING", "is_unclear else None"
@@ -378,8 +377,10 @@ OF_ACCOUNTS = [
     Mutation("account: a release wakes nobody", TELLER, "line.tell_of_release()", "pass"),
     Mutation("account: no look at other processes", TELLER, "after(POLL_SECONDS)", "after(1e5)"),
     Mutation("account: the line is jumped", TELLER, "if busy is None", "if True"),
-    Mutation("account: a share's cut exhausts it", CALLS, "if not held.ask.is_share:", "if True:"),
-    Mutation("account: its cut is final", CALLS, " or held.account is not None", ""),
+    Mutation(
+        "account: a share's cut exhausts it", ATTEMPT, "if not held.ask.is_share:", "if True:"
+    ),
+    Mutation("account: its cut is final", ATTEMPT, " or held.account is not None", ""),
     Mutation("account: a try with no more", ROOM, "most <= ask.cut_at", "most <= 0"),
     Mutation("account: not the request's", TAILOR, "(agents, asked.accounts)", "(agents, ())"),
     Mutation("account: a request lifts a cap", TAILOR, "if asked.lifts_caps", "if True"),

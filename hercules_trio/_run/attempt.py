@@ -1,0 +1,200 @@
+"""One model call from its start: made, recorded, and charged however it ends."""
+
+
+from msgspec import Struct
+
+from .._bounds.run_scope import RunScope
+from .._data.account import Spent
+from .._data.errors import is_failure, leaves
+from .._data.log import logger
+from .._data.messages import AssistantMessage
+from .._data.result import Outcome, TokenUsage, total_tokens
+from .._data.secrets import redact
+from .._data.text import encodable
+from .._model.model import (
+    AccountedRequest,
+    LostReply,
+    ModelEntry,
+    ModelError,
+    ModelReply,
+    ModelRequest,
+    PausedReply,
+)
+from .billing import bill_of_failure, bill_of_reply
+from .estimates import completed, cost_of_call
+from .journal import Journal
+from .records.of_models import ModelFailed, ModelReplied
+from .replies import cleaned
+from .reservation import Reservation
+from .setup import Setup
+from .state import Failure, ReplyEnd, RunState
+from .stop import Stop
+from .text_stream import TextStream
+
+
+class Attempt(Struct, eq=False, kw_only=True):
+    """A call whose step has begun."""
+
+    setup: Setup
+    journal: Journal
+    state: RunState
+    scope: RunScope
+    entry: ModelEntry
+    step: int
+    request: ModelRequest
+    reservation: Reservation | None
+    text: TextStream
+    # What the provider charges for it, if an account pays and that has been learnt.
+    bill: TokenUsage | None = None
+    # Its cap, if that was a share and cut the reply off.
+    cut_at: int = 0
+
+    async def make(self) -> None:
+        """Commit the model's reply or its failure. A cancellation passes through after that."""
+        if self.journal.keeper is not None:
+            await self._save_beginning()
+        request, reply = self.request, None
+        try:
+            reply = await self.entry.model.complete(request)
+            if isinstance(request, AccountedRequest) and isinstance(reply, ModelReply):
+                self.bill = bill_of_reply(request, reply)
+            reply = cleaned(reply, self.setup)
+        except BaseException as error:
+            failure = _as_model_error(error, self.entry.name)
+            if isinstance(reply, ModelReply):
+                # A reply that cannot be used was still paid for.
+                usage = reply.usage or request.usage
+                request.usage = completed(usage, self.state, reply.text, request.max_output_tokens)
+            elif isinstance(request, AccountedRequest):
+                self.bill = bill_of_failure(request, failure, self.text.so_far())
+            self._record_failure(failure)
+            if failure is None:
+                raise
+        else:
+            self._record_reply(reply)
+
+    async def _save_beginning(self) -> None:
+        scope = self.scope
+        try:
+            if not await self.journal.clear_to_start(
+                self.state, self.step, lambda: not scope.interruption()
+            ):
+                raise Stop(scope.interruption() or "cancelled")
+        except BaseException:
+            if self.reservation is not None:
+                self.reservation.give_back()
+            raise
+
+    def _record_reply(self, reply: ModelReply) -> None:
+        state, request = self.state, self.request
+        tokens = reply.usage or request.usage
+        if tokens is None or not tokens.input_tokens or not tokens.output_tokens:
+            written = reply.text, reply.tool_calls
+            tokens = completed(tokens, state, written, request.max_output_tokens)
+        cost = self._charge(tokens, has_replied=True)
+        if reply.truncated and self._is_to_be_asked_again():
+            self._record_cut(reply.text, tokens, cost)
+            return
+        self.text.finish(reply.text)
+        calls = state.with_unique_ids(reply.tool_calls) if reply.tool_calls else ()
+        end: ReplyEnd = "truncated" if reply.truncated else "whole"
+        now = self.scope.now()
+        replied = ModelReplied(
+            time=self.journal.time_of(now),
+            step=self.step,
+            outcome="overran" if now >= self.scope.deadline else "ok",
+            tokens=tokens,
+            cost=cost,
+            message=AssistantMessage(reply.text, calls, reply.provider_state),
+            end="paused" if isinstance(reply, PausedReply) else end,
+        )
+        self.journal.commit(state, replied)
+
+    def _is_to_be_asked_again(self) -> bool:
+        """Whether its cap was a share or an account's, since there may be more of those later."""
+        held = self.reservation
+        return held is not None and (held.ask.is_share or held.account is not None)
+
+    def _record_cut(self, text: str, tokens: TokenUsage, cost: float | None) -> None:
+        """The reply is paid for and kept as a draft, and the turn is still to be taken."""
+        held = self.reservation
+        assert held is not None
+        if held.ask.is_share:
+            self.text.withdraw()
+        else:
+            self.text.finish(text)
+        cut = ModelFailed(
+            time=self.journal.time(),
+            step=self.step,
+            outcome="cancelled",
+            tokens=tokens,
+            cost=cost,
+            failure=None,
+            written=text,
+        )
+        self.journal.commit(self.state, cut)
+        if not held.ask.is_share:
+            logger.warning("the account %r had too little left for a whole reply", held.account)
+            raise Stop("account_exhausted", text, account=held.account)
+        self.cut_at = held.ask.output_tokens
+
+    def _record_failure(self, error: ModelError | None) -> None:
+        """`error` is `None` for a call that was interrupted from outside."""
+        request, written = self.request, self.text.so_far()
+        tokens = request.usage
+        # A call that was refused, or says that it was never sent, used nothing.
+        was_sent = error is None or isinstance(error, LostReply)
+        if written or (tokens.output_tokens if tokens else was_sent):
+            tokens = completed(tokens, self.state, written, request.max_output_tokens)
+        tokens = tokens or TokenUsage()
+        outcome: Outcome = "error"
+        if error is None:
+            outcome = "timeout" if self.scope.interruption() == "timeout" else "cancelled"
+        else:
+            self.text.withdraw()
+        failed = ModelFailed(
+            time=self.journal.time(),
+            step=self.step,
+            outcome=outcome,
+            tokens=tokens,
+            cost=self._charge(tokens, has_replied=False),
+            failure=None if error is None else _as_data(error),
+            written=written,
+        )
+        self.journal.commit(self.state, failed)
+
+    def _charge(self, tokens: TokenUsage, *, has_replied: bool) -> float | None:
+        """Settle the call's reservation, and give its cost if that is known."""
+        prices, bill = self.entry.prices, self.bill
+        cost = cost_of_call(tokens, prices)
+        if self.reservation is not None:
+            billed = None
+            if bill is not None:
+                billed = Spent(total_tokens(bill), cost_of_call(bill, prices) or 0.0)
+            self.reservation.settle(
+                Spent(total_tokens(tokens), cost or 0.0),
+                billed=billed,
+                output_tokens=tokens.output_tokens + tokens.hidden_tokens if has_replied else None,
+            )
+        return cost
+
+
+def _as_model_error(error: BaseException, name: str) -> ModelError | None:
+    found = leaves(error)
+    if not all(map(is_failure, found)):
+        return None
+    if isinstance(failure := found[0], ModelError):
+        return failure
+    logger.error("model %s raised an exception", name, exc_info=error)
+    return ModelError(f"{name} raised {type(failure).__name__}: {failure}", kind="internal")
+
+
+def _as_data(error: ModelError) -> Failure:
+    return Failure(
+        kind=error.kind,
+        message=encodable(redact(error.message)),
+        status=error.status,
+        retryable=error.retryable,
+        retry_after=error.retry_after,
+        is_queued=error.is_queued,
+    )
