@@ -1,6 +1,5 @@
 """One model call from its start: made, recorded, and charged however it ends."""
 
-
 from msgspec import Struct
 
 from .._bounds.run_scope import RunScope
