@@ -113,25 +113,28 @@ class Budget(Struct, eq=False):
 
         It waits while calls in flight hold what is missing. Gives the limit if the call cannot fit.
         """
-        line, limits = self.line, self.limits
+        line = self.line
         assert line is not None
         if line:
             on_wait()
+        elif not self.is_shared and (granted := self._hold_now(ask, waiting=1)) is not None:
+            return granted
         # Entering lets other tasks run, so requests that start together see each other.
         async with line:
-            while True:
-                spent, held = Spent(self.tokens, self.cost), Spent(self.held_tokens, self.held_cost)
-                left = Room.under(limits.max_total_tokens, limits.max_cost_usd, spent)
-                crowd = Crowd(len(line), self.usual_output) if self.is_shared else None
-                if (granted := fitted(ask, left, held, crowd)) is not None:
-                    break
+            while (granted := self._hold_now(ask, waiting=len(line))) is None:
                 on_wait()
                 await line.next_release().wait()
-            if isinstance(granted, Ask):
-                most = granted.at_most()
-                self.held_tokens += most.total_tokens
-                self.held_cost += most.cost_usd
             return granted
+
+    def _hold_now(self, ask: Ask, *, waiting: int) -> Ask | StopReason | None:
+        spent, held = Spent(self.tokens, self.cost), Spent(self.held_tokens, self.held_cost)
+        left = Room.under(self.limits.max_total_tokens, self.limits.max_cost_usd, spent)
+        crowd = Crowd(waiting, self.usual_output) if self.is_shared else None
+        if isinstance(granted := fitted(ask, left, held, crowd), Ask):
+            most = granted.at_most()
+            self.held_tokens += most.total_tokens
+            self.held_cost += most.cost_usd
+        return granted
 
     def settle(self, held: Spent, used: Spent, output_tokens: int | None) -> None:
         """Charge this budget what a model call really used, in place of what it `held`."""
