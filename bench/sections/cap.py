@@ -1,6 +1,7 @@
 """What runs that share a spending cap are billed, by the model server's own count."""
 
 import math
+import os
 from typing import Any, NamedTuple
 
 from ..model_server import ModelServer, model_server
@@ -48,7 +49,8 @@ def measure(plan: Plan) -> Section:
         f"{spending.ANSWER_TOKENS} in {seconds:g} s unless it is capped lower, and bills "
         f"${spending.INPUT_PRICE} and ${spending.OUTPUT_PRICE} for a million. The bill is the "
         "server's, and each runtime's own count must agree with it. Each row is the round with the "
-        f"highest bill, of {count}."
+        f"highest bill, of {count}. The machine's load average was {os.getloadavg()[0]:.1f} at the "
+        "end, this run included."
     )
     return compare(rounds, method)
 
