@@ -46,6 +46,8 @@ async def try_skill(host: RunHost, nursery: trio.Nursery) -> None:
     else:
         await trio.lowlevel.checkpoint_if_cancelled()
     if reason := scope.interruption():
+        # A cancellation from outside may have come since the handler ended, and is no timeout.
+        await trio.lowlevel.checkpoint_if_cancelled()
         raise Stop(reason)
     answer = state.draft or setup.fixed_answer
     if answer and (setup.output is None or setup.output.accepts(answer)):

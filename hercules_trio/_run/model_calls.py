@@ -64,10 +64,13 @@ class ModelCalls(Struct, eq=False):
         if reason := self.scope.interruption():
             raise Stop(reason)
         entry = self.model()
+        # A retry needs as much as the call that failed. Another turn or model may need less.
+        if self.state.conversation.first_tried is None:
+            self._cut_at = 0
         is_metered = self.budget.metered or self.setup.accounts
         attempt = self._begin(entry, await self._reserve(entry) if is_metered else None)
         await attempt.make()
-        self._cut_at = attempt.cut_at
+        self._cut_at = attempt.cut_at or self._cut_at
         if self._bound is not None and attempt.bill and attempt.bill.input_tokens:
             self._bound.learn(self.state, attempt.bill.input_tokens, len(attempt.request.messages))
 
@@ -92,10 +95,13 @@ class ModelCalls(Struct, eq=False):
                 raise Stop(reason)
         except BaseException as error:
             reservation.give_back()
-            if isinstance(error, Stop) and (reason := self.scope.interruption()):
-                raise Stop(reason) from None
-            if isinstance(error, Stop) and cut_at:
-                error.answer = state.draft
+            if isinstance(error, Stop):
+                # A cancelled sub-agent that gave a result would not go on when it is resumed.
+                await trio.lowlevel.checkpoint_if_cancelled()
+                if reason := self.scope.interruption():
+                    raise Stop(reason) from None
+                if cut_at:
+                    error.answer = state.draft
             raise
         return reservation
 

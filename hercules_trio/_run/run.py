@@ -133,6 +133,8 @@ class Run(Struct, eq=False, kw_only=True):
         self._round = Round(host.dispatcher, state.round, Place(self.scope, host, state.step))
         await self._round.act(nursery)
         if reason := self.scope.interruption():
+            # A cancellation from outside may have come since the round ended, and is no timeout.
+            await trio.lowlevel.checkpoint_if_cancelled()
             raise Stop(reason)
         if self.journal.keeper is not None and self._round.is_paused():
             raise Stop("paused")
