@@ -127,6 +127,8 @@ def _true_reasons(ledger, run, result):
     if run.meters():
         needed = input_estimate(run, result.messages, last and last.request).high
         reasons = reasons.union(*(short_meters(run, m, needed, 1) for m in run.agent.models))
+        if last and not last.is_turn:
+            reasons |= short_meters(run, last.model, needed, last.cut_at + 1)
     return reasons
 
 

@@ -21,6 +21,8 @@ class Attempt:
         self.model, self.request, self.underestimate = model, request, underestimate
         self.estimate = input_estimate(run, request.messages, request)
         self.retries, self.narrowed_by = 0, set()
+        # The share that has cut this model off in this turn, if one has.
+        self.cut_at = 0
         self.outcome = self.text = self.ended = None
         self.is_retryable = self.spent_it_all = self.may_be_a_share = False
 
@@ -79,7 +81,7 @@ def begin(ledger, run, attempt):
     elif before is None or before.is_turn:
         _begin_turn(ledger, run, request)
     elif attempt.model is before.model:
-        attempt.retries = before.retries + 1
+        attempt.retries, attempt.cut_at = before.retries + 1, before.cut_at
         is_allowed = before.is_retryable and attempt.retries <= attempt.model.max_retries
         expect(is_allowed, "too many retries", run)
     run.attempt = attempt
@@ -100,12 +102,10 @@ def _try_again(ledger, run, attempt):
     """It is the same turn, and uses up no retry."""
     before, request = run.attempt, attempt.request
     drop(ledger, run)
-    attempt.retries = before.retries
+    attempt.retries, attempt.cut_at = before.retries, before.request.max_output_tokens
     same = (request.messages, request.tools_enabled)
     is_same = same == (before.request.messages, before.request.tools_enabled)
     ledger.expect(is_same, "a call that was cut off came back as another", run)
-    has_more = request.max_output_tokens > before.request.max_output_tokens
-    ledger.expect(has_more, "a call that was cut off came back with no more", run)
 
 
 def _begin_turn(ledger, run, request):
@@ -165,6 +165,7 @@ def _fits(ledger, run, attempt):
         return expect(cap is None and not meters, "the output cap does not match the limits", run)
     wanted = model.max_output_tokens or DEFAULT_OUTPUT_CAP
     expect(1 <= cap <= wanted, "the output cap is out of range", run, cap)
+    expect(cap > attempt.cut_at, "a call that was cut off came back with no more", run)
     for meter, account, limit in meters:
         most = account.spent[meter].low + sum(a.at_most(meter) for a in account.in_flight)
         expect(most <= limit + EPSILON, f"a model call could pass {meter}", run, most, limit)

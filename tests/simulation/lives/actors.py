@@ -189,10 +189,13 @@ class DiceModel:
         text, usage = str(story.next_number()), TokenUsage(read, written)
         reply, calls = Fact(story, text, text), ()
         check_starts.charge(story, task, TokenUsage(0, written), reply)
+        task.counts.append((read, len(request.messages)))
         if entry:
             # The output may be a guess, as when a stream ends without its counts.
             entry.is_learnt = request.is_output_counted = dice.chance(0.9)
             entry.billed = Amount.of(read, written)
+            if entry.is_learnt:
+                task.counted = {self: task.counts[-1]}
             if story.is_dense and dice.chance(0.2):
                 # A cost that the provider reports wins over the prices.
                 entry.billed = entry.billed._replace(cost=entry.billed.cost / 2)
@@ -200,10 +203,10 @@ class DiceModel:
             if written < wanted and entry.cap < entry.wanted:
                 story.note(task, "is cut off in the reply", text)
                 task.drafts.add(text)
+                task.cut_at = {self: entry.cap}
                 task.is_cut, task.attempts = True, task.attempts - 1
                 return ModelReply(text, (), usage, truncated=True)
-            if entry.is_learnt:
-                task.counted = {self: (read, len(request.messages))}
+        task.cut_at = {}
         if dice.chance(0.85 if request.tools_enabled else 0.3) and dice.spend():
             calls = _calls(story, task, reply)
         story.note(task, "gets the reply", text, [call.name for call in calls])

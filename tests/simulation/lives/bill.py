@@ -63,9 +63,10 @@ class Entry:
 
     def __init__(self, life, accounts, bound, wanted):
         self.life, self.accounts, self.bound, self.wanted = life, accounts, bound, wanted
-        self.asked_at, self.is_asking = trio.current_time(), True
+        self.asked_at, self.asked_until = trio.current_time(), math.inf
         # The output cap that cut off the call before it, if this is that call tried again.
-        self.cut_at = 0
+        # Failures may have come in between, and then a fallback that needs less.
+        self.cut_at = self.may_be_cut_at = 0
         # The account that it was last told to wait for, and since when.
         self.waits_for, self.waits_since = None, math.inf
         # These are set when it is given room. Until then it counts for nothing.

@@ -15,8 +15,10 @@ POLL_SECONDS = 0.5
 
 def asks(story, task, hold, ask):
     entry = Entry(task.life, task.accounts, ask.input_tokens, ask.output_tokens)
+    # Whether a fallback has taken over is seen only when the call starts.
+    entry.may_be_cut_at = max(task.cut_at.values(), default=0)
     if task.entry and task.is_cut:
-        entry.cut_at = task.entry.cap
+        entry.cut_at = entry.may_be_cut_at = task.entry.cap
         story.reached["dropped reply"] += 1
         story.expect(task.entry.may_be_a_share, "a reply was dropped that no share cut off", task)
     story.bill.entries[hold], task.entry, task.is_cut = entry, entry, False
@@ -35,9 +37,12 @@ def is_given(story, entry, cap):
         for other in bill.entries.values()
         if other is not entry and other.accounts.keys() & entry.accounts
     ]
-    asking = [other for other in rivals if other.is_asking and other.life is entry.life]
+    # A slow store is told of those that were asking when it was given the work.
+    sent_at = story.now() - (entry.life.latency or 0) - EPSILON
+    asking = [r for r in rivals if r.life is entry.life and r.asked_until >= sent_at]
     is_ahead = any(
         not other.date
+        and other.asked_until == math.inf
         and other.waits_since < entry.asked_at
         and {other.waits_for} == {*entry.accounts}
         for other in asking
@@ -53,7 +58,7 @@ def is_given(story, entry, cap):
 
 def is_refused(story, entry, name):
     story.note("  refused", entry.bound, "by", name, list(entry.accounts.values()))
-    entry.short = _without_room(story, entry, entry.cut_at + 1)
+    entry.short = _without_room(story, entry, entry.may_be_cut_at + 1)
     story.expect(name in entry.short, "an account refused a call that could fit", name)
 
 
@@ -82,7 +87,7 @@ def _without_room(story, entry, output_tokens, margin=-EPSILON):
 
 def stops_asking(story, entry):
     """It hears of a release in its own process at once, and of any other at its next look."""
-    entry.is_asking, life = False, entry.life
+    entry.asked_until, life = story.now(), entry.life
     if life.latency or life.broke_at < math.inf:
         return
     due = entry.asked_at
@@ -112,14 +117,25 @@ def starts(story, task, request, read):
         return None
     expect(request.max_output_tokens == entry.cap, "a call has another cap than it reserved", task)
     expect(read <= entry.bound, "a call reserved less than its input", read, entry.bound)
-    counted, known = task.counted.get(task.model, (0, 0))
-    new = request.messages[known:]
-    if not counted:
-        new = (request.system, request.tools, request.output_schema, new)
-    most = counted + len(msgspec.json.encode(new)) + FRAMING_TOKENS
+    expect(entry.cap > task.cut_at.get(task.model, 0), "a retry had no more than was cut off", task)
+    most = _most_input(task, request)
     expect(entry.bound <= most, "a call reserved more than its bound", entry.bound, most)
     entry.billed, entry.is_learnt = Amount.of(read, entry.cap), False
     return entry
+
+
+def _size(value):
+    return len(msgspec.json.encode(value))
+
+
+def _most_input(task, request):
+    """The last count and the bytes since. Another life's or model's count may be too low."""
+    messages = request.messages
+    if count := task.counted.get(task.model):
+        return count[0] + _size(messages[count[1] :]) + FRAMING_TOKENS
+    whole = _size((request.system, request.tools, request.output_schema, messages))
+    earlier = [tokens + _size(messages[known:]) for tokens, known in task.counts]
+    return max([whole, *earlier]) + FRAMING_TOKENS
 
 
 def task_stopped(story, task, result):

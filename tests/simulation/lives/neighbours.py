@@ -7,6 +7,7 @@ import trio
 from hercules_trio import Agent, AgentConfig, LoopContext, ModelReply, Store, TokenUsage
 from hercules_trio import BoundedExecutionOptions as Options
 
+from ..ledger import EPSILON
 from . import check_accounts
 from .bill import PRICES, Amount
 from .story import IS_NEXT_DOOR, STORY, TASK, Life
@@ -43,7 +44,7 @@ async def _request(story, life, agent):
     check_accounts.task_stopped(story, task, result)
     is_true = {
         "answered": result.answer == task.text,
-        "timeout": result.elapsed_seconds >= options.timeout_seconds,
+        "timeout": result.elapsed_seconds > options.timeout_seconds - EPSILON,
         # The root's limit may cut a reply off, but an account may not do so under that name.
         "max_total_tokens": not (task.is_cut and task.entry.cap < task.entry.wanted)
         or task.entry.may_be_a_share,

@@ -190,6 +190,8 @@ class Task:
         self.is_stubborn = self.is_orderly = self.is_poison = False
         # Its accounts by name, as the store has them and as they are in the life that took it up.
         self.saved_accounts = {}
+        # Each count of its input that a reply has given, with the messages that it covered.
+        self.counts = []
         self.take_up(None, {})
 
     def take_up(self, life, accounts):
@@ -198,8 +200,10 @@ class Task:
         self.model, self.entry, self.is_cut = None, None, False
         # Whether it stopped for want of room.
         self.is_short = False
-        # The model that last gave a count of its input, with that and the messages it covered.
+        # The last of its `counts` that was a bill in this life, under the model that gave it.
         self.counted = {}
+        # The cap that has cut a reply of this turn off, under the model that wrote it.
+        self.cut_at = {}
 
     def begin(self, agent, limits, is_digging):
         self.agent, self.limits = agent, limits
