@@ -155,6 +155,14 @@ async def test_an_edited_row_cancels_its_run_and_can_be_changed_back(job):
     assert [run.run_id for run in await job.store.runs("paused")] == job.column("run_id")[:1]
 
 
+async def test_an_interrupted_run_is_cancelled_with_its_row(job):
+    job.reply = failing(ModelError("no"), lambda text: text == "a")
+    await job.run("a")
+    assert len(await job.store.runs("interrupted")) == 1
+    await job.run("b")
+    assert await job.store.runs("interrupted") == []
+
+
 async def test_the_runs_of_others_are_left_alone(job):
     async with job.agent() as agent:
         await agent.handle("pay 0", run_id="mine")
@@ -486,3 +494,15 @@ async def test_no_row_times_out_in_the_queue_for_a_total(job, autojump_clock, no
         concurrency=30,
     )
     assert report.counts == {"answered": 60}
+
+
+async def test_rows_share_a_total_that_one_call_could_use_up(job, autojump_clock, no_threads):
+    async def reply(text):
+        await trio.sleep(1)
+        return using(10, 1, text=text)
+
+    job.reply, agent = reply, job.agent(prices=Prices(input=1, output=1000))
+    began = trio.current_time()
+    report = await job.run(*numbered(80), agent=agent, total_cost_usd=2)
+    assert report.counts == {"answered": 80}
+    assert trio.current_time() - began <= 80 / 8 + 3

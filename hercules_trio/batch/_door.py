@@ -6,12 +6,15 @@ from contextlib import asynccontextmanager
 from .._bounds.line import Line
 from ..events import Event, Listener, StepStarted
 
+# A call that asks alone is given all the room, and the rows would then run one at a time.
+_FEWEST = 2
+
 
 class Door:
     """Lets a row in only while few of those inside have yet to take their first step.
 
     An account that is nearly spent has room for only a few calls at once. Those who wait are kept
-    to half of those who work, so each waits for about one call, and the rest wait out here.
+    to half of those who work, so each waits for a call or two, and the rest wait out here.
     """
 
     def __init__(self) -> None:
@@ -22,7 +25,7 @@ class Door:
     async def entered(self) -> AsyncIterator[Listener]:
         """Gives the listener for the row's request."""
         async with self._line:
-            while self._waiting >= max(1, self._working // 2):
+            while self._waiting >= max(_FEWEST, self._working // 2):
                 await self._line.next_release().wait()
             self._waiting += 1
         is_working = False
