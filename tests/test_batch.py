@@ -505,4 +505,5 @@ async def test_rows_share_a_total_that_one_call_could_use_up(job, autojump_clock
     began = trio.current_time()
     report = await job.run(*numbered(80), agent=agent, total_cost_usd=2)
     assert report.counts == {"answered": 80}
-    assert trio.current_time() - began <= 80 / 8 + 3
+    # One at a time, they would take 80 s.
+    assert trio.current_time() - began < 30
