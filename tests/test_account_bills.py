@@ -3,7 +3,17 @@
 import socket
 
 import pytest
-from provider import HANG, Reply, anthropic_stream, completion, delta, failure, sse
+from billed import all_at_once
+from provider import (
+    HANG,
+    Reply,
+    anthropic_message,
+    anthropic_stream,
+    completion,
+    delta,
+    failure,
+    sse,
+)
 
 from hercules_trio import Account, Agent, Store
 from hercules_trio import BoundedExecutionOptions as Options
@@ -69,7 +79,34 @@ async def test_a_cap_too_small_for_the_api_is_free(provider):
     assert await charged(server.url, kind=AnthropicModel, account=tight) == 0
 
 
-async def test_a_call_on_a_used_connection_is_not_sent_twice_for_one_reservation(provider):
-    server = provider(completion("hi"), Reply(None, ending="cut"), completion("hi"))
-    assert await charged(server.url, requests=2) - 15 == KEPT
-    assert len(server.bodies) == 2
+async def test_a_call_on_a_used_connection_reserves_again_and_uses_no_retry(provider):
+    server = provider(completion("hi"), Reply(None, ending="cut"), completion("again"))
+    store = Store(":memory:")
+    model = OpenAIModel("m", base_url=server.url, max_retries=0, max_output_tokens=CAP)
+    async with Agent(model, store=store, accounts=[ACCOUNT]) as agent:
+        await agent.handle("go")
+        result = await agent.handle("go")
+    assert (result.answer, result.usage.model_calls, result.usage.input_tokens) == ("again", 1, 10)
+    assert (await store.spent(ACCOUNT)).total_tokens - 30 == KEPT
+
+
+async def test_extra_body_is_in_the_bound(provider):
+    server = provider(completion("hi", usage=None))
+    assert await charged(server.url, extra_body={"documents": "x" * 40_000}) - 40_000 == KEPT
+    assert await charged(server.url, extra_body={"n": 3}) == 0
+    assert len(server.bodies) == 1
+
+
+async def test_a_share_within_the_thinking_budget_is_tried_again_at_no_charge(provider):
+    def think(body):
+        if body["max_tokens"] <= 2048:
+            return failure(400, "`max_tokens` must be greater than `thinking.budget_tokens`.")
+        return anthropic_message("thought")
+
+    server, account = provider(think), Account("acme", max_total_tokens=20_000)
+    store = Store(":memory:")
+    model = AnthropicModel("m", base_url=server.url)
+    async with Agent(model, store=store, accounts=[account]) as agent:
+        results = await all_at_once(agent, 20)
+    assert {(result.answer, result.usage.input_tokens) for result in results} == {("thought", 10)}
+    assert len(server.bodies) > 20 and (await store.spent(account)).total_tokens == 20 * 15

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 import trio
-from billed import PRICES, Billed
+from billed import PRICES, Billed, all_at_once
 from support import Recorder, add, after, assert_valid, hang, observations, using
 
 from hercules_trio import (
@@ -66,7 +66,10 @@ async def test_a_request_that_cannot_fit_stops_and_goes_on_with_more_room(store)
     async with Agent(model, [note], store=store) as agent:
         stopped = await agent.handle("go", run_id="r", accounts=[tokens(2500)])
         assert (stopped.stop_reason, stopped.complete) == ("account_exhausted", False)
-        assert "the account 'acme' has too little left" in stopped.answer
+        assert stopped.exhausted == ["account_exhausted"]
+        assert (
+            "the account 'acme' has too little left: 1,500 tokens, and the next" in stopped.answer
+        )
         assert "note gave noted" in stopped.answer
         assert_valid(stopped.messages)
         assert [run.status for run in await store.runs()] == ["interrupted"]
@@ -125,6 +128,26 @@ async def test_a_sub_agent_stops_the_whole_request_and_goes_on_where_it_was(stor
     assert (await spent(store), await spent(store, "clerks")) == (1975, 1955)
 
 
+async def test_resume_lifts_a_sub_agents_cap_and_charges_it_nothing_more(store):
+    clerk = Agent(ScriptedModel([using(1, 2, text="ok")]), name="clerk", accounts=[tokens(0)])
+    boss = ScriptedModel([using(50, 5, call("clerk", task="Go.")), using(50, 5, text="done")])
+    async with Agent(boss, [clerk.as_tool()], store=store) as agent:
+        await agent.handle("go", run_id="r")
+        result = await agent.resume("r", accounts=[tokens(9000)])
+    assert (observations(result), result.complete, await spent(store)) == (["ok"], True, 3)
+
+
+async def test_a_call_reserves_nothing_while_its_model_is_busy(store, autojump_clock):
+    model = Recorder([hang])
+    model.max_concurrency = 2
+    async with Agent(model, store=store, accounts=[tokens(10**6)]) as agent:
+        with trio.move_on_after(1):
+            await all_at_once(agent, 50)
+        assert (len(model.requests), await spent(store) // 5000) == (2, 2)
+        await agent.handle("The slots are free again.")
+    assert len(model.requests) == 3
+
+
 async def test_a_function_that_calls_an_agent_is_given_the_stop(store):
     @tool
     async def ask() -> str:
@@ -134,6 +157,7 @@ async def test_a_function_that_calls_an_agent_is_given_the_stop(store):
     async with Agent(ScriptedModel([call("ask"), "done"]), [ask], store=store) as agent:
         result = await agent.handle("go")
     assert (result.answer, observations(result)) == ("done", ["account_exhausted"])
+    assert result.steps[1].exhausted == ("account_exhausted",)
 
 
 @pytest.mark.parametrize(

@@ -51,8 +51,8 @@ def test_holders_are_owners_who_still_have_their_runs(database):
         books.hold(HoldId(Claim(run_id, "first", 1), number), TODAY, Spent(10**number, 1.0))
     database.release(Claim("released", "first", 1))
     database.take(Claim("taken", "second", 1))
-    [(run, held)] = books.holders(TODAY)
-    assert (run.owner, held, books.holders(TOMORROW)) == ("first", Spent(11, 2.0), [])
+    [(run, calls, held)] = books.holders(TODAY)
+    assert (run.owner, calls, held, books.holders(TOMORROW)) == ("first", 2, Spent(11, 2.0), [])
     assert run == database.row(run.run_id)
     assert books.totals(TODAY).held == Spent(1111, 4.0)
 

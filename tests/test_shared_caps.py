@@ -2,13 +2,15 @@
 
 import pytest
 import trio
-from billed import Billed, all_at_once
+from billed import PRICES, Billed, all_at_once
+from support import observations, using
 
 from hercules_trio import Account, Agent, LoopContext, Prices, Store
 from hercules_trio import BoundedExecutionOptions as Options
 from hercules_trio._bounds import budget
 from hercules_trio._store import ledger
 from hercules_trio.events import TextDelta, TextWithdrawn
+from hercules_trio.testing import ScriptedModel, call
 
 
 async def under_an_account(model, dollars, count, *options, **arguments):
@@ -65,6 +67,32 @@ async def test_a_cap_that_cannot_pay_for_all_still_pays_for_whole_answers(under,
     assert reasons(results).count("answered") == 20
     assert set(reasons(results)) - {"answered"} in ({"account_exhausted"}, {"max_cost_usd"})
     assert 0.98 < model.bill / (20.5 * 0.015) <= 1
+
+
+async def test_no_share_uses_up_the_room_that_a_long_answer_needs(under, autojump_clock):
+    model = Billed(needs=lambda text: 3000 if text == "0" else 100)
+    assert reasons(await under(model, 0.06, 2)) == ["answered"] * 2
+
+
+async def test_one_slow_call_holds_up_no_crowd(under, autojump_clock):
+    model = Billed(seconds=lambda text: 100 if text == "0" else 1)
+    results = await under(model, 0.10, 40, apart=0.001)
+    assert max(result.elapsed_seconds for result in results[1:]) < 10
+
+
+async def test_a_few_long_answers_do_not_make_the_rest_queue(under, autojump_clock):
+    model = Billed(needs=lambda text: 600 if text in ("0", "30", "60") else 10)
+    results = await under(model, 0.10, 100, Options(timeout_seconds=20), apart=0.001)
+    assert set(reasons(results)) == {"answered"}
+
+
+async def test_the_sub_agents_of_one_request_take_no_shares_of_a_root(autojump_clock):
+    model = Billed(needs=1500)
+    script = [using(5, 5, call("clerk", task="a"), call("clerk", task="b")), using(5, 5, text="ok")]
+    boss = Agent(ScriptedModel(script, prices=PRICES), [Agent(model, name="clerk").as_tool()])
+    with LoopContext.initial(options=Options(max_cost_usd=0.06)):
+        result = await boss.handle("go")
+    assert (observations(result), len(model.asked)) == (["whole", "whole"], 2)
 
 
 async def test_a_lone_call_gets_all_that_is_left(under, autojump_clock):

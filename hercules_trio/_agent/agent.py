@@ -249,14 +249,14 @@ class Agent(Resource, Generic[DepsT]):
 
         Args:
             decisions: By a pending call's id: `True`, `False`, a `Deny` or corrected arguments.
-            accounts: Each replaces the run's or the agent's of its name, or else is added.
+            accounts: Each replaces any of its name in the run's tree, or else is added.
         """
         self._check_call(on_event)
         if (session := self._inventory.session) is None:
             raise ConfigError(f"resuming needs {_NEEDS_A_STORE}")
         from .stored import resume_stored
 
-        place = _place_to_join()
+        place, given = _place_to_join(), checked_accounts(accounts)
         order = Order(
             history=[],
             deps=deps,
@@ -266,8 +266,8 @@ class Agent(Resource, Generic[DepsT]):
             output=None if output_type is None else output_format(output_type),
             # The run has a tree of its own, so it can be under a root but in no other request.
             parent=None if host_of(place) else place,
-            accounts=checked_accounts(accounts),
-            lifts_caps=True,
+            accounts=given,
+            lifted=given,
         )
         return await resume_stored(
             self._runner, session(), order, run_id=run_id, decisions=decisions

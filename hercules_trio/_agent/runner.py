@@ -40,8 +40,8 @@ class Order(Struct, frozen=True, kw_only=True):
     output: OutputFormat | None
     parent: Place | None
     accounts: tuple[Account, ...]
-    # Whether those take the place of the agent's of the same names, and may so lift their caps.
-    lifts_caps: bool = False
+    # Those that take the place of any agent's of the same names, and may so lift their caps.
+    lifted: tuple[Account, ...] = ()
 
 
 class Runner(Struct, frozen=True, eq=False):
@@ -65,7 +65,7 @@ class Runner(Struct, frozen=True, eq=False):
                 settled=saved.limits,
                 needs_approval=saved.needs_approval,
                 accounts=order.accounts,
-                lifts_caps=order.lifts_caps,
+                lifted=order.lifted,
                 saved_accounts=saved.accounts,
             )
             setup = inventory.setup_for(asked, parent)
@@ -85,7 +85,7 @@ class Runner(Struct, frozen=True, eq=False):
                 tools=order.tools,
                 output=order.output,
                 accounts=order.accounts,
-                lifts_caps=order.lifts_caps,
+                lifted=order.lifted,
             )
             setup = inventory.setup_for(asked, parent)
         else:

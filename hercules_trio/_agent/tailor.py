@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from .._bounds.place import Place
-from .._data.account import Account, joined, replaced
+from .._data.account import Account, joined, replaced, with_caps_of
 from .._data.errors import ConfigError
 from .._data.limits import BoundedExecutionOptions, Limits, capped, overridden, settings_of
 from .._model.output import OutputFormat
@@ -32,8 +32,8 @@ class Asked(NamedTuple):
     # For such a run, the names that needed approval before.
     needs_approval: frozenset[str] = frozenset()
     accounts: tuple[Account, ...] = ()
-    # Whether those replace the agent's of the same names. Otherwise the lower cap counts.
-    lifts_caps: bool = False
+    # From `resume`: these replace any agent's and any run's of the same names.
+    lifted: tuple[Account, ...] = ()
     # For a run that is resumed, the accounts that it had.
     saved_accounts: tuple[Account, ...] = ()
 
@@ -112,7 +112,8 @@ def tailor(base: Setup, asked: Asked, parent: Place | None) -> Setup:
         needs_approval=needs_approval,
         gated=gated,
         ceiling=ceiling,
-        accounts=_accounts(base, asked, above, is_in_own_run=own is not None),
+        accounts=_accounts(base, asked, above),
+        lifted=above.lifted if above else asked.lifted,
         store=above.store if above else base.store,
         request_instructions=instructions,
         request_tools=request_tools,
@@ -145,18 +146,16 @@ def _limits(base: Setup, inherited: Limits | None, asked: Asked, parent: Place |
     return limits
 
 
-def _accounts(
-    base: Setup, asked: Asked, above: Setup | None, *, is_in_own_run: bool
-) -> tuple[Account, ...]:
-    # A run above has the agent's accounts already, perhaps with caps that `resume` has lifted.
-    agents = () if is_in_own_run else base.accounts
-    own = (replaced if asked.lifts_caps else joined)(agents, asked.accounts)
+def _accounts(base: Setup, asked: Asked, above: Setup | None) -> tuple[Account, ...]:
+    lifted = above.lifted if above else asked.lifted
+    own = joined(with_caps_of(lifted, base.accounts), asked.accounts)
     if own and above and above.store and base.store not in (None, above.store):
         raise ConfigError(
             f"the account {own[0].name!r} is kept in {base.store}, and the request that this one "
             f"joins in {above.store}: give both agents one store, or pass detached=True"
         )
-    return replaced(asked.saved_accounts, joined(above.accounts if above else (), own))
+    saved = with_caps_of(lifted, asked.saved_accounts)
+    return replaced(saved, joined(above.accounts if above else (), own))
 
 
 def _lower(

@@ -105,6 +105,7 @@ class Visit(Struct, eq=False):
         )
         if saved.row.rest == "paused" and not decided and not self.waiting.is_called_off():
             return saved.result()
+        order = _without_accounts_of_sub_agents(order, tree)
         setup = self.runner.setup_for(order, root)
         take = partial(rules.take, claim=self.lease.claim, seen=saved.row)
         origin = self.waiting.start - saved.time()
@@ -192,6 +193,13 @@ async def open_visit(
             yield Visit(runner, session, order, setup, lease, waiting=waiting)
     finally:
         runner.live.remove(waiting)
+
+
+def _without_accounts_of_sub_agents(order: Order, tree: TreeState) -> Order:
+    """To lift a cap that only a sub-agent has is not to charge the whole request to it."""
+    own, *below = ({account.name for account in run.request.accounts} for run in tree.runs)
+    only_lifted = (set().union(*below) - own) & {account.name for account in order.lifted}
+    return replace(order, accounts=tuple(a for a in order.accounts if a.name not in only_lifted))
 
 
 def id_of(after: Result[Any] | str | None) -> str | None:

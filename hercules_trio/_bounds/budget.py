@@ -10,7 +10,8 @@ from msgspec import Struct
 from .._data.account import Spent
 from .._data.limits import Limits, StopReason
 from .line import Line
-from .room import ROUNDING_USD, Ask, Crowd, Room, fitted, usual_after
+from .rivals import Rivals
+from .room import ROUNDING_USD, Ask, Room, fitted
 
 
 class Budget(Struct, eq=False):
@@ -32,9 +33,8 @@ class Budget(Struct, eq=False):
     held_cost: float = 0.0
     # Only a budget with a limit of its own on tokens or cost has one.
     line: Line | None = None
-    # Whether whole requests compete for it. Their calls may then start with a share of it.
-    is_shared: bool = False
-    usual_output: float | None = None
+    # Only a root has any. Their calls may start with a share of it.
+    rivals: Rivals | None = None
 
     @staticmethod
     def under(parent: "Budget | None", limits: Limits) -> "Budget":
@@ -51,7 +51,7 @@ class Budget(Struct, eq=False):
     def shared(limits: Limits) -> "Budget":
         """The top of a tree of many requests."""
         budget = Budget.under(None, limits)
-        budget.is_shared = True
+        budget.rivals = Rivals()
         return budget
 
     def restore(self, *, calls: int, tokens: int, cost: float) -> None:
@@ -108,41 +108,56 @@ class Budget(Struct, eq=False):
         """Those of this budget and its ancestors that a model call must `hold` a part of."""
         return [node for node in (self, *self.ancestors) if node.line is not None]
 
-    async def hold(self, ask: Ask, *, on_wait: Callable[[], None]) -> Ask | StopReason:
+    async def hold(
+        self, ask: Ask, request: object, *, on_wait: Callable[[], None]
+    ) -> Ask | StopReason:
         """Set a model call's input aside in this budget alone, with as much output as it may have.
 
         It waits while calls in flight hold what is missing. Gives the limit if the call cannot fit.
+        `request` is the same for all the calls of one request's tree.
         """
+        if self.rivals is None:
+            granted = None if self.line else self._hold_now(ask, waiting=1)
+            return granted or await self._hold_in_turn(ask, on_wait)
+        self.rivals.add(request)
+        granted = None
+        try:
+            granted = await self._hold_in_turn(ask, on_wait)
+            return granted
+        finally:
+            if not isinstance(granted, Ask):
+                self.rivals.remove(request, None)
+
+    async def _hold_in_turn(self, ask: Ask, on_wait: Callable[[], None]) -> Ask | StopReason:
         line = self.line
         assert line is not None
         if line:
             on_wait()
-        elif not self.is_shared and (granted := self._hold_now(ask, waiting=1)) is not None:
-            return granted
+            line.tell_of_change()
         # Entering lets other tasks run, so requests that start together see each other.
         async with line:
             while (granted := self._hold_now(ask, waiting=len(line))) is None:
                 on_wait()
-                await line.next_release().wait()
+                await line.next_change().wait()
             return granted
 
     def _hold_now(self, ask: Ask, *, waiting: int) -> Ask | StopReason | None:
         spent, held = Spent(self.tokens, self.cost), Spent(self.held_tokens, self.held_cost)
         left = Room.under(self.limits.max_total_tokens, self.limits.max_cost_usd, spent)
-        crowd = Crowd(waiting, self.usual_output) if self.is_shared else None
+        crowd = self.rivals.crowd(waiting) if self.rivals else None
         if isinstance(granted := fitted(ask, left, held, crowd), Ask):
             most = granted.at_most()
             self.held_tokens += most.total_tokens
             self.held_cost += most.cost_usd
         return granted
 
-    def settle(self, held: Spent, used: Spent, output_tokens: int | None) -> None:
+    def settle(self, request: object, held: Spent, used: Spent, output_tokens: int | None) -> None:
         """Charge this budget what a model call really used, in place of what it `held`."""
         assert self.line is not None
         self.tokens += used.total_tokens
         self.cost += used.cost_usd
         self.held_tokens -= held.total_tokens
         self.held_cost = self.held_cost - held.cost_usd if self.held_tokens else 0.0
-        if output_tokens is not None:
-            self.usual_output = usual_after(self.usual_output, output_tokens)
-        self.line.tell_of_release()
+        if self.rivals is not None:
+            self.rivals.remove(request, output_tokens)
+        self.line.tell_of_change()

@@ -8,7 +8,7 @@ class Line:
 
     def __init__(self) -> None:
         self._front = trio.StrictFIFOLock()
-        self._released = trio.Event()
+        self._changed = trio.Event()
 
     def __len__(self) -> int:
         return self._front.locked() + self._front.statistics().tasks_waiting
@@ -19,10 +19,10 @@ class Line:
     async def __aexit__(self, *_: object) -> None:
         self._front.release()
 
-    def next_release(self) -> trio.Event:
+    def next_change(self) -> trio.Event:
         """For the call at the front. Take it before looking for room, so that none is missed."""
-        self._released = trio.Event()
-        return self._released
+        self._changed = trio.Event()
+        return self._changed
 
-    def tell_of_release(self) -> None:
-        self._released.set()
+    def tell_of_change(self) -> None:
+        self._changed.set()

@@ -14,6 +14,8 @@ from .._data.prices import Prices, most_cost_of
 ROUNDING_USD = 1e-12
 # Some APIs refuse a cap of under 16 tokens.
 _SMALLEST_SHARE = 32
+# A reply that is cut off is taken to need this many times its cap.
+GROWTH = 4
 
 
 class Ask(Struct, frozen=True, kw_only=True, gc=False):
@@ -68,19 +70,22 @@ class Room(NamedTuple):
 class Crowd(NamedTuple):
     """The requests that compete for a cap."""
 
-    # How many of their calls are waiting, the one that asks included.
+    # How many of their calls are waiting, the one that asks included, and how many are in flight.
     waiting: int
-    # About the longest of their recent replies, in tokens, or `None` before the first.
+    flying: int
+    # How many tokens their replies tend to have, or `None` before the first.
     usual: float | None
 
 
 def usual_after(usual: float | None, output_tokens: int) -> float:
-    return max(output_tokens, 0.9 * (usual or 0))
+    """A moving geometric mean, so that one long reply does not make all the next wait for room."""
+    latest = float(max(1, output_tokens))
+    return latest if usual is None else float(usual**0.75 * latest**0.25)
 
 
-def has_plenty(ask: Ask, free: Room, crowd: Crowd) -> bool:
-    """Whether all who wait could have as much, and the next to come too."""
-    return free.for_output(ask, among=crowd.waiting + 1)[0] >= ask.output_tokens
+def has_plenty(ask: Ask, free: Room, waiting: int) -> bool:
+    """Whether all who wait could have as much."""
+    return free.for_output(ask, among=waiting)[0] >= ask.output_tokens
 
 
 def fitted(ask: Ask, left: Room, held: Spent, crowd: Crowd | None) -> Ask | StopReason | None:
@@ -95,17 +100,22 @@ def fitted(ask: Ask, left: Room, held: Spent, crowd: Crowd | None) -> Ask | Stop
     if most < ask.output_tokens:
         ask = replace(ask, output_tokens=most, narrowed_by=limit, is_share=False)
     free = left.less(held)
-    if crowd and (held.total_tokens or crowd.waiting > 1):
-        equal_part, _ = free.for_output(ask, among=crowd.waiting + 1)
-        if (share := max(equal_part, _least_share(ask, left, crowd))) < ask.output_tokens:
+    if crowd and not has_plenty(ask, free, crowd.waiting):
+        share = _share(ask, most, free, crowd)
+        # A reply that is cut off is paid for, so a large share could use up what its retry needs.
+        if share is not None and share < ask.output_tokens and share <= most // 4:
             ask = replace(ask, output_tokens=share, narrowed_by=None, is_share=True)
     return ask if ask.output_tokens <= free.for_output(ask)[0] else None
 
 
-def _least_share(ask: Ask, left: Room, crowd: Crowd) -> int:
-    """A reply that is cut off is paid for, input and all, so a share must be likely to do.
-
-    Until a reply has shown how much that is, the room is only cut in two.
-    """
-    likely = left.for_output(ask, among=2)[0] if crowd.usual is None else int(2 * crowd.usual)
-    return max(likely, 4 * ask.cut_at, ask.input_tokens // 16, _SMALLEST_SHARE)
+def _share(ask: Ask, most: int, free: Room, crowd: Crowd) -> int | None:
+    """An output cap that is likely to do, and leaves room for the others."""
+    # A retry pays for the input again, so a long one is worth a longer reply.
+    least = max(GROWTH * ask.cut_at, ask.input_tokens // 16, _SMALLEST_SHARE)
+    if crowd.usual is not None:
+        equal_part, _ = free.for_output(ask, among=crowd.waiting)
+        return max(least, int(3 * crowd.usual), min(equal_part, most // 16))
+    # Until a reply has come, a share is a blind guess. It is worth one or two of those to keep a
+    # line from growing behind a single slow call.
+    is_stuck = crowd.waiting > 2 and crowd.flying <= 2 and not has_plenty(ask, free, 1)
+    return max(least, most // 16) if is_stuck else None

@@ -1,6 +1,6 @@
 """Accounts as data: caps that all the processes of one store share, by name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -92,6 +92,12 @@ def replaced(earlier: Iterable[Account], later: Iterable[Account]) -> tuple[Acco
         check_period(account, named.get(account.name))
         named[account.name] = account
     return tuple(named.values())
+
+
+def with_caps_of(others: Iterable[Account], accounts: Sequence[Account]) -> tuple[Account, ...]:
+    """`accounts`, each replaced by the one of its name among `others`, if there is one."""
+    names = {account.name for account in accounts}
+    return replaced(accounts, (other for other in others if other.name in names))
 
 
 def check_period(account: Account, known: Account | None) -> None:

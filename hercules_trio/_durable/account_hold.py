@@ -5,6 +5,7 @@ from msgspec import Struct
 from .._bounds.room import Ask
 from .._data.account import Account, Spent
 from .._data.errors import StoreError
+from .._run import wording
 from .._run.stop import Stop
 from .._store.database import HoldId
 from .._store.lease import Lease
@@ -20,7 +21,7 @@ class StoredHold(Struct, eq=False):
     # It is set for as long as something may have been reserved.
     _id: HoldId | None = None
 
-    async def reserve(self, ask: Ask) -> tuple[Ask | None, str | None]:
+    async def reserve(self, ask: Ask) -> tuple[Ask, str | None]:
         # A hold counts as live by its run's row, so that must be there first.
         self._lease.save_soon()
         self._id = self._teller.new_hold(self._lease.claim)
@@ -31,6 +32,9 @@ class StoredHold(Struct, eq=False):
             raise Stop("cancelled") from None
         if verdict.ask is None:
             self._id = None
+            assert verdict.account is not None and verdict.left is not None
+            cause = wording.too_little(verdict.account, ask, verdict.left)
+            raise Stop("account_exhausted", cause=cause)
         return verdict.ask, verdict.account
 
     def settle(self, amount: Spent, output_tokens: int | None) -> None:

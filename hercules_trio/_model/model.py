@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import trio
 from msgspec import Struct
 
 from .._data.messages import Message, ToolCall
@@ -102,6 +103,10 @@ class LostReply(ModelError):
     """The call was sent, and its reply stalled or was cut. The provider may bill it even so."""
 
 
+class StaleConnection(LostReply):
+    """An `AccountedRequest` met a reused connection that the server may have closed as idle."""
+
+
 class Model(Protocol):
     """Anything with this one method is a model.
 
@@ -127,9 +132,14 @@ class ModelEntry(Struct, frozen=True):
     # Whether an empty reply to a tool's result is followed by a request for the answer. That is
     # no blind retry, so only a model that says `max_retries = 0` goes without.
     may_ask_again: bool
+    # What it adds to each request by itself.
+    extra_bytes: int
+    # Lets in as many of this agent's calls as the model takes at once, if it has such a limit.
+    gate: trio.Semaphore | None
 
     @classmethod
     def of(cls, model: Model) -> "ModelEntry":
+        at_once = getattr(model, "max_concurrency", None)
         return cls(
             model=model,
             name=getattr(model, "name", None) or type(model).__name__,
@@ -138,4 +148,6 @@ class ModelEntry(Struct, frozen=True):
             max_retries=getattr(model, "max_retries", 0),
             provider=getattr(model, "provider", None),
             may_ask_again=getattr(model, "max_retries", None) != 0,
+            extra_bytes=getattr(model, "extra_bytes", 0),
+            gate=trio.Semaphore(at_once) if isinstance(at_once, int) and at_once > 0 else None,
         )

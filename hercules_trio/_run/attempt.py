@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from .._bounds.room import GROWTH
 from .._bounds.run_scope import RunScope
 from .._data.account import Spent
 from .._data.errors import is_failure, leaves
@@ -18,11 +19,14 @@ from .._model.model import (
     ModelReply,
     ModelRequest,
     PausedReply,
+    StaleConnection,
+    UnstartedReply,
 )
 from .billing import bill_of_failure, bill_of_reply
 from .estimates import completed, cost_of_call
 from .journal import Journal
 from .records.of_models import ModelFailed, ModelReplied
+from .records.of_work import StepWithdrawn
 from .replies import cleaned
 from .reservation import Reservation
 from .setup import Setup
@@ -43,6 +47,9 @@ class Attempt(Struct, eq=False, kw_only=True):
     request: ModelRequest
     reservation: Reservation | None
     text: TextStream
+    # Whether a stale connection ends it with no failure, so that it is simply made again.
+    may_be_dropped: bool
+    is_dropped: bool = False
     # What the provider charges for it, if an account pays and that has been learnt.
     bill: TokenUsage | None = None
     # Its cap, if that was a share and cut the reply off.
@@ -59,6 +66,9 @@ class Attempt(Struct, eq=False, kw_only=True):
                 self.bill = bill_of_reply(request, reply)
             reply = cleaned(reply, self.setup)
         except BaseException as error:
+            if isinstance(error, StaleConnection) and self.may_be_dropped:
+                self._drop()
+                return
             failure = _as_model_error(error, self.entry.name)
             if isinstance(reply, ModelReply):
                 # A reply that cannot be used was still paid for.
@@ -84,13 +94,24 @@ class Attempt(Struct, eq=False, kw_only=True):
                 self.reservation.give_back()
             raise
 
+    def _drop(self) -> None:
+        """It is no part of the run's usage. The server may have had it, so accounts are charged."""
+        self._charge(TokenUsage(), needed=None)
+        self.journal.commit(self.state, StepWithdrawn(self.journal.time(), self.step))
+        self.is_dropped = True
+
     def _record_reply(self, reply: ModelReply) -> None:
         state, request = self.state, self.request
         tokens = reply.usage or request.usage
-        if tokens is None or not tokens.input_tokens or not tokens.output_tokens:
+        if isinstance(reply, UnstartedReply):
+            tokens = TokenUsage()
+        elif tokens is None or not tokens.input_tokens or not tokens.output_tokens:
             written = reply.text, reply.tool_calls
             tokens = completed(tokens, state, written, request.max_output_tokens)
-        cost = self._charge(tokens, has_replied=True)
+        needed = tokens.output_tokens + tokens.hidden_tokens
+        if reply.truncated:
+            needed = GROWTH * (request.max_output_tokens or needed)
+        cost = self._charge(tokens, needed=needed)
         if reply.truncated and self._is_to_be_asked_again():
             self._record_cut(reply.text, tokens, cost)
             return
@@ -133,8 +154,9 @@ class Attempt(Struct, eq=False, kw_only=True):
         )
         self.journal.commit(self.state, cut)
         if not held.ask.is_share:
-            logger.warning("the account %r had too little left for a whole reply", held.account)
-            raise Stop("account_exhausted", text, account=held.account)
+            cause = f"the account {held.account!r} has too little left for a whole reply"
+            logger.warning("%s", cause)
+            raise Stop("account_exhausted", text, cause=cause)
         self.cut_at = held.ask.output_tokens
 
     def _record_failure(self, error: ModelError | None) -> None:
@@ -156,13 +178,13 @@ class Attempt(Struct, eq=False, kw_only=True):
             step=self.step,
             outcome=outcome,
             tokens=tokens,
-            cost=self._charge(tokens, has_replied=False),
+            cost=self._charge(tokens, needed=None),
             failure=None if error is None else _as_data(error),
             written=written,
         )
         self.journal.commit(self.state, failed)
 
-    def _charge(self, tokens: TokenUsage, *, has_replied: bool) -> float | None:
+    def _charge(self, tokens: TokenUsage, *, needed: int | None) -> float | None:
         """Settle the call's reservation, and give its cost if that is known."""
         prices, bill = self.entry.prices, self.bill
         cost = cost_of_call(tokens, prices)
@@ -173,7 +195,7 @@ class Attempt(Struct, eq=False, kw_only=True):
             self.reservation.settle(
                 Spent(total_tokens(tokens), cost or 0.0),
                 billed=billed,
-                output_tokens=tokens.output_tokens + tokens.hidden_tokens if has_replied else None,
+                output_tokens=needed,
             )
         return cost
 

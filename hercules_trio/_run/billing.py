@@ -3,7 +3,14 @@
 from msgspec import Struct
 
 from .._data.result import TokenUsage
-from .._model.model import AccountedRequest, LostReply, ModelError, ModelReply, UnstartedReply
+from .._model.model import (
+    AccountedRequest,
+    LostReply,
+    ModelEntry,
+    ModelError,
+    ModelReply,
+    UnstartedReply,
+)
 from .estimates import size_of
 from .setup import Setup
 from .state import RunState
@@ -29,11 +36,11 @@ class InputBound(Struct):
     _model: int | None = None
     _messages: int = 0
 
-    def of_next_call(self, run: RunState, setup: Setup) -> int:
+    def of_next_call(self, run: RunState, setup: Setup, entry: ModelEntry) -> int:
         if self._model == run.conversation.model:
             return self._tokens + size_of(run.messages[self._messages :]) + FRAMING_TOKENS
         schema = setup.output.schema if setup.output else None
-        size = size_of((setup.system, setup.specs, schema, run.messages))
+        size = size_of((setup.system, setup.specs, schema, run.messages)) + entry.extra_bytes
         # An earlier count may have been of more than was sent, such as a gateway's own prompt.
         known = run.conversation
         since = size_of(run.messages[known.known_messages :])

@@ -12,10 +12,11 @@ from .records.of_runs import RunEnded
 class AccountHold(Protocol):
     """One model call's reservation in all its accounts."""
 
-    async def reserve(self, ask: Ask) -> tuple[Ask | None, str | None]:
-        """Gives what was set aside, if the call fits, and the account that narrowed or refused it.
+    async def reserve(self, ask: Ask) -> tuple[Ask, str | None]:
+        """Gives what was set aside, and the account that narrowed it, if one did.
 
-        It waits while calls in flight hold what is missing. A store that fails raises `Stop`.
+        It waits while calls in flight hold what is missing. `Stop` says that the call cannot fit,
+        or that the store has failed.
         """
 
     def settle(self, amount: Spent, output_tokens: int | None) -> None:

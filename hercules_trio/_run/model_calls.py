@@ -41,6 +41,8 @@ class ModelCalls(Struct, eq=False):
     _bound: InputBound | None = None
     # The share of a cap that cut this turn's last reply off, if one did.
     _cut_at: int = 0
+    # Whether the last call was dropped, to be sent once more.
+    _is_resending: bool = False
 
     def model(self) -> ModelEntry:
         return self.setup.models[self.state.conversation.model]
@@ -71,25 +73,29 @@ class ModelCalls(Struct, eq=False):
         attempt = self._begin(entry, await self._reserve(entry) if is_metered else None)
         await attempt.make()
         self._cut_at = attempt.cut_at or self._cut_at
+        self._is_resending = attempt.is_dropped
         if self._bound is not None and attempt.bill and attempt.bill.input_tokens:
             self._bound.learn(self.state, attempt.bill.input_tokens, len(attempt.request.messages))
 
     async def _reserve(self, entry: ModelEntry) -> Reservation:
         setup, state, cut_at = self.setup, self.state, self._cut_at
         reservation = Reservation(
+            self.journal,
             Ask(
                 input_tokens=estimate_input(state),
                 output_tokens=entry.max_output_tokens or DEFAULT_OUTPUT_CAP,
                 prices=entry.prices,
                 cut_at=cut_at,
-            )
+            ),
         )
         try:
-            await reservation.make(self.budget, self.journal)
+            if setup.accounts and entry.gate is not None:
+                await reservation.wait_at(entry.gate)
+            await reservation.make(self.budget)
             if setup.accounts:
                 self._bound = self._bound or InputBound()
-                bound = self._bound.of_next_call(state, setup)
-                await reservation.make_in(setup.accounts, self.journal, input_bound=bound)
+                bound = self._bound.of_next_call(state, setup, entry)
+                await reservation.make_in(setup.accounts, input_bound=bound)
             await trio.lowlevel.checkpoint_if_cancelled()
             if reason := self.scope.interruption():
                 raise Stop(reason)
@@ -141,4 +147,5 @@ class ModelCalls(Struct, eq=False):
             request=request,
             reservation=reservation,
             text=text,
+            may_be_dropped=not self._is_resending,
         )

@@ -1,5 +1,6 @@
 """Sets a model call's tokens and cost aside under every cap above it, and charges them later."""
 
+import trio
 from msgspec import Struct, field
 from msgspec.structs import replace
 
@@ -15,52 +16,57 @@ class Reservation(Struct, eq=False):
     """It goes up the tree, from the run's own budget to the accounts.
 
     A call waits only for those that have got further up, so no two can wait for each other.
-    However `make` ends, call `settle` or `give_back` once.
+    However that ends, call `settle` or `give_back` once.
     """
 
+    _journal: Journal
     # What has been granted so far.
     ask: Ask
     # The account that narrowed it, if one did.
     account: str | None = None
     _budgets: list[tuple[Budget, Spent]] = field(default_factory=list)
     _hold: AccountHold | None = None
+    _gate: trio.Semaphore | None = None
 
-    async def make(self, budget: Budget, journal: Journal) -> None:
+    async def wait_at(self, gate: trio.Semaphore) -> None:
+        """A crash spends what is reserved, so a call must not reserve while its model is busy."""
+        if not gate.value:
+            self._journal.save_soon()
+        await gate.acquire()
+        self._gate = gate
+
+    async def make(self, budget: Budget) -> None:
         """Raises `Stop` if the call cannot fit."""
         for node in budget.with_caps():
-            granted = await node.hold(self.ask, on_wait=journal.save_soon)
+            granted = await node.hold(self.ask, self._journal, on_wait=self._journal.save_soon)
             if isinstance(granted, str):
                 raise Stop(granted)
             self.ask = granted
             self._budgets.append((node, granted.at_most()))
 
-    async def make_in(
-        self, accounts: tuple[Account, ...], journal: Journal, *, input_bound: int
-    ) -> None:
+    async def make_in(self, accounts: tuple[Account, ...], *, input_bound: int) -> None:
         """An account must never be overshot, so it takes a bound where a budget takes a guess."""
-        assert journal.keeper is not None
-        self._hold = journal.keeper.hold_in(accounts)
-        granted, self.account = await self._hold.reserve(
-            replace(self.ask, input_tokens=input_bound)
-        )
-        if granted is None:
-            raise Stop("account_exhausted", account=self.account)
-        self.ask = granted
+        assert self._journal.keeper is not None
+        self._hold = self._journal.keeper.hold_in(accounts)
+        bounded = replace(self.ask, input_tokens=input_bound)
+        self.ask, self.account = await self._hold.reserve(bounded)
 
     def settle(self, counted: Spent, *, billed: Spent | None, output_tokens: int | None) -> None:
         """Budgets are charged what was `counted`, estimates and all.
 
         Accounts are charged what was `billed`. Where that is not known, they keep the reservation.
-        `output_tokens` is the length of the reply, if there was one.
+        `output_tokens` is how long the reply was or would have been, if there was one.
         """
         for node, held in self._budgets:
-            node.settle(held, counted, output_tokens)
+            node.settle(self._journal, held, counted, output_tokens)
         if self._hold is not None:
             most = self.ask.at_most()
             billed = billed or Spent(
                 max(most.total_tokens, counted.total_tokens), max(most.cost_usd, counted.cost_usd)
             )
             self._hold.settle(billed, output_tokens)
+        if self._gate is not None:
+            self._gate.release()
 
     def give_back(self) -> None:
         self.settle(Spent(), billed=Spent(), output_tokens=None)

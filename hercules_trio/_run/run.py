@@ -46,7 +46,7 @@ class Run(Struct, eq=False, kw_only=True):
     _reason: StopReason = "answered"
     _answer: str = ""
     _output: Any = None
-    _account: str | None = None
+    _cause: str | None = None
 
     async def _loop(self, nursery: trio.Nursery) -> None:
         state = self.state
@@ -208,7 +208,7 @@ class Run(Struct, eq=False, kw_only=True):
                     await self._loop(nursery)
                 except Stop as stop:
                     self._reason, self._answer = stop.reason, stop.answer
-                    self._account = stop.account
+                    self._cause = stop.cause
                 except BaseException as error:
                     self._reason = scope.interruption() or "cancelled"
                     scope.pass_stop_on(ends_request=not self.state.enclosing)
@@ -254,9 +254,12 @@ class Run(Struct, eq=False, kw_only=True):
         state, scope, reason, answer = self.state, self.scope, self._reason, self._answer
         if reason != "answered" and (is_aborted or not answer.strip()):
             is_own_limit = not (self.budget.ancestors or scope.inherits_deadline)
-            answer = wording.summary(state, reason, self.setup.tools, is_own_limit, self._account)
+            answer = wording.summary(state, reason, self.setup.tools, is_own_limit, self._cause)
         exhausted = state.exhausted + self.budget.used_up()
-        if reason != "answered" and wording.setting_behind(reason) and reason not in exhausted:
+        is_a_limit = reason != "answered" and (
+            wording.setting_behind(reason) or reason == "account_exhausted"
+        )
+        if is_a_limit and reason not in exhausted:
             exhausted += (reason,)
         # The model that called a nested run is told of its `model_error`, and goes on without it.
         can_go_on = (

@@ -35,6 +35,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     needs_approval: frozenset[str] = frozenset()
     ceiling: BoundedExecutionOptions | None = None
     accounts: tuple[Account, ...] = ()
+    # The caps that `resume` was given, which replace those of the same names at any depth.
+    lifted: tuple[Account, ...] = ()
     # Names the store that the request is saved in, and that so keeps its accounts.
     store: str | None = None
 

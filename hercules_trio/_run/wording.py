@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from .._bounds.budget import Budget
+from .._bounds.room import Ask, Room
 from .._data.calls.in_text import calls_in_text
 from .._data.limits import Limits, StopReason
 from .._data.messages import INTERRUPTED, AssistantMessage, Message, ToolMessage, UserMessage
@@ -77,7 +80,7 @@ def summary(
     reason: StopReason,
     tools: Mapping[str, Tool],
     is_own: bool,
-    account: str | None = None,
+    cause: str | None = None,
 ) -> str:
     """Stands in for the answer: which limit stopped the run, and what got done.
 
@@ -86,8 +89,8 @@ def summary(
     what, setting = _STOPS[reason]
     if reason == "model_error":
         what += f": {run.conversation.error().message.rstrip('.')}"
-    elif reason == "account_exhausted" and account is not None:
-        what = f"the account {account!r} has too little left"
+    elif reason == "account_exhausted" and cause is not None:
+        what = cause
     elif setting and is_own:
         what += f" ({setting} = {getattr(run.request.limits, setting):g})"
     elif setting:
@@ -95,6 +98,19 @@ def summary(
     if run.unparsed is not None and reason != "model_error":
         what += f", after a call that the provider could not parse ({run.unparsed})"
     return f"Stopped because {what}. {_findings(run, tools)}"
+
+
+def too_little(account: str, ask: Ask, left: Room) -> str:
+    """A call reserves much more than it is likely to use, so the figures are needed."""
+    least = replace(ask, output_tokens=ask.cut_at + 1).at_most()
+    if left.for_output(ask)[1] == "max_total_tokens":
+        has, needs = f"{max(0, left.tokens):,.0f} tokens", f"{least.total_tokens:,}"
+    else:
+        has, needs = f"${max(0, left.cost):,.4f}", f"${least.cost_usd:,.4f}"
+    return (
+        f"the account {account!r} has too little left: {has}, "
+        f"and the next model call must reserve {needs} or more"
+    )
 
 
 def store_failed(run: RunState, failure: str, tools: Mapping[str, Tool]) -> str:

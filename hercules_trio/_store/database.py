@@ -63,7 +63,7 @@ class Known(NamedTuple):
     """An account as it was last used."""
 
     account: Account
-    # About the longest of its recent replies, in tokens.
+    # How many tokens its replies tend to have.
     usual: float | None
 
 
@@ -87,6 +87,14 @@ class HoldId(NamedTuple):
     number: int
 
 
+class Holder(NamedTuple):
+    """What one owner holds for the runs that it still has. `run` is the one that was seen last."""
+
+    run: Row
+    calls: int
+    held: Spent
+
+
 class Books(Protocol):
     """Keeps accounts. It is used inside its `Database`'s transactions.
 
@@ -102,8 +110,7 @@ class Books(Protocol):
 
     def totals(self, page: Page) -> Totals: ...
 
-    def holders(self, page: Page) -> list[tuple[Row, Spent]]:
-        """What each owner holds for the runs that it still has, with the one that was seen last."""
+    def holders(self, page: Page) -> list[Holder]: ...
 
     def hold(self, hold: HoldId, page: Page, amount: Spent) -> None: ...
 

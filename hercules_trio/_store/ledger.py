@@ -21,6 +21,8 @@ class Verdict(NamedTuple):
     account: str | None
     # Whether calls in flight hold what is missing.
     is_worth_waiting: bool = False
+    # For a refusal, what the account has left.
+    left: Room | None = None
 
 
 def look_up(database: Database, accounts: Sequence[Account]) -> list[Known | None]:
@@ -46,12 +48,19 @@ def reserve(
     books, now = database.books, database.now()
     narrowed_by = busy = None
     for account, known in zip(accounts, look_up(database, accounts), strict=True):
-        crowd = Crowd(waiting[account.name], known.usual if known else None)
+        usual = known.usual if known else None
         if known is None or known.account != account:
-            books.note(Known(account, crowd.usual))
-        found = _fitted_to(database, account, ask, crowd, now)
+            books.note(Known(account, usual))
+        page, caps = _page(account, now), (account.max_total_tokens, account.max_cost_usd)
+        totals, waiters = books.totals(page), waiting[account.name]
+        # Telling the living from the dead takes longer the more calls are in flight.
+        if has_plenty(ask, Room.under(*caps, totals.settled).less(totals.held), waiters):
+            continue
+        gone, in_flight, calls = _split(database, page, totals, now)
+        left = Room.under(*caps, gone)
+        found = fitted(ask, left, in_flight, Crowd(waiters, calls, usual))
         if isinstance(found, str):
-            return Verdict(None, account.name)
+            return Verdict(None, account.name, left=left)
         if found is None:
             busy = busy or account.name
         elif found != ask:
@@ -79,30 +88,19 @@ def spent(database: Database, account: Account) -> Spent:
     return _split(database, page, database.books.totals(page), now)[0]
 
 
-def _fitted_to(
-    database: Database, account: Account, ask: Ask, crowd: Crowd, now: float
-) -> Ask | str | None:
-    page, caps = _page(account, now), (account.max_total_tokens, account.max_cost_usd)
-    totals = database.books.totals(page)
-    # Telling the living from the dead takes longer the more calls are in flight.
-    if has_plenty(ask, Room.under(*caps, totals.settled).less(totals.held), crowd):
-        return ask
-    gone, in_flight = _split(database, page, totals, now)
-    return fitted(ask, Room.under(*caps, gone), in_flight, crowd)
-
-
-def _split(database: Database, page: Page, totals: Totals, now: float) -> tuple[Spent, Spent]:
-    """What is spent, and what is held by calls in flight. What the dead hold is spent."""
-    live = [held for run, held in database.books.holders(page) if is_in_use(run, now)]
-    in_flight = Spent(sum(h.total_tokens for h in live), sum(h.cost_usd for h in live))
+def _split(database: Database, page: Page, totals: Totals, now: float) -> tuple[Spent, Spent, int]:
+    """What is spent, what calls in flight hold, and how many those are. The dead's is spent."""
+    live = [holder for holder in database.books.holders(page) if is_in_use(holder.run, now)]
+    in_flight = Spent(sum(h.held.total_tokens for h in live), sum(h.held.cost_usd for h in live))
+    calls = sum(holder.calls for holder in live)
     settled, held = totals
     if held.total_tokens == in_flight.total_tokens:
-        return settled, in_flight
+        return settled, in_flight, calls
     gone = Spent(
         settled.total_tokens + held.total_tokens - in_flight.total_tokens,
         settled.cost_usd + max(0.0, held.cost_usd - in_flight.cost_usd),
     )
-    return gone, in_flight
+    return gone, in_flight, calls
 
 
 def _page(account: Account, now: float) -> Page:

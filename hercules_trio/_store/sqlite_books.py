@@ -3,7 +3,7 @@
 import sqlite3
 
 from .._data.account import Account, Spent
-from .database import HoldId, Known, Page, Row, Totals
+from .database import Holder, HoldId, Known, Page, Row, Totals
 
 _ACCOUNTS = "SELECT name, max_cost_usd, max_total_tokens, period, usual FROM accounts"
 _PAGE = "account = ? AND period = ?"
@@ -33,14 +33,16 @@ class SQLiteBooks:
         found = self._run(query, page).fetchone() or (0, 0.0, 0, 0.0)
         return Totals(Spent(*found[:2]), Spent(*found[2:]))
 
-    def holders(self, page: Page) -> list[tuple[Row, Spent]]:
+    def holders(self, page: Page) -> list[Holder]:
         # Beside `max`, SQLite takes the other columns from the row that has the maximum.
         found = self._run(
-            f"SELECT sum(tokens), sum(cost), max(seen_at), {_RUN}"
+            f"SELECT count(*), sum(tokens), sum(cost), max(seen_at), {_RUN}"
             f" FROM holds JOIN runs USING (run_id, owner, claim) WHERE {_PAGE} GROUP BY owner",
             page,
         )
-        return [(Row(*run), Spent(tokens, cost)) for tokens, cost, _, *run in found]
+        return [
+            Holder(Row(*run), calls, Spent(tokens, cost)) for calls, tokens, cost, _, *run in found
+        ]
 
     def hold(self, hold: HoldId, page: Page, amount: Spent) -> None:
         values = (*page, amount.total_tokens, amount.cost_usd)

@@ -64,14 +64,14 @@ class Teller:
         self._owe(partial(ledger.settle, hold=hold, amount=amount, output_tokens=output_tokens))
         for account in accounts:
             if line := self._lines.get(account.name):
-                line.tell_of_release()
+                line.tell_of_change()
 
     async def _wait_for(self, name: str, attempt: Callable[[], Awaitable[Verdict]]) -> Verdict:
         """Stand in one account's line, until that account is no longer what keeps the call."""
         line = self._lines.setdefault(name, Line())
         async with line:
             while True:
-                released = line.next_release()
+                released = line.next_change()
                 verdict = await attempt()
                 if not verdict.is_worth_waiting or verdict.account != name:
                     return verdict

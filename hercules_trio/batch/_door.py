@@ -26,7 +26,7 @@ class Door:
         """Gives the listener for the row's request."""
         async with self._line:
             while self._waiting >= max(_FEWEST, self._working // 2):
-                await self._line.next_release().wait()
+                await self._line.next_change().wait()
             self._waiting += 1
         is_working = False
 
@@ -44,4 +44,4 @@ class Door:
     def _change(self, *, waiting: int, working: int) -> None:
         self._waiting += waiting
         self._working += working
-        self._line.tell_of_release()
+        self._line.tell_of_change()

@@ -61,7 +61,7 @@ def _advice(
     elif reason == "account_exhausted":
         yield f"The run {run_id!r} is interrupted, as an account has too little left. To see it:"
         yield _command("accounts", *_carried_flags(arguments, ("config", "store")))
-        yield "Raise its cap in [accounts.NAME], or wait for its next period. Then, from here:"
+        yield "Raise its cap in [accounts.NAME], or wait for a new period. Then, from here:"
         yield resume()
     elif reason in ("cancelled", "model_error"):
         yield f"The run {run_id!r} is interrupted. To go on, from this folder:"

@@ -181,7 +181,7 @@ def _verdict(result: Result[Any]) -> Iterator[Text]:
             "To allow more, raise ", ("max_output_tokens", "bold yellow"), " in [model]."
         )
     elif result.stop_reason == "account_exhausted":
-        yield Text("To allow more, raise the account's cap, or wait for its next period.")
+        yield Text("To allow more, raise the account's cap, or wait for its next period, if any.")
     if "timeout" not in result.exhausted and any(s.outcome == "timeout" for s in result.steps):
         yield Text("What was cut off met a tool's or a sub-agent's own timeout_seconds.")
     yield from map(Text, dict.fromkeys(_nested_stops(result.steps)))

@@ -100,6 +100,8 @@ class HTTPModel(Resource):
         self.name = name
         self.max_output_tokens = max_output_tokens or self._default_cap
         self.max_retries = max_retries
+        self.extra_bytes = len(_encode(fixed))
+        self._asks_for_many = fixed.get("n") not in (None, 1)
         # The most that the server has said this model can write.
         self._largest_cap: int | None = None
         self._calls_as_text = tool_calls == "text"
@@ -148,6 +150,9 @@ class HTTPModel(Resource):
     async def _complete(self, request: ModelRequest) -> ModelReply:
         if (transport := self._transport) is None:
             raise RuntimeError("this model is not open: use it inside `async with agent:`")
+        if self._asks_for_many and isinstance(request, AccountedRequest):
+            problem = "an account reserves for one reply, so extra_body may not set n"
+            raise ModelError(problem, kind="bad_request")
         throttle = self._throttle
         seen = request.cache.setdefault(throttle, throttle.successes)
         request.usage = _NOTHING_SENT

@@ -99,8 +99,11 @@ def points_to_responses(refusal: str) -> bool:
 
 
 def blames_a_tiny_cap(refusal: str) -> bool:
-    """OpenAI's Responses API takes no cap below 16."""
-    return _says("max_output_tokens.{0,80}below minimum", refusal)
+    """OpenAI's Responses API takes no cap below 16, and Anthropic's none within its thinking."""
+    return _says(
+        "max_output_tokens.{0,80}below minimum|max_tokens.{0,40}greater than.{0,20}budget_tokens",
+        refusal,
+    )
 
 
 class SmallerCap(NamedTuple):

@@ -34,6 +34,7 @@ class TextToolsModel(Resource):
         self.max_output_tokens = entry.max_output_tokens
         self.max_retries = entry.max_retries
         self.provider = entry.provider
+        self.extra_bytes = entry.extra_bytes
         self.max_concurrency: int | None = getattr(model, "max_concurrency", None)
 
     @asynccontextmanager

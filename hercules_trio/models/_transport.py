@@ -12,7 +12,7 @@ import trio
 
 from .._data.errors import leaves
 from .._data.text import one_line
-from .._model.model import LostReply, ModelError, ModelReply
+from .._model.model import LostReply, ModelError, ModelReply, StaleConnection
 from ._connections import Connections
 from ._failures import failure_from_body
 from ._reader import Reader
@@ -159,9 +159,13 @@ async def _send(
     request: httpcore2.Request, pool: httpcore2.AsyncConnectionPool, may_resend: bool
 ) -> httpcore2.Response:
     """A server may close an idle connection just as it is used again, which is no failure."""
-    if may_resend and any(not connection.has_expired() for connection in pool.connections):
-        with suppress(*_HUNG_UP):
+    if any(not connection.has_expired() for connection in pool.connections):
+        try:
             return await pool.handle_async_request(request)
+        except _HUNG_UP:
+            if not may_resend:
+                problem = "the server closed a reused connection without a reply"
+                raise StaleConnection(problem, kind="connection", retryable=True) from None
     return await pool.handle_async_request(request)
 
 

@@ -374,7 +374,7 @@ OF_ACCOUNTS = [
         "            latest = 'SELECT account, max(period) FROM spending WHERE account = ?'\n"
         "            page = self._run(latest, (name,)).fetchone()",
     ),
-    Mutation("account: a release wakes nobody", TELLER, "line.tell_of_release()", "pass"),
+    Mutation("account: a release wakes nobody", TELLER, "line.tell_of_change()", "pass"),
     Mutation("account: no look at other processes", TELLER, "after(POLL_SECONDS)", "after(1e5)"),
     Mutation("account: the line is jumped", TELLER, "if busy is None", "if True"),
     Mutation(

@@ -201,8 +201,11 @@ class RunEnded(Change, frozen=True):
             return
         if self.ending.reason != "answered" and above.step.stop_reason is None:
             above.step.stop_reason = self.ending.reason
-        above.step.exhausted = tuple(dict.fromkeys(above.step.exhausted + self.ending.exhausted))
         above.wants_room = self.ending.reason == "account_exhausted" and not self.ending.is_final
+        if not above.wants_room:
+            above.step.exhausted = tuple(
+                dict.fromkeys(above.step.exhausted + self.ending.exhausted)
+            )
         if self.is_aborted or above.wants_room:
             above.findings = self.ending.answer
 
