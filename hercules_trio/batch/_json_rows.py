@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from .._data.errors import ConfigError
-from ..server._decode import _without_half_pairs, leading_id
+from ..server._decode import leading_id, without_half_pairs
 from ..server._shape import excess
 from ._requests import RequestReader
 from ._row import ID_COLUMNS, BadRow, Row, checked_id
@@ -69,7 +69,7 @@ def _object_in(data: bytes) -> dict[str, Raw]:
     if problem := excess(data):
         raise ConfigError(f"the line {problem}")
     try:
-        return _members(_without_half_pairs(data))
+        return _members(without_half_pairs(data))
     except msgspec.ValidationError:
         raise ConfigError('a line is an object, like {"id": 1, "input": "Hi"}') from None
     except msgspec.DecodeError as error:

@@ -58,10 +58,10 @@ def report(
             output.text(result.answer)
     if result.error:
         say(f"error: {result.error.message}")
-    elif result.exhausted:
-        flags = " or ".join(LIMIT_FLAGS[setting_behind(r) or ""][0] for r in result.exhausted)
+    elif limits := {r: setting for r in result.exhausted if (setting := setting_behind(r))}:
+        flags = " or ".join(LIMIT_FLAGS[setting][0] for setting in limits.values())
         where = ", in a new run" if result.run_id else ""
-        say(f"note: ran out of {', '.join(result.exhausted)}; {flags} allows more{where}")
+        say(f"note: ran out of {', '.join(limits)}; {flags} allows more{where}")
     elif result.stop_reason == "max_output_tokens":
         say("note: the answer was cut off; max_output_tokens in [model] allows more")
     if result.abandoned:

@@ -70,7 +70,7 @@ def decode(line: Line, max_bytes: int) -> ClientLine | Refusal:
         return Refusal("too_complex", f"the line {problem}", leading_id(data))
     message = _decode_json(data)
     if isinstance(message, Refusal) and message.code == "invalid_json":
-        mended = _without_half_pairs(data)
+        mended = without_half_pairs(data)
         if mended != data:
             again = _decode_json(mended)
             # A client would not know an id that was changed.
@@ -88,7 +88,7 @@ def leading_id(data: bytes) -> Id | None:
     return _read_id(found[1]) if found else None
 
 
-def _without_half_pairs(data: bytes) -> bytes:
+def without_half_pairs(data: bytes) -> bytes:
     """JavaScript writes half of a surrogate pair where a string was cut in the middle of one."""
     # In place, since `re.sub` would hold an object for each of up to millions of escapes.
     mended = bytearray(data)
