@@ -30,7 +30,7 @@ async def test_a_share_that_was_too_small_is_not_tried_again_after_a_failure(aut
         seconds=lambda text: {"0": 0.12, "1": 0.05, "30": 20}.get(text, 0),
     )
     agent = Agent(model)
-    with LoopContext.initial(AgentConfig(max_total_tokens=12_000)):
+    with LoopContext.initial(AgentConfig(max_total_tokens=8000)):
         await agent.handle("a short reply sets the usual length")
         # The short replies during the wait make the usual length as it was before the cut.
         results = await all_at_once(agent, 45, apart=0.1)

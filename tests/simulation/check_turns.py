@@ -181,16 +181,18 @@ def _fits(ledger, run, attempt):
 
 
 def _has_rivals(ledger, run):
-    """Whether another run may have wanted a part of a root's cap since this one last did anything.
+    """Whether another request may have wanted a part of a root's cap since this run last acted.
 
-    One that has ended did not, and nor did one that has been in a tool all that time.
+    A run that has ended did not, and nor did one that has been in a tool all that time.
     """
     top, since = run.accounts[-1], run.active
     if not (top.is_root and any(account is top for _, account, _ in run.meters())):
         return False
     busy = {frame.run for frame in ledger.live if frame.is_step and frame.begun < since}
     return any(
-        other is not run and other not in busy and (other.ended is None or other.ended > since)
+        other.request is not run.request
+        and other not in busy
+        and (other.ended is None or other.ended > since)
         for other in top.runs
     )
 

@@ -101,8 +101,7 @@ class WatchedAgent(Agent):
             self._settle(task, text, settings.get("skill"))
         if task.call:
             check_starts.sub_agent(story, task.call, text)
-        is_again = any(above.agent is self.design for above in task.parent.line)
-        own = {} if is_again else story.caps.of_agents[self.design]
+        own = story.life.with_lifted_caps(story.caps.of_agents[self.design])
         given = {} if task.call else story.caps.draw(0.2)
         task.take_up(story.life, lowest(task.parent.accounts, own, given))
         with under_way(story, task):

@@ -48,6 +48,13 @@ class Caps:
             period=self.periods[name],
         )
 
+    def for_root(self):
+        """What `resume` is given, less the accounts that only runs below the root have."""
+        root, tasks = self.story.root, self.story.tasks.values()
+        below = {name for task in tasks if root in task.line for name in task.saved_accounts}
+        only_below = below - root.saved_accounts.keys()
+        return {name: account for name, account in self.given.items() if name not in only_below}
+
     def plan(self, is_first):
         """Before a life: make room where there was none, or change things for no reason."""
         dice, shortfalls = self.dice, self.story.shortfalls

@@ -258,7 +258,8 @@ class Visit:
         }
         own = story.caps.of_agents[client.design]
         if decisions or (client.status and story.dice.chance(0.5)):
-            story.root.take_up(self.life, own | story.caps.given)
+            self.life.lifted = story.caps.given
+            story.root.take_up(self.life, self.life.with_lifted_caps(own) | story.caps.for_root())
             return await self.agent.resume(story.run_id, decisions, **settings)
         story.root.take_up(self.life, lowest(own, story.caps.given))
         options = None if client.status else Options(**client.options)

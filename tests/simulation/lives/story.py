@@ -114,6 +114,8 @@ class Life:
     def __init__(self, story):
         self.story, self.began, self.ended_at = story, story.now(), math.inf
         self.agents, self.ceiling, self.names = [], {}, set()
+        # The accounts that `resume` was given, by name.
+        self.lifted = {}
         # How long the store takes for a job, or `None` if it answers without a task switch.
         self.latency = None
         # What goes wrong, if anything does, and the event that it waits for, with how many of them.
@@ -129,6 +131,9 @@ class Life:
         self.starts = 0
         # What finished in this life, and each task with the times at which it was under way.
         self.facts, self.spells = [], []
+
+    def with_lifted_caps(self, accounts):
+        return {name: self.lifted.get(name, account) for name, account in accounts.items()}
 
     def tick(self, event):
         if event == self.trigger:
@@ -195,7 +200,8 @@ class Task:
         self.take_up(None, {})
 
     def take_up(self, life, accounts):
-        self.life, self.accounts = life, self.saved_accounts | accounts
+        saved = life.with_lifted_caps(self.saved_accounts) if life else {}
+        self.life, self.accounts = life, saved | accounts
         # Its latest model and call in this life, and whether that call's reply was cut off.
         self.model, self.entry, self.is_cut = None, None, False
         # Whether it stopped for want of room.
