@@ -92,8 +92,9 @@ def test_a_changed_period_is_refused_and_the_list_says_why(configure, cli):
     configure("[accounts.job]\nmax_cost_usd = 1")
     cli("run", "one")
     configure('[accounts.job]\nmax_cost_usd = 1\nperiod = "day"')
-    refused, listed = cli("run", "two"), cli("accounts", "--json")
-    assert (refused.returncode, "period" in refused.stderr) == (2, True)
+    for refused in cli("run", "two"), cli("check"):
+        assert (refused.returncode, "period" in refused.stderr) == (2, True)
+    listed = cli("accounts", "--json")
     assert "is counted for ever, and its period cannot change" in listed.stderr
     assert [(a["period"], a["total_tokens"]) for a in objects(listed.stdout)] == [(None, 110)]
 

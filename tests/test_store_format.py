@@ -16,6 +16,7 @@ import trio
 from support import add, observations, using
 
 from hercules_trio import (
+    Account,
     Agent,
     AgentConfig,
     LoopContext,
@@ -31,6 +32,7 @@ from hercules_trio.testing import ScriptedModel, call
 
 SAMPLES = Path(__file__).parent / "fixtures"
 VERSIONS = range(1, len(sqlite_file.MIGRATIONS) + 1)
+ACCOUNT = Account("desk", max_total_tokens=10**6)
 
 
 @tool(needs_approval=True)
@@ -70,6 +72,7 @@ def desk(store):
         policy=lambda call, ctx: None,
         config=AgentConfig(pause_timeout_seconds=1e12),
         store=store,
+        accounts=[ACCOUNT],
     )
 
 
@@ -109,12 +112,14 @@ async def test_a_store_of_each_version_goes_on(version, tmp_path):
     assert (first.status, (await store.result("first")).answer) == ("finished", "From nine.")
     assert [(p.name, p.arguments, p.depth) for p in second.pending] == [("refund", {"euros": 2}, 1)]
     assert (await store.result("second")).usage == second.usage
+    before = await store.spent(ACCOUNT)
     async with desk(store) as agent:
         result = await agent.resume("second", {second.pending[0].id: True})
     assert (result.answer, result.messages[0].content) == ("Done.", "When are you open?")
     doubled, absent, paid = observations(result)
     assert (doubled, absent[:7], paid[-18:]) == ("4", "not run", "paid 10 and paid 2")
     assert [gap.reason for gap in result.breaks] == ["paused", "paused"]
+    assert 0 < before.cost_usd < (await store.spent(ACCOUNT)).cost_usd
 
 
 async def test_an_older_store_is_migrated_when_it_opens(tmp_path, monkeypatch):

@@ -144,7 +144,7 @@ class Inventory:
     def require_prices(self) -> None:
         if self.unpriced:
             raise ConfigError(
-                f"max_cost_usd needs prices for every model, and {self.unpriced[0]} has none: "
+                f"a cap on cost needs prices for every model, and {self.unpriced[0]} has none: "
                 'give it prices, or prices="auto"'
             )
 

@@ -11,6 +11,7 @@ import argparse
 import importlib.util
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -68,6 +69,12 @@ async def _try_tools(inventory: Inventory, configuration: Configuration) -> None
     async with all_open(others):
         if inventory.has_toolsets:
             inventory.settle_tools(are_all_known=True)
+        if inventory.session and inventory.accounts and not is_absent(configuration):
+            from .._store.ledger import look_up
+
+            await inventory.session().ask(
+                partial(look_up, accounts=inventory.accounts), writes=False
+            )
 
 
 def _check_store_can_be_made(configuration: Configuration) -> None:
