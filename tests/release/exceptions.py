@@ -22,9 +22,9 @@ class Excepted(NamedTuple):
 EXCEPTIONS = [
     Excepted(
         "test_architecture.py::test_the_public_names[]",
-        "EventStream",
+        "Account",
         Kind.NEW_NAME,
-        "`Toolset`, `Policy`, `EventStream` and the names of stored runs are exported.",
+        "`Toolset`, `Policy`, `EventStream` and the names of stores and accounts are exported.",
     ),
     Excepted(
         "test_architecture.py::test_the_public_members[Agent]",
@@ -50,11 +50,14 @@ EXCEPTIONS = [
         Kind.NEW_NAME,
         "`handle` takes the keywords `run_id` and `after`.",
     ),
-    Excepted(
-        "test_simulation.py::test_every_promise_holds",
-        "Extra items in the right set",
-        Kind.NEW_NAME,
-        "Every case passes, but without a store none stops with `paused` or `store_error`.",
+    *(
+        Excepted(
+            f"test_simulation.py::{test}",
+            "the output was capped for no reason",
+            Kind.CORRECTED_RESULT,
+            "Cheap requests timed out in a queue under a root's tight cap. They now share it.",
+        )
+        for test in ("test_every_promise_holds", "test_a_case_plays_the_same_every_time")
     ),
     Excepted(
         "test_architecture.py::test_the_public_names[.models]",
