@@ -137,6 +137,20 @@ async def test_resume_lifts_a_sub_agents_cap_and_charges_it_nothing_more(store):
     assert (observations(result), result.complete, await spent(store)) == (["ok"], True, 3)
 
 
+async def test_resume_lifts_a_cap_that_only_a_sub_agents_saved_run_has(store):
+    def desk(*accounts):
+        clerk = Agent(ScriptedModel([using(1, 2, text="ok")]), name="clerk", accounts=accounts)
+        boss = ScriptedModel([call("clerk", task="Go."), "done"])
+        return Agent(boss, [clerk.as_tool()], store=store)
+
+    async with desk(tokens(0)) as agent:
+        await agent.handle("go", run_id="r")
+    async with desk() as agent:
+        assert (await agent.resume("r")).stop_reason == "account_exhausted"
+        result = await agent.resume("r", accounts=[tokens(9000)])
+    assert (observations(result), await spent(store)) == (["ok"], 3)
+
+
 async def test_a_call_reserves_nothing_while_its_model_is_busy(store, autojump_clock):
     model = Recorder([hang])
     model.max_concurrency = 2

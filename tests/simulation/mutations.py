@@ -379,7 +379,6 @@ OF_ACCOUNTS = [
     Mutation("account: not the request's", TAILOR, "accounts), asked.accounts)", "accounts), ())"),
     Mutation("account: a request lifts a cap", TAILOR, "own = joined(", "own = replaced("),
     Mutation("account: resuming lifts no cap", TAILOR, "(lifted, base.acc", "((), base.acc"),
-    Mutation("account: a saved cap is not lifted", TAILOR, "(lifted, asked.sav", "((), asked.sav"),
     Mutation("account: a lift charges the root", VISIT, "a.name not in only_lifted", "True"),
     Mutation("account: not inherited", TAILOR, "above.accounts if above else ()", "()"),
     Mutation("account: a sub-agent lifts a cap", TAILOR, "joined(above.acc", "replaced(above.acc"),
