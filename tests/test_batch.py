@@ -390,10 +390,50 @@ async def test_an_output_that_cannot_be_finished_leaves_the_old_one(job, monkeyp
     assert job.out.stat().st_mode & 0o777 == 0o600
 
 
-async def test_an_output_that_the_store_knows_nothing_of_is_warned_of(job, caplog):
-    job.out.write_text("from another store")
+async def test_an_output_that_the_batch_does_not_go_on_from_is_kept(job, caplog):
+    def copies():
+        return [path.read_text() for path in sorted(job.out.parent.glob("out.*.jsonl"))]
+
+    expected = ["someone else's file"]
+    job.out.write_text(expected[0])
     await job.run("a")
-    assert "this store has none of its runs" in caplog.text
+    assert "a copy of it is kept as out.1.jsonl" in caplog.text
+    await job.run("a", "b")
+    assert copies() == expected
+    for rows, settings in ((["another input"], {}), ([], {"restart": True})):
+        expected.append(job.out.read_text())
+        await job.run(*rows, **settings)
+    expected.append(job.out.read_text())
+    job.store, job.reply = Store(":memory:"), failing(ModelError("no", kind="auth"))
+    await job.run()
+    assert copies() == expected
+
+
+async def test_a_server_that_hangs_stops_the_batch_and_costs_no_row(
+    job, autojump_clock, no_threads
+):
+    async def reply(text):
+        return text if text == "row 0" else await trio.sleep_forever()
+
+    job.reply = reply
+    report = await job.run(*numbered(100), concurrency=4)
+    assert (report.stopped_by, report.counts["timeout"] <= 17) == ("model_error", True)
+    assert "sent nothing before the timeout" in report.error
+    job.reply = job.shout
+    assert (await job.run()).counts == {"answered": 100}
+    assert (len(job.asked), job.asked[-1] in numbered(18)) == (99, True)
+    await job.run()
+    assert job.asked == []
+
+
+async def test_a_row_that_timed_out_after_a_reply_is_finished(job, autojump_clock, no_threads):
+    async def reply(text):
+        return call("absent") if text == "a" else await trio.sleep_forever()
+
+    job.reply = reply
+    for _ in range(2):
+        assert (await job.run("a")).counts == {"timeout": 1}
+    assert job.asked == []
 
 
 @dataclass
@@ -432,14 +472,35 @@ async def test_no_cell_of_a_table_is_a_formula(job):
         return json.dumps({"=name": text})
 
     risky = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\tx", "\r=1", " \n=1", "＝1", "-A1"]
-    harmless = ["-5", "+1.5e3", "-1,50", "007", "a=b"]
+    harmless = ["-5", "+1.5e3", "-1,50", "007", "a=b", "a;-5", "nice ;-)", "sad ;-("]
+    inner = ["a;=1+1", "a; =1", "a;@SUM(A1)", "a;-2+cmd|x"]
     job.reply, job.out = reply, job.out.with_suffix(".tsv")
-    rows = [{"@text": text} for text in risky + harmless]
+    rows = [{"@text": text} for text in risky + harmless + inner]
     await job.run(*rows, prompt="{@text}", output_type={"type": "object"})
     header, *table = job.table(delimiter="\t")
     assert header == ["'@text", "answer", "stop_reason", "'=name"]
     expected = [f"'{text}" for text in risky] + harmless
-    assert [row[0] for row in table] == [row[3] for row in table] == expected
+    expected += [text.replace(";", ";'") for text in inner]
+    assert [row[0] for row in table] == expected
+    assert [row[3] for row in table] == [text.replace("'\r", "\\r") for text in expected]
+
+
+async def test_a_model_cannot_steer_a_terminal_through_a_table(job):
+    async def reply(text):
+        return "\x1b[2Jhi\0\nthere"
+
+    job.reply, job.out = reply, job.out.with_suffix(".csv")
+    await job.run({"text": "a"}, prompt="{text}")
+    assert job.table()[1] == ["a", "\\x1b[2Jhi\\x00\nthere", "answered"]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+async def test_a_key_in_the_input_is_not_copied_to_the_output(job, suffix):
+    key = "sk-pasted-into-a-ticket-0123456789"
+    OpenAIModel("m", base_url="http://localhost/v1", api_key=key)
+    job.out = job.out.with_suffix(suffix)
+    await job.run({"id": key, "text": "a"}, prompt="{text}")
+    assert "[redacted]" in job.out.read_text() and key not in job.out.read_text()
 
 
 async def test_another_schema_is_another_request(job):

@@ -109,6 +109,8 @@ def test_bytes_that_do_not_decode_name_their_line(read):
         TABLE.replace("id,text,price", '"ID"," Text ","PRICE","a;b"'),
         TABLE.replace("id,text,price", 'id,text,"pri\nce"'),
         TABLE.replace("id,", "Custom ID,"),
+        TABLE.replace("price", "price,size (S|M|L),tax (EUR; net)"),
+        TABLE.replace('50"\n', '50",\n').replace("2.0", "2.0,"),
         TABLE.replace("price\n", "price,\n").replace('50"\n', '50",\n'),
         "\n,,\n" + TABLE.replace("\n8", "\n\n , ,\n8") + ",,\n\n",
     ],
@@ -140,6 +142,10 @@ def test_one_column_has_no_separator(read):
     assert asked(rows) == [(1, "Yes, but; no"), (2, "Two\nlines"), (3, " text ")]
 
 
+def test_a_title_may_be_the_name_of_the_only_column(read):
+    assert asked(read("Text\n\nText\ngood\n")) == [(1, "good")]
+
+
 def test_columns_without_a_name_of_their_own_keep_their_values(read):
     [row] = read(",text,note,note,\n0,a,b,c,d\n")
     assert read.columns == ("column 1", "text", "note", "note (4)", "column 5")
@@ -160,11 +166,12 @@ def test_an_empty_value_is_asked_with_a_warning(read, caplog):
     ("row", "complaint"),
     [
         ("2,Yes, but no", "3 values, and the header has 2 columns; put a value that has ','"),
+        ("2,Yes,", "3 values, and the header has 2 columns"),
         ("2", "1 value, and the header has 2 columns"),
         ('2,"Hi" she said', "begins with a quote"),
         ("x" * 1025 + ",a", "at most 1024 characters"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_bad_row_of_a_table_leaves_the_others(read, row, complaint):
     first, bad, last = read(f"id,text\n1,a\n{row}\n3,c\n")

@@ -14,7 +14,6 @@ from .._agent.agent import Agent
 from .._bounds.context import DepsT
 from .._data.errors import ConfigError
 from .._data.limits import BoundedExecutionOptions
-from .._data.log import logger
 from .._data.text import encodable
 from .._model.output import output_format
 from ..events import Listener
@@ -86,8 +85,6 @@ async def run_batch(
             names = await inventory.session().ask(
                 partial(find_names, out=target, restart=restart), writes=False
             )
-            if not (names.is_known or restart) and _has_content(target):
-                logger.warning("%s will be replaced, and this store has none of its runs", out)
             survey = Survey(inventory, sheet, names, output)
             await survey.fill_sheet(rows)
 
@@ -114,6 +111,9 @@ async def run_batch(
         layout = Layout(Path(out).suffix, rows.columns, output.schema if output else None)
         if sheet.report().left:
             await stack.enter_async_context(agent)
+        if not survey.has_found_a_run:
+            # The new output owes nothing to the old, which may be the only copy of something.
+            await trio.to_thread.run_sync(draft.keep_a_copy)
         await survey.cancel_strays()
         try:
             await crew.work()
@@ -124,10 +124,6 @@ async def run_batch(
                 await trio.to_thread.run_sync(draft.publish, write)
             crew.tell(report)
     return report
-
-
-def _has_content(path: Path) -> bool:
-    return path.exists() and path.stat().st_size > 0
 
 
 def _explain_a_full_disk(kind: object, error: BaseException | None, traceback: object) -> None:

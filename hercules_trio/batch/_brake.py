@@ -34,14 +34,25 @@ class Brake:
         reason, error = result.stop_reason, result.error
         if reason == "account_exhausted":
             self.pull(reason)
+        elif got_no_reply(result):
+            self._count_failure("the model sent nothing before the timeout", failed_before)
         elif error is None or _is_of_the_row(error):
             self._failures = 0
         elif reason == "store_error" or error.kind in _OF_EVERY_ROW:
             self.pull(reason, error.message)
-        elif not failed_before:
-            self._failures += 1
-            if self._failures >= self._most_failures:
-                self.pull(reason, f"{self._failures} rows failed in a row: {error.message}")
+        else:
+            self._count_failure(error.message, failed_before)
+
+    def _count_failure(self, message: str, failed_before: bool) -> None:
+        self._failures += not failed_before
+        if self._failures >= self._most_failures:
+            self.pull("model_error", f"{self._failures} rows failed in a row: {message}")
+
+
+def got_no_reply(result: Result[Any]) -> bool:
+    """Whether a row did nothing but wait for the model, and so is safe to run anew."""
+    only_waited = all(step.kind == "model" and step.outcome != "ok" for step in result.steps)
+    return result.stop_reason == "timeout" and only_waited and not result.usage.output_tokens
 
 
 def _is_of_the_row(error: ErrorInfo) -> bool:

@@ -2,8 +2,8 @@
 
 import csv
 from collections.abc import Iterator
-from functools import partial
-from itertools import count, islice
+from functools import cached_property, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from .._data.errors import ConfigError
@@ -55,14 +55,21 @@ class CsvRows:
         return notes
 
     def __iter__(self) -> Iterator[Row | BadRow]:
-        numbers = count(1)
+        return (self._row(record, number) for number, record in enumerate(self._body(), 1))
+
+    def _body(self) -> Iterator[_Record]:
         heading = [cell.strip() for cell in self._header.cells]
         for record in islice(self._records(), 1, None):
             stripped = [cell.strip() for cell in record.cells]
             if stripped == heading and len(self.columns) > 1:
                 self._repeated_at = self._repeated_at or record.line
             elif any(stripped):
-                yield self._row(record, next(numbers))
+                yield record
+
+    @cached_property
+    def _fewest_cells(self) -> int:
+        """Some programs end every row but the header with a separator."""
+        return min(len(record.cells) for record in self._body())
 
     def _records(self) -> Iterator[_Record]:
         """From the header on."""
@@ -110,7 +117,9 @@ class CsvRows:
         cells = record.cells
         if record.is_misquoted:
             raise ConfigError(f"a value begins with a quote and does not end with it; {_QUOTING}")
-        is_long = any(map(str.strip, cells[len(self._names) :]))
+        extra = cells[len(self._names) :]
+        # An unquoted separator leaves only an empty extra cell if the last column is empty.
+        is_long = bool(extra) and (any(map(str.strip, extra)) or len(cells) > self._fewest_cells)
         if is_long or len(cells) <= max(self._slots.values()):
             hint = f"; put a value that has {self._header.separator!r} in quotes" if is_long else ""
             raise ConfigError(

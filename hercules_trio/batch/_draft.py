@@ -1,13 +1,17 @@
 """The output file: claimed by one batch at a time, and replaced in one step."""
 
+import filecmp
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import TextIO
 
 from .._data.errors import ConfigError, RunInUse
+from .._data.log import logger
 
 
 class Draft:
@@ -32,6 +36,21 @@ class Draft:
                 self._path.unlink()
             with suppress(OSError):
                 self._file.close()
+
+    def keep_a_copy(self) -> None:
+        """Of the target as it is now, under the first number that no other file has."""
+        target = self._target
+        with self._explaining():
+            if not (target.exists() and target.stat().st_size):
+                return
+            for number in count(1):
+                copy = target.with_stem(f"{target.stem}.{number}")
+                if not os.path.lexists(copy):
+                    shutil.copy2(target, copy)
+                    break
+                if copy.is_file() and filecmp.cmp(target, copy, shallow=False):
+                    break
+        logger.warning("%s will be replaced, so a copy of it is kept as %s", target, copy.name)
 
     def publish(self, write: Callable[[TextIO], None]) -> None:
         file = self._file

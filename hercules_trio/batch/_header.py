@@ -1,6 +1,7 @@
 """Finds a table's header: the line that has the columns which the template names."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
@@ -16,6 +17,8 @@ _SEARCHED_CHARS = 2**20
 _SNIFFED_CHARS = 2**16
 # The rarer in a column's name, the earlier: `id;price, net` has two columns.
 _SEPARATORS = "\t;|,"
+# As in `size (S|M|L)`.
+_BRACKETED = re.compile(r"\([^()]*\)")
 # In a table of one column, a comma is part of the value.
 _NO_SEPARATOR = "\x1f"
 
@@ -72,7 +75,7 @@ def _top(lines: Iterable[str]) -> Iterator[str]:
 def _split(lines: list[str], number: int) -> Header:
     # The sniffer is not shown quotes: they mislead it, and many of them take it minutes.
     parts = "".join(line[:_SNIFFED_CHARS] for line in lines).replace("'", "").split('"')
-    unquoted = "x".join(parts[::2]).partition("\n")[0]
+    unquoted = _BRACKETED.sub("x", "x".join(parts[::2]).partition("\n")[0])
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_SEPARATORS)
     separator, is_padded = _NO_SEPARATOR, False
@@ -96,7 +99,9 @@ def _is_title(first: Header, second: Header, split: list[Header]) -> bool:
     """A table of feedback may well have both the title and the column `Feedback`."""
     is_alone = first.filled == 1 and bool(first.cells[0].strip())
     between = split[first.line : second.line - 1]
-    return is_alone and second.filled > 1 and all(each.filled <= 1 for each in between)
+    if second.filled == 1:
+        return is_alone and bool(between) and not any(each.filled for each in between)
+    return is_alone and all(each.filled <= 1 for each in between)
 
 
 def _table_above(header: Header, split: list[Header]) -> Header | None:

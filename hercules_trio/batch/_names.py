@@ -60,7 +60,7 @@ def digest_of(row: Row, schema: dict[str, Any] | None) -> str:
 
 
 def successor_of(run_id: str) -> str:
-    """For a row that is back after its run was withdrawn: `…-1`, then `…-1.2`, then `…-1.3`."""
+    """For a row that needs another run: `…-1`, then `…-1.2`, then `…-1.3`."""
     first, _, number = run_id.partition(".")
     return f"{first}.{int(number or 1) + 1}"
 

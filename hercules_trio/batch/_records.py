@@ -5,6 +5,7 @@ from typing import Any, TextIO
 
 import msgspec
 
+from .._data.secrets import redact
 from ._outcome import Outcome
 from ._row import Source
 
@@ -22,10 +23,11 @@ def write_records(file: TextIO, rows: Iterable[tuple[Source, str, Outcome]]) -> 
 
 
 def _record(source: Source, run_id: str, outcome: Outcome) -> dict[str, Any]:
+    row_id = redact(source.id) if isinstance(source.id, str) else source.id
     if outcome.stop_reason is None:
-        return {"id": source.id, "line": source.line, "error": outcome.answer}
+        return {"id": row_id, "line": source.line, "error": outcome.answer}
     record = {
-        "id": source.id,
+        "id": row_id,
         "run_id": run_id,
         "answer": outcome.answer,
         "stop_reason": outcome.stop_reason,

@@ -19,6 +19,7 @@ from .._model.output import OutputFormat, output_format
 from .._store import rules
 from .._store.database import Database
 from .._store.session import Session
+from ._brake import got_no_reply
 from ._input import Input
 from ._names import Names, digest_of, successor_of
 from ._outcome import Outcome
@@ -43,6 +44,7 @@ class Survey:
         self._inventory, self._sheet, self._names, self._output = inventory, sheet, names, output
         # What the rows have cost outside the batch's account.
         self.uncounted_usd = 0.0
+        self.has_found_a_run = False
         # These count the rows that were begun with other models or instructions than today's.
         self._of_other_models = self._of_other_instructions = 0
 
@@ -104,8 +106,14 @@ class Survey:
         ]
 
     def _find(self, database: Database, row: Row, run_id: str) -> _Found:
+        turn = Turn.FIRST
         try:
-            while (saved := load(database, run_id)) and was_withdrawn(saved):
+            while (saved := load(database, run_id)) is not None:
+                self.has_found_a_run = True
+                if _was_kept_waiting(saved):
+                    turn = Turn.LAST
+                elif not was_withdrawn(saved):
+                    break
                 run_id = successor_of(run_id)
         except RunInUse:
             return run_id, Turn.LAST, None
@@ -113,12 +121,13 @@ class Survey:
             # A fault of the database itself is no `StoreError` until its transaction has ended.
             return run_id, Turn.NEVER, Outcome(str(damage))
         if saved is None:
-            return run_id, Turn.FIRST, None
+            return run_id, turn, None
         result = self._result_of(saved, row)
         self._compare(saved, result)
         if all(account.name != self._names.account for account in saved.request().accounts):
             self.uncounted_usd += result.usage.cost_usd or 0.0
-        turn = Turn.LAST if result.stop_reason == "model_error" else Turn.FIRST
+        if result.stop_reason == "model_error":
+            turn = Turn.LAST
         return run_id, Turn.NEVER if saved.row.rest == "finished" else turn, Outcome.of(result)
 
     def _result_of(self, saved: Saved, row: Row) -> Result[Any]:
@@ -142,6 +151,11 @@ class Survey:
             self._of_other_models += all(replied[-1] != model.name for model in inventory.models)
             checksum = saved.request().instructions_checksum
             self._of_other_instructions += checksum != inventory.instructions_checksum
+
+
+def _was_kept_waiting(saved: Saved) -> bool:
+    ending = saved.tree.runs[0].ending
+    return ending is not None and ending.reason == "timeout" and got_no_reply(saved.result())
 
 
 def _cancel(run_ids: list[str], database: Database) -> None:

@@ -9,6 +9,8 @@ import msgspec
 from msgspec import Raw
 
 from .._data.log import logger
+from .._data.secrets import redact
+from .._data.text import printable
 from ._outcome import Outcome
 from ._row import Source
 
@@ -18,6 +20,8 @@ _MOST_FIELDS = 1000
 
 # Spreadsheets skip leading blanks, and some take the full-width signs for the plain ones.
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+# Where the comma is the decimal sign, spreadsheets begin a new cell after a semicolon.
+_INNER_FORMULA = re.compile(r"(?<=;)(?= *(?:=|[+\-@][^;]*\w[(|]))")
 _NUMBER = re.compile(r" *[+-](?:[0-9.,]*[0-9](?:[eE][+-]?[0-9]+)?%?)? *")
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
 
@@ -43,15 +47,15 @@ def write_table(
     writer = csv.writer(file, delimiter=separator)
     # Without the byte-order mark, Excel reads the file in the system's code page.
     file.write("\ufeff")
-    added = ["answer", "stop_reason", *fields, *["error"] * has_errors]
+    added = ["answer", "stop_reason", *map(printable, fields), *["error"] * has_errors]
     writer.writerow(map(_safe, _header(columns, added)))
     for source, _, outcome in rows():
         values, is_error = _fields_of(outcome), outcome.stop_reason is None
-        cells = [source.columns.get(name, "") for name in columns]
-        cells += ["" if is_error else outcome.answer, outcome.stop_reason or ""]
+        copied = [redact(source.columns.get(name, "")) for name in columns]
+        cells = ["" if is_error else outcome.answer, outcome.stop_reason or ""]
         cells += [_as_text(values[name]) if name in values else "" for name in fields]
         cells += [f"line {source.line}: {outcome.answer}" if is_error else ""] * has_errors
-        writer.writerow(map(_safe, cells))
+        writer.writerow(map(_safe, [*copied, *map(printable, cells)]))
 
 
 def _fields_of(outcome: Outcome) -> dict[str, Raw]:
@@ -86,4 +90,5 @@ def _header(columns: Sequence[str], added: Sequence[str]) -> list[str]:
 
 def _safe(cell: str) -> str:
     """An apostrophe keeps a spreadsheet from running a cell as a formula."""
+    cell = _INNER_FORMULA.sub("'", cell)
     return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

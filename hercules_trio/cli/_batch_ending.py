@@ -60,6 +60,8 @@ def _notes(
             f"note: a row that reached a limit is finished; {' or '.join(flags)} allows more, "
             "with --restart or in a new batch"
         )
+    if "timeout" in counts:
+        notes.append("note: a row that timed out with nothing from the model runs again next time")
     if report.error is not None:
         notes += [f"error: {report.error}", f"The batch stopped. Once that is put right, {again}."]
     elif report.stopped_by == "account_exhausted":
