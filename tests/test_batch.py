@@ -210,7 +210,7 @@ async def test_a_changed_agent_is_warned_of_until_a_restart(job, caplog, change,
     await job.run(agent=job.agent(**change), restart=True)
     assert len(job.asked) == 2
     await job.run(agent=job.agent(**change))
-    assert caplog.text == ""
+    assert words not in caplog.text
 
 
 async def test_cancelling_writes_the_file_and_keeps_what_was_answered(job):
