@@ -1,6 +1,7 @@
 """A client of a `serve` session that runs in this process, on real pipes."""
 
 import contextlib
+import gc
 import json
 import os
 from pathlib import Path
@@ -72,6 +73,8 @@ async def serving(agent, **settings):
         except ConfigError as error:
             client.failure = error
         finally:
+            # The server freezes the heap of its process, which the later tests share.
+            gc.unfreeze()
             os.close(sink)
 
     with trio.fail_after(30):
