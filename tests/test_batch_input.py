@@ -110,6 +110,7 @@ def test_bytes_that_do_not_decode_name_their_line(read):
         TABLE.replace("id,text,price", 'id,text,"pri\nce"'),
         TABLE.replace("id,", "Custom ID,"),
         TABLE.replace("price", "price,size (S|M|L),tax (EUR; net)"),
+        TABLE.replace("price", "price,size [S|M|L]"),
         TABLE.replace('50"\n', '50",\n').replace("2.0", "2.0,"),
         TABLE.replace("price\n", "price,\n").replace('50"\n', '50",\n'),
         "\n,,\n" + TABLE.replace("\n8", "\n\n , ,\n8") + ",,\n\n",
@@ -155,6 +156,20 @@ def test_columns_without_a_name_of_their_own_keep_their_values(read):
 def test_a_misquoted_row_keeps_its_id_and_its_text(read):
     _, bad = read('id,text\n8,a\n9,"Hi" she said\n')
     assert (bad.id, bad.columns) == ("9", {"id": "9", "text": '"Hi" she said'})
+
+
+@pytest.mark.parametrize("last", ["4,d", "Total"])
+def test_one_short_line_does_not_spoil_rows_that_end_with_a_separator(read, last):
+    rows = read(f"id,text\n1,a,\n2,b,\n3,c,\n{last}\n")
+    assert asked(rows[:3]) == [("1", "a"), ("2", "b"), ("3", "c")]
+
+
+def test_a_late_fault_does_not_have_the_file_read_once_for_each_row(read, monkeypatch):
+    passes, lines_of = [], _text_file.TextFile.lines
+    monkeypatch.setattr(_text_file.TextFile, "lines", lambda it: passes.append(1) or lines_of(it))
+    with pytest.raises(ConfigError, match="line 102 opens a quote"):
+        read("text,note\n" + "a,b,\n" * 100 + 'c,"d\ne,f\n')
+    assert len(passes) < 10
 
 
 def test_an_empty_value_is_asked_with_a_warning(read, caplog):

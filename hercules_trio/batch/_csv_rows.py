@@ -1,7 +1,9 @@
 """Reads a table as spreadsheets and people save it."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -67,9 +69,14 @@ class CsvRows:
                 yield record
 
     @cached_property
-    def _fewest_cells(self) -> int:
+    def _usual_cells(self) -> int:
         """Some programs end every row but the header with a separator."""
-        return min(len(record.cells) for record in self._body())
+        counts: Counter[int] = Counter()
+        # A fault of the whole file is raised when the rows get to it.
+        with suppress(ConfigError):
+            for record in self._body():
+                counts[len(record.cells)] += 1
+        return max(sorted(counts), key=counts.__getitem__)
 
     def _records(self) -> Iterator[_Record]:
         """From the header on."""
@@ -119,7 +126,7 @@ class CsvRows:
             raise ConfigError(f"a value begins with a quote and does not end with it; {_QUOTING}")
         extra = cells[len(self._names) :]
         # An unquoted separator leaves only an empty extra cell if the last column is empty.
-        is_long = bool(extra) and (any(map(str.strip, extra)) or len(cells) > self._fewest_cells)
+        is_long = bool(extra) and (any(map(str.strip, extra)) or len(cells) > self._usual_cells)
         if is_long or len(cells) <= max(self._slots.values()):
             hint = f"; put a value that has {self._header.separator!r} in quotes" if is_long else ""
             raise ConfigError(

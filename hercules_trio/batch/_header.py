@@ -18,7 +18,7 @@ _SNIFFED_CHARS = 2**16
 # The rarer in a column's name, the earlier: `id;price, net` has two columns.
 _SEPARATORS = "\t;|,"
 # As in `size (S|M|L)`.
-_BRACKETED = re.compile(r"\([^()]*\)")
+_BRACKETED = re.compile(r"\([^()]*\)|\[[^\[\]]*\]")
 # In a table of one column, a comma is part of the value.
 _NO_SEPARATOR = "\x1f"
 
