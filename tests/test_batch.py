@@ -472,8 +472,8 @@ async def test_no_cell_of_a_table_is_a_formula(job):
         return json.dumps({"=name": text})
 
     risky = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\tx", "\r=1", " \n=1", "＝1", "-A1"]
-    harmless = ["-5", "+1.5e3", "-1,50", "007", "a=b", "a;-5", "nice ;-)", "sad ;-("]
-    inner = ["a;=1+1", "a; =1", "a;@SUM(A1)", "a;-2+cmd|x"]
+    harmless = ["-5", "+1.5e3", "-1,50", "007", "a=b", "a;-5", "nice ;-)", "sad ;-(", "a;-5;b"]
+    inner = ["a;=1+1", "a; =1", "a;@SUM(A1)", "a;-2+cmd|x", "a;\t=1", "a;＝1", "a;+A1", "a;-2+3"]
     job.reply, job.out = reply, job.out.with_suffix(".tsv")
     rows = [{"@text": text} for text in risky + harmless + inner]
     await job.run(*rows, prompt="{@text}", output_type={"type": "object"})

@@ -20,8 +20,8 @@ _MOST_FIELDS = 1000
 
 # Spreadsheets skip leading blanks, and some take the full-width signs for the plain ones.
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-# Where the comma is the decimal sign, spreadsheets begin a new cell after a semicolon.
-_INNER_FORMULA = re.compile(r"(?<=;)(?= *(?:=|[+\-@][^;]*\w[(|]))")
+# Punctuation after a sign, as in the wink `;-)`, computes nothing.
+_WINK = re.compile(r" *[+-]\W*")
 _NUMBER = re.compile(r" *[+-](?:[0-9.,]*[0-9](?:[eE][+-]?[0-9]+)?%?)? *")
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
 
@@ -90,5 +90,11 @@ def _header(columns: Sequence[str], added: Sequence[str]) -> list[str]:
 
 def _safe(cell: str) -> str:
     """An apostrophe keeps a spreadsheet from running a cell as a formula."""
-    cell = _INNER_FORMULA.sub("'", cell)
-    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+    # Where the comma is the decimal sign, spreadsheets begin a new cell after a semicolon.
+    first, *others = cell.split(";")
+    others = [part if _WINK.fullmatch(part) else _quoted(part) for part in others]
+    return _quoted(";".join([first, *others]))
+
+
+def _quoted(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
