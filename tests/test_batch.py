@@ -409,6 +409,27 @@ async def test_an_output_that_the_batch_does_not_go_on_from_is_kept(job, caplog)
     assert copies() == expected
 
 
+async def test_an_output_is_kept_when_its_answers_have_been_pruned(job):
+    await job.run("a", "pay me")
+    written = job.out.read_text()
+    assert await job.store.prune(0) == 1
+    await job.run()
+    assert job.out.with_stem("out.1").read_text() == written
+
+
+async def test_a_copy_that_fails_leaves_no_half(job, monkeypatch):
+    def fill_the_disk(source, copy):
+        copy.write_text("some")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("shutil.copy2", fill_the_disk)
+    job.out.write_text("someone else's file")
+    with pytest.raises(ConfigError, match="No space left"):
+        await job.run("a")
+    assert sorted(os.listdir(job.out.parent)) == ["in.jsonl", "out.jsonl"]
+    assert (job.asked, job.out.read_text()) == ([], "someone else's file")
+
+
 async def test_a_server_that_hangs_stops_the_batch_and_costs_no_row(
     job, autojump_clock, no_threads
 ):

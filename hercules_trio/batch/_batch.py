@@ -111,8 +111,8 @@ async def run_batch(
         layout = Layout(Path(out).suffix, rows.columns, output.schema if output else None)
         if sheet.report().left:
             await stack.enter_async_context(agent)
-        if not survey.has_found_a_run:
-            # The new output owes nothing to the old, which may be the only copy of something.
+        if not survey.has_found_a_result:
+            # The old output may be the only copy of its answers.
             await trio.to_thread.run_sync(draft.keep_a_copy)
         await survey.cancel_strays()
         try:

@@ -46,7 +46,7 @@ class Draft:
             for number in count(1):
                 copy = target.with_stem(f"{target.stem}.{number}")
                 if not os.path.lexists(copy):
-                    shutil.copy2(target, copy)
+                    _copy_whole(target, copy)
                     break
                 if copy.is_file() and filecmp.cmp(target, copy, shallow=False):
                     break
@@ -72,6 +72,14 @@ class Draft:
             yield
         except OSError as error:
             raise ConfigError(f"cannot write {self._target}: {error.strerror}") from None
+
+
+def _copy_whole(source: Path, copy: Path) -> None:
+    try:
+        shutil.copy2(source, copy)
+    except OSError:
+        copy.unlink(missing_ok=True)
+        raise
 
 
 def _open_locked(path: Path, target: Path) -> TextIO:

@@ -44,7 +44,7 @@ class Survey:
         self._inventory, self._sheet, self._names, self._output = inventory, sheet, names, output
         # What the rows have cost outside the batch's account.
         self.uncounted_usd = 0.0
-        self.has_found_a_run = False
+        self.has_found_a_result = False
         # These count the rows that were begun with other models or instructions than today's.
         self._of_other_models = self._of_other_instructions = 0
 
@@ -109,7 +109,6 @@ class Survey:
         turn = Turn.FIRST
         try:
             while (saved := load(database, run_id)) is not None:
-                self.has_found_a_run = True
                 if _was_kept_waiting(saved):
                     turn = Turn.LAST
                 elif not was_withdrawn(saved):
@@ -126,9 +125,11 @@ class Survey:
         self._compare(saved, result)
         if all(account.name != self._names.account for account in saved.request().accounts):
             self.uncounted_usd += result.usage.cost_usd or 0.0
-        if result.stop_reason == "model_error":
+        if saved.row.rest == "finished":
+            self.has_found_a_result, turn = True, Turn.NEVER
+        elif result.stop_reason == "model_error":
             turn = Turn.LAST
-        return run_id, Turn.NEVER if saved.row.rest == "finished" else turn, Outcome.of(result)
+        return run_id, turn, Outcome.of(result)
 
     def _result_of(self, saved: Saved, row: Row) -> Result[Any]:
         result = saved.result()
