@@ -555,6 +555,20 @@ async def test_a_total_holds_over_all_attempts(job, autojump_clock, no_threads, 
     assert (report.cost_usd, report.counts) == (32, {"answered": 32})
 
 
+async def test_a_run_that_a_row_left_behind_still_counts(job, autojump_clock, no_threads):
+    async def hang(text):
+        await trio.sleep_forever()
+
+    job.reply, agent = hang, job.agent(prices=Prices(input=1000, output=0))
+    first = await job.run("a", agent=agent)
+    assert first.counts == {"timeout": 1} and first.cost_usd > 0
+    second = await job.run(agent=agent)
+    assert (second.cost_usd, second.total_tokens) == (2 * first.cost_usd, 2 * first.total_tokens)
+    stopped = await job.run(agent=agent, total_cost_usd=second.cost_usd)
+    assert stopped.stopped_by == "account_exhausted"
+    assert "has too little left: $0.0000," in job.column("answer")[0]
+
+
 async def test_a_restart_does_not_refill_the_total(job, autojump_clock, no_threads):
     job.reply, agent = for_a_dollar, job.agent(prices=PRICES)
     await job.run("a", "b", agent=agent, total_cost_usd=3.9)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from .._data.result import total_tokens
+from .._data.result import Usage, total_tokens
 from ._names import Names
 from ._outcome import Outcome, decode_outcome
 from ._report import REFUSED, BatchReport
@@ -81,6 +81,10 @@ class Sheet:
             (self._rows, run_id, turn, *self._counted(outcome)),
         )
 
+    def add_usage(self, usage: Usage) -> None:
+        """Of a run that its row has left behind for a new one."""
+        self._count_usage(usage, +1)
+
     def has(self, run_id: str) -> bool:
         return bool(self._run("SELECT 1 FROM runs WHERE run_id = ?", (run_id,)).fetchone())
 
@@ -137,6 +141,9 @@ class Sheet:
 
     def _count(self, outcome: Outcome, sign: int) -> None:
         self._counts[outcome.stop_reason or REFUSED] += sign
-        self._tokens += sign * total_tokens(outcome.usage)
-        if (cost := outcome.usage.cost_usd) is not None:
+        self._count_usage(outcome.usage, sign)
+
+    def _count_usage(self, usage: Usage, sign: int) -> None:
+        self._tokens += sign * total_tokens(usage)
+        if (cost := usage.cost_usd) is not None:
             self._cost = (self._cost or 0.0) + sign * cost

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from .._agent.inventory import Inventory
 from .._data.errors import ConfigError, RunInUse, StoreError
 from .._data.log import logger
-from .._data.result import Result
+from .._data.result import Result, Usage
 from .._data.text import counted
 from .._durable.saved import Saved, load
 from .._durable.withdrawal import was_withdrawn, withdraw
@@ -113,6 +113,9 @@ class Survey:
                     turn = Turn.LAST
                 elif not was_withdrawn(saved):
                     break
+                usage = saved.result().usage
+                self._sheet.add_usage(usage)
+                self._count_if_outside_the_total(saved, usage)
                 run_id = successor_of(run_id)
         except RunInUse:
             return run_id, Turn.LAST, None
@@ -123,13 +126,16 @@ class Survey:
             return run_id, turn, None
         result = self._result_of(saved, row)
         self._compare(saved, result)
-        if all(account.name != self._names.account for account in saved.request().accounts):
-            self.uncounted_usd += result.usage.cost_usd or 0.0
+        self._count_if_outside_the_total(saved, result.usage)
         if saved.row.rest == "finished":
             self.has_found_a_result, turn = True, Turn.NEVER
         elif result.stop_reason == "model_error":
             turn = Turn.LAST
         return run_id, turn, Outcome.of(result)
+
+    def _count_if_outside_the_total(self, saved: Saved, usage: Usage) -> None:
+        if all(account.name != self._names.account for account in saved.request().accounts):
+            self.uncounted_usd += usage.cost_usd or 0.0
 
     def _result_of(self, saved: Saved, row: Row) -> Result[Any]:
         result = saved.result()
