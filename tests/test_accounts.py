@@ -162,6 +162,40 @@ async def test_a_call_reserves_nothing_while_its_model_is_busy(store, autojump_c
     assert len(model.requests) == 3
 
 
+async def test_calls_that_wait_for_room_leave_the_model_to_others(store, autojump_clock):
+    model = Billed(needs=500)
+    model.max_concurrency, model.max_output_tokens = 4, 500
+    async with Agent(model, store=store) as agent, trio.open_nursery() as nursery:
+        nursery.start_soon(lambda: all_at_once(agent, 8, accounts=[tokens(3000)]))
+        await trio.sleep(0.5)
+        began = trio.current_time()
+        result = await agent.handle("roomy", accounts=[tokens(10**6, "other")])
+        assert (result.answer, trio.current_time() - began) == ("whole", pytest.approx(1, abs=0.2))
+
+
+async def test_waiters_that_get_room_still_wait_for_the_model(store, autojump_clock):
+    model = Billed()
+    model.max_concurrency, model.max_output_tokens = 2, 20
+    async with Agent(model, store=store) as agent, trio.open_nursery() as nursery:
+        nursery.start_soon(lambda: all_at_once(agent, 8, accounts=[tokens(2000)]))
+        nursery.start_soon(lambda: all_at_once(agent, 8, accounts=[tokens(10**6, "other")]))
+    assert (len(model.asked), model.most_flying) == (16, 2)
+
+
+async def test_resuming_lifts_the_cap_that_a_function_gives_its_request(store):
+    @tool(needs_approval=True)
+    async def ask() -> str:
+        """Ask."""
+        inner = Agent(ScriptedModel([using(10, 10, text="hi")]))
+        return (await inner.handle("go", accounts=[tokens(0)])).stop_reason
+
+    model = ScriptedModel([using(10, 10, call("ask")), using(10, 10, text="done")])
+    async with Agent(model, [ask], store=store) as agent:
+        [pending] = (await agent.handle("go", run_id="r")).pending
+        result = await agent.resume("r", {pending.id: True}, accounts=[tokens(10**6)])
+    assert observations(result) == ["answered"]
+
+
 async def test_a_function_that_calls_an_agent_is_given_the_stop(store):
     @tool
     async def ask() -> str:

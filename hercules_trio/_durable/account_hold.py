@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from .._bounds.room import Ask
+from .._bounds.slot import Slot
 from .._data.account import Account, Spent
 from .._data.errors import StoreError
 from .._run import wording
@@ -18,6 +19,7 @@ class StoredHold(Struct, eq=False):
     _teller: Teller
     _lease: Lease
     _accounts: tuple[Account, ...]
+    _slot: Slot
     # It is set for as long as something may have been reserved.
     _id: HoldId | None = None
 
@@ -26,7 +28,7 @@ class StoredHold(Struct, eq=False):
         self._lease.save_soon()
         self._id = self._teller.new_hold(self._lease.claim)
         try:
-            verdict = await self._teller.reserve(self._id, self._accounts, ask)
+            verdict = await self._teller.reserve(self._id, self._accounts, ask, self._slot)
         except StoreError as error:
             self._lease.fail(str(error))
             raise Stop("cancelled") from None
@@ -40,3 +42,4 @@ class StoredHold(Struct, eq=False):
     def settle(self, amount: Spent, output_tokens: int | None) -> None:
         if self._id is not None:
             self._teller.settle(self._id, self._accounts, amount, output_tokens)
+        self._slot.free()

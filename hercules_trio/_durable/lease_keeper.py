@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from .._bounds.scope import Scope
+from .._bounds.slot import Slot
 from .._data.account import Account
 from .._data.result import PendingCall, Usage
 from .._data.secrets import redact
@@ -73,8 +74,8 @@ class LeaseKeeper:
 
         self._lease.report_to(stop, lambda: self._progress("interrupted"))
 
-    def hold_in(self, accounts: tuple[Account, ...]) -> StoredHold:
-        return StoredHold(self._teller, self._lease, accounts)
+    def hold_in(self, accounts: tuple[Account, ...], slot: Slot) -> StoredHold:
+        return StoredHold(self._teller, self._lease, accounts, slot)
 
     def keep(self, entry: Entry) -> None:
         if self._gap is not None:

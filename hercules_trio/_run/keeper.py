@@ -4,6 +4,7 @@ from typing import Protocol
 
 from .._bounds.room import Ask
 from .._bounds.scope import Scope
+from .._bounds.slot import Slot
 from .._data.account import Account, Spent
 from .records import Entry
 from .records.of_runs import RunEnded
@@ -35,7 +36,8 @@ class Keeper(Protocol):
     def watch(self, scope: Scope) -> None:
         """Cancel `scope` if saving fails, or if someone cancels the run in the store."""
 
-    def hold_in(self, accounts: tuple[Account, ...]) -> AccountHold: ...
+    def hold_in(self, accounts: tuple[Account, ...], slot: Slot) -> AccountHold:
+        """The hold has `slot` for as long as it has anything reserved."""
 
     def keep(self, entry: Entry) -> None:
         """Take an entry, to be saved by the next of the three calls below."""

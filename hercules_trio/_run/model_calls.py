@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from .._bounds.budget import Budget
 from .._bounds.room import Ask
 from .._bounds.run_scope import RunScope
+from .._bounds.slot import Slot
 from .._model.model import (
     AccountedRequest,
     ModelEntry,
@@ -89,13 +90,11 @@ class ModelCalls(Struct, eq=False):
             ),
         )
         try:
-            if setup.accounts and entry.gate is not None:
-                await reservation.wait_at(entry.gate)
             await reservation.make(self.budget)
             if setup.accounts:
                 self._bound = self._bound or InputBound()
                 bound = self._bound.of_next_call(state, setup, entry)
-                await reservation.make_in(setup.accounts, input_bound=bound)
+                await reservation.make_in(setup.accounts, Slot(entry.gate), input_bound=bound)
             await trio.lowlevel.checkpoint_if_cancelled()
             if reason := self.scope.interruption():
                 raise Stop(reason)

@@ -1,11 +1,11 @@
 """Sets a model call's tokens and cost aside under every cap above it, and charges them later."""
 
-import trio
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from .._bounds.budget import Budget
 from .._bounds.room import Ask
+from .._bounds.slot import Slot
 from .._data.account import Account, Spent
 from .journal import Journal
 from .keeper import AccountHold
@@ -26,14 +26,6 @@ class Reservation(Struct, eq=False):
     account: str | None = None
     _budgets: list[tuple[Budget, Spent]] = field(default_factory=list)
     _hold: AccountHold | None = None
-    _gate: trio.Semaphore | None = None
-
-    async def wait_at(self, gate: trio.Semaphore) -> None:
-        """A crash spends what is reserved, so a call must not reserve while its model is busy."""
-        if not gate.value:
-            self._journal.save_soon()
-        await gate.acquire()
-        self._gate = gate
 
     async def make(self, budget: Budget) -> None:
         """Raises `Stop` if the call cannot fit."""
@@ -44,10 +36,10 @@ class Reservation(Struct, eq=False):
             self.ask = granted
             self._budgets.append((node, granted.at_most()))
 
-    async def make_in(self, accounts: tuple[Account, ...], *, input_bound: int) -> None:
+    async def make_in(self, accounts: tuple[Account, ...], slot: Slot, *, input_bound: int) -> None:
         """An account must never be overshot, so it takes a bound where a budget takes a guess."""
         assert self._journal.keeper is not None
-        self._hold = self._journal.keeper.hold_in(accounts)
+        self._hold = self._journal.keeper.hold_in(accounts, slot)
         bounded = replace(self.ask, input_tokens=input_bound)
         self.ask, self.account = await self._hold.reserve(bounded)
 
@@ -65,8 +57,6 @@ class Reservation(Struct, eq=False):
                 max(most.total_tokens, counted.total_tokens), max(most.cost_usd, counted.cost_usd)
             )
             self._hold.settle(billed, output_tokens)
-        if self._gate is not None:
-            self._gate.release()
 
     def give_back(self) -> None:
         self.settle(Spent(), billed=Spent(), output_tokens=None)

@@ -10,6 +10,7 @@ import trio
 
 from .._bounds.line import Line
 from .._bounds.room import Ask
+from .._bounds.slot import Slot
 from .._data.account import Account, Spent
 from . import ledger
 from .database import Claim, Database, HoldId
@@ -36,18 +37,32 @@ class Teller:
     def new_hold(self, claim: Claim) -> HoldId:
         return HoldId(claim, next(self._numbers))
 
-    async def reserve(self, hold: HoldId, accounts: Sequence[Account], ask: Ask) -> Verdict:
-        """Wait while it is worth it. Unless this gives a refusal, the hold must be settled."""
+    async def reserve(
+        self, hold: HoldId, accounts: Sequence[Account], ask: Ask, slot: Slot
+    ) -> Verdict:
+        """Wait while it is worth it. Unless this gives a refusal, the hold must be settled.
+
+        A crash spends what is reserved, so a call tries only while it has its model's `slot`.
+        It waits for room without that, since a call under other accounts could use it.
+        """
         names = [account.name for account in accounts]
 
-        def attempt() -> Awaitable[Verdict]:
+        async def attempt() -> Verdict:
+            await slot.take()
             waiting = {name: self._wanting[name] for name in names}
             work = partial(ledger.reserve, hold=hold, accounts=accounts, ask=ask, waiting=waiting)
-            return self._write(work)
+            verdict = await self._write(work)
+            if verdict.ask is None:
+                slot.free()
+            return verdict
 
+        # A call that only waits for its model must not make the others' shares smaller.
+        await slot.take()
         self._wanting.update(names)
         try:
             busy = next((name for name in names if self._lines.get(name)), None)
+            if busy is not None:
+                slot.free()
             verdict = await (attempt() if busy is None else self._wait_for(busy, attempt))
             while verdict.is_worth_waiting and verdict.account is not None:
                 verdict = await self._wait_for(verdict.account, attempt)

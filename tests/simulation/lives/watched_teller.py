@@ -11,11 +11,11 @@ from .story import STORY, TASK
 
 
 class WatchedTeller(Teller):
-    async def reserve(self, hold, accounts, ask):
+    async def reserve(self, hold, accounts, ask, slot):
         story = STORY.get()
         entry = check_accounts.asks(story, TASK.get(), hold, ask)
         try:
-            return await super().reserve(hold, accounts, ask)
+            return await super().reserve(hold, accounts, ask, slot)
         finally:
             check_accounts.stops_asking(story, entry)
 
