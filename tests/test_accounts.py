@@ -182,7 +182,7 @@ async def test_waiters_that_get_room_still_wait_for_the_model(store, autojump_cl
     assert (len(model.asked), model.most_flying) == (16, 2)
 
 
-async def test_resuming_lifts_the_cap_that_a_function_gives_its_request(store):
+async def test_resuming_lifts_no_cap_that_a_function_gives_its_request(store):
     @tool(needs_approval=True)
     async def ask() -> str:
         """Ask."""
@@ -193,7 +193,7 @@ async def test_resuming_lifts_the_cap_that_a_function_gives_its_request(store):
     async with Agent(model, [ask], store=store) as agent:
         [pending] = (await agent.handle("go", run_id="r")).pending
         result = await agent.resume("r", {pending.id: True}, accounts=[tokens(10**6)])
-    assert observations(result) == ["answered"]
+    assert observations(result) == ["account_exhausted"]
 
 
 async def test_a_function_that_calls_an_agent_is_given_the_stop(store):

@@ -148,7 +148,7 @@ def _limits(base: Setup, inherited: Limits | None, asked: Asked, parent: Place |
 
 def _accounts(base: Setup, asked: Asked, above: Setup | None) -> tuple[Account, ...]:
     lifted = above.lifted if above else asked.lifted
-    own = with_caps_of(lifted, joined(base.accounts, asked.accounts))
+    own = joined(with_caps_of(lifted, base.accounts), asked.accounts)
     if own and above and above.store and base.store not in (None, above.store):
         raise ConfigError(
             f"the account {own[0].name!r} is kept in {base.store}, and the request that this one "
