@@ -6,6 +6,7 @@ from ._agent.agent import Agent
 from ._agent.stream import EventStream
 from ._bounds.context import LoopContext
 from ._data.account import Account
+from ._data.attachment import Attachment
 from ._data.errors import ConfigError, RunInUse, ToolError
 from ._data.history import dump_history, load_history
 from ._data.limits import AgentConfig, BoundedExecutionOptions, Limits, StopReason
@@ -37,6 +38,7 @@ __all__ = [
     "Agent",
     "AgentConfig",
     "AssistantMessage",
+    "Attachment",
     "BoundedExecutionOptions",
     "ConfigError",
     "Deny",

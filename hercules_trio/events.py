@@ -7,8 +7,10 @@ from msgspec import Struct
 from ._data.limits import Limits, StopReason
 from ._data.messages import Message, ToolCall
 from ._data.result import Outcome, StepKind, TokenUsage, Usage
+from ._data.view import Method
 
 __all__ = [
+    "Compacted",
     "Event",
     "Listener",
     "MessageAdded",
@@ -55,6 +57,8 @@ class StepStarted(_Event, frozen=True, tag="step_started"):
     call: ToolCall | None
     # For a model that says so, the API that it speaks, such as "openai".
     provider: str | None = None
+    # Whether a model step writes a summary. Its text is no answer, and has no deltas.
+    is_summary: bool = False
 
 
 class StepFinished(_Event, frozen=True, tag="step_finished", omit_defaults=True):
@@ -69,6 +73,7 @@ class StepFinished(_Event, frozen=True, tag="step_finished", omit_defaults=True)
     # These two are about the runs nested in this step, as in `Step`.
     stop_reason: StopReason | None = None
     exhausted: tuple[StopReason, ...] = ()
+    is_summary: bool = False
 
 
 class TextDelta(_Event, frozen=True, tag="text_delta"):
@@ -87,7 +92,28 @@ class MessageAdded(_Event, frozen=True, tag="message_added"):
     message: Message
 
 
+class Compacted(_Event, frozen=True, tag="compacted"):
+    """The model's view of this run's transcript was made smaller. The sizes are estimates.
+
+    `summary` stands for what has left the view, and `problem` says why no new one was made.
+    """
+
+    method: Method
+    tokens_before: int
+    tokens_after: int
+    context_tokens: int
+    summary: str
+    problem: str | None
+
+
 Event = (
-    RunStarted | RunFinished | StepStarted | StepFinished | TextDelta | TextWithdrawn | MessageAdded
+    RunStarted
+    | RunFinished
+    | StepStarted
+    | StepFinished
+    | TextDelta
+    | TextWithdrawn
+    | MessageAdded
+    | Compacted
 )
 Listener = Callable[[Event], object]

@@ -11,7 +11,15 @@ except ImportError:
 
 from ._data.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from ._data.secrets import redact
-from .events import Event, MessageAdded, RunFinished, RunStarted, StepFinished, StepStarted
+from .events import (
+    Compacted,
+    Event,
+    MessageAdded,
+    RunFinished,
+    RunStarted,
+    StepFinished,
+    StepStarted,
+)
 
 __all__ = ["Tracing"]
 
@@ -54,6 +62,10 @@ class Tracing:
             self._step_finished(event)
         elif isinstance(event, RunFinished):
             self._run_finished(event)
+        elif isinstance(event, Compacted):
+            names = "method", "tokens_before", "tokens_after", "context_tokens"
+            facts = {f"hercules.{name}": getattr(event, name) for name in names}
+            self._open[event.run, None][0].add_event("hercules.compacted", facts)
         elif self._capture and isinstance(event, MessageAdded):
             self._runs[event.run].messages.append(event.message)
 
@@ -93,7 +105,9 @@ class Tracing:
             attributes["gen_ai.operation.name"] = "chat"
             attributes["gen_ai.provider.name"] = run.provider
             attributes["gen_ai.request.model"] = event.name
-            if self._capture:
+            if event.is_summary:
+                attributes["hercules.is_summary"] = True
+            elif self._capture:
                 attributes["gen_ai.input.messages"] = _json([_parts(m) for m in run.messages])
             self._start(key, f"chat {event.name}", attributes, trace.SpanKind.CLIENT)
         elif event.kind == "tool" and event.call:

@@ -9,7 +9,7 @@ from ._data.errors import ConfigError
 from ._data.messages import ToolCall
 from ._data.prices import Prices
 from ._model.model import ModelReply, ModelRequest
-from ._run.estimates import BYTES_PER_TOKEN
+from ._window.sizes import BYTES_PER_TOKEN
 
 __all__ = ["ScriptedModel", "call"]
 
@@ -26,17 +26,24 @@ class ScriptedModel:
     """Plays its script from the top for each run, whatever the history. The last step repeats.
 
     A step is a text, a `call`, a list of calls, a `ModelReply`, or a function, plain or async,
-    from the `ModelRequest` to one of those. Text is cut at the request's output cap.
+    from the `ModelRequest` to one of those. Text is cut at the request's output cap. A request for
+    a summary has `tools_enabled` false, and gets the step of the turn that follows it.
     """
 
     def __init__(
-        self, script: Sequence[_Step], *, name: str = "scripted", prices: Prices | None = None
+        self,
+        script: Sequence[_Step],
+        *,
+        name: str = "scripted",
+        prices: Prices | None = None,
+        context_tokens: int | None = None,
     ) -> None:
         if isinstance(script, str) or not script:
             raise ConfigError("a script is a list of at least one step")
         self._script = list(script)
         self.name = name
         self.prices = prices
+        self.context_tokens = context_tokens
 
     async def complete(self, request: ModelRequest, /) -> ModelReply:
         await trio.lowlevel.checkpoint()

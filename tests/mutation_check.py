@@ -20,7 +20,7 @@ from simulation.mutations import MUTATIONS
 TESTS = Path(__file__).resolve().parent
 PACKAGE = TESTS.parent / "hercules_trio"
 # The original must pass the very cases that catch the mutations.
-CASES = {"requests": 5000, "lives": 1500, "accounts": 400}
+CASES = {"requests": 5000, "lives": 1500, "accounts": 400, "windows": 150}
 CAUGHT = 3
 
 

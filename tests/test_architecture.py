@@ -16,7 +16,7 @@ import hercules_trio
 PACKAGE = Path(hercules_trio.__file__).parent
 LAYERS = [
     "_data",
-    "events",
+    "events _window",
     "_bounds",
     "_model _process",
     "_tool",
@@ -33,16 +33,16 @@ LAYERS = [
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 
 PUBLIC = {
-    "": """Account Agent AgentConfig AssistantMessage BoundedExecutionOptions ConfigError Deny
-        ErrorInfo
+    "": """Account Agent AgentConfig AssistantMessage Attachment
+        BoundedExecutionOptions ConfigError Deny ErrorInfo
         Event EventStream Limits LoopContext Message Model ModelError ModelReply ModelRequest Pause
         PendingCall Policy Prices Result RunInUse RunInfo Skill Step StopReason Store TokenUsage
         Tool ToolCall ToolError ToolMessage ToolSpec Toolset Usage UserMessage dump_history
         load_history tool""",
     ".batch": "BatchReport run_batch",
     ".config": "load_agent load_skills",
-    ".events": """Event Listener MessageAdded RunFinished RunStarted StepFinished StepStarted
-        TextDelta TextWithdrawn""",
+    ".events": """Compacted Event Listener MessageAdded RunFinished RunStarted StepFinished
+        StepStarted TextDelta TextWithdrawn""",
     ".models": "AnthropicModel LocalModel OpenAIModel OpenAIResponsesModel TextToolsModel",
     ".otel": "Tracing",
     ".testing": "ScriptedModel call",
@@ -56,8 +56,8 @@ MEMBERS = {
         recursion_depth remaining_cost_usd remaining_iterations remaining_seconds remaining_tokens
         remaining_tool_calls request_cancellation start_time tick_recursion wall_clock_timeout
         with_max_iterations with_timeout""",
-    "Result": """abandoned answer breaks complete elapsed_seconds error exhausted limits messages
-        output pending run_id skill steps stop_reason usage version""",
+    "Result": """abandoned answer breaks compactions complete elapsed_seconds error exhausted limits
+        messages output pending run_id skill steps stop_reason usage version view""",
     "Store": "attach cancel prune result runs spent",
 }
 
@@ -84,6 +84,7 @@ def test_the_arguments_of_handle():
         "run_id",
         "after",
         "accounts",
+        "attachments",
         "output_type",
     ]
 
@@ -166,15 +167,17 @@ def test_no_call_has_more_than_five_positional_arguments():
     assert found_in_source(lambda node: isinstance(node, ast.Call) and len(node.args) > 5) == []
 
 
-def test_the_state_and_its_records_know_nothing_of_trio():
+def test_the_state_its_records_and_the_choice_of_a_view_know_nothing_of_trio():
     run = PACKAGE / "_run"
     pure = [
         run / "state.py",
         run / "repeats.py",
         run / "pending.py",
         *(run / "records").glob("*.py"),
+        *(PACKAGE / "_window").glob("*.py"),
     ]
     allowed = ("__future__", "collections", "typing", "msgspec", "hercules_trio._data")
+    allowed += ("bisect", "itertools", "re", "string", "zlib", "hercules_trio._window")
     allowed += tuple(f"hercules_trio._run.{name}" for name in ("state", "repeats", "records"))
     assert [
         name for path in pure for name in imports_of(path) if not name.startswith(allowed)
@@ -185,6 +188,6 @@ def test_heavy_libraries_are_imported_only_when_used():
     script = "import sys, hercules_trio.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = {"httpx2", "jsonschema", "mcp", "numpy", "opentelemetry", "rich", "xllamacpp", "yaml"}
-    heavy |= {"genai_prices", "httpcore2", "sqlite3"}
+    heavy |= {"genai_prices", "httpcore2", "sqlite3", "pypdf", "imagesize", "filetype", "chardet"}
     assert "trio" in loaded
     assert heavy.isdisjoint(loaded)

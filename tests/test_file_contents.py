@@ -27,10 +27,10 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     ("data", "kind"),
     [
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + NOISE, "image/png"),
-        (b"\xff\xd8\xff\xe0" + NOISE, "image/jpeg"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "image/png"),
+        (b"BM" + NOISE, "image/bmp"),
         (gzip.compress(b"text", mtime=0), "application/gzip"),
-        (b"%PDF-1.7\n" + b"1 0 obj\n" * 2000 + NOISE, "application/pdf"),
+        (b"%!PS-Adobe\n" + b"1 0 moveto\n" * 2000 + NOISE, "application/postscript"),
         (NOISE, UNKNOWN),
         (b"\0\x01binary data here", UNKNOWN),
         (bytes(range(128)), UNKNOWN),

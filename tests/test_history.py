@@ -39,6 +39,7 @@ def test_format_version_1_opens_whole(encoding):
 @pytest.mark.parametrize(
     ("saved", "why"),
     [
+        ('{"version": 3, "messages": []}', "version 3, and this release reads up to version 2"),
         ('{"version": 2, "messages": [{"role": "new"}]}', "version 2"),
         ('[{"role": "user", "contnet": "x"}]', "contnet"),
         ('[{"role": "tool", "content": "", "call_id": "z", "name": "t"}]', "call 'z'"),

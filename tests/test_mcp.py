@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from base64 import b64encode
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from fixtures.processes import (
     stubborn_tree,
     until,
 )
+from samples import document, picture
 
 from hercules_trio import Agent, ConfigError, Store
 from hercules_trio.testing import ScriptedModel, call
@@ -130,6 +132,25 @@ async def test_every_kind_of_result_becomes_text(raw):
             (seen,) = await observe(agent, call("reply", json=json.dumps(reply)))
             assert seen.is_error == is_error and words in seen.content
     assert len(raw.pids()) == 1
+
+
+async def test_pictures_and_documents_become_attachments(raw):
+    shot, invoice = picture(""), document()
+    image = {"type": "image", "mimeType": "image/png", "data": b64encode(shot.data).decode()}
+    blob = {"uri": "file:///in/invoice.pdf", "blob": b64encode(invoice.data).decode()}
+    text, audio = {"type": "text", "text": "Here."}, image | {"type": "audio", "data": "AAAA"}
+    results = [
+        {"content": [text, image, {"type": "resource", "resource": blob}]},
+        {"content": [], "structuredContent": {"pages": [{"scan": image, "voice": audio}]}},
+        {"content": [image], "isError": True},
+    ]
+    async with raw.agent() as agent:
+        calls = [call("reply", json=json.dumps({"result": result})) for result in results]
+        listed, structured, failed = await observe(agent, *calls)
+    assert (listed.content, listed.attachments) == ("Here.", (shot, invoice))
+    assert structured.attachments == (shot,) and image["data"] not in structured.content
+    assert "[audio not shown" in structured.content
+    assert failed.attachments == () and "[image not shown: image/png" in failed.content
 
 
 async def test_a_deadline_sends_the_cancellation_and_keeps_the_server(raw):

@@ -170,9 +170,8 @@ def traced(command, provider, port, folder, **variables):
         **variables,
     }
     model = "--base-url", server.url, "--model", "m"
-    return command_line(
-        *command, *model, cwd=folder, env=environment, input='{"id":1,"input":"go"}'
-    )
+    line = '{"id":1,"input":"go"}' if "serve" in command else ""
+    return command_line(*command, *model, cwd=folder, env=environment, input=line)
 
 
 @pytest.mark.parametrize("command", [("run", "go"), ("serve",)])

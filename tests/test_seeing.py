@@ -1,6 +1,7 @@
 """Live progress on a real terminal, and the timeline of a saved result."""
 
 import contextlib
+import json
 import os
 import pty
 import re
@@ -50,6 +51,15 @@ def test_a_terminal_shows_steps_text_and_budgets_but_no_foreign_escape(provider,
         r"\nSo far .*\nseconds .* of 1.5\r\nrounds .* 1 of 3\r\ntool calls .* 1 of 32", plain
     )
     assert "model m (timeout)" in plain
+
+
+def test_a_compaction_has_its_place_among_the_steps(provider, tmp_path):
+    history = [{"role": role, "content": "word " * 200} for role in ("user", "assistant") * 5]
+    (tmp_path / "chat.json").write_text(json.dumps(history))
+    server, flags = provider(completion("hi")), ("--history", "chat.json")
+    screen = on_a_terminal(server, tmp_path, *flags, "--context-tokens", "2000", NO_COLOR="1")
+    plain = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", screen)
+    assert re.search(r"✓.* summary by m.*\n≡ +context summarized: .* tokens\r\n✓.* model m", plain)
 
 
 def test_no_color_and_no_progress(provider, tmp_path):

@@ -15,6 +15,7 @@ from simulation.hunt import SIMULATIONS
 from simulation.lives.client import STORE_FAULTS, play_accounts, play_lives
 from simulation.lives.story import ACCOUNT_FEATURES, LIFE_FEATURES
 from simulation.play import play, trace_of
+from simulation.windows.story import WINDOW_FEATURES, play_windows
 
 from hercules_trio import StopReason
 
@@ -22,6 +23,7 @@ CASES = int(os.environ.get("SIMULATION_CASES", "400"))
 # A stored run has several lives, and costs as much as two or three requests.
 STORED_CASES = int(os.environ.get("SIMULATION_CASES", "200"))
 ACCOUNT_CASES = int(os.environ.get("SIMULATION_CASES", "100"))
+WINDOW_CASES = int(os.environ.get("SIMULATION_CASES", "60"))
 SEED = int(os.environ.get("SIMULATION_SEED", "0"))
 STORED_ONLY = {"paused", "store_error", "account_exhausted"}
 
@@ -76,6 +78,17 @@ def test_no_account_is_overshot_over_all_the_lives_of_a_stored_run():
     remedies = {"higher cap", "new period", "resumed sub-agent"}
     troubles = {"crash", "paused", "cancelled", "store_error", "turn in mid-call", "neighbour"}
     assert set(reached) >= shortages | remedies | troubles
+
+
+def test_every_view_fits_a_small_window_and_nothing_is_lost():
+    reached = Counter()
+    for case in plain_cases(WINDOW_FEATURES, WINDOW_CASES, SEED):
+        reached["cases"] += 1
+        reached += play_windows(case).reached
+    print(dict(reached))
+    ways = {"summarize", "trim", "overflow", "after", "in a sub-agent", "summary by a fallback"}
+    troubles = {"crash in a summary", "not affordable", "out of time", "summary hangs", "too big"}
+    assert set(reached) >= ways | troubles | {"answered", "timeout", "account_exhausted"}
 
 
 @pytest.mark.parametrize("simulation", SIMULATIONS)

@@ -19,6 +19,7 @@ from hercules_trio import (
     Account,
     Agent,
     AgentConfig,
+    Attachment,
     LoopContext,
     ModelError,
     Prices,
@@ -33,6 +34,7 @@ from hercules_trio.testing import ScriptedModel, call
 SAMPLES = Path(__file__).parent / "fixtures"
 VERSIONS = range(1, len(sqlite_file.MIGRATIONS) + 1)
 ACCOUNT = Account("desk", max_total_tokens=10**6)
+RECEIPT = Attachment(b"Paid: 12 euros", "text/plain", "receipt.txt")
 
 
 @tool(needs_approval=True)
@@ -79,7 +81,7 @@ def desk(store):
 async def write_sample():
     with tempfile.TemporaryDirectory() as folder:
         async with desk(Store(f"{folder}/runs.db")) as agent:
-            await agent.handle("When are you open?", run_id="first")
+            await agent.handle("When are you open?", run_id="first", attachments=[RECEIPT])
             paused = await agent.handle("Refund me.", run_id="second", after="first")
             await agent.resume("second", {paused.pending[0].id: {"euros": 10}})
         with closing(sqlite3.connect(f"{folder}/runs.db")) as connection:
@@ -116,10 +118,17 @@ async def test_a_store_of_each_version_goes_on(version, tmp_path):
     async with desk(store) as agent:
         result = await agent.resume("second", {second.pending[0].id: True})
     assert (result.answer, result.messages[0].content) == ("Done.", "When are you open?")
+    assert result.messages[0].attachments == ((RECEIPT,) if version > 1 else ())
     doubled, absent, paid = observations(result)
     assert (doubled, absent[:7], paid[-18:]) == ("4", "not run", "paid 10 and paid 2")
     assert [gap.reason for gap in result.breaks] == ["paused", "paused"]
     assert 0 < before.cost_usd < (await store.spent(ACCOUNT)).cost_usd
+
+
+async def test_a_migrated_store_takes_attachments(tmp_path):
+    async with Agent(ScriptedModel(["Seen."]), store=restore(1, tmp_path / "runs.db")) as agent:
+        await agent.handle("Look.", after="first", run_id="third", attachments=[RECEIPT])
+        assert (await agent.resume("third")).messages[-2].attachments == (RECEIPT,)
 
 
 async def test_an_older_store_is_migrated_when_it_opens(tmp_path, monkeypatch):

@@ -9,12 +9,14 @@ from . import (
     batch,
     bounds,
     cap,
+    context,
     costs,
     deadlines,
     http,
     imports,
     loop,
     memory,
+    reading,
     release,
     serve,
     stored,
@@ -32,6 +34,7 @@ SECTIONS: dict[str, Callable[[Plan], Section]] = {
     "stored": stored.measure,
     "batch": batch.measure,
     "cap": cap.measure,
+    "context": context.measure,
 }
 # These have markers of their own in the manual, so that each can be measured and published alone.
 # Each has its own peers too.
@@ -39,6 +42,11 @@ SEPARATE: dict[str, tuple[Contestant, ...]] = {
     "stored": STORED_PEERS,
     "batch": (),
     "cap": (HARNESS,),
+    "context": (),
+    "reading": (),
 }
-# These need git history, so they run only when they are named.
-ON_REQUEST: dict[str, Callable[[Plan], Section]] = {"release": release.measure}
+# These need git history or the local model, so they run only when they are named.
+ON_REQUEST: dict[str, Callable[[Plan], Section]] = {
+    "release": release.measure,
+    "reading": reading.measure,
+}

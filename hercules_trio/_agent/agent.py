@@ -11,6 +11,7 @@ from .._bounds.context import DepsT
 from .._bounds.place import Place, current_place
 from .._bounds.resource import Resource, all_open
 from .._data.account import Account, checked_accounts
+from .._data.attachment import Attachment, checked_attachments
 from .._data.errors import ConfigError
 from .._data.history import valid_history
 from .._data.limits import AgentConfig, BoundedExecutionOptions
@@ -115,6 +116,7 @@ class Agent(Resource, Generic[DepsT]):
         run_id: str | None = None,
         after: Result[Any] | str | None = None,
         accounts: Iterable[Account] = (),
+        attachments: Iterable[Attachment] = (),
         output_type: type[T],
     ) -> Result[T]: ...
 
@@ -135,6 +137,7 @@ class Agent(Resource, Generic[DepsT]):
         run_id: str | None = None,
         after: Result[Any] | str | None = None,
         accounts: Iterable[Account] = (),
+        attachments: Iterable[Attachment] = (),
         output_type: dict[str, Any] | None = None,
     ) -> Result[Any]: ...
 
@@ -154,6 +157,7 @@ class Agent(Resource, Generic[DepsT]):
         run_id: str | None = None,
         after: Result[Any] | str | None = None,
         accounts: Iterable[Account] = (),
+        attachments: Iterable[Attachment] = (),
         output_type: Any = None,
     ) -> Result[Any]:
         """Answer `text` within the limits. Every stop gives a `Result`.
@@ -174,6 +178,7 @@ class Agent(Resource, Generic[DepsT]):
             run_id: The id to store the run under. If the store has it, that run goes on.
             after: A result or a run id to take the history from. That run is finished first.
             accounts: Caps to count against, beside the agent's. Of two of a name, the lower counts.
+            attachments: Pictures, PDFs and text files that go with `text`.
             output_type: A type, or a JSON Schema, that the answer is validated as.
         """
         self._check_call(on_event)
@@ -187,6 +192,8 @@ class Agent(Resource, Generic[DepsT]):
         messages = valid_history(history) if history else []
         if text is not None:
             text = _checked(text, "the request")
+        elif attachments:
+            raise ConfigError("attachments need a text to go with")
         elif not (messages or isinstance(after, str)):
             raise ConfigError("there is nothing to continue: give a text, or a history")
 
@@ -195,8 +202,10 @@ class Agent(Resource, Generic[DepsT]):
         outer = host_of(parent)
         order = Order(
             text=text,
+            attachments=checked_attachments(attachments) if attachments else (),
             options=options,
             history=messages,
+            last_view=after.view if isinstance(after, Result) else None,
             skill=skill,
             instructions=instructions and _checked(instructions, "instructions"),
             deps=deps,
@@ -288,6 +297,7 @@ class Agent(Resource, Generic[DepsT]):
         run_id: str | None = None,
         after: Result[Any] | str | None = None,
         accounts: Iterable[Account] = (),
+        attachments: Iterable[Attachment] = (),
         output_type: type[OutputT] | dict[str, Any] | None = None,
     ) -> AbstractAsyncContextManager[EventStream[OutputT]]:
         """`handle`, for `async with`: it gives the events to iterate over, and then `result`.
@@ -296,11 +306,13 @@ class Agent(Resource, Generic[DepsT]):
         """
 
         # A subclass whose `handle` was written without these must not be given them.
-        stored: dict[str, Any] = (
+        newer: dict[str, Any] = (
             {"run_id": run_id, "after": after} if run_id is not None or after is not None else {}
         )
         if accounts:
-            stored["accounts"] = accounts
+            newer["accounts"] = accounts
+        if attachments:
+            newer["attachments"] = attachments
 
         async def handle(feed: Feed[Any], scope: trio.CancelScope) -> Result[Any]:
             return await self.handle(
@@ -315,7 +327,7 @@ class Agent(Resource, Generic[DepsT]):
                 detached=detached,
                 tools=tools,
                 output_type=cast(Any, output_type),
-                **stored,
+                **newer,
             )
 
         return open_stream(handle, on_event)

@@ -8,9 +8,11 @@ from msgspec import Struct
 
 from .._bounds.place import Place
 from .._data.account import Account
+from .._data.attachment import Attachment
 from .._data.limits import BoundedExecutionOptions
 from .._data.messages import Message
 from .._data.result import Result
+from .._data.view import LastView
 from .._model.output import OutputFormat, output_format
 from .._run.journal import Journal
 from .._run.run import Run
@@ -18,6 +20,7 @@ from .._run.setup import Setup
 from .._run.start import start_run
 from .._run.state import Request, RunState
 from .._tool.tool import Tool
+from .._window.carry import carried
 from ..events import Listener
 from .inventory import Inventory
 from .live import LiveRuns
@@ -29,8 +32,11 @@ class Order(Struct, frozen=True, kw_only=True):
     """What a caller asked for. `parent` is the place that the run joins, if any."""
 
     text: str | None = None
+    attachments: tuple[Attachment, ...] = ()
     options: BoundedExecutionOptions | None = None
     history: list[Message]
+    # The view that the request before this one ended with.
+    last_view: LastView | None = None
     skill: str | None = None
     instructions: str | None = None
     deps: Any
@@ -123,9 +129,14 @@ class Runner(Struct, frozen=True, eq=False):
         return run.hand_over()
 
     def _request(self, order: Order, setup: Setup) -> Request:
+        window = last = None
+        if setup.config.compaction != "off":
+            window = setup.models[0].context_tokens()
+            last = order.last_view and carried(order.last_view, order.history, window)
         return Request(
             agent=setup.name,
             text=order.text,
+            attachments=order.attachments,
             history=order.history,
             limits=setup.limits,
             skill=setup.skill,
@@ -140,4 +151,6 @@ class Runner(Struct, frozen=True, eq=False):
             notes=self.notes,
             accounts=setup.accounts,
             instructions_checksum=self.inventory.instructions_checksum,
+            has_window=window is not None,
+            last_view=last,
         )

@@ -41,7 +41,7 @@ async def handle_stored(
             try:
                 own = None if is_fresh else await visit.load(visit.lease.claim.run_id)
                 if own is not None:
-                    _check_is_same_request(own, order.text, after)
+                    _check_is_same_request(own, order, after)
                     result = await visit.go_on(own, {})
                 else:
                     result = await visit.begin(after)
@@ -73,11 +73,13 @@ async def resume_stored(
                 return result
 
 
-def _check_is_same_request(saved: Saved, text: str | None, after: Result[Any] | str | None) -> None:
-    row = saved.row
+def _check_is_same_request(saved: Saved, order: Order, after: Result[Any] | str | None) -> None:
+    row, request = saved.row, saved.request()
     # A result that was not of this store left no reference to compare with.
     is_comparable = isinstance(after, str) or (after is not None and row.after is not None)
-    if saved.tree.runs[0].request.text != (text and redact(text)) or (
-        is_comparable and row.after != id_of(after)
+    if (
+        request.text != (order.text and redact(order.text))
+        or request.attachments != order.attachments
+        or (is_comparable and row.after != id_of(after))
     ):
         raise ConfigError(f"the run {row.run_id!r} is of another request: give this one its own id")

@@ -10,12 +10,12 @@ from .._data.account import Account, joined, replaced, with_caps_of
 from .._data.errors import ConfigError
 from .._data.limits import BoundedExecutionOptions, Limits, capped, overridden, settings_of
 from .._model.output import OutputFormat
-from .._run.estimates import estimate_tokens
 from .._run.host import host_of
 from .._run.setup import Setup
 from .._run.wording import allowance
 from .._skills.skill_set import LoadedSkill
 from .._tool.tool import Tool
+from .._window.sizes import estimate_tokens
 
 
 class Asked(NamedTuple):

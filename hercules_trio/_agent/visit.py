@@ -81,7 +81,8 @@ class Visit(Struct, eq=False):
             if follows.row.rest != "finished":
                 self._check_is_ours(follows)
             skill = earlier.skill if order.skill is None and order.text is None else order.skill
-            order = replace(order, history=valid_history(earlier.messages), skill=skill)
+            history = valid_history(earlier.messages)
+            order = replace(order, history=history, last_view=earlier.view, skill=skill)
             setup = self.runner.setup_for(order, None)
         create = partial(
             rules.create, claim=self.lease.claim, key=key, after=follows and follows.row

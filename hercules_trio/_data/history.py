@@ -4,15 +4,17 @@ from collections.abc import Iterable
 
 import msgspec
 
+from .attachment import checked_attachments
 from .errors import ConfigError
 from .messages import (
-    FORMAT_VERSION,
+    FORMAT_VERSIONS,
     INTERRUPTED,
     AssistantMessage,
     Message,
     ToolCall,
     ToolMessage,
     UserMessage,
+    version_for,
 )
 from .text import decode_file, encodable
 
@@ -63,6 +65,9 @@ def valid_history(history: Iterable[Message]) -> list[Message]:
         content = encodable(message.content)
         if content is not message.content:
             message = msgspec.structs.replace(message, content=content)
+        if message.attachments != ():
+            checked = checked_attachments(message.attachments)
+            message = msgspec.structs.replace(message, attachments=checked)
         messages.append(message)
     messages += map(_interrupted, waiting)
     return messages
@@ -81,7 +86,8 @@ def _interrupted(call: ToolCall) -> ToolMessage:
 
 def dump_history(messages: Iterable[Message]) -> bytes:
     """The versioned JSON form of a transcript."""
-    return msgspec.json.encode(_Saved(FORMAT_VERSION, list(messages)))
+    listed = list(messages)
+    return msgspec.json.encode(_Saved(version_for(listed), listed))
 
 
 def load_history(data: bytes | str) -> list[Message]:
@@ -99,12 +105,15 @@ def load_history(data: bytes | str) -> list[Message]:
 
 
 def _messages_in(text: str) -> list[Message]:
+    version = None
     try:
         if text.lstrip().startswith("["):
             return msgspec.json.decode(text, type=list[Message])
-        check_version(text)
+        version = check_version(text)
         return msgspec.json.decode(text, type=_Saved).messages
-    except msgspec.ValidationError:
+    except msgspec.ValidationError as error:
+        if version is not None:
+            raise ConfigError(f"not a saved transcript of version {version}: {error}") from None
         from .openai_history import from_openai_format, is_openai_format
 
         found = msgspec.json.decode(text)
@@ -115,10 +124,12 @@ def _messages_in(text: str) -> list[Message]:
     return from_openai_format(found)
 
 
-def check_version(saved: str) -> None:
+def check_version(saved: str) -> int:
     """Refuse a saved transcript or result whose format this release does not know."""
     version = msgspec.json.decode(saved, type=_Versioned).version
-    if version != FORMAT_VERSION:
+    if version not in FORMAT_VERSIONS:
         raise ConfigError(
-            f"saved in format version {version}, and this release reads version {FORMAT_VERSION}"
+            f"saved in format version {version}, "
+            f"and this release reads up to version {FORMAT_VERSIONS[-1]}"
         )
+    return version

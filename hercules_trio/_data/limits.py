@@ -1,7 +1,7 @@
 """Limits as data: the defaults, their overrides and the values in force."""
 
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -24,6 +24,8 @@ StopReason = Literal[
     "store_error",
     "account_exhausted",
 ]
+
+CompactionMode = Literal["summarize", "trim", "off"]
 
 LARGEST = 10**15
 # Each level costs Python stack and a longer walk for every charge.
@@ -103,6 +105,7 @@ class AgentConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     repair_calls: bool = True
     max_cycle_rounds: int = 1
     pause_timeout_seconds: float = 7 * 24 * 3600.0
+    compaction: CompactionMode = "summarize"
 
     def __post_init__(self) -> None:
         for name, value in asdict(limits_of(self)).items():
@@ -113,6 +116,10 @@ class AgentConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         check_amount("pause_timeout_seconds", self.pause_timeout_seconds, above_zero=True)
         check_count("max_worker_processes", self.max_worker_processes, least=1)
         check_count("max_cycle_rounds", self.max_cycle_rounds, least=1, most=LONGEST_CYCLE)
+        if self.compaction not in get_args(CompactionMode):
+            raise ConfigError(
+                f'compaction must be "summarize", "trim" or "off", not {self.compaction!r:.80}'
+            )
         for name in ("expose_tool_errors", "repair_calls"):
             if not isinstance(getattr(self, name), bool):
                 raise ConfigError(f"{name} must be true or false")

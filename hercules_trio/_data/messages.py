@@ -1,10 +1,14 @@
 """The provider-neutral messages of a transcript."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from msgspec import Struct
 
-FORMAT_VERSION = 1
+from .attachment import Attachment
+
+# The second adds attachments.
+FORMAT_VERSIONS = (1, 2)
 
 NOT_RUN = "not run"
 INTERRUPTED = "interrupted, outcome unknown"
@@ -31,12 +35,14 @@ class _Message(
 
 class UserMessage(_Message, frozen=True, tag="user"):
     role: ClassVar[str] = "user"
+    attachments: tuple[Attachment, ...] = ()
 
 
 class AssistantMessage(_Message, frozen=True, tag="assistant"):
     """A model's turn. `provider_state` is opaque: what its provider needs to be sent back."""
 
     role: ClassVar[str] = "assistant"
+    attachments: ClassVar[tuple[Attachment, ...]] = ()
     tool_calls: tuple[ToolCall, ...] = ()
     provider_state: dict[str, Any] | None = None
 
@@ -49,6 +55,7 @@ class ToolMessage(_Message, frozen=True, tag="tool"):
     name: str
     is_error: bool = False
     note: str = ""
+    attachments: tuple[Attachment, ...] = ()
 
     @property
     def text(self) -> str:
@@ -57,3 +64,11 @@ class ToolMessage(_Message, frozen=True, tag="tool"):
 
 
 Message = UserMessage | AssistantMessage | ToolMessage
+
+
+def version_for(messages: Iterable[Message]) -> int:
+    """The oldest saved format that can hold these, so that as many releases as possible read it."""
+    for message in messages:
+        if message.attachments:
+            return 2
+    return 1

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 from msgspec import Struct, field
 
 from .limits import Limits, StopReason
-from .messages import FORMAT_VERSION, Message
+from .messages import Message
+from .view import Compaction, LastView
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -25,7 +26,8 @@ class Step(Struct, gc=False, omit_defaults=True):
     that could not be interrupted and finished after its deadline, and `paused` a sub-agent that
     waits for an approval. `stop_reason` is that of a run nested in this step, such as a
     sub-agent's, if that run stopped short of an answer. `exhausted` has the limits that such runs
-    ran out of, even if they then answered.
+    ran out of, even if they then answered. `is_summary` marks a model call that is no turn, but
+    sums up what leaves the view.
     """
 
     id: int
@@ -38,6 +40,7 @@ class Step(Struct, gc=False, omit_defaults=True):
     outcome: Outcome
     stop_reason: StopReason | None = None
     exhausted: tuple[StopReason, ...] = ()
+    is_summary: bool = False
 
 
 class TokenUsage(Struct, frozen=True, gc=False):
@@ -136,8 +139,12 @@ class Result(Struct, Generic[OutputT], frozen=True):
     steps: list[Step]
     messages: list[Message]
     abandoned: list[str]
-    version: int = FORMAT_VERSION
+    version: int = 1
     # These three are about a request that has a store.
     run_id: str | None = None
     pending: list[PendingCall] = field(default_factory=list)
     breaks: list[Break] = field(default_factory=list)
+    # Its own, and those of the runs nested in it.
+    compactions: list[Compaction] = field(default_factory=list)
+    # Opaque. It lets `after=` go on with the same summary.
+    view: LastView | None = None

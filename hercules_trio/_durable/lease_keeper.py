@@ -11,7 +11,7 @@ from .._data.account import Account
 from .._data.result import PendingCall, Usage
 from .._data.secrets import redact
 from .._run.pending import pending_in
-from .._run.records import Entry
+from .._run.records import Entry, Record
 from .._run.records.of_runs import RunBegan, RunEnded
 from .._run.state import TreeState
 from .._store.database import Progress, Rest
@@ -19,10 +19,13 @@ from .._store.lease import Lease
 from .._store.patience import SILENT
 from .._store.teller import Teller
 from .account_hold import StoredHold
+from .files import WithFiles, filed
+
+_Stored = tuple[int, RunBegan | Record | WithFiles]
 
 _encode = msgspec.json.Encoder().encode
 # A model of the user's own may count its tokens in floats.
-ENTRIES: msgspec.json.Decoder[Entry] = msgspec.json.Decoder(Entry, strict=False)
+ENTRIES = msgspec.json.Decoder[_Stored](_Stored, strict=False)
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -82,15 +85,18 @@ class LeaseKeeper:
             return
         number, record = entry
         if self._refers_to_history and number == 0 and isinstance(record, RunBegan):
-            entry = number, replace(record, request=replace(record.request, history=[]))
+            record = replace(record, request=replace(record.request, history=[]))
+        stored, files = filed(record)
         try:
-            line = as_stored(entry)
+            line = as_stored((number, stored))
             # A record that could not be read back must fail now, while the caller can be told.
             ENTRIES.decode(line)
         except (msgspec.MsgspecError, TypeError, ValueError, RecursionError) as error:
             self._gap = f"the run holds a value that cannot be saved: {redact(str(error))}"
             self._lease.fail(self._gap)
         else:
+            if files:
+                self._lease.add_files(files)
             self._lease.add(line)
 
     def save_soon(self) -> None:

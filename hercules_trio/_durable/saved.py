@@ -1,6 +1,7 @@
 """Reads a stored run back: its state, and its result where it has stopped."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,7 +17,8 @@ from .._run.result import result_of
 from .._run.state import Ending, Request, TreeState
 from .._store.database import Database, Row
 from .._store.lane import HEARTBEAT_SECONDS
-from .._store.rules import RawRun, damaged, find, lineage
+from .._store.rules import RawRun, damaged, file, find, lineage
+from .files import WithFiles, rejoined
 from .lease_keeper import ENTRIES
 
 
@@ -57,22 +59,26 @@ def load(database: Database, run_id: str) -> Saved | None:
     if find(database, run_id) is None:
         return None
     *earlier, own = lineage(database, run_id)
+    read = cache(partial(file, database, run_id))
     history: list[Message] = []
     for raw in earlier:
         # A run's course depends on the last message of its history alone. Giving it only that
         # keeps the work linear in the length of the conversation.
-        tree = _fold(raw, history[-1:])
+        tree = _fold(raw, history[-1:], read)
         _conclude(raw.row, tree)
         root = tree.runs[0]
         history[-1:] = root.messages + root.observations(wording.STOPPED)
-    tree = _fold(own, history)
+    tree = _fold(own, history, read)
     lived_on = _time(own.row, tree) - tree.time
     return Saved(own.row, tree, max(0.0, database.now() - own.row.updated_at - lived_on))
 
 
-def _fold(raw: RawRun, history: list[Message]) -> TreeState:
+def _fold(raw: RawRun, history: list[Message], read: Callable[[str], bytes]) -> TreeState:
     try:
-        entries = ENTRIES.decode_lines(raw.data)
+        entries = [
+            (number, rejoined(stored, read) if isinstance(stored, WithFiles) else stored)
+            for number, stored in ENTRIES.decode_lines(raw.data)
+        ]
     except msgspec.DecodeError as error:
         raise damaged(raw.row.run_id, error) from None
     if not entries or not isinstance(first := entries[0][1], RunBegan):

@@ -20,7 +20,10 @@ class ToolSpec(Struct, frozen=True):
 
 
 class ModelRequest(Struct):
-    """One turn. Through a run, `system` and `tools` stay the same and `messages` only grows."""
+    """One turn, or with no tools and a `system` of its own, a request for a summary.
+
+    From turn to turn, `system` and `tools` stay the same, and `messages` grows until a compaction.
+    """
 
     system: str
     messages: tuple[Message, ...]
@@ -43,6 +46,8 @@ class ModelRequest(Struct):
     usage: TokenUsage | None = None
     # A JSON Schema to hold the whole reply to, for a model whose server can do that.
     reply_schema: dict[str, Any] | None = None
+    # Whether a `context_overflow` is answered with fewer messages, so is better than a short reply.
+    can_shrink: bool = False
 
 
 class AccountedRequest(ModelRequest):
@@ -111,8 +116,8 @@ class Model(Protocol):
     """Anything with this one method is a model.
 
     The agent also reads these attributes where they exist: `name`, `provider`, `prices`,
-    `max_output_tokens` and `max_retries`. It enters a model that is an async context manager.
-    A batch runs no more rows at once than its `max_concurrency`.
+    `max_output_tokens`, `context_tokens` and `max_retries`. It enters a model that is an async
+    context manager. A batch runs no more rows at once than its `max_concurrency`.
     """
 
     async def complete(self, request: ModelRequest, /) -> ModelReply:
@@ -134,8 +139,17 @@ class ModelEntry(Struct, frozen=True):
     may_ask_again: bool
     # What it adds to each request by itself.
     extra_bytes: int
+    # The tokens that an account must allow for any picture, however small.
+    least_image_bound: int
     # Lets in as many of this agent's calls as the model takes at once, if it has such a limit.
     gate: trio.Semaphore | None
+    # What the user has been warned of. Each request of a batch would otherwise say it again.
+    warnings: set[str]
+
+    def context_tokens(self) -> int | None:
+        """It is read each time, since a model may learn it from its server."""
+        tokens = getattr(self.model, "context_tokens", None)
+        return tokens if isinstance(tokens, int) and tokens > 0 else None
 
     @classmethod
     def of(cls, model: Model) -> "ModelEntry":
@@ -149,5 +163,7 @@ class ModelEntry(Struct, frozen=True):
             provider=getattr(model, "provider", None),
             may_ask_again=getattr(model, "max_retries", None) != 0,
             extra_bytes=getattr(model, "extra_bytes", 0),
+            least_image_bound=getattr(model, "least_image_bound", 0),
+            warnings=set(),
             gate=trio.Semaphore(at_once) if isinstance(at_once, int) and at_once > 0 else None,
         )

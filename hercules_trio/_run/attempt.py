@@ -23,7 +23,7 @@ from .._model.model import (
     UnstartedReply,
 )
 from .billing import bill_of_failure, bill_of_reply
-from .estimates import completed, cost_of_call
+from .estimates import completed, cost_of_call, estimate_input
 from .journal import Journal
 from .records.of_models import ModelFailed, ModelReplied
 from .records.of_work import StepWithdrawn
@@ -54,6 +54,8 @@ class Attempt(Struct, eq=False, kw_only=True):
     bill: TokenUsage | None = None
     # Its cap, if that was a share and cut the reply off.
     cut_at: int = 0
+    # The provider's own count of its input, if it has replied with one.
+    counted: int = 0
 
     async def make(self) -> None:
         """Commit the model's reply or its failure. A cancellation passes through after that."""
@@ -64,7 +66,7 @@ class Attempt(Struct, eq=False, kw_only=True):
             reply = await self.entry.model.complete(request)
             if isinstance(request, AccountedRequest) and isinstance(reply, ModelReply):
                 self.bill = bill_of_reply(request, reply)
-            reply = cleaned(reply, self.setup)
+            reply = self._cleaned(reply)
         except BaseException as error:
             if isinstance(error, StaleConnection) and self.may_be_dropped:
                 self._drop()
@@ -73,7 +75,7 @@ class Attempt(Struct, eq=False, kw_only=True):
             if isinstance(reply, ModelReply):
                 # A reply that cannot be used was still paid for.
                 usage = reply.usage or request.usage
-                request.usage = completed(usage, self.state, reply.text, request.max_output_tokens)
+                request.usage = self._completed(usage, reply.text)
             elif isinstance(request, AccountedRequest):
                 self.bill = bill_of_failure(request, failure, self.text.so_far())
             self._record_failure(failure)
@@ -81,6 +83,15 @@ class Attempt(Struct, eq=False, kw_only=True):
                 raise
         else:
             self._record_reply(reply)
+
+    def _cleaned(self, reply: ModelReply) -> ModelReply:
+        return cleaned(reply, self.setup)
+
+    def _estimate_input(self) -> int:
+        return estimate_input(self.state)
+
+    def _completed(self, reported: TokenUsage | None, written: object) -> TokenUsage:
+        return completed(reported, self._estimate_input, written, self.request.max_output_tokens)
 
     async def _save_beginning(self) -> None:
         scope = self.scope
@@ -100,14 +111,17 @@ class Attempt(Struct, eq=False, kw_only=True):
         self.journal.commit(self.state, StepWithdrawn(self.journal.time(), self.step))
         self.is_dropped = True
 
-    def _record_reply(self, reply: ModelReply) -> None:
-        state, request = self.state, self.request
-        tokens = reply.usage or request.usage
+    def _tokens_of_reply(self, reply: ModelReply) -> TokenUsage:
+        tokens = reply.usage or self.request.usage
         if isinstance(reply, UnstartedReply):
-            tokens = TokenUsage()
-        elif tokens is None or not tokens.input_tokens or not tokens.output_tokens:
-            written = reply.text, reply.tool_calls
-            tokens = completed(tokens, state, written, request.max_output_tokens)
+            return TokenUsage()
+        self.counted = tokens.input_tokens if tokens else 0
+        if tokens is None or not tokens.input_tokens or not tokens.output_tokens:
+            return self._completed(tokens, (reply.text, reply.tool_calls))
+        return tokens
+
+    def _record_reply(self, reply: ModelReply) -> None:
+        state, request, tokens = self.state, self.request, self._tokens_of_reply(reply)
         needed = tokens.output_tokens + tokens.hidden_tokens
         if reply.truncated:
             needed = GROWTH * (request.max_output_tokens or needed)
@@ -159,15 +173,18 @@ class Attempt(Struct, eq=False, kw_only=True):
             raise Stop("account_exhausted", text, cause=cause)
         self.cut_at = held.ask.output_tokens
 
-    def _record_failure(self, error: ModelError | None) -> None:
-        """`error` is `None` for a call that was interrupted from outside."""
-        request, written = self.request, self.text.so_far()
-        tokens = request.usage
+    def _tokens_of_failure(self, error: ModelError | None, written: str) -> TokenUsage:
+        tokens = self.request.usage
         # A call that was refused, or says that it was never sent, used nothing.
         was_sent = error is None or isinstance(error, LostReply)
         if written or (tokens.output_tokens if tokens else was_sent):
-            tokens = completed(tokens, self.state, written, request.max_output_tokens)
-        tokens = tokens or TokenUsage()
+            return self._completed(tokens, written)
+        return tokens or TokenUsage()
+
+    def _record_failure(self, error: ModelError | None) -> None:
+        """`error` is `None` for a call that was interrupted from outside."""
+        written = self.text.so_far()
+        tokens = self._tokens_of_failure(error, written)
         outcome: Outcome = "error"
         if error is None:
             outcome = "timeout" if self.scope.interruption() == "timeout" else "cancelled"

@@ -9,6 +9,7 @@ from .._data.log import logger
 from .._data.messages import NOT_RUN, ToolCall
 from .._data.result import TokenUsage
 from ..events import (
+    Compacted,
     Event,
     Listener,
     MessageAdded,
@@ -22,6 +23,7 @@ from ..events import (
 from .records import Record
 from .records.of_models import ModelCalled, ModelFailed, ModelReplied
 from .records.of_runs import RunBegan, RunEnded, RunResumed, SkillAnswered
+from .records.of_views import Summarized, SummaryCalled, SummaryFailed, ViewChanged
 from .records.of_work import StepWithdrawn, WorkBegan, WorkEnded, WorkResumed
 from .state import RunState, TreeState
 from .wording import STOPPED
@@ -116,11 +118,13 @@ class Audience(Struct, eq=False, kw_only=True):
                 name=step.name,
                 call=call,
                 provider=provider,
+                is_summary=step.is_summary,
             )
         )
 
     def tell_step_finished(
-        self, record: ModelReplied | ModelFailed | WorkEnded | StepWithdrawn
+        self,
+        record: ModelReplied | ModelFailed | Summarized | SummaryFailed | WorkEnded | StepWithdrawn,
     ) -> None:
         step = self.tree.step(record.step)
         tokens: TokenUsage | None = None
@@ -133,6 +137,10 @@ class Audience(Struct, eq=False, kw_only=True):
             tokens, cost = record.tokens, record.cost
             if isinstance(record, ModelReplied):
                 output = record.message.content
+            elif isinstance(record, Summarized):
+                output = record.text
+            elif isinstance(record, SummaryFailed):
+                output = record.problem
             else:
                 output = record.failure.message if record.failure else record.written
         self._emit(
@@ -149,6 +157,23 @@ class Audience(Struct, eq=False, kw_only=True):
                 cost_usd=cost,
                 stop_reason=step.stop_reason,
                 exhausted=step.exhausted,
+                is_summary=step.is_summary,
+            )
+        )
+
+    def tell_compacted(self, record: ViewChanged) -> None:
+        self._emit(
+            Compacted(
+                run=self.run_id,
+                step=self.run.step,
+                depth=self.run.depth,
+                time=record.time,
+                method=record.method,
+                tokens_before=record.tokens_before,
+                tokens_after=record.tokens_after,
+                context_tokens=record.window,
+                summary=record.view.summary,
+                problem=record.problem,
             )
         )
 
@@ -184,6 +209,10 @@ _TELLERS: dict[type, Callable[..., None]] = {
     ModelFailed: Audience.tell_step_finished,
     WorkEnded: Audience.tell_step_finished,
     StepWithdrawn: Audience.tell_step_finished,
+    SummaryCalled: Audience.tell_step_started,
+    Summarized: Audience.tell_step_finished,
+    SummaryFailed: Audience.tell_step_finished,
+    ViewChanged: Audience.tell_compacted,
 }
 
 

@@ -1,5 +1,7 @@
 """What an account needs to know of a model call: the most it can cost, and what it did cost."""
 
+from functools import partial
+
 from msgspec import Struct
 
 from .._data.result import TokenUsage
@@ -11,7 +13,8 @@ from .._model.model import (
     ModelReply,
     UnstartedReply,
 )
-from .estimates import size_of
+from .._window.shown import shown
+from .._window.sizes import bound_of, size_of
 from .setup import Setup
 from .state import RunState
 
@@ -28,7 +31,8 @@ _GATEWAY_TIMEOUTS = (504, 524)
 class InputBound(Struct):
     """No tokenizer makes more than a token of a byte, so bytes bound what was never counted.
 
-    It lasts for one life of a run, since the next may have other instructions and tools.
+    It lasts for one life of a run, since the next may have other instructions and tools, and for
+    one view.
     """
 
     # The provider's last count, the model that made it, and how many messages it covered.
@@ -37,14 +41,16 @@ class InputBound(Struct):
     _messages: int = 0
 
     def of_next_call(self, run: RunState, setup: Setup, entry: ModelEntry) -> int:
+        bound = partial(bound_of, least_for_a_picture=entry.least_image_bound)
         if self._model == run.conversation.model:
-            return self._tokens + size_of(run.messages[self._messages :]) + FRAMING_TOKENS
+            return self._tokens + bound(run.messages[self._messages :]) + FRAMING_TOKENS
         schema = setup.output.schema if setup.output else None
-        size = size_of((setup.system, setup.specs, schema, run.messages)) + entry.extra_bytes
+        fixed = size_of((setup.system, setup.specs, schema)) + entry.extra_bytes
+        size = fixed + bound(shown(run.messages, run.view))
         # An earlier count may have been of more than was sent, such as a gateway's own prompt.
-        known = run.conversation
-        since = size_of(run.messages[known.known_messages :])
-        return max(size, known.known_tokens + since) + FRAMING_TOKENS
+        if known := run.conversation.known_tokens:
+            size = max(size, known + bound(run.messages[run.conversation.known_messages :]))
+        return size + FRAMING_TOKENS
 
     def learn(self, run: RunState, input_tokens: int, messages: int) -> None:
         self._tokens, self._model, self._messages = input_tokens, run.conversation.model, messages

@@ -1,44 +1,43 @@
 """Token counts and costs, where the provider has not given them."""
 
+from collections.abc import Callable
+
 import msgspec
 
 from .._data.prices import Prices, cost_of
 from .._data.result import TokenUsage
+from .._window.shown import shown
+from .._window.sizes import estimate_of, estimate_tokens
 from .state import RunState
-
-BYTES_PER_TOKEN = 4
-
-_encode = msgspec.json.Encoder(enc_hook=str).encode
-
-
-def size_of(value: object) -> int:
-    """Its bytes as JSON."""
-    return len(_encode(value))
-
-
-def estimate_tokens(value: object) -> int:
-    return size_of(value) // BYTES_PER_TOKEN + 1
 
 
 def estimate_input(run: RunState) -> int:
-    """The input of the run's next model call: the last count, and a guess at what is new."""
-    conversation = run.conversation
-    known = conversation.known_tokens or run.request.fixed_tokens
-    return known + estimate_tokens(run.messages[conversation.known_messages :])
+    """The input of the run's next turn: the last count, and a guess at what is new."""
+    if known := run.conversation.known_tokens:
+        return known + estimate_of(run.messages[run.conversation.known_messages :])
+    return run.request.fixed_tokens + estimate_of(shown(run.messages, run.view))
+
+
+def last_count(run: RunState) -> tuple[int, int]:
+    """The tokens of the view, and of how many messages. It may be from the request before."""
+    conversation, before = run.conversation, run.request.last_view
+    if conversation.known_tokens or before is None:
+        return conversation.known_tokens, conversation.known_messages
+    return before.tokens, before.messages
 
 
 def completed(
-    reported: TokenUsage | None, run: RunState, written: object, output_cap: int | None
+    reported: TokenUsage | None, sent: Callable[[], int], written: object, output_cap: int | None
 ) -> TokenUsage:
     """`reported`, with an estimate for whichever count the provider left out."""
     output = estimate_tokens(written) if written else 0
     if output_cap is not None:
         output = min(output, output_cap)
     if reported is None:
-        return TokenUsage(estimate_input(run), output)
+        return TokenUsage(sent(), output)
     return msgspec.structs.replace(
         reported,
-        input_tokens=reported.input_tokens or estimate_input(run),
+        input_tokens=reported.input_tokens or sent(),
         output_tokens=reported.output_tokens or (0 if reported.hidden_tokens else output),
     )
 

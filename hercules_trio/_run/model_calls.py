@@ -9,11 +9,16 @@ from .._bounds.budget import Budget
 from .._bounds.room import Ask
 from .._bounds.run_scope import RunScope
 from .._bounds.slot import Slot
+from .._data.log import logger
 from .._model.model import (
     AccountedRequest,
     ModelEntry,
     ModelRequest,
 )
+from .._window.gauge import Window
+from .._window.shown import shown
+from .._window.silent_cuts import LEAST_COUNT, CutWatch
+from . import wording
 from .attempt import Attempt
 from .billing import InputBound
 from .estimates import estimate_input
@@ -44,9 +49,23 @@ class ModelCalls(Struct, eq=False):
     _cut_at: int = 0
     # Whether the last call was dropped, to be sent once more.
     _is_resending: bool = False
+    _watch: CutWatch | None = None
 
     def model(self) -> ModelEntry:
         return self.setup.models[self.state.conversation.model]
+
+    def window(self) -> Window | None:
+        """The window to fit the view to, if one is known and compaction is on."""
+        entry, learnt = self.model(), self.state.conversation.learnt_window
+        given = entry.context_tokens()
+        if not (tokens := min(given, learnt) if given and learnt else given or learnt):
+            return None
+        is_off = self.setup.config.compaction == "off"
+        return None if is_off else Window(tokens, entry.max_output_tokens)
+
+    def start_afresh(self) -> None:
+        """Forget what held only for the view or the model that the calls so far have had."""
+        self._cache, self._bound, self._watch = {}, None, None
 
     def has_fallback(self) -> bool:
         return self.state.conversation.model + 1 < len(self.setup.models)
@@ -58,43 +77,65 @@ class ModelCalls(Struct, eq=False):
             return self.scope.deadline
         return (self.journal.moment_of(first_tried) + self.scope.deadline) / 2
 
-    async def call(self) -> None:
-        """Call the model once, and commit its reply or its failure.
+    async def call(self, room: int | None = None) -> None:
+        """Take a turn with one call of the model, and commit its reply or its failure.
 
-        A cancellation passes through, once the call is charged. `Stop` says that there is no room.
+        `room` is what the window leaves for output, if that may be less than the cap.
+        A cancellation passes through, once the call is charged. `Stop` says that there is no room
+        under a limit.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
         if reason := self.scope.interruption():
             raise Stop(reason)
-        entry = self.model()
+        entry, state = self.model(), self.state
         # A retry needs as much as the call that failed. Another turn or model may need less.
-        if self.state.conversation.first_tried is None:
+        if state.conversation.first_tried is None:
             self._cut_at = 0
-        is_metered = self.budget.metered or self.setup.accounts
-        attempt = self._begin(entry, await self._reserve(entry) if is_metered else None)
+        cap = reservation = None
+        if room and entry.max_output_tokens and room < entry.max_output_tokens:
+            cap = room
+        if self.is_metered():
+            reservation = await self._reserve_for_turn(entry, room)
+        attempt = self._begin(entry, reservation, cap)
+        covered = len(state.messages)
         await attempt.make()
         self._cut_at = attempt.cut_at or self._cut_at
         self._is_resending = attempt.is_dropped
         if self._bound is not None and attempt.bill and attempt.bill.input_tokens:
-            self._bound.learn(self.state, attempt.bill.input_tokens, len(attempt.request.messages))
+            self._bound.learn(state, attempt.bill.input_tokens, covered)
+        if attempt.counted >= LEAST_COUNT and not entry.warnings:
+            self._look_for_a_silent_cut(attempt)
 
-    async def _reserve(self, entry: ModelEntry) -> Reservation:
-        setup, state, cut_at = self.setup, self.state, self._cut_at
-        reservation = Reservation(
-            self.journal,
-            Ask(
-                input_tokens=estimate_input(state),
-                output_tokens=entry.max_output_tokens or DEFAULT_OUTPUT_CAP,
-                prices=entry.prices,
-                cut_at=cut_at,
-            ),
+    def is_metered(self) -> bool:
+        return self.budget.metered or bool(self.setup.accounts)
+
+    async def _reserve_for_turn(self, entry: ModelEntry, room: int | None) -> Reservation:
+        state, cut_at, cap = self.state, self._cut_at, entry.max_output_tokens or DEFAULT_OUTPUT_CAP
+        ask = Ask(
+            input_tokens=estimate_input(state),
+            output_tokens=min(cap, room or cap),
+            prices=entry.prices,
+            cut_at=cut_at,
         )
+        bound = 0
+        if self.setup.accounts:
+            self._bound = self._bound or InputBound()
+            bound = self._bound.of_next_call(state, self.setup, entry)
+        try:
+            return await self.reserve(ask, input_bound=bound)
+        except Stop as stop:
+            if cut_at and not self.scope.interruption():
+                stop.answer = state.draft
+            raise
+
+    async def reserve(self, ask: Ask, *, input_bound: int) -> Reservation:
+        """Set a call aside under every cap. Only accounts go by `input_bound`."""
+        reservation = Reservation(self.journal, ask)
         try:
             await reservation.make(self.budget)
-            if setup.accounts:
-                self._bound = self._bound or InputBound()
-                bound = self._bound.of_next_call(state, setup, entry)
-                await reservation.make_in(setup.accounts, Slot(entry.gate), input_bound=bound)
+            if accounts := self.setup.accounts:
+                slot = Slot(self.model().gate)
+                await reservation.make_in(accounts, slot, input_bound=input_bound)
             await trio.lowlevel.checkpoint_if_cancelled()
             if reason := self.scope.interruption():
                 raise Stop(reason)
@@ -105,12 +146,12 @@ class ModelCalls(Struct, eq=False):
                 await trio.lowlevel.checkpoint_if_cancelled()
                 if reason := self.scope.interruption():
                     raise Stop(reason) from None
-                if cut_at:
-                    error.answer = state.draft
             raise
         return reservation
 
-    def _begin(self, entry: ModelEntry, reservation: Reservation | None) -> Attempt:
+    def _begin(
+        self, entry: ModelEntry, reservation: Reservation | None, cap: int | None
+    ) -> Attempt:
         setup, journal, state = self.setup, self.journal, self.state
         grant = reservation.ask if reservation else None
         step = journal.tree.next_step_id
@@ -124,17 +165,21 @@ class ModelCalls(Struct, eq=False):
         )
         journal.commit(state, called)
         text = TextStream(journal.audience_of(state), step)
+        messages = tuple(shown(state.messages, state.view))
         request = (AccountedRequest if setup.accounts else ModelRequest)(
             system=setup.system,
-            messages=tuple(state.messages),
+            messages=messages,
             tools=setup.specs,
             tools_enabled=not state.exhausted,
-            max_output_tokens=grant.output_tokens if grant else None,
+            max_output_tokens=grant.output_tokens if grant else cap,
             output_schema=setup.output.schema if setup.output else None,
             turn=state.conversation.turns,
             start_by=self.cutoff(),
             on_text=text.add,
             cache=self._cache,
+            can_shrink=len(messages) > 1
+            and not state.conversation.overflows
+            and setup.config.compaction != "off",
         )
         return Attempt(
             setup=setup,
@@ -148,3 +193,11 @@ class ModelCalls(Struct, eq=False):
             text=text,
             may_be_dropped=not self._is_resending,
         )
+
+    def _look_for_a_silent_cut(self, attempt: Attempt) -> None:
+        request, entry = attempt.request, attempt.entry
+        watch = self._watch = self._watch or CutWatch()
+        if watch.was_cut(request.messages, attempt.counted, has_tools=request.tools_enabled):
+            warning = wording.silently_cut(entry.name, attempt.counted, entry.context_tokens())
+            entry.warnings.add(warning)
+            logger.warning("%s", warning)

@@ -1,4 +1,4 @@
-"""What to do about a model call that failed: retry it, fall back to another model, or stop.
+"""What to do about a model call that failed: send less, retry, fall back to another model, or stop.
 
 This is in the loop and not in the models, so that no attempt goes uncharged.
 """
@@ -9,6 +9,7 @@ import trio
 
 from .._data.log import logger
 from .._data.messages import ToolMessage
+from .compaction import after_overflow
 from .model_calls import ModelCalls
 from .records.of_models import AskedAgain, FellBack, Retried
 from .state import LOST, Failure
@@ -27,7 +28,10 @@ async def recover(calls: ModelCalls) -> None:
     is_speechless = failure.kind == "empty_reply" and isinstance(state.messages[-1], ToolMessage)
     # Neither that nor a lost call is the provider's failure, so each gets at least one more try.
     has_a_try = retries < max(entry.max_retries, 1)
-    if failure == LOST and has_a_try:
+    is_too_long = failure.kind == "context_overflow" and not failure.is_unfit
+    if is_too_long and calls.setup.config.compaction != "off":
+        journal.commit(state, after_overflow(calls, failure))
+    elif failure == LOST and has_a_try:
         journal.commit(state, Retried(counts=True))
     elif is_speechless and has_a_try and entry.may_ask_again:
         journal.commit(state, AskedAgain(ANSWER_NOW))
@@ -39,6 +43,7 @@ async def recover(calls: ModelCalls) -> None:
     elif calls.has_fallback():
         logger.warning("%s failed, trying its fallback: %s", entry.name, failure.message)
         journal.commit(state, FellBack(f" Before that, {entry.name} failed: {failure.message}"))
+        calls.start_afresh()
     else:
         raise Stop(calls.scope.interruption() or "model_error")
 

@@ -4,6 +4,7 @@ from .._data.result import TokenUsage
 from .estimates import cost_of_call, estimate_input
 from .records import Record
 from .records.of_models import ModelFailed
+from .records.of_views import SummaryFailed
 from .records.of_work import WorkLost
 from .state import LOST, OpenStep, TreeState
 
@@ -19,6 +20,17 @@ def closing_of_lost_steps(tree: TreeState) -> list[tuple[int, Record]]:
 def _closing(opened: OpenStep, time: float) -> Record:
     if opened.step.kind != "model":
         return WorkLost(opened.step.id)
+    if opened.step.is_summary:
+        tokens = TokenUsage(opened.summary_input)
+        return SummaryFailed(
+            time=time,
+            step=opened.step.id,
+            outcome="cancelled",
+            tokens=tokens,
+            cost=cost_of_call(tokens, opened.prices),
+            problem=LOST.message,
+            strikes=1,
+        )
     tokens = TokenUsage(estimate_input(opened.run))
     return ModelFailed(
         time=time,

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from .._data.messages import version_for
 from .._data.result import ErrorInfo, Result
+from .._window.carry import last_view
 from . import wording
+from .estimates import last_count
 from .pending import pending_in
-from .state import RunState, TreeState
+from .state import WHOLE, RunState, TreeState
 
 
 def result_of(
@@ -18,6 +21,9 @@ def result_of(
     error = run.conversation.error() if ending.reason == "model_error" else None
     if ending.store_failure is not None:
         error = ErrorInfo("store", None, ending.store_failure, retryable=True)
+    # Calls that a stop left open get observations here, which makes this valid history.
+    messages = run.messages + run.observations(wording.STOPPED)
+    has_view = request.has_window or run.view is not WHOLE
     return Result(
         answer=ending.answer,
         stop_reason=ending.reason,
@@ -30,10 +36,12 @@ def result_of(
         limits=request.limits,
         elapsed_seconds=ending.time - run.began,
         steps=list(run.steps),
-        # Calls that a stop left open get observations here, which makes this valid history.
-        messages=run.messages + run.observations(wording.STOPPED),
+        messages=messages,
         abandoned=abandoned,
+        version=version_for(messages),
         run_id=run_id,
         pending=pending_in(run, tree) if ending.reason == "paused" else [],
         breaks=tree.breaks.copy(),
+        compactions=list(run.compactions),
+        view=last_view(messages, run.view, *last_count(run)) if has_view else None,
     )

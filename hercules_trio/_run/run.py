@@ -13,6 +13,7 @@ from .._data.limits import StopReason
 from .._data.log import logger
 from .._data.result import Result
 from . import wording
+from .compaction import take_turn
 from .fast_path import try_skill
 from .host import RunHost, host_for
 from .journal import Journal
@@ -55,7 +56,8 @@ class Run(Struct, eq=False, kw_only=True):
                 case "observe":
                     self._observe()
                 case "plan":
-                    await self.models.call()
+                    window = self.models.window()
+                    await (take_turn(self.models, window) if window else self.models.call())
                 case "judge":
                     if self._judge():
                         return

@@ -11,10 +11,12 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from .._data.account import Account
+from .._data.attachment import Attachment
 from .._data.limits import Limits, StopReason
 from .._data.messages import INTERRUPTED, NOT_RUN, Message, ToolCall, ToolMessage
 from .._data.prices import Prices
 from .._data.result import Break, ErrorInfo, Outcome, Step, TokenUsage, Usage
+from .._data.view import Compaction, LastView, View
 from .repeats import Repeats
 
 # What the loop does next. A run that has a skill tries that first. After that it goes round the
@@ -58,6 +60,10 @@ class Request(Struct, frozen=True, kw_only=True):
     accounts: tuple[Account, ...] = ()
     # Of its agent's instructions, so that a batch can tell that those have changed since.
     instructions_checksum: int = 0
+    attachments: tuple[Attachment, ...] = ()
+    # Whether its first model's window is known, and the view that the request before it had.
+    has_window: bool = False
+    last_view: LastView | None = None
 
 
 class Tally(Struct, gc=False):
@@ -97,10 +103,16 @@ class Failure(Struct, frozen=True, kw_only=True, gc=False):
     retry_after: float | None = None
     # Whether other calls to the model were getting through, so that this one only has to wait.
     is_queued: bool = False
+    # Whether the runtime has found that no view of the transcript fits this model.
+    is_unfit: bool = False
 
 
 # Stands for the reply to a model call that was in flight when the records broke off.
 LOST = Failure(kind="lost", message="the run was interrupted during the model call")
+
+
+# The view that shows all of a transcript.
+WHOLE = View()
 
 
 class Conversation(Struct, gc=False):
@@ -120,6 +132,12 @@ class Conversation(Struct, gc=False):
     # The input tokens of the last call, and how many messages that covered.
     known_tokens: int = 0
     known_messages: int = 0
+    # These two are about the model in hand: the window that its refusals point to, and how many
+    # summaries in a row have failed in a way that is likely to last.
+    learnt_window: int | None = None
+    failed_summaries: int = 0
+    # How often this model has found the turn in hand too long.
+    overflows: int = 0
 
     def error(self) -> ErrorInfo:
         """The latest failure, with those of the models that were tried before it."""
@@ -131,6 +149,11 @@ class Conversation(Struct, gc=False):
     def end_turn(self) -> None:
         self.turns += 1
         self.first_tried, self.retries, self.earlier_failures = None, 0, ""
+        self.overflows = 0
+
+    def turn_to(self, model: int) -> None:
+        self.model, self.first_tried, self.learnt_window = model, None, None
+        self.retries = self.overflows = self.failed_summaries = 0
 
 
 class Decided(Struct, frozen=True):
@@ -165,6 +188,7 @@ class CallState(Struct):
     # How long that step has stood still, while other work went on.
     idle: float = 0.0
     observation: str = NOT_RUN
+    attachments: tuple[Attachment, ...] = ()
     failed: bool = True
     # What the model is told ahead of the observation, if a person changed the arguments.
     preface: str = ""
@@ -211,6 +235,8 @@ class RunState(Struct, kw_only=True):
     repeats: Repeats
     # Its own steps, and those of the runs nested in it.
     steps: list[Step] = field(default_factory=list)
+    compactions: tuple[Compaction, ...] = ()
+    view: View = WHOLE
     conversation: Conversation = field(default_factory=Conversation)
     # The calls that have no observation in the transcript yet.
     round: list[CallState] = field(default_factory=list)
@@ -251,7 +277,16 @@ class RunState(Struct, kw_only=True):
         for call in self.round:
             request, own_note = call.request, note if call is self.round[-1] else ""
             content = call.preface + call.observation
-            messages.append(ToolMessage(content, request.id, request.name, call.failed, own_note))
+            messages.append(
+                ToolMessage(
+                    content,
+                    request.id,
+                    request.name,
+                    call.failed,
+                    own_note,
+                    attachments=call.attachments,
+                )
+            )
         return messages
 
     def with_unique_ids(self, calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
@@ -279,6 +314,7 @@ class OpenStep(Struct):
     call: CallState | None = None
     # For a model call, what to charge by if its reply is lost.
     prices: Prices | None = None
+    summary_input: int = 0
     # What a nested run had found when it was interrupted.
     findings: str = ""
     # Whether a nested run waits for room in an account, and goes on when the request does.

@@ -18,6 +18,10 @@ LAST_TURN = "[No more tools can run. Answer now, with what you have.]"
 ANSWER_NOW = "[Your reply was empty. Answer the request, using the tools' results.]"
 STOPPED = "[The request stopped here. Continuing starts a fresh budget.]"
 
+SHORTEN_THE_REQUEST = (
+    "Shorten it, attach less, offer fewer tools, or use a model with a larger window."
+)
+
 _LISTED_CALLS = 10
 
 # For each stop: what happened, and the setting that allows more.
@@ -43,9 +47,18 @@ def setting_behind(reason: StopReason) -> str | None:
 
 
 def last_request(messages: Sequence[Message]) -> str:
-    """What the user asked last, passing over what the runtime has said in their place."""
-    said = (message.content for message in reversed(messages) if isinstance(message, UserMessage))
-    return next((text for text in said if not (text.startswith("[") and text.endswith(".]"))), "")
+    index = place_of_request(messages)
+    return "" if index is None else messages[index].content
+
+
+def place_of_request(messages: Sequence[Message]) -> int | None:
+    """Where the user asked last, passing over what the runtime has said in their place."""
+    for index in reversed(range(len(messages))):
+        text = messages[index].content
+        is_ours = text.startswith("[") and text.endswith(".]")
+        if isinstance(messages[index], UserMessage) and not is_ours:
+            return index
+    return None
 
 
 def allowance(limits: Limits) -> str:
@@ -110,6 +123,24 @@ def too_little(account: str, ask: Ask, left: Room) -> str:
     return (
         f"the account {account!r} has too little left: {has}, "
         f"and the next model call must reserve {needs} or more"
+    )
+
+
+def too_big(model: str, tokens: int, window: int) -> str:
+    return (
+        f"the request is too big for the context window of {model} by itself: with the system "
+        f"text and the tools it has some {tokens:,} tokens, and context_tokens is {window:,}. "
+        f"{SHORTEN_THE_REQUEST}"
+    )
+
+
+def silently_cut(model: str, count: int, window: int | None) -> str:
+    setting = "set context_tokens" if window is None else f"lower context_tokens from {window:,}"
+    return (
+        f"the server of {model} seems to cut prompts without a word: it counted only {count:,} "
+        f"tokens in a longer one. For this model, {setting} to the server's real window, so that "
+        "prompts are compacted to fit. Ollama's is 4,096 tokens by default, and "
+        "OLLAMA_CONTEXT_LENGTH raises it when the server starts"
     )
 
 

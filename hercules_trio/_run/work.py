@@ -11,13 +11,14 @@ from .._bounds.context import LoopContext
 from .._bounds.place import Place
 from .._bounds.run_scope import RunScope
 from .._bounds.scope import NEVER
+from .._data.attachment import Attachment
 from .._data.errors import ToolError
 from .._data.limits import AgentConfig
 from .._data.messages import INTERRUPTED, NOT_RUN
 from .._data.result import Outcome
 from .._data.secrets import redact
 from .._data.text import cut, encodable
-from .._tool.observation import as_tool_error, render
+from .._tool.observation import as_tool_error, observed
 from .journal import Journal
 from .records.of_runs import Flagged
 from .records.of_work import WorkBegan, WorkEnded, WorkResumed
@@ -94,12 +95,13 @@ class Performer(Struct, eq=False):
         deadline = min(under.scope.deadline, self.scope.work_deadline, own_deadline)
         scope = under.scope.for_step(deadline, step.depth)
         place = Place(scope, under.host, step.id, call_id, under.given_iterations, key=key)
-        text = None
+        text: str | None = None
+        attachments: tuple[Attachment, ...] = ()
         try:
             with place:
                 try:
                     work.value = await function(LoopContext(place))
-                    text = render(work.value)
+                    text, attachments = observed(work.value)
                     work.failed = False
                 except BaseException as error:
                     source = f"{step.kind} {step.name}"
@@ -126,7 +128,15 @@ class Performer(Struct, eq=False):
             # A thread may raise the flag, and only this task may commit, so it is recorded here.
             if scope.is_flagged() and not journal.tree.flagged:
                 journal.commit(self.state, Flagged())
-            ended = WorkEnded(journal.time(), step.id, outcome, work.text, work.failed)
+            ended = WorkEnded(
+                time=journal.time(),
+                step=step.id,
+                outcome=outcome,
+                output=work.text,
+                failed=work.failed,
+                # Those of a call by `ctx.call_tool` are for its caller, who has the value.
+                attachments=attachments if opened.call else (),
+            )
             journal.commit(self.state, ended)
             # With no other step open, the loop saves this at once with the start of the next.
             if journal.tree.open_steps:

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from .._bounds.context import LoopContext
 from .._bounds.place import current_place
+from .._data.attachment import Attachment
 from .._data.limits import AgentConfig
 from .._run.host import host_of
 from .._tool.decorator import tool
@@ -21,8 +22,10 @@ def file_tools(root: str | os.PathLike[str] | None = None) -> tuple[Tool, Tool]:
     fixed = None if root is None else Root(root)
 
     @tool(repeatable=True)
-    def read_file(ctx: LoopContext, path: str, offset: Annotated[int, Meta(ge=0)] = 0) -> str:
-        """Read a text file."""
+    def read_file(
+        ctx: LoopContext, path: str, offset: Annotated[int, Meta(ge=0)] = 0
+    ) -> str | Attachment:
+        """Read a text file, a picture or a PDF."""
         # A thread that its step has left behind is in no run any more.
         host = host_of(current_place())
         limit = (host.setup.config if host else AgentConfig()).max_tool_output_chars

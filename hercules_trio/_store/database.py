@@ -57,6 +57,8 @@ class Batch(NamedTuple):
     position: int
     data: bytes
     checksum: int
+    # The attachments that they refer to, each after its digest. They are read back by `file`.
+    files: tuple[tuple[str, bytes], ...] = ()
 
 
 class Known(NamedTuple):
@@ -143,6 +145,9 @@ class Database(Protocol):
         """The latest row whose id is `prefix` and then ASCII letters, digits or hyphens."""
 
     def batches(self, row: Row) -> list[Batch]: ...
+
+    def file(self, digest: str) -> bytes | None:
+        """An attachment's data. It is kept once, for as long as any run that saved it."""
 
     def page(self, rest: Rest | None, *, owned: bool, before: int | None, limit: int) -> list[Row]:
         """The latest rows with a number below `before`. `owned` keeps only those with an owner."""

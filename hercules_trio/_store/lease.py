@@ -1,7 +1,7 @@
 """One spell of owning a run: its records on their way to disk, and news of losing it."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import trio
@@ -28,6 +28,7 @@ class Lease:
         # Makes the claim together with the first batch, if it has not been made yet.
         self._opening: Callable[[Database], object] | None = None
         self._unsent: list[bytes] = []
+        self._unsent_files: dict[str, bytes] = {}
         # The batch that has been sent, and is not known to be on disk.
         self._flying: list[Batch] = []
         # These count batches: those on disk, and those that someone wants there.
@@ -74,6 +75,10 @@ class Lease:
     def add(self, record: bytes) -> None:
         if self._is_held and not self._is_released:
             self._unsent.append(record)
+
+    def add_files(self, files: Mapping[str, bytes]) -> None:
+        """The data that the next record refers to, by its digest."""
+        self._unsent_files |= files
 
     def save_soon(self) -> None:
         if self._unsent and self.failure is None:
@@ -131,7 +136,8 @@ class Lease:
 
     def _seal(self) -> None:
         data, self._unsent = b"\n".join(self._unsent), []
-        self._flying.append(Batch(self._saved + len(self._flying), data, zlib.crc32(data)))
+        files, self._unsent_files = tuple(self._unsent_files.items()), {}
+        self._flying.append(Batch(self._saved + len(self._flying), data, zlib.crc32(data), files))
 
     def _send(self) -> None:
         assert self._progress is not None

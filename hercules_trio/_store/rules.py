@@ -1,5 +1,6 @@
 """Who may have a run, and what the others see of it. Each function is one transaction's work."""
 
+import hashlib
 import zlib
 from typing import Literal, NamedTuple
 
@@ -99,6 +100,14 @@ def lineage(database: Database, run_id: str) -> list[RawRun]:
         found.append(RawRun(row, b"\n".join(batch.data for batch in batches)))
         wanted = row.after
     return found[::-1]
+
+
+def file(database: Database, run_id: str, digest: str) -> bytes:
+    """The data of one of a run's attachments."""
+    data = database.file(digest)
+    if not isinstance(data, bytes) or hashlib.sha256(data).hexdigest() != digest:
+        raise damaged(run_id, "an attachment is missing or fails its checksum")
+    return data
 
 
 def damaged(run_id: str, how: object) -> StoreError:

@@ -61,6 +61,10 @@ class SQLite:
         query = "SELECT position, data, checksum FROM batches WHERE run = ? ORDER BY position"
         return [Batch(*found) for found in self._run(query, (row.number,))]
 
+    def file(self, digest: str) -> bytes | None:
+        found = self._run("SELECT data FROM files WHERE digest = ?", (digest,)).fetchone()
+        return found[0] if found else None
+
     def page(self, rest: Rest | None, *, owned: bool, before: int | None, limit: int) -> list[Row]:
         query = f"{_ROWS} WHERE number < :before"
         if rest is not None:
@@ -93,8 +97,11 @@ class SQLite:
         if found is None:
             return None
         number, was = found
-        for batch in batches:
+        for *batch, files in batches:
             self._run("INSERT OR IGNORE INTO batches VALUES (?, ?, ?, ?)", (number, *batch))
+            for digest, data in files:
+                self._run("INSERT OR IGNORE INTO files VALUES (?, ?)", (digest, data))
+                self._run("INSERT OR IGNORE INTO file_uses VALUES (?, ?)", (number, digest))
         now, count = self.now(), batches[-1].position + 1
         self._run(
             "UPDATE runs SET batches = ?, summary = ?, seconds = ?, owners_clock = ?,"
@@ -136,6 +143,12 @@ class SQLite:
     def remove_unless_needed(self, row: Row) -> bool:
         if self._run("SELECT 1 FROM runs WHERE after = ? LIMIT 1", (row.run_id,)).fetchone():
             return False
+        self._run(
+            "DELETE FROM files WHERE digest IN (SELECT digest FROM file_uses WHERE run = :run)"
+            " AND NOT EXISTS (SELECT 1 FROM file_uses WHERE digest = files.digest AND run != :run)",
+            {"run": row.number},
+        )
+        self._run("DELETE FROM file_uses WHERE run = ?", (row.number,))
         self._run("DELETE FROM batches WHERE run = ?", (row.number,))
         self._run("DELETE FROM runs WHERE number = ?", (row.number,))
         return True

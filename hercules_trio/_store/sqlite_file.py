@@ -72,6 +72,15 @@ MIGRATIONS: list[list[str]] = [
         ) WITHOUT ROWID""",
         "CREATE INDEX holds_by_page ON holds (account, period)",
     ],
+    [
+        "CREATE TABLE files (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
+        """CREATE TABLE file_uses (
+            run INTEGER NOT NULL,
+            digest TEXT NOT NULL,
+            PRIMARY KEY (run, digest)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX file_uses_by_digest ON file_uses (digest)",
+    ],
 ]
 
 # Closing any descriptor of a file drops the whole process's locks on it, so no thread may connect

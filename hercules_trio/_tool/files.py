@@ -1,28 +1,22 @@
 """Reads files and folders inside one root, with no way out of it."""
 
-import json
 import os
-import re
 import stat
-import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
+from .._data.attachment import MAX_ATTACHMENT_BYTES, MEDIA_TYPES, Attachment, attachment_of
 from .._data.errors import ConfigError, ToolError
-from .._data.text import counted, decode_file
+from .._data.file_kinds import media_type_of, text_in
+from .._data.text import counted
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_ENTRIES = 1000
 _MAX_SCANNED = 100_000
-# How much of a file's start decides whether it is text.
-_SAMPLE_CHARS = 8192
-# The control characters that neither terminals nor old code pages have a use for.
-_NOISE = re.compile("[\x00-\x06\x10-\x19\x1c-\x1f]")
-# Text may use a few odd characters, as separators for one. Binary data uses many different ones.
-_MOST_ODD_KINDS = 3
-_FIRST_CJK = "\u2e80"
+# Anything shorter has only the signature of one.
+_SMALLEST_PICTURE = 24
 _WALKS_SAFELY = os.open in os.supports_dir_fd and hasattr(os, "O_NOFOLLOW")
 
 
@@ -34,8 +28,8 @@ class Root:
         if not self._folder.is_dir():
             raise ConfigError(f"{folder} is not a folder")
 
-    def read(self, path: str, offset: int, limit: int) -> str:
-        """Up to `limit` characters of a text file, with a note if there are more."""
+    def read(self, path: str, offset: int, limit: int) -> str | Attachment:
+        """Up to `limit` characters of text, with a note if there are more, or a picture or PDF."""
         with _explained(path):
             descriptor = self._open(self._resolve(path))
             try:
@@ -43,13 +37,16 @@ class Root:
                 if not stat.S_ISREG(mode):
                     raise ToolError(f"{path} is {'a folder' if stat.S_ISDIR(mode) else 'no file'}")
                 with open(descriptor, "rb", closefd=False) as file:
-                    data = file.read(MAX_FILE_BYTES + 1)
+                    data = file.read(MAX_ATTACHMENT_BYTES + 1)
             finally:
                 os.close(descriptor)
+        may_be_media = len(data) >= _SMALLEST_PICTURE and media_type_of(data) in MEDIA_TYPES
+        if may_be_media and (found := attachment_of(data, path)).is_media:
+            return found
         if len(data) > MAX_FILE_BYTES:
             raise ToolError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
-        if (text := _text_in(data)) is None:
-            kind = _media_type(data) or "binary data of an unknown type"
+        if (text := text_in(data)) is None:
+            kind = media_type_of(data) or "binary data of an unknown type"
             raise ToolError(f"{path} is not a text file: it holds {kind}")
         end = offset + limit
         if end >= len(text):
@@ -95,48 +92,6 @@ class Root:
             finally:
                 os.close(parent)
         return descriptor
-
-
-def _text_in(data: bytes) -> str | None:
-    """A file's text, or `None` if it is binary.
-
-    A signature alone cannot decide that, since a note that starts with "BMW" has a bitmap's.
-    """
-    try:
-        text, encoding = decode_file(data), json.detect_encoding(data)
-    except UnicodeDecodeError:
-        # Most of a text in an old code page can still be read.
-        text, encoding = data.decode(errors="replace"), None
-    sample = text[:_SAMPLE_CHARS]
-    if "\0" in sample:
-        return None
-    if encoding in ("utf-8", "utf-8-sig"):
-        return text
-    odd = [char for char in sample if _is_odd(char)]
-    spaces = sum(map(str.isspace, sample))
-    if len(set(odd)) > _MOST_ODD_KINDS and len(odd) > max(spaces, len(sample) / 50):
-        return None
-    if encoding is None:
-        # A format such as PDF may start with pages of text, and pack its content further on.
-        is_packed = len(set(_NOISE.findall(text))) > _MOST_ODD_KINDS and _media_type(data)
-        return None if is_packed else text
-    if spaces or encoding in ("utf-16", "utf-32"):
-        return text
-    # Almost any bytes are valid UTF-16, and come out as one long word of mostly CJK characters.
-    # With no byte-order mark to vouch for it, such a word is taken for binary.
-    return text if 2 * sum(char < _FIRST_CJK for char in sample) > len(sample) else None
-
-
-def _is_odd(char: str) -> bool:
-    """Whether it is a control character with no use in text, unassigned, or for private use."""
-    return bool(_NOISE.match(char)) or unicodedata.category(char) in ("Cn", "Co")
-
-
-def _media_type(data: bytes) -> str | None:
-    import filetype
-
-    media_type: str | None = filetype.guess_mime(data)
-    return media_type
 
 
 @contextmanager

@@ -1,15 +1,27 @@
 """Puts a tool's value or failure into words for the model."""
 
 from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import msgspec
 import trio
 
+from .._data.attachment import Attachment, checked_attachments, label_of
 from .._data.errors import ToolCrash, ToolError, is_failure, leaves
 from .._data.lazy import listed
 from .._data.log import logger
 from .._data.text import encodable
+
+
+def observed(value: Any) -> tuple[str, tuple[Attachment, ...]]:
+    """A tool's value as text, and the attachments that it is or lists."""
+    items = value if isinstance(value, list | tuple) else (value,)
+    if Attachment not in map(type, items):
+        return render(value), ()
+    attachments = checked_attachments(item for item in items if type(item) is Attachment)
+    said = "\n".join(render(item) for item in items if type(item) is not Attachment)
+    return said or "\n".join(f"[attached: {label_of(item)}]" for item in attachments), attachments
 
 
 def _fallback(value: Any) -> Any:
@@ -33,9 +45,25 @@ def render(value: Any) -> str:
     if isinstance(value, (bytes, bytearray)):
         return value.decode(errors="replace")
     try:
-        return _encode(value).decode()
+        text = _encode(value).decode()
     except (msgspec.EncodeError, TypeError, ValueError, RecursionError):
         return encodable(str(value))
+    if '","media_type":"' in text and _holds_an_attachment(value):
+        raise ToolError("an Attachment must be returned alone or in a list, not inside a value")
+    return text
+
+
+def _holds_an_attachment(value: Any) -> bool:
+    """As JSON it would reach the model, the logs and the traces in base64."""
+    if isinstance(value, Attachment):
+        return True
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.astuple(value)
+    elif is_dataclass(value):
+        value = [getattr(value, field.name) for field in fields(value)]
+    elif isinstance(value, dict):
+        value = list(value.values())
+    return isinstance(value, list | tuple | set) and any(map(_holds_an_attachment, value))
 
 
 def as_tool_error(error: BaseException, source: str, expose: bool) -> ToolError:

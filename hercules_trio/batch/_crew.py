@@ -123,5 +123,6 @@ class Crew(Struct, kw_only=True):
 
 def _could_be_to_blame(row: Row) -> bool:
     """A refusal of a row that asks nothing special would be the same for every row."""
-    settings = row.history, row.instructions, row.skill, row.options, row.output_schema
-    return any(it is not None for it in settings) or len(row.text or "") > MAX_TEXT_CHARS
+    settings = row.instructions, row.skill, row.options, row.output_schema
+    given = row.history, row.attachments, *settings
+    return any(it is not None for it in given) or len(row.text or "") > MAX_TEXT_CHARS

@@ -49,6 +49,7 @@ def digest_of(row: Row, schema: dict[str, Any] | None) -> str:
     asked = {
         "id": str(row.id) if row.has_own_id else None,
         "text": row.text,
+        "attachments": row.attachments or None,
         "history": row.history,
         "instructions": row.instructions,
         "skill": row.skill,

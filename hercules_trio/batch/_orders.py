@@ -32,6 +32,8 @@ class Orders(Struct, frozen=True, kw_only=True):
     on_event: Listener | None
 
     async def ask(self, row: Row, run_id: str, listener: Listener | None) -> Result[Any]:
+        # A subclass whose `handle` was written without them must not be given any.
+        attached: dict[str, Any] = {"attachments": row.attachments} if row.attachments else {}
         return await self.agent.handle(
             row.text,
             _under(self.options, row.options),
@@ -44,6 +46,7 @@ class Orders(Struct, frozen=True, kw_only=True):
             run_id=run_id,
             accounts=self.accounts,
             output_type=self.output_type if row.output_schema is None else row.output_schema,
+            **attached,
         )
 
 

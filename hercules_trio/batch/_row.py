@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from .._data.attachment import Attachment
 from .._data.errors import ConfigError
 from .._data.limits import BoundedExecutionOptions
 from .._data.messages import Message
@@ -31,6 +32,7 @@ class Row(Source, frozen=True, kw_only=True):
     """A request. `text` is None where it continues `history`, and a setting where none is given."""
 
     text: str | None
+    attachments: list[Attachment] | None = None
     history: list[Message] | None = None
     instructions: str | None = None
     skill: str | None = None

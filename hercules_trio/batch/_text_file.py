@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from .._data.errors import ConfigError
+from .._data.file_kinds import encoding_of
 from .._data.log import logger
 from .._data.text import encodable
 from ._row import MAX_ROW_CHARS, too_long
@@ -14,10 +15,6 @@ from ._row import MAX_ROW_CHARS, too_long
 MAX_FILE_BYTES = 2 * 2**30
 _CHUNK_BYTES = 2**16
 _BLOCK_BYTES = 64
-# What spreadsheets and editors write. With the rest, a lone `£` is taken for a DOS code page.
-_ENCODINGS = """ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be
-    cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 mac-roman
-    cp874 cp932 cp949 gb18030 big5"""
 
 
 class TextFile:
@@ -104,10 +101,7 @@ def _check_known(encoding: str) -> None:
 
 
 def _guess(sample: bytes, path: str) -> str:
-    import chardet
-
-    found = chardet.detect(sample, include_encodings=_ENCODINGS.split(), compat_names=False)
-    encoding = found["encoding"] or "utf-8"
+    encoding = encoding_of(sample)
     if not (encoding.startswith("utf") or sample.isascii()):
         logger.warning(
             "%s: not Unicode, so it is read as %s; if that is wrong, give --encoding",

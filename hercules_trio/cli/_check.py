@@ -93,6 +93,8 @@ def _report(
     yield f"configuration: {configuration.path or 'the defaults'}"
     yield f"model: {', then '.join(entry.name for entry in inventory.models)}"
     for entry in inventory.models:
+        if window := entry.context_tokens():
+            yield f"context window of {entry.name}: {window:,} tokens"
         yield from _prices(entry)
     if inventory.session:
         yield f"store: {store_url(configuration)}"

@@ -77,6 +77,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--base-url", metavar="URL", help="up to and including /v1")
     add("--api-key-env", metavar="VARIABLE", help="the environment variable that holds the key")
     add("--stream", action=argparse.BooleanOptionalAction, help="stream replies (the default)")
+    add("--context-tokens", type=int, metavar="N", help="its window; longer work is compacted")
     add("--tool-calls", choices=get_args(ToolCalls), help="text is for models with no tool calls")
 
 
@@ -132,6 +133,7 @@ def model_from(model: FirstModelSection, arguments: argparse.Namespace) -> First
         "api_key_env": arguments.api_key_env,
         "stream": arguments.stream,
         "tool_calls": arguments.tool_calls,
+        "context_tokens": arguments.context_tokens,
     }
     return replace(model, **{key: value for key, value in flags.items() if value is not None})
 

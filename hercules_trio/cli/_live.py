@@ -15,6 +15,7 @@ from .._data.limits import Limits
 from .._data.result import Result, total_tokens
 from .._data.text import one_line, printable
 from ..events import (
+    Compacted,
     Event,
     Listener,
     MessageAdded,
@@ -25,7 +26,7 @@ from ..events import (
     TextDelta,
     TextWithdrawn,
 )
-from ._step_log import title_of
+from ._step_log import title_of, what_was_compacted
 
 _MOST_STEPS = 12
 _ANSWER_LINES = 5
@@ -38,9 +39,15 @@ _PAUSED = ("‖", "magenta")
 
 
 class _Row:
-    def __init__(self, started: StepStarted, path: tuple[int, ...]) -> None:
-        self.title = title_of(started)
-        self.start = started.time
+    """A step, or a compaction, which takes no time."""
+
+    def __init__(self, event: StepStarted | Compacted, path: tuple[float, ...]) -> None:
+        is_step = isinstance(event, StepStarted)
+        self.title = (
+            title_of(event) if isinstance(event, StepStarted) else what_was_compacted(event)
+        )
+        self.is_running = is_step
+        self.start = event.time
         # The ids of its ancestors and its own, by which rows sort into a tree.
         self.path = path
         self.finished: StepFinished | None = None
@@ -55,7 +62,8 @@ class Progress:
     def __init__(self, console: Console, earlier: Result[Any] | None) -> None:
         self._console = console
         self._lock = threading.Lock()
-        self._rows: dict[int | None, _Row] = {}
+        self._rows: dict[float | None, _Row] = {}
+        self._latest: float = 0
         self._limits: Limits | None = None
         self._run = 0
         self._began = time.monotonic()
@@ -81,12 +89,18 @@ class Progress:
         elif isinstance(event, StepStarted):
             above = self._rows[event.parent].path if event.parent in self._rows else ()
             self._rows[event.step] = _Row(event, (*above, event.step or 0))
+            self._latest = max(self._latest, event.step or 0)
             self._calls += event.kind == "tool" and event.step not in self._charged
         elif isinstance(event, StepFinished):
-            self._rows[event.step].finished = event
+            self._rows[event.step].finished, self._rows[event.step].is_running = event, False
             if tokens := event.tokens:
                 self._tokens += total_tokens(tokens)
             self._cost += event.cost_usd or 0.0
+        elif isinstance(event, Compacted):
+            above = self._rows[event.step].path if event.step in self._rows else ()
+            # It sorts after the latest step, and before the next.
+            self._latest += 0.001
+            self._rows[self._latest] = _Row(event, (*above, self._latest))
         elif event.run != self._run:
             return
         elif isinstance(event, TextDelta):
@@ -107,7 +121,7 @@ class Progress:
         now = time.monotonic() - self._began if self._ended is None else self._ended
         # Running steps first, then the latest, in as many lines as the screen has room for.
         room = max(1, min(_MOST_STEPS, self._console.height - _ANSWER_LINES - 8))
-        shown = sorted(rows, key=lambda row: (row.finished is None, row.path[-1]))[-room:]
+        shown = sorted(rows, key=lambda row: (row.is_running, row.path[-1]))[-room:]
         lines = [Text(f"… {len(rows) - room} more steps", "dim")] if len(rows) > room else []
         lines += [_step_line(row, now) for row in sorted(shown, key=lambda row: row.path)]
         if answer.strip():
@@ -138,7 +152,9 @@ class Progress:
 
 def _step_line(row: _Row, now: float) -> Text:
     indent = "  " * (len(row.path) - 1)
-    if (end := row.finished) is None:
+    if (end := row.finished) is None and not row.is_running:
+        return Text.assemble(("≡", "cyan"), " " * 9, indent, (row.title, "dim"))
+    if end is None:
         spinner = _SPINNER[int(now * 10) % len(_SPINNER)], "cyan"
         return Text.assemble(
             spinner, (f" {max(0, now - row.start):5.1f} s ", "dim"), indent, row.title

@@ -14,7 +14,7 @@ from .._data.text import encodable
 from .._data.web import SECRET_NAME
 from ..config._file import DEFAULT_NAME
 
-_MODEL_FLAGS = ("api", "model", "base_url", "api_key_env", "tool_calls", "stream")
+_MODEL_FLAGS = ("api", "model", "base_url", "api_key_env", "tool_calls", "stream", "context_tokens")
 _OTHER_FLAGS = ("config", "root", "instructions")
 
 

@@ -6,23 +6,21 @@ exit status: 0 answered, 1 model or store error, 2 bad usage or configuration,
 
 examples:
   hercules-trio run "What is 17 * 23?" --timeout 30
+  cat log | hercules-trio run "Explain" --attach -
   hercules-trio run "Sum up notes.txt" --tool read_file \\
       --base-url http://localhost:11434/v1 --model gemma4
 """
 
 import argparse
-import sys
 from functools import partial
 from pathlib import Path
 
-from .._agent.agent import MAX_TEXT_CHARS
-from .._data.errors import ConfigError
-from .._data.text import decode_file
 from ..config._build import build_agent
 from ..config._store import build_store
 from ._console import Output, log_to_stderr
 from ._driver import Driver, may_call_the_model
 from ._flags import add_agent_flags, configuration_from, options_from
+from ._input import attachments_from, note_unread_input, prompt_from
 from ._remembered import to_remember
 from ._report import add_report_flags, check_report_flags
 from ._saved import Conversation, read_conversation, sole_writer
@@ -32,6 +30,13 @@ from ._stores import result_so_far
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", nargs="?", metavar="PROMPT", help="the request, or - to read standard input")
+    add(
+        "--attach",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="send a picture, a PDF or a text file with the prompt; - is standard input",
+    )
     add("--run-id", metavar="ID", help="store the run; the same command again goes on with it")
     add("--skill", metavar="NAME", help="force a skill")
     add("--drop-skill", action="store_true", help="do not keep the skill that --history forced")
@@ -42,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     log_to_stderr(verbose=arguments.verbose)
-    text, run_id = _prompt(arguments), arguments.run_id
+    text, run_id = prompt_from(arguments), arguments.run_id
+    attachments = attachments_from(arguments)
     check_report_flags(arguments)
     with sole_writer(arguments.history, arguments.save):
         conversation = Conversation()
@@ -63,25 +69,12 @@ def main(arguments: argparse.Namespace) -> int:
             agent.handle,
             text,
             options_from(arguments),
-            history=conversation.messages,
+            attachments=attachments,
             skill=skill,
             run_id=run_id,
+            **conversation.as_arguments(),
         )
-        return Driver(agent, arguments, output).drive(lambda it: it.request(start, earlier, skill))
-
-
-def _prompt(arguments: argparse.Namespace) -> str | None:
-    text: str | None = arguments.prompt
-    if text == "-":
-        data = sys.stdin.buffer.read(MAX_TEXT_CHARS + 1) if sys.stdin else b""
-        if len(data) > MAX_TEXT_CHARS:
-            raise ConfigError(f"the prompt is larger than {MAX_TEXT_CHARS >> 20} MiB")
-        try:
-            text = decode_file(data)
-        except UnicodeDecodeError:
-            raise ConfigError("the prompt on standard input is not UTF-8") from None
-    if text is None and not arguments.history:
-        raise ConfigError('give a prompt, as in: hercules-trio run "What is 17 * 23?"')
-    if text is not None and not text.strip():
-        raise ConfigError("the prompt is empty")
-    return text
+        driver = Driver(agent, arguments, output)
+        status = driver.drive(lambda it: it.request(start, earlier, skill))
+    note_unread_input(arguments)
+    return status

@@ -3,12 +3,13 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
 from .._data.errors import ConfigError
 from .._data.history import MAX_SAVED_BYTES, load_history
@@ -29,6 +30,7 @@ class _Skills(msgspec.Struct, frozen=True):
 class _Stored(msgspec.Struct, frozen=True):
     run_id: str | None = None
     stop_reason: str = ""
+    view: object = None
 
 
 class Conversation(NamedTuple):
@@ -36,6 +38,14 @@ class Conversation(NamedTuple):
 
     messages: Sequence[Message] = ()
     saved: _Skills = _Skills()
+    # The whole result, if it has a view that is worth going on with.
+    result: Result[Any] | None = None
+
+    def as_arguments(self) -> dict[str, Any]:
+        """For `handle`. Only `after` reuses a summary, and it must not finish a stored run."""
+        if self.result is None:
+            return {"history": self.messages}
+        return {"after": replace(self.result, messages=self.messages, run_id=None, skill=None)}
 
     def skill_in_force(self, prompt: str | None, skills: SkillSet) -> str | None:
         """The skill that `--skill` forced earlier. Raises `ConfigError` if it has gone.
@@ -74,9 +84,13 @@ def read_conversation(path: Path) -> Conversation:
     try:
         if (stored := msgspec.json.decode(text, type=_Stored)).stop_reason == "paused":
             say(f"note: the run {stored.run_id!r} is open to approval until it is cancelled")
-        return Conversation(messages, msgspec.json.decode(text, type=_Skills))
+        skills = msgspec.json.decode(text, type=_Skills)
     except msgspec.ValidationError:
         return Conversation(messages)  # A bare list of messages names no skill.
+    with suppress(msgspec.ValidationError):
+        if stored.view is not None:
+            return Conversation(messages, skills, msgspec.json.decode(text, type=Result))
+    return Conversation(messages, skills)
 
 
 @contextmanager

@@ -7,13 +7,20 @@ import msgspec
 
 from .._data.secrets import redact
 from .._data.text import counted, one_line
-from ..events import Event, RunFinished, RunStarted, StepFinished, StepStarted
+from .._data.view import Compaction
+from ..events import Compacted, Event, RunFinished, RunStarted, StepFinished, StepStarted
 
 
 def title_of(event: StepStarted) -> str:
     """A step's kind and name, and a call's arguments, fit for a terminal."""
     arguments = msgspec.json.encode(event.call.arguments, enc_hook=str) if event.call else b""
-    return one_line(redact(f"{event.kind} {event.name} {arguments.decode()}"), 120)
+    kind = "summary by" if event.is_summary else event.kind
+    return one_line(redact(f"{kind} {event.name} {arguments.decode()}"), 120)
+
+
+def what_was_compacted(done: Compacted | Compaction) -> str:
+    how = "summarized" if done.method == "summarize" else "trimmed"
+    return f"context {how}: {done.tokens_before:,} to {done.tokens_after:,} tokens"
 
 
 class StepLog:
@@ -39,6 +46,8 @@ class StepLog:
             if event.kind == "tool":
                 line += f" -> {one_line(event.output, 120)}"
             self._write(event, line)
+        elif isinstance(event, Compacted):
+            self._write(event, what_was_compacted(event))
         elif isinstance(event, RunFinished) and event.step is None:
             rounds = counted(event.usage.iterations, "round")
             self._write(

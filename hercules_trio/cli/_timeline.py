@@ -10,6 +10,7 @@ from .._data.limits import CONFIG_NAMES
 from .._data.messages import NOT_RUN, ToolMessage, UserMessage
 from .._data.result import Break, Result, Step, total_tokens
 from .._data.text import counted, one_line
+from .._data.view import Compaction
 from .._run.wording import last_request, setting_behind
 from ._flags import LIMIT_FLAGS
 
@@ -54,9 +55,9 @@ class _Axis:
         cells[self.line] = ("│", "bold red")
         return Text.assemble(*cells)
 
-    def mark(self, gap: Break) -> Text:
-        line, column = self.bar(None), self.column(gap.time)
-        return Text.assemble(line[:column], ("◆", _WAITING), line[column + 1 :])
+    def mark(self, time: float, sign: str, style: str) -> Text:
+        line, column = self.bar(None), self.column(time)
+        return Text.assemble(line[:column], (sign, style), line[column + 1 :])
 
     def heading(self) -> Text:
         end = f"{_seconds(self.span)} … " if self.is_broken else ""
@@ -74,9 +75,13 @@ def timeline(result: Result[Any], width: int) -> Iterator[Text]:
     yield Text.assemble(" " * _LABEL_WIDTH, axis.heading())
     breaks = result.breaks[:MOST_STEPS]
     crashes = {gap.time for gap in breaks if gap.reason == "crash"}
+    compactions = result.compactions[:MOST_STEPS]
     for level, step in _in_tree_order(result.steps)[:MOST_STEPS]:
         while breaks and breaks[0].time <= step.start:
             yield _break_row(breaks.pop(0), axis)
+        for done in [it for it in compactions if it.step == step.parent and it.time <= step.start]:
+            compactions.remove(done)
+            yield _compaction_row(done, level, axis)
         yield _step_row(step, level, axis, is_lost=step.end in crashes)
     yield from (_break_row(gap, axis) for gap in breaks)
     if len(result.steps) > MOST_STEPS:
@@ -94,9 +99,8 @@ def timeline(result: Result[Any], width: int) -> Iterator[Text]:
 
 
 def _step_row(step: Step, level: int, axis: _Axis, *, is_lost: bool) -> Text:
-    line = _row(
-        "  " * level + f"{step.kind} {one_line(step.name.rpartition('/')[2])}", axis.bar(step)
-    )
+    kind = "summary by" if step.is_summary else step.kind
+    line = _row("  " * level + f"{kind} {one_line(step.name.rpartition('/')[2])}", axis.bar(step))
     line.append(f" {_seconds(step.end - step.start):>8}", "dim")
     if step.outcome == "paused":
         line.append(" ◀ paused", _WAITING)
@@ -107,9 +111,17 @@ def _step_row(step: Step, level: int, axis: _Axis, *, is_lost: bool) -> Text:
     return line
 
 
+def _compaction_row(done: Compaction, level: int, axis: _Axis) -> Text:
+    how = "summarized" if done.method == "summarize" else "trimmed"
+    line = _row(f"{'  ' * level}context {how}", axis.mark(done.time, "≡", "cyan"))
+    return line.append(f" {done.tokens_before} → {done.tokens_after} tokens", "cyan")
+
+
 def _break_row(gap: Break, axis: _Axis) -> Text:
     """The axis has running time only, so a break of any length takes one column."""
-    line = _row(_BREAKS.get(gap.reason, f"stopped by {gap.reason}"), axis.mark(gap))
+    line = _row(
+        _BREAKS.get(gap.reason, f"stopped by {gap.reason}"), axis.mark(gap.time, "◆", _WAITING)
+    )
     line.stylize(_WAITING, 0, _LABEL_WIDTH)
     return line.append(f" {_wait(gap.seconds):>8} ◀ then resumed", _WAITING)
 
@@ -171,6 +183,8 @@ def _verdict(result: Result[Any]) -> Iterator[Text]:
         if used is not None
     ]
     yield Text(f"Spent: {', '.join(parts)}.")
+    if result.compactions:
+        yield Text(f"The context was compacted {counted(len(result.compactions), 'time')}.")
     for setting in filter(None, map(setting_behind, result.exhausted)):
         value, flag = getattr(limits, setting), LIMIT_FLAGS[setting][0]
         now = "" if value is None else f" from {value:.10g}"
@@ -182,7 +196,8 @@ def _verdict(result: Result[Any]) -> Iterator[Text]:
         )
     elif result.stop_reason == "account_exhausted":
         yield Text("To allow more, raise the account's cap, or wait for its next period, if any.")
-    if "timeout" not in result.exhausted and any(s.outcome == "timeout" for s in result.steps):
+    cut_off = (step for step in result.steps if step.outcome == "timeout" and not step.is_summary)
+    if "timeout" not in result.exhausted and any(cut_off):
         yield Text("What was cut off met a tool's or a sub-agent's own timeout_seconds.")
     yield from map(Text, dict.fromkeys(_nested_stops(result.steps)))
     if result.error:

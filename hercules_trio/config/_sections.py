@@ -38,6 +38,7 @@ class ModelSection(_Table, frozen=True, kw_only=True):
     prices: Prices | Literal["auto"] | None = None
     temperature: float | None = None
     max_output_tokens: int | None = None
+    context_tokens: int | None = None
 
     base_url: str | None = None
     api_key_env: str | None = None
@@ -52,7 +53,6 @@ class ModelSection(_Table, frozen=True, kw_only=True):
     proxy: str | None = None
     ca_file: str | None = None
 
-    context_tokens: int | None = None
     threads: int | None = None
 
 

@@ -7,10 +7,12 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from .._data.attachment import PDF, Attachment
 from .._data.messages import AssistantMessage, Message, ToolCall, ToolMessage
 from .._model.model import ModelRequest
 from ._anthropic_reply import AnthropicReader
 from ._codec import EMPTY, Codec, wire_id, wire_name, wire_tool
+from ._media import in_base64, media_of, text_of
 from ._reader import Reader
 
 _encode = msgspec.json.Encoder().encode
@@ -84,17 +86,19 @@ class AnthropicCodec(Codec):
         return turns
 
     def _blocks(self, message: Message, before: _Turns) -> list[Block]:
+        text = text_of(message)
+        texts = [_text(text)] if text.strip() else []
+        media = list(map(_media, media_of(message))) if message.attachments else []
         if isinstance(message, ToolMessage):
-            content = message.text if message.text.strip() else EMPTY
+            content = [*texts, *media] if media else text if texts else EMPTY
             result = {
                 "type": "tool_result",
                 "tool_use_id": _id(message.call_id),
                 "content": content,
             }
             return [{**result, "is_error": True} if message.is_error else result]
-        texts = [_text(message.content)] if message.content.strip() else []
         if not isinstance(message, AssistantMessage):
-            return texts or [_text(EMPTY)]
+            return [*media, *texts] or [_text(EMPTY)]
         # Signed thinking goes back in its place among the text and the calls.
         pending = {"text": texts, "tool_use": list(map(_tool_use, message.tool_calls))}
         state, context = self.own_state(message), before.context()
@@ -112,6 +116,12 @@ class AnthropicCodec(Codec):
 
 def _text(text: str) -> Block:
     return {"type": "text", "text": text}
+
+
+def _media(attachment: Attachment) -> Block:
+    kind = attachment.media_type
+    source = {"type": "base64", "media_type": kind, "data": in_base64(attachment)}
+    return {"type": "document" if kind == PDF else "image", "source": source}
 
 
 def _tool_use(call: ToolCall) -> Block:

@@ -9,8 +9,9 @@ import msgspec
 
 from .._data.messages import AssistantMessage, Message
 from .._data.tool_names import MAX_NAME_CHARS, cleaned
-from .._model.model import ModelRequest, ToolSpec
+from .._model.model import ModelError, ModelRequest, ToolSpec
 from . import _rules as rules
+from ._media import Withheld
 from ._reader import Reader
 from ._schemas import for_providers
 
@@ -18,6 +19,7 @@ from ._schemas import for_providers
 EMPTY = "(empty)"
 # The key in a run's cache for how many messages have reasoning that the provider has refused.
 _DISOWNED = "disowned"
+_WITHHELD = "withheld"
 
 T = TypeVar("T")
 
@@ -105,22 +107,30 @@ class Codec(ABC):
                 return True
         return False
 
+    def yield_media_to(self, refusal: ModelError, request: ModelRequest) -> bool:
+        """The same for a tool's pictures and PDFs. The user's own raise a `ModelError`."""
+        withheld: Withheld = request.cache.setdefault((self, _WITHHELD), Withheld())
+        return withheld.yield_to(refusal, request.messages)
+
     def resume(self, request: ModelRequest, start: Callable[[], T]) -> tuple[T, list[Message]]:
         """What this run has encoded so far, or else `start()`, and the messages to add to it.
 
         A transcript mostly just grows, but a model that wraps this one may change any of it.
         """
         disowned = request.cache.get((self, _DISOWNED), 0)
-        basis = request.system, request.tools, self.refused, disowned
+        withheld: Withheld | None = request.cache.get((self, _WITHHELD))
+        without = disowned, withheld.attachments if withheld else frozenset()
+        basis = request.system, request.tools, self.refused, without
         messages = tuple(request.messages)
         earlier_basis, done, encoded = request.cache.get(self, (None, (), None))
         if earlier_basis != basis or messages[: len(done)] != done:
             done, encoded = (), start()
         request.cache[self] = basis, messages, encoded
-        return encoded, [
+        new = [
             _without_state(message) if index < disowned else message
             for index, message in enumerate(messages[len(done) :], len(done))
         ]
+        return encoded, list(map(withheld.apply_to, new)) if withheld else new
 
     def own_state(self, message: AssistantMessage) -> dict[str, Any]:
         """What this provider asked to have back. Another's would be refused."""

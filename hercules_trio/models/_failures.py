@@ -17,6 +17,7 @@ from .._model.model import ModelError
 _FULL_CONTEXT = re.compile(
     r"context[ _](length|window|size)|prompt is too long|input is too long|maximum context"
     r"|input token count|too many (input )?tokens(?! per)|reduce the length of the messages"
+    r"|maximum prompt length|exceed context limit"
 )
 _NO_CREDIT = re.compile(
     r"insufficient[ _](quota|balance|credits)|credit balance is too low|billing_(hard|not)"
@@ -39,6 +40,8 @@ _UNPARSED_CALL = re.compile(
 _DELAY_IN_BODY = re.compile(
     r'(?:try again in|retry (?:in|after)|retrydelay"\s*:\s*")\s*((?:[\d.]+ ?(?:ms|[hms]))+)'
 )
+# Some servers quote the request, attachments and all.
+_ECHOED_DATA = re.compile(r"(?<=base64,)[A-Za-z0-9+/=]+|[A-Za-z0-9+/]{200,}=*")
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 
 # An error inside a stream has no status of its own, but often a type that stands for one.
@@ -58,8 +61,8 @@ _ADVICE = {
     "auth": "Check the API key, and that api_key_env names the variable that holds it.",
     "quota": "Check the account's credit and quota.",
     "not_found": "Check the model's name, and that base_url goes up to and including /v1.",
-    "context_overflow": "The context window is full: shorten the history, lower "
-    "max_tool_output_chars, or use a model with a larger window.",
+    "context_overflow": "The context window is full: shorten the input, or use a model with a "
+    "larger window.",
     "no_tools": 'For a model without native tool calls, set tool_calls = "text".',
     "many_tools": "This API takes only so many tools, 128 at OpenAI: offer fewer, with a skill's "
     "allowed_tools or a sub-agent.",
@@ -113,7 +116,8 @@ def failure_from(payload: Any, status: int) -> ModelError:
     everything = (payload if isinstance(payload, str) else json.dumps(payload))[:20_000].lower()
     code = status if status >= 400 else _status_within(detail)
     kind = _kind_of(code, everything)
-    message = f"HTTP {status}: {one_line(redact(_message_of(detail)), 1000) or 'no message'}"
+    said = _ECHOED_DATA.sub("…", redact(_message_of(detail))[:20_000])
+    message = f"HTTP {status}: {one_line(said, 1000) or 'no message'}"
     if advice := _ADVICE.get(_topic_of(everything) or kind):
         message = f"{message.rstrip('.')}. {advice}"
     retryable = kind in ("rate_limit", "server")

@@ -15,6 +15,8 @@ from .._data.result import TokenUsage
 from .._data.secrets import MASK
 from .._data.text import encodable
 from .._model.model import AccountedRequest, ModelError, ModelReply, ModelRequest, UnstartedReply
+from .._window.gauge import Window
+from .._window.overflow import SMALLEST_WINDOW, stated_in
 from . import _rules as rules
 from ._codec import Codec
 from ._settings import (
@@ -46,6 +48,7 @@ class HTTPModel(Resource):
             the provider's own address.
         api_key_header: Send the bare key in this header, in place of the API's usual one.
         prices: `"auto"` looks them up in genai-prices, which the extra `prices` installs.
+        context_tokens: The model's window. It comes with `"auto"` prices, or from a refusal.
         extra_body: More fields for each request. `None` removes a field.
         stall_timeout_seconds: How long to wait for more of a reply. By default 60 when
             streaming, and the rest of the request otherwise.
@@ -81,6 +84,7 @@ class HTTPModel(Resource):
         proxy: str | None = None,
         ca_file: str | None = None,
         tool_calls: ToolCalls = "native",
+        context_tokens: int | None = None,
     ) -> None:
         if not name or encodable(name) != name:
             raise ConfigError("the model needs a name, in valid Unicode")
@@ -88,6 +92,8 @@ class HTTPModel(Resource):
         check_count("max_reply_bytes", max_reply_bytes, least=1)
         if max_output_tokens is not None:
             check_count("max_output_tokens", max_output_tokens, least=1)
+        if context_tokens is not None:
+            check_count("context_tokens", context_tokens, least=SMALLEST_WINDOW)
         if max_concurrency is not None:
             check_count("max_concurrency", max_concurrency, least=1)
         if stall_timeout_seconds is not None:
@@ -101,13 +107,15 @@ class HTTPModel(Resource):
         self.max_output_tokens = max_output_tokens or self._default_cap
         self.max_retries = max_retries
         self.extra_bytes = len(_encode(fixed))
+        self.least_image_bound = rules.least_image_bound(name)
         self._asks_for_many = fixed.get("n") not in (None, 1)
         # The most that the server has said this model can write.
         self._largest_cap: int | None = None
         self._calls_as_text = tool_calls == "text"
 
         host, self._url = endpoint(base_url or self._default_url, self._codec_type.path)
-        self.prices, self.prices_source = prices_from(prices, name, self._url, fixed)
+        self.prices, self.prices_source, window = prices_from(prices, name, self._url, fixed)
+        self.context_tokens = context_tokens or window
         self._codec = self._codec_type(host, name, fixed)
         if api_key is None and api_key_env is None and self._url.startswith(self._default_url):
             api_key_env = self._default_key_env
@@ -174,6 +182,13 @@ class HTTPModel(Resource):
         throttle.successes += 1
         return reply
 
+    def _learn_window(self, refusal: str) -> bool:
+        """Keep the window that a refusal names. Tell whether the input leaves little of it."""
+        window, used = stated_in(refusal)
+        if window:
+            self.context_tokens = min(window, self.context_tokens or window)
+        return bool(window and used > Window(window).for_input())
+
     async def _exchange(self, transport: "Transport", request: ModelRequest) -> ModelReply:
         return await self._negotiate(self._codec, transport, request)
 
@@ -192,16 +207,24 @@ class HTTPModel(Resource):
                 reply = await transport.post(codec.path, _encode(body), reader, may_resend)
             except ModelError as error:
                 resends += 1
-                if error.kind not in _NEGOTIABLE or resends > _MOST_RESENDS:
-                    raise
                 refusal = error.message
+                is_full = error.kind == "context_overflow" and self._learn_window(refusal)
+                if resends > _MOST_RESENDS or (is_full and request.can_shrink):
+                    raise
+                if error.kind not in _NEGOTIABLE:
+                    if reader.usage() == _NOTHING_SENT and codec.yield_media_to(error, request):
+                        continue
+                    raise
                 if cap != self.max_output_tokens and rules.blames_a_tiny_cap(refusal):
                     # What a limit has left is too little for the API to start on.
                     return UnstartedReply(truncated=True)
                 if smaller := cap and rules.smaller_cap(refusal, cap):
                     cap = smaller.tokens
                     self._largest_cap = cap if smaller.is_lasting else self._largest_cap
-                elif not codec.yield_to(refusal, request, body, left_out):
+                elif not (
+                    codec.yield_to(refusal, request, body, left_out)
+                    or codec.yield_media_to(error, request)
+                ):
                     raise
             else:
                 if cap and not reader.says_when_cut and reader.reported.output_tokens >= cap:

@@ -84,7 +84,7 @@ class LocalModel(Resource):
         self.prices = Prices(input=0, output=0) if prices == "auto" else prices
         self.max_output_tokens = max_output_tokens
         self._temperature = temperature
-        self._context_tokens = context_tokens
+        self.context_tokens = context_tokens
         self._threads = threads
         self._tool_calls = tool_calls
         self._client: Model | None = None
@@ -93,7 +93,7 @@ class LocalModel(Resource):
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[None]:
         async with serve(
-            self.name, context_tokens=self._context_tokens, threads=self._threads
+            self.name, context_tokens=self.context_tokens, threads=self._threads
         ) as endpoint:
             if self._tool_calls == "native" and not endpoint.template_has_tools:
                 raise ConfigError(

@@ -6,9 +6,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from .._data.messages import AssistantMessage, Message, ToolMessage, UserMessage
+from .._data.attachment import PDF, Attachment
+from .._data.messages import AssistantMessage, Message, ToolMessage
 from .._model.model import ModelRequest
 from ._codec import EMPTY, Codec, digest, wire_id, wire_name, wire_tool
+from ._media import data_url, file_name, media_of, text_of, with_media_after_rounds
 from ._openai_reply import OpenAIReader
 from ._reader import Reader
 
@@ -16,19 +18,26 @@ _encode = msgspec.json.Encoder().encode
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 # Gemini's documented stand-in for the signature of a call that another model made.
 _FOREIGN_CALL = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-# For a server that wants the assistant to speak between a tool and the user.
+# For a server that wants the assistant to speak before each message of the user.
 _BRIDGE = Raw(_encode({"role": "assistant", "content": "OK."}))
 
 
 class _Chat:
     """A run's tools and messages, encoded."""
 
-    def __init__(self, request: ModelRequest) -> None:
+    def __init__(self, request: ModelRequest, *, bridges: bool) -> None:
         tools = [{"type": "function", "function": wire_tool(spec)} for spec in request.tools]
         self.tools = Raw(_encode(tools))
         system = {"role": "system", "content": request.system}
         self.messages = [Raw(_encode(system))] if request.system else []
-        self.ends_with_tool = False
+        self._bridges = bridges
+        self._last_role = "assistant"
+
+    def add(self, message: dict[str, Any]) -> None:
+        if self._bridges and message["role"] == "user" and self._last_role != "assistant":
+            self.messages.append(_BRIDGE)
+        self.messages.append(Raw(_encode(message)))
+        self._last_role = message["role"]
 
 
 class OpenAICodec(Codec):
@@ -39,12 +48,10 @@ class OpenAICodec(Codec):
 
     def body(self, request: ModelRequest, stream: bool, cap: int | None) -> dict[str, Any]:
         refused = self.refused
-        chat, new = self.resume(request, lambda: _Chat(request))
-        for message in new:
-            if chat.ends_with_tool and isinstance(message, UserMessage):
-                chat.messages += [_BRIDGE] if "user after tool" in refused else []
-            chat.messages.append(Raw(_encode(self._message(message))))
-            chat.ends_with_tool = isinstance(message, ToolMessage)
+        bridges = "user after tool" in refused
+        chat, new = self.resume(request, lambda: _Chat(request, bridges=bridges))
+        for message in with_media_after_rounds(new):
+            chat.add(self._message(message))
 
         body: dict[str, Any] = {"model": self.name, "messages": chat.messages}
         if request.tools:
@@ -66,9 +73,11 @@ class OpenAICodec(Codec):
     def _message(self, message: Message) -> dict[str, Any]:
         if isinstance(message, ToolMessage):
             call_id = self._id(message.call_id)
-            return {"role": "tool", "tool_call_id": call_id, "content": message.text or EMPTY}
+            return {"role": "tool", "tool_call_id": call_id, "content": text_of(message) or EMPTY}
         if not isinstance(message, AssistantMessage):
-            return {"role": "user", "content": message.content or EMPTY}
+            text = text_of(message) or EMPTY
+            parts = [{"type": "text", "text": text}, *map(_part, media_of(message))]
+            return {"role": "user", "content": parts if len(parts) > 1 else text}
         state = self.own_state(message)
         wire: dict[str, Any] = {"role": "assistant", "content": message.content or EMPTY}
         if message.tool_calls:
@@ -97,3 +106,10 @@ class OpenAICodec(Codec):
         if "long ids" in self.refused:
             return call_id if _SHORT_ID.fullmatch(call_id) else digest(call_id, 9)
         return wire_id(call_id, fits=len(call_id) <= 40)
+
+
+def _part(attachment: Attachment) -> dict[str, Any]:
+    url = data_url(attachment)
+    if attachment.media_type == PDF:
+        return {"type": "file", "file": {"filename": file_name(attachment), "file_data": url}}
+    return {"type": "image_url", "image_url": {"url": url}}

@@ -32,8 +32,8 @@ class NotListed(Exception):
     """The message says what the list lacks."""
 
 
-def listed_prices(name: str, url: str, fields: Mapping[str, Any]) -> tuple[Prices, str]:
-    """The prices of a model that is sent these extra fields, and words for whose they are."""
+def listed_prices(name: str, url: str, fields: Mapping[str, Any]) -> tuple[Prices, str, int | None]:
+    """The prices of a model that is sent these extra fields, whose they are, and its window."""
     host = _provider_at(url)
     provider, model = _served_by(host, name) if host else _made_as(name)
     service = _service(provider, model, fields)
@@ -46,7 +46,7 @@ def listed_prices(name: str, url: str, fields: Mapping[str, Any]) -> tuple[Price
             urlsplit(url).hostname,
             source,
         )
-    return prices, source
+    return prices, source, model.context_window
 
 
 def prices_of(model: ModelInfo, service: dict[str, str]) -> Prices:

@@ -6,11 +6,13 @@ from typing import Any, ClassVar
 import msgspec
 from msgspec import Raw
 
+from .._data.attachment import PDF, Attachment
 from .._data.log import logger
 from .._data.messages import AssistantMessage, Message, ToolCall, ToolMessage
 from .._model.model import ModelRequest
 from . import _rules as rules
 from ._codec import EMPTY, Codec, wire_id, wire_name, wire_tool
+from ._media import data_url, file_name, media_of, text_of, with_media_after_rounds
 from ._reader import Reader
 from ._responses_reply import ResponsesReader
 
@@ -36,7 +38,8 @@ class ResponsesCodec(Codec):
 
     def body(self, request: ModelRequest, stream: bool, cap: int | None) -> dict[str, Any]:
         (tools, items), new = self.resume(request, lambda: (_tools(request), list[Raw]()))
-        items += [Raw(_encode(item)) for message in new for item in self._items(message)]
+        sent = new if rules.takes_media_in_outputs(self.host) else with_media_after_rounds(new)
+        items += [Raw(_encode(item)) for message in sent for item in self._items(message)]
 
         body: dict[str, Any] = {"model": self.name, "input": items, "store": False}
         if request.system:
@@ -75,10 +78,10 @@ class ResponsesCodec(Codec):
 
     def _items(self, message: Message) -> list[Item]:
         if isinstance(message, ToolMessage):
-            call_id, output = _id(message.call_id), message.text or EMPTY
+            call_id, output = _id(message.call_id), _content(message)
             return [{"type": "function_call_output", "call_id": call_id, "output": output}]
         if not isinstance(message, AssistantMessage):
-            return [{"role": "user", "content": message.content or EMPTY}]
+            return [{"role": "user", "content": _content(message)}]
         calls = list(map(_function_call, message.tool_calls))
         text = message.content or ("" if calls else EMPTY)
         # Reasoning goes back in its place among the text and the calls.
@@ -102,6 +105,19 @@ def _tools(request: ModelRequest) -> Raw:
     # Strict mode would make every argument required.
     tools = [{"type": "function", **wire_tool(spec), "strict": False} for spec in request.tools]
     return Raw(_encode(tools))
+
+
+def _content(message: Message) -> str | list[Item]:
+    text = text_of(message) or EMPTY
+    parts = [{"type": "input_text", "text": text}, *map(_part, media_of(message))]
+    return parts if len(parts) > 1 else text
+
+
+def _part(attachment: Attachment) -> Item:
+    url = data_url(attachment)
+    if attachment.media_type == PDF:
+        return {"type": "input_file", "filename": file_name(attachment), "file_data": url}
+    return {"type": "input_image", "image_url": url, "detail": "auto"}
 
 
 def _said(text: str) -> Item:

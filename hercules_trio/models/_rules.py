@@ -94,6 +94,32 @@ def blames_old_reasoning(refusal: str) -> bool:
     )
 
 
+def blames_media(refusal: str, kind: str) -> bool:
+    """Whether the failure of a request that has pictures or PDFs may be about those."""
+    if kind == "server":
+        # llama.cpp and Ollama give these a status of 500.
+        return _says(r"image input|mmproj|content.{0,12}type|(decode|process|load) image", refusal)
+    return kind in ("bad_request", "not_found") and _says(
+        r"image|vision|multi.?modal|media|\bpdf|document|(\b|_)file"
+        r"|content.{0,60}(string|array|type|part)|invalid message format",
+        refusal,
+    )
+
+
+def blames_documents(refusal: str) -> bool:
+    return _says(r"\bpdf|document|(\b|_)file|content.{0,12}type|invalid message format", refusal)
+
+
+def takes_media_in_outputs(host: str) -> bool:
+    """Other servers of the Responses API may refuse a tool's picture there, or drop it unsaid."""
+    return _says(_OPENAI, host)
+
+
+def least_image_bound(model: str) -> int:
+    """This model counts a picture as some 33 times the usual tokens, and at most as this many."""
+    return 48_200 if _says("gpt-4o-mini", model) else 0
+
+
 def points_to_responses(refusal: str) -> bool:
     return _says("v1/responses|tools .{0,200}not supported .{0,200}v1/chat/completions", refusal)
 

@@ -87,10 +87,10 @@ def checked_body(extra: Mapping[str, Any], reserved: Mapping[str, str]) -> dict[
 
 def prices_from(
     given: Prices | str | None, name: str, url: str, fields: Mapping[str, Any]
-) -> tuple[Prices | None, str | None]:
-    """The prices, and where they were found if they were looked up."""
+) -> tuple[Prices | None, str | None, int | None]:
+    """The prices and, if they were looked up, where they were found and the model's window."""
     if not isinstance(given, str):
-        return given, None
+        return given, None, None
     if given != "auto":
         raise ConfigError(f'prices cannot be {given[:80]!r}: write "auto", or {_BY_HAND}')
     if not importlib.util.find_spec("genai_prices"):

@@ -8,9 +8,11 @@ from typing import Any
 
 import msgspec
 
+from .._data.attachment import with_attached_text
 from .._data.calls.json_calls import FINISH, Mendable, parse_calls
 from .._data.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from .._model.model import ModelReply, ModelRequest, StatedAnswer
+from ._media import FromTool, media_of
 
 _OBJECT_START = re.compile(r'(?:```\w*\s*)?((?:\[\s*)?\{)\s*"')
 _MOST_TRIES = 20
@@ -86,13 +88,15 @@ def as_text(messages: Sequence[Message], finish: str | None) -> list[Message]:
             )
             turns.append(AssistantMessage(text, (), message.provider_state))
             continue
-        text = message.content
+        text, media = with_attached_text(message.content, message.attachments), media_of(message)
         if isinstance(message, ToolMessage):
             note = f"{message.note}\n" if message.note else ""
-            text = f"{note}Result of {message.name}: {message.content}"
+            text = f"{note}Result of {message.name}: {text}"
+            media = [FromTool(item.data, item.media_type, item.name) for item in media]
         if turns and isinstance(turns[-1], UserMessage):
-            text = f"{turns.pop().content}\n\n{text}"
-        turns.append(UserMessage(text))
+            before = turns.pop()
+            text, media = f"{before.content}\n\n{text}", [*before.attachments, *media]
+        turns.append(UserMessage(text, tuple(media)))
     return turns
 
 

@@ -35,7 +35,12 @@ class TextToolsModel(Resource):
         self.max_retries = entry.max_retries
         self.provider = entry.provider
         self.extra_bytes = entry.extra_bytes
+        self.least_image_bound = entry.least_image_bound
         self.max_concurrency: int | None = getattr(model, "max_concurrency", None)
+
+    @property
+    def context_tokens(self) -> int | None:
+        return getattr(self._model, "context_tokens", None)
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[None]:

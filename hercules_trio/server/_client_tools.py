@@ -107,6 +107,8 @@ class ClientTools:
         if awaited.result.is_error:
             text = output if isinstance(output, str) else msgspec.json.encode(output).decode()
             raise ToolError(text or f"{name} failed")
+        if attachments := awaited.result.attachments:
+            return [output, *attachments]
         return output
 
     def deliver(self, result: ToolResult) -> None:

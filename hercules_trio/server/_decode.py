@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from .._data.account import Account
+from .._data.attachment import Attachment
 from .._data.errors import suggest
 from .._data.limits import BoundedExecutionOptions
 from ._framing import Line
@@ -153,6 +154,7 @@ def _explained(problem: str, kind: type[Struct]) -> str:
         "options": BoundedExecutionOptions,
         "tools": ToolDeclaration,
         "accounts": Account,
+        "attachments": Attachment,
         "decisions": DetailedDecision,
     }
     if within not in homes:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from .._data.account import MAX_ACCOUNTS, Account
+from .._data.attachment import MAX_ATTACHMENTS, Attachment
 from .._data.limits import BoundedExecutionOptions
 from .._data.messages import Message
 from .._data.result import Result
@@ -16,6 +17,7 @@ MAX_ID_CHARS = 1024
 MAX_TOOLS = 1024
 
 Id = int | Annotated[str, Meta(max_length=MAX_ID_CHARS)]
+Attachments = Annotated[list[Attachment], Meta(max_length=MAX_ATTACHMENTS)]
 ErrorCode = Literal[
     "line_too_long",
     "invalid_utf8",
@@ -65,6 +67,7 @@ class Request(Start, frozen=True, kw_only=True):
     history: list[Message] | None = None
     run_id: str | None = None
     after: str | None = None
+    attachments: Attachments | None = None
 
     def __post_init__(self) -> None:
         if self.input is UNSET and self.after is None:
@@ -107,6 +110,7 @@ class ToolResult(_Strict, frozen=True, tag="tool_result"):
     call_id: str
     output: Any = None
     is_error: bool | None = None
+    attachments: Attachments | None = None
 
 
 class ResultHead(Struct, frozen=True, tag="result"):

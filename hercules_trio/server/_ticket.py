@@ -11,7 +11,7 @@ from .._data.account import joined
 from .._data.errors import ConfigError
 from .._data.history import valid_history
 from .._data.limits import BoundedExecutionOptions, capped, limits_of, overridden
-from .._data.messages import UserMessage
+from .._data.messages import UserMessage, version_for
 from .._data.result import NO_USAGE, Result
 from .._model.output import OutputFormat
 from .._run.audience import together
@@ -125,6 +125,7 @@ class Ticket:
             tools=tools,
             run_id=request.run_id,
             after=request.after,
+            attachments=request.attachments or (),
             accounts=accounts,
             output_type=request.output_schema,
         )
@@ -172,7 +173,7 @@ def _never_started(
     if isinstance(request, Request):
         messages, options = valid_history(request.history or ()), request.options
         if request.text is not None:
-            messages.append(UserMessage(request.text))
+            messages.append(UserMessage(request.text, tuple(request.attachments or ())))
     return Result(
         answer=NEVER_STARTED,
         stop_reason="cancelled",
@@ -187,4 +188,5 @@ def _never_started(
         steps=[],
         messages=messages,
         abandoned=[],
+        version=version_for(messages),
     )

@@ -133,7 +133,7 @@ class MCPServer(Toolset):
                 logger.warning("%s: a tool is left out: %s", self._label, error)
         return tools
 
-    async def _call(self, remote_name: str, arguments: dict[str, Any]) -> str:
+    async def _call(self, remote_name: str, arguments: dict[str, Any]) -> object:
         from ._mcp_content import observation_of
 
         if self._link is None:
@@ -148,7 +148,7 @@ class _MCPTool(SchemaTool):
         self,
         name: str,
         entry: mcp.types.Tool,
-        call: Callable[[str, dict[str, Any]], Awaitable[str]],
+        call: Callable[[str, dict[str, Any]], Awaitable[object]],
         timeout_seconds: float | None,
     ) -> None:
         parameters = {"type": "object", "properties": {}, **entry.input_schema}
@@ -160,7 +160,7 @@ class _MCPTool(SchemaTool):
         self._call = call
         self._remote_name = entry.name
 
-    async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> str:
+    async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> object:
         return await self._call(self._remote_name, bound)
 
 

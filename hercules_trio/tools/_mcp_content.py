@@ -1,11 +1,14 @@
 """Turns an MCP server's names and results into what a model can be given."""
 
+import base64
 import hashlib
 import json
 from collections.abc import Collection
+from typing import Any
 
 from mcp import types
 
+from .._data.attachment import Attachment, label_of, not_shown
 from .._data.errors import ToolError
 from .._data.tool_names import TOOL_NAME, cleaned
 
@@ -28,33 +31,58 @@ def acceptable_names(names: Collection[str]) -> dict[str, str]:
     return chosen
 
 
-def observation_of(result: types.CallToolResult) -> str:
-    """The result as text, raised as `ToolError` if the server marked it as an error."""
-    parts = [_text_of(block) for block in result.content]
+def observation_of(result: types.CallToolResult) -> str | list[str | Attachment]:
+    """The result's text and attachments. One that the server marked as an error is raised."""
+    parts = [_part_of(block) for block in result.content]
     has_text = any(isinstance(block, types.TextContent) and block.text for block in result.content)
     # Servers are asked to repeat structured content as text, so it is seldom needed.
     if result.structured_content is not None and not has_text:
-        parts.append(json.dumps(result.structured_content, ensure_ascii=False))
-    text = "\n".join(parts)
+        found: list[Attachment] = []
+        parts.append(json.dumps(_with_notes(result.structured_content, found), ensure_ascii=False))
+        parts += [item for item in found if item not in parts]
+    text = "\n".join(part if isinstance(part, str) else not_shown(part) for part in parts)
     if result.is_error:
         raise ToolError(text or "the tool failed, and its server gave no reason")
-    return text
+    return parts if Attachment in map(type, parts) else text
 
 
-def _text_of(block: types.ContentBlock) -> str:
+def _part_of(block: types.ContentBlock) -> str | Attachment:
     if isinstance(block, types.TextContent):
         return block.text
     if isinstance(block, types.ImageContent | types.AudioContent):
-        return _not_shown(block.type, block.mime_type, block.data)
+        return _attached(block.type, block.mime_type, block.data)
     if isinstance(block, types.ResourceLink):
         about = f": {block.description}" if block.description else ""
         return f"[link to {block.name} at {block.uri}{about}]"
     resource = block.resource
     if isinstance(resource, types.TextResourceContents):
         return f"[resource {resource.uri}]\n{resource.text}"
-    return _not_shown(f"resource {resource.uri}", resource.mime_type, resource.blob)
+    uri = str(resource.uri)
+    return _attached(f"resource {uri}", resource.mime_type, resource.blob, uri.rpartition("/")[2])
 
 
-def _not_shown(what: str, mime_type: str | None, base64: str) -> str:
-    size = len(base64.rstrip("=")) * 3 // 4
-    return f"[{what} not shown: {mime_type or 'binary'}, {size} bytes]"
+def _with_notes(value: Any, found: list[Attachment]) -> Any:
+    """Structured content with a note for each block of binary data, which would be no use as text.
+
+    Those that can be shown are added to `found`.
+    """
+    match value:
+        case {"type": "image" | "audio" as kind, "data": str(data), "mimeType": str(mime_type)}:
+            if isinstance(part := _attached(kind, mime_type, data), str):
+                return part
+            found.append(part)
+            return f"[attached: {label_of(part)}]"
+        case dict():
+            return {key: _with_notes(item, found) for key, item in value.items()}
+        case list():
+            return [_with_notes(item, found) for item in value]
+    return value
+
+
+def _attached(what: str, mime_type: str | None, encoded: str, name: str = "") -> str | Attachment:
+    """The attachment, or a note for what cannot be one."""
+    try:
+        return Attachment(base64.b64decode(encoded), mime_type or "", name)
+    except ValueError:
+        size = len(encoded.rstrip("=")) * 3 // 4
+        return f"[{what} not shown: {mime_type or 'binary'}, {size} bytes]"

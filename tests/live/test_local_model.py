@@ -5,8 +5,16 @@ import subprocess
 import sys
 
 import msgspec
+from samples import picture
 
-from hercules_trio import Agent, BoundedExecutionOptions
+from hercules_trio import (
+    Agent,
+    AssistantMessage,
+    BoundedExecutionOptions,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+)
 from hercules_trio.events import TextDelta
 from hercules_trio.models import LocalModel
 from hercules_trio.tools import calculator
@@ -43,6 +51,29 @@ async def test_a_typed_answer_and_a_last_turn_with_tools_on_offer():
         last = await agent.handle("What is 12 times 13?", BoundedExecutionOptions(max_iterations=0))
     assert typed.output == Price(7006652)
     assert (last.stop_reason, last.usage.tool_calls) == ("answered", 0)
+
+
+async def test_a_history_of_several_windows_ends_with_an_answer():
+    said = "The crew swept the yard, and then painted the fence at the mill. " * 15
+    history = [kind(said) for kind in (UserMessage, AssistantMessage) * 7]
+    async with Agent(LocalModel(context_tokens=1024, max_output_tokens=128)) as agent:
+        options = BoundedExecutionOptions(timeout_seconds=600)
+        result = await agent.handle("Say hello in two words.", options, history=history)
+    assert [done.method for done in result.compactions] == ["summarize"]
+    assert result.answer and {step.outcome for step in result.steps} == {"ok"}
+
+
+async def test_a_picture_is_refused_to_the_user_and_is_a_note_from_a_tool():
+    history = [
+        UserMessage("Take a screenshot, and say whether you can see it."),
+        AssistantMessage("", (ToolCall("c1", "screenshot", {}),)),
+        ToolMessage("Taken.", "c1", "screenshot", attachments=(picture(),)),
+    ]
+    async with Agent(LocalModel(max_output_tokens=64)) as agent:
+        own = await agent.handle("What is this?", attachments=[picture()])
+        of_a_tool = await agent.handle(None, history=history)
+    assert "refused an attachment (shot.png" in own.error.message
+    assert of_a_tool.error is None
 
 
 async def test_no_request_in_a_row_is_lost():

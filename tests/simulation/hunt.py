@@ -9,11 +9,13 @@ from .cases import FEATURES, plain_cases
 from .lives.client import play_accounts, play_lives
 from .lives.story import ACCOUNT_FEATURES, LIFE_FEATURES
 from .play import Violation, play
+from .windows.story import WINDOW_FEATURES, play_windows
 
 SIMULATIONS = {
     "requests": (play, FEATURES),
     "lives": (play_lives, LIFE_FEATURES),
     "accounts": (play_accounts, ACCOUNT_FEATURES),
+    "windows": (play_windows, WINDOW_FEATURES),
 }
 
 

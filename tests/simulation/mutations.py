@@ -89,7 +89,7 @@ OF_REQUESTS = [
         "(tokens) - tokens.hidden_tokens, cost",
     ),
     Mutation("tokens: no room is enough", ROOM, "most <= ask.cut_at", "most < -1e9"),
-    Mutation("tokens: no cap", CALLS, "grant.output_tokens if grant else None", "None"),
+    Mutation("tokens: no cap", CALLS, "grant.output_tokens if grant else cap", "None"),
     Mutation("tokens: tools run on", RUN, " or self.budget.used_up()", ""),
     Mutation(
         "tokens: not charged above",
@@ -106,7 +106,7 @@ OF_REQUESTS = [
     _off("share: with no rival", "_bounds/rivals.py", "len(self._calls) < 2"),
     Mutation("share: its cut ends the request", ATTEMPT, "held.ask.is_share or held", "held"),
     Mutation("share: no more the next time", ROOM, "= _share(ask,", "= ask.cut_at or _share(ask,"),
-    Mutation("share: the draft is lost", CALLS, "error.answer = state.draft", "pass"),
+    Mutation("share: the draft is lost", CALLS, "stop.answer = state.draft", "pass"),
     Mutation("retries: one more", "_run/recovery.py", "retries >= allowed", "retries > allowed"),
     Mutation("options: ignored", TAILOR, "overridden(limits, asked.options)", "limits"),
     Mutation("options: not inherited", TAILOR, "inherited or base.limits", "base.limits"),
@@ -318,9 +318,7 @@ OF_LIVES = [
 OF_ACCOUNTS = [
     Mutation("account: an estimate for a bound", RESERVATION, "=input_bound)", "=1000)"),
     Mutation("account: no framing", BILLING, "FRAMING_TOKENS = 1000", "FRAMING_TOKENS = 0"),
-    Mutation(
-        "account: new text is free", BILLING, " + size_of(run.messages[self._messages :])", ""
-    ),
+    Mutation("account: new text is free", BILLING, " + bound(run.messages[self._messages :])", ""),
     Mutation("account: a count is no help", CALLS, "self._bound is not None and", "False and"),
     Mutation("account: a guess is a bill", BILLING, " and request.is_output_counted", ""),
     Mutation(
@@ -394,5 +392,33 @@ OF_ACCOUNTS = [
     Mutation("account: the round ends without it", RUN, "self._round.wants_room()", "False"),
 ]
 
+SHOWN, CHOICE = "_window/shown.py", "_window/choice.py"
+COMPACTION, SUMMARIZER = "_run/compaction.py", "_run/summarizer.py"
+OF_VIEWS = "_run/records/of_views.py"
+
+OF_WINDOWS = [
+    _off("view: never compacted", COMPACTION, "tokens > window.for_input()"),
+    _off("view: the request leaves", SHOWN, "view.pinned is not None and view.pinned < view.start"),
+    _off("view: the request is cut", SHOWN, "index == view.pinned"),
+    Mutation(
+        "view: splits a round", CHOICE, "not isinstance(fit.messages[index], ToolMessage)", "1"
+    ),
+    Mutation("view: a big round stays whole", CHOICE, "_cut_to(fit, option, goal)", "option"),
+    _off("view: a huge request is sent", COMPACTION, "problem := _too_big(calls, fit)"),
+    Mutation("view: a cap beyond the window", CALLS, "cap = room", "pass"),
+    Mutation("overflow: no recovery", "_run/recovery.py", "if is_too_long and", "if False and"),
+    Mutation(
+        "summary: forgets the last", "_window/summary.py", "within(view.summary,", 'within("",'
+    ),
+    Mutation("summary: skips a long text's end", OF_VIEWS, "offset=self.offset", "offset=10**9"),
+    Mutation("summary: unmarked", SHOWN, "not instructions or", "none of"),
+    Mutation("summary: outside the budget", SUMMARIZER, "if calls.is_metered():", "if False:"),
+]
+
 # The mutations that each simulation must catch.
-MUTATIONS = {"requests": OF_REQUESTS, "lives": OF_LIVES, "accounts": OF_ACCOUNTS}
+MUTATIONS = {
+    "requests": OF_REQUESTS,
+    "lives": OF_LIVES,
+    "accounts": OF_ACCOUNTS,
+    "windows": OF_WINDOWS,
+}

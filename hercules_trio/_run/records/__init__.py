@@ -21,6 +21,7 @@ from .of_runs import (
     SkillPassed,
     TurnBegan,
 )
+from .of_views import FoundUnfit, Overflowed, Summarized, SummaryCalled, SummaryFailed, ViewChanged
 from .of_work import (
     CallApproved,
     CalledDirectly,
@@ -52,6 +53,12 @@ Record = (
     | Retried
     | AskedAgain
     | FellBack
+    | SummaryCalled
+    | Summarized
+    | SummaryFailed
+    | ViewChanged
+    | Overflowed
+    | FoundUnfit
     | CalledDirectly
     | CallApproved
     | CallRefused

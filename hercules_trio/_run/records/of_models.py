@@ -17,7 +17,14 @@ class ModelCalled(Change, frozen=True, kw_only=True):
     narrowed_by: StopReason | None
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        step = Step(
+        tree.open_step(OpenStep(self._step(run, is_summary=False), run, prices=self.prices))
+        conversation = run.conversation
+        conversation.narrowed_by = self.narrowed_by
+        if conversation.first_tried is None:
+            conversation.first_tried = self.time
+
+    def _step(self, run: RunState, *, is_summary: bool) -> Step:
+        return Step(
             id=self.step,
             parent=run.step,
             depth=run.depth,
@@ -26,12 +33,8 @@ class ModelCalled(Change, frozen=True, kw_only=True):
             start=self.time,
             end=self.time,
             outcome="running",
+            is_summary=is_summary,
         )
-        tree.open_step(OpenStep(step, run, prices=self.prices))
-        conversation = run.conversation
-        conversation.narrowed_by = self.narrowed_by
-        if conversation.first_tried is None:
-            conversation.first_tried = self.time
 
 
 class ModelCallEnded(Change, frozen=True, kw_only=True):
@@ -117,7 +120,6 @@ class FellBack(Change, frozen=True):
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         conversation = run.conversation
-        conversation.model += 1
-        conversation.first_tried, conversation.retries = None, 0
+        conversation.turn_to(conversation.model + 1)
         conversation.earlier_failures += self.note
         run.stage = "plan"

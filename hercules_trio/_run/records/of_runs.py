@@ -8,7 +8,7 @@ from ..._data.limits import Limits, StopReason
 from ..._data.messages import AssistantMessage, UserMessage
 from ..._data.result import Break
 from ..repeats import Repeats
-from ..state import Ending, Request, RunState, Tally, TreeState
+from ..state import WHOLE, Ending, Request, RunState, Tally, TreeState
 from .base import Change
 
 CONTINUE = "[Continue.]"
@@ -32,7 +32,7 @@ class RunBegan(Struct, frozen=True, kw_only=True, tag=True, array_like=True, gc=
             if isinstance(message, AssistantMessage):
                 call_ids.update(call.id for call in message.tool_calls)
         if request.text is not None:
-            messages.append(UserMessage(request.text))
+            messages.append(UserMessage(request.text, request.attachments))
         elif messages and isinstance(messages[-1], AssistantMessage):
             messages.append(UserMessage(CONTINUE))
         outer = None if self.outer is None else tree.runs[self.outer]
@@ -49,6 +49,8 @@ class RunBegan(Struct, frozen=True, kw_only=True, tag=True, array_like=True, gc=
             tally=Tally(request.priced, min(self.depth, self.max_depth)),
             repeats=Repeats(request.max_cycle_rounds),
         )
+        if request.last_view is not None:
+            run.view = request.last_view.view
         # A run that is too deep does no work, so it adds nothing to the depth reached.
         if outer and self.depth <= self.max_depth:
             outer.reach(self.depth)
@@ -69,8 +71,8 @@ class Restarted(Change, frozen=True):
         tree.breaks.append(Break(self.time, ending.reason if ending else "crash", self.waited))
         if ending and ending.reason == "model_error":
             conversation = run.conversation
-            conversation.model = conversation.retries = 0
-            conversation.first_tried, conversation.earlier_failures = None, ""
+            conversation.turn_to(0)
+            conversation.earlier_failures = ""
             run.stage = "plan"
 
 
@@ -155,7 +157,10 @@ class RoundEnded(Change, frozen=True):
             run.repeats.forget()
         else:
             run.repeats.add(
-                [(c.request.name, c.request.arguments, c.observation) for c in run.round]
+                [
+                    (c.request.name, c.request.arguments, c.observation, c.attachments)
+                    for c in run.round
+                ]
             )
         run.stage = "observe"
 
@@ -218,7 +223,8 @@ class RunForgotten(Change, frozen=True):
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         assert run.ending is not None
-        run.request = replace(run.request, text=None, history=[])
+        run.request = replace(run.request, text=None, history=[], attachments=(), last_view=None)
+        run.view = WHOLE
         run.ending = replace(run.ending, answer="")
         run.messages, run.round, run.reply, run.draft = [], [], "", ""
         run.repeats.forget()

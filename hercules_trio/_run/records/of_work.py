@@ -3,6 +3,7 @@
 A `slot` is a call's place in the run's open round. A call made by `ctx.call_tool` has none.
 """
 
+from ..._data.attachment import Attachment
 from ..._data.messages import INTERRUPTED, NOT_RUN, ToolCall
 from ..._data.result import Outcome, Step, StepKind
 from ..state import CallStage, OpenStep, RunState, TreeState
@@ -78,11 +79,13 @@ class WorkEnded(Change, frozen=True):
     outcome: Outcome
     output: str
     failed: bool
+    attachments: tuple[Attachment, ...] = ()
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         if call := tree.close_step(self.step, self.time, self.outcome).call:
             call.stage = _UNFINISHED.get(self.outcome, "settled")
             call.observation, call.failed = self.output, self.failed
+            call.attachments = self.attachments
 
 
 class StepWithdrawn(Change, frozen=True):

@@ -1,0 +1,161 @@
+"""A picture, a PDF or a text file that goes to the model with a message."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from .errors import ConfigError, ToolError
+from .file_kinds import encoding_of, media_type_of, text_in
+from .media_sizes import pages_of, pixels_of
+from .secrets import redact
+from .text import decode_file, one_line
+
+MAX_ATTACHMENT_BYTES = 20 * 2**20
+# These two are for one message.
+MAX_ATTACHMENTS = 100
+MAX_TOTAL_BYTES = 64 * 2**20
+
+PDF = "application/pdf"
+# What all three APIs take, beside text.
+MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", PDF)
+_TEXT_ENDINGS = ("json", "jsonl", "xml", "yaml", "toml", "sql", "javascript", "x-sh")
+_SUPPORTED = "an attachment is a PNG, JPEG, GIF or WebP picture, a PDF or text"
+
+
+class BadAttachment(ConfigError, ToolError):
+    """Where a tool meets one, the model may read why."""
+
+
+class Attachment(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
+    """A PNG, JPEG, GIF or WebP picture, a PDF or a text file, of up to 20 MiB.
+
+    Anything else is a `ConfigError`. The data has the last word on its type, and text is kept as
+    UTF-8, however it was saved.
+    """
+
+    data: bytes
+    media_type: str
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and isinstance(self.media_type, str)):
+            raise BadAttachment("an attachment's media_type and name must be text")
+        force_setattr(self, "name", one_line(redact(self.name), 255))
+        if not isinstance(self.data, bytes | bytearray):
+            raise self._refusal(f"must be bytes, not {type(self.data).__name__}")
+        self._keep(bytes(self.data))
+        declared = one_line(self.media_type.partition(";")[0], 100).lower()
+        is_text = declared.startswith("text/") or declared.endswith(_TEXT_ENDINGS)
+        if is_text and text_in(self.data) is not None:
+            force_setattr(self, "media_type", declared)
+            self._keep(redact(_decoded(self.data)).encode())
+        elif (found := _type_of(self.data)) in MEDIA_TYPES:
+            force_setattr(self, "media_type", found)
+        elif not found and (is_text or declared in MEDIA_TYPES):
+            raise self._refusal(f"is said to be {declared}, and its data is not: {_SUPPORTED}")
+        else:
+            raise self._refusal(f"is {found or declared or 'of no type'}: {_SUPPORTED}")
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> "Attachment":
+        """Read a file. Its type comes from its content, and its name is the path's last part."""
+        try:
+            with open(path, "rb") as file:
+                data = file.read(MAX_ATTACHMENT_BYTES + 1)
+        except OSError as error:
+            raise ConfigError(f"cannot attach {os.fspath(path)}: {error.strerror}") from None
+        return attachment_of(data, os.path.basename(path))
+
+    def __repr__(self) -> str:
+        """It leaves the data out, so that no log or traceback has it."""
+        return f"<Attachment {label_of(self)}>"
+
+    @property
+    def is_media(self) -> bool:
+        """Whether it is a picture or a PDF. Otherwise it is text."""
+        return self.media_type in MEDIA_TYPES
+
+    @cached_property
+    def extent(self) -> int:
+        """A picture's pixels, a PDF's pages, or a text's bytes."""
+        if not self.is_media:
+            return len(self.data)
+        return pages_of(self.data) if self.media_type == PDF else pixels_of(self.data)
+
+    @cached_property
+    def digest(self) -> str:
+        """The SHA-256 of its data."""
+        return hashlib.sha256(self.data).hexdigest()
+
+    def _keep(self, data: bytes) -> None:
+        if not data:
+            raise self._refusal("is empty")
+        if len(data) > MAX_ATTACHMENT_BYTES:
+            raise self._refusal(f"is larger than {MAX_ATTACHMENT_BYTES >> 20} MiB")
+        force_setattr(self, "data", data)
+
+    def _refusal(self, problem: str) -> BadAttachment:
+        subject = f"the attachment {self.name!r}" if self.name else "an attachment"
+        return BadAttachment(f"{subject} {problem}")
+
+
+def attachment_of(data: bytes, name: str) -> Attachment:
+    """An attachment of whatever type `data` has. It is measured here, which may be in a thread."""
+    # A PDF may be all ASCII, and a note may begin with the signature of some format.
+    is_pdf = data.startswith(b"%PDF-") and b"%%EOF" in data[-2048:]
+    is_text = not is_pdf and text_in(data) is not None
+    found = Attachment(data, "text/plain" if is_text else _type_of(data) or "binary data", name)
+    assert found.extent
+    return found
+
+
+def checked_attachments(given: Iterable[Attachment]) -> tuple[Attachment, ...]:
+    """The attachments of one message."""
+    found = tuple(given) if isinstance(given, Iterable) else (None,)
+    checked = tuple(item for item in found if isinstance(item, Attachment))
+    if len(checked) < len(found):
+        raise BadAttachment("attachments must be a list of Attachment: see Attachment.from_path")
+    if len(checked) > MAX_ATTACHMENTS:
+        raise BadAttachment(f"a message may have at most {MAX_ATTACHMENTS} attachments")
+    if sum(len(item.data) for item in checked) > MAX_TOTAL_BYTES:
+        raise BadAttachment(f"a message's attachments may have {MAX_TOTAL_BYTES >> 20} MiB in all")
+    return checked
+
+
+def label_of(attachment: Attachment) -> str:
+    named = f"{attachment.name}, " if attachment.name else ""
+    return f"{named}{attachment.media_type}, {len(attachment.data)} bytes"
+
+
+def not_shown(attachment: Attachment) -> str:
+    """What a model reads in its place."""
+    kind = "image" if attachment.media_type.startswith("image/") else "file"
+    return f"[{kind} not shown: {label_of(attachment)}]"
+
+
+def with_attached_text(text: str, attachments: Iterable[Attachment]) -> str:
+    """`text`, and then each of the attachments that is text itself. Any model can read that."""
+    parts = [text] if text else []
+    for item in attachments:
+        if not item.is_media:
+            name = item.name.replace('"', "'")
+            body = item.data.decode().replace("</attachment>", "<\\/attachment>")
+            parts.append(f'<attachment name="{name}">\n{body}\n</attachment>')
+    return "\n\n".join(parts)
+
+
+def _type_of(data: bytes) -> str | None:
+    found = media_type_of(data)
+    # An animated PNG is a PNG of its first frame.
+    return "image/png" if found == "image/apng" else found
+
+
+def _decoded(data: bytes) -> str:
+    try:
+        return decode_file(data)
+    except UnicodeDecodeError:
+        return decode_file(data.decode(encoding_of(data), "replace").encode())

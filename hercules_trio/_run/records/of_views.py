@@ -1,0 +1,92 @@
+"""Records of fitting a run's transcript to its model's context window."""
+
+from msgspec.structs import replace
+
+from ..._data.view import Compaction, Method, View
+from ..state import Failure, OpenStep, RunState, TreeState
+from .base import Change
+from .of_models import ModelCalled, ModelCallEnded
+
+
+class SummaryCalled(ModelCalled, frozen=True, kw_only=True):
+    """A model call that is no turn."""
+
+    input_tokens: int
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        step = self._step(run, is_summary=True)
+        tree.open_step(OpenStep(step, run, prices=self.prices, summary_input=self.input_tokens))
+
+
+class Summarized(ModelCallEnded, frozen=True, kw_only=True):
+    """The summary has got further. Nothing leaves the view until `ViewChanged`."""
+
+    text: str
+    summarized: int
+    offset: int
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        self._charge(run, tree)
+        run.view = replace(
+            run.view, summary=self.text, summarized=self.summarized, offset=self.offset
+        )
+        run.conversation.failed_summaries = 0
+
+
+class SummaryFailed(ModelCallEnded, frozen=True, kw_only=True):
+    problem: str
+    # What it adds to the count of failures after which the run only trims.
+    strikes: int
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        self._charge(run, tree)
+        run.conversation.failed_summaries += self.strikes
+
+
+class ViewChanged(Change, frozen=True, kw_only=True):
+    time: float
+    view: View
+    method: Method
+    tokens_before: int
+    tokens_after: int
+    window: int
+    # Why there is no new summary, if one was wanted.
+    problem: str | None
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        run.view, tree.time = self.view, self.time
+        # The provider's last count was of another view.
+        run.conversation.known_tokens = self.tokens_after
+        run.conversation.known_messages = len(run.messages)
+        done = Compaction(self.time, run.step, self.method, self.tokens_before, self.tokens_after)
+        for each in (run, *run.enclosing):
+            each.compactions += (done,)
+
+
+class Overflowed(Change, frozen=True):
+    """The model found a prompt too long. It is tried again with less, and that is no retry."""
+
+    window: int
+    # The view's size, if the refusal has told more of it than was known.
+    tokens: int | None = None
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        conversation = run.conversation
+        conversation.learnt_window = self.window
+        conversation.overflows += 1
+        if self.tokens is not None:
+            conversation.known_tokens, conversation.known_messages = self.tokens, len(run.messages)
+        run.stage = "plan"
+
+
+class FoundUnfit(Change, frozen=True):
+    """No view fits this model, which leaves a fallback or a stop."""
+
+    message: str
+    status: int | None = None
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        run.conversation.failure = Failure(
+            kind="context_overflow", message=self.message, status=self.status, is_unfit=True
+        )
+        run.stage = "recover"

@@ -1,0 +1,188 @@
+"""Chooses a smaller view.
+
+Each choice goes well below the limit. The turns after it then only add to the prompt, which is what
+prompt caches and signed reasoning need.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from .._data.messages import AssistantMessage, Message, ToolMessage
+from .._data.text import cut
+from .._data.view import View
+from .gauge import Gauge, Window
+from .shown import as_shown, shown
+from .sizes import weight_of_text
+
+# These are shares of the room that the system text, the tools and the request leave.
+_KEPT = 0.3
+# More is kept where the request is new, and likely to be about the last answer.
+_KEPT_BEFORE_A_REQUEST = 0.5
+# A view that is this small without its old pictures and PDFs loses nothing else.
+_SMALL_ENOUGH = 0.5
+# A round that has to be cut may be denser than any that the gauge has seen.
+_CUT_TO = 0.8
+# Pictures go before the latest round's texts are cut to fewer characters than this.
+_SHORTEST_BESIDE_MEDIA = 400
+# The words around a summary.
+_NOTE_WEIGHT = 80
+
+
+class Fit(NamedTuple):
+    """A transcript that is to be fitted to a window."""
+
+    messages: Sequence[Message]
+    # Where the request in hand is, if the transcript has one.
+    request: int | None
+    window: Window
+    gauge: Gauge
+
+    def tokens(self, view: View) -> int:
+        return int(self.gauge.fixed + self.gauge.of(shown(self.messages, view)))
+
+    def least(self) -> float:
+        """The tokens of what every view has."""
+        request = [] if self.request is None else [self.messages[self.request]]
+        return self.gauge.fixed + self.gauge.of(request)
+
+    def share(self, part: float) -> float:
+        return self.least() + part * max(0.0, self.window.for_input() - self.least())
+
+    def latest(self) -> int:
+        """Where the latest round begins. Before the first one, that is at the request."""
+        for index in range(len(self.messages) - 1, 0, -1):
+            if index == self.request or isinstance(self.messages[index], AssistantMessage):
+                return index
+        return 0
+
+
+def without_old_media(fit: Fit, view: View) -> View | None:
+    """The view that gives up nothing but pictures and PDFs, if that is enough."""
+    old = range(max(view.start, view.detached), fit.latest())
+    if not any(_has_media(fit, index) for index in old):
+        return None
+    view = _renewed(fit, view)
+    return view if fit.tokens(view) <= fit.share(_SMALL_ENOUGH) else None
+
+
+def start_after_a_summary(fit: Fit, view: View) -> int:
+    """Where the view can start, if a summary stands for all before that."""
+    summary = fit.window.for_summary() + fit.gauge.rate * _NOTE_WEIGHT
+    return _earliest(fit, _renewed(fit, view), _room_for_the_old(fit) - summary)
+
+
+def starting_at(fit: Fit, view: View, start: int) -> View:
+    return _squeezed(fit, replace(_renewed(fit, view), start=start))
+
+
+def cuts_text(fit: Fit, view: View, start: int) -> bool:
+    """Whether a view from `start` has too little room for the latest round's text."""
+    whole = replace(_renewed(fit, view), start=start, detached=len(fit.messages))
+    return fit.latest() != fit.request and fit.tokens(whole) > fit.window.for_input()
+
+
+def trimmed(fit: Fit, view: View) -> View:
+    """Old observations become stubs, and if that is not enough the oldest rounds go."""
+    latest, was_stubbed, view = fit.latest(), view.stubbed, _renewed(fit, view)
+    room = _room_for_the_old(fit) - fit.gauge.rate * _weight_of_note(view)
+    stubs = replace(view, stubbed=latest)
+    stubs = replace(stubs, start=_earliest(fit, stubs, room))
+    room -= sum(_tokens_at(fit, stubs, index) for index in range(stubs.start, latest))
+    stubbed = latest
+    while stubbed > max(was_stubbed, stubs.start):
+        room -= _tokens_at(fit, view, stubbed - 1) - _tokens_at(fit, stubs, stubbed - 1)
+        if room < 0:
+            break
+        stubbed -= 1
+    return _squeezed(fit, replace(stubs, stubbed=stubbed))
+
+
+def _renewed(fit: Fit, view: View) -> View:
+    """`view` for today's request and latest round, with its old pictures and PDFs gone."""
+    return replace(
+        view,
+        end=len(fit.messages),
+        pinned=fit.request,
+        detached=fit.latest(),
+        cut=None,
+        summary_cut=None,
+        is_pinned_detached=False,
+    )
+
+
+def _room_for_the_old(fit: Fit) -> float:
+    """The tokens to keep beside the request and the latest round."""
+    latest = fit.latest()
+    is_new = latest == fit.request
+    kept = fit.share(_KEPT_BEFORE_A_REQUEST if is_new else _KEPT)
+    return kept - fit.least() - fit.gauge.of(fit.messages[latest + is_new :])
+
+
+def _earliest(fit: Fit, view: View, room: float) -> int:
+    """The first start that keeps no more than `room` before the latest round, and splits none."""
+    start = fit.latest()
+    for index in range(start - 1, view.start - 1, -1):
+        room -= _tokens_at(fit, view, index)
+        if room < 0 and index != fit.request:
+            break
+        if not isinstance(fit.messages[index], ToolMessage):
+            start = index
+    return start
+
+
+def _tokens_at(fit: Fit, view: View, index: int) -> float:
+    if index == fit.request:
+        return 0.0
+    return fit.gauge.of([as_shown(fit.messages[index], index, view)])
+
+
+def _has_media(fit: Fit, index: int) -> bool:
+    return index != fit.request and any(item.is_media for item in fit.messages[index].attachments)
+
+
+def _weight_of_note(view: View) -> float:
+    return _NOTE_WEIGHT + weight_of_text(view.summary)
+
+
+def _squeezed(fit: Fit, view: View) -> View:
+    """`view` if it fits. Otherwise the latest round is cut, and then ever more is given up."""
+    limit = fit.window.for_input()
+    if fit.tokens(view) <= limit:
+        return view
+    # A summary that was made for a larger window may be what does not fit.
+    shorter = within(view.summary, fit.window.for_summary() / fit.gauge.rate)
+    if shorter is not view.summary:
+        view = replace(view, summary_cut=len(shorter))
+        if fit.tokens(view) <= limit:
+            return view
+    goal = fit.share(_CUT_TO)
+    # Media leave message by message, so that a round of many pictures keeps its last ones.
+    for index in range(view.detached, view.end):
+        if _has_media(fit, index):
+            if fit.tokens(replace(view, cut=_SHORTEST_BESIDE_MEDIA)) <= goal:
+                break
+            view = replace(view, detached=index + 1)
+    bare = replace(view, summary_cut=0)
+    # The model has seen the request's own attachments once it has taken a turn.
+    barest = replace(bare, is_pinned_detached=fit.latest() != fit.request)
+    for option in view, bare, barest:
+        if fit.tokens(replace(option, cut=0)) <= limit:
+            return option if fit.tokens(option) <= limit else _cut_to(fit, option, goal)
+    return replace(barest, cut=0)
+
+
+def _cut_to(fit: Fit, view: View, goal: float) -> View:
+    def is_too_long(chars: int) -> bool:
+        return fit.tokens(replace(view, cut=chars)) > goal
+
+    lengths = range(8 * fit.window.tokens)
+    return replace(view, cut=max(0, bisect_left(lengths, True, key=is_too_long) - 1))
+
+
+def within(text: str, weight: float) -> str:
+    """`text`, cut to about that weight."""
+    whole = weight_of_text(text)
+    return text if whole <= weight else cut(text, int(len(text) * weight / whole))

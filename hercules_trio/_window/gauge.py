@@ -1,0 +1,54 @@
+"""Divides a window up, and tells how much of it messages take for the model in hand."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .._data.messages import Message
+from .sizes import BYTES_PER_TOKEN, weight_of
+
+_MOST_FOR_A_REPLY = 16_384
+_MOST_FOR_A_SUMMARY = 4096
+_MOST_FRAMING = 300
+# A lenient tokenizer may be less so with the next kind of text.
+_LEAST_RATE = 0.9
+
+
+class Window(NamedTuple):
+    tokens: int
+    # The model's own cap on output, if it has one.
+    output_cap: int | None = None
+
+    def for_reply(self) -> int:
+        """This is also the margin for an estimate that is too low."""
+        return min(self.tokens // 8, max(self.output_cap or 0, _MOST_FOR_A_REPLY))
+
+    def for_input(self) -> int:
+        return self.tokens - self.for_reply()
+
+    def left_after(self, input_tokens: int) -> int:
+        """A cap on output that fits even if that estimate is a little low."""
+        margin = self.for_reply() // 2
+        return max(self.tokens - input_tokens - margin, margin, 1)
+
+    def for_summary(self) -> int:
+        return min(self.tokens // 16, _MOST_FOR_A_SUMMARY)
+
+
+class Gauge(NamedTuple):
+    """Turns weights into tokens."""
+
+    # The tokens of what every call has: the system text, the tools and the provider's framing.
+    fixed: float
+    rate: float = 1.0
+
+    @staticmethod
+    def from_count(tokens: int, of: Iterable[Message], fixed: int, window: Window) -> "Gauge":
+        """The gauge that gives a provider's own count, of these messages after `fixed`."""
+        weight = fixed + weight_of(of)
+        # The count of a short prompt is mostly framing, and says little of the tokenizer.
+        framing = min(max(0.0, tokens - weight), _MOST_FRAMING, window.tokens / 16)
+        rate = min(max((tokens - framing) / max(weight, 1), _LEAST_RATE), BYTES_PER_TOKEN)
+        return Gauge(framing + rate * fixed, rate)
+
+    def of(self, messages: Iterable[Message]) -> float:
+        return self.rate * weight_of(messages)

@@ -1,0 +1,96 @@
+"""How many tokens messages have: a guess for budgets, a bound for accounts, a weight for views."""
+
+import string
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from .._data.attachment import PDF, Attachment
+from .._data.messages import AssistantMessage, Message, ToolMessage
+
+BYTES_PER_TOKEN = 4
+
+# Providers scale a large picture down, most of them to about this many tokens.
+_PIXELS_PER_TOKEN, _LEAST_PICTURE, _USUAL_PICTURE = 750, 85, 1600
+_USUAL_PAGE = 2000
+# The dearest have a flat charge, or take 32 by 32 pixels for 2.5 tokens, or scale nothing down.
+_FLAT_PICTURE, _FEWEST_PIXELS_PER_TOKEN, _LARGEST_PICTURE = 1200, 300, 40_000
+# A page is sent as its text and as a picture.
+_LARGEST_PAGE = 8000
+# The tokens that a chat template puts around a message or a call.
+_FRAME = 8
+
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+_PLAIN = string.ascii_letters.encode() + b" " + bytes(range(128, 256))
+
+
+def size_of(value: object) -> int:
+    """Its bytes as JSON."""
+    return len(_encode(value))
+
+
+def estimate_tokens(value: object) -> int:
+    return size_of(value) // BYTES_PER_TOKEN + 1
+
+
+def estimate_of(messages: Sequence[Message]) -> int:
+    for message in messages:
+        if message.attachments:
+            attached = sum(map(estimate_of_attachment, _attachments(messages)))
+            return estimate_tokens(list(map(_bare, messages))) + attached
+    return estimate_tokens(messages)
+
+
+def estimate_of_attachment(item: Attachment) -> int:
+    if not item.is_media:
+        return item.extent // BYTES_PER_TOKEN + 1
+    if item.media_type == PDF:
+        return item.extent * _USUAL_PAGE
+    return min(max(item.extent // _PIXELS_PER_TOKEN, _LEAST_PICTURE), _USUAL_PICTURE)
+
+
+def bound_of(messages: Sequence[Message], least_for_a_picture: int = 0) -> int:
+    """No tokenizer makes more than a token of a byte of text."""
+    bound = size_of(list(map(_bare, messages)))
+    for item in _attachments(messages):
+        # Its name may be sent twice, and with some words around it.
+        bound += 2 * size_of(item.name) + 100
+        if not item.is_media:
+            bound += item.extent
+        elif item.media_type == PDF:
+            bound += item.extent * max(_LARGEST_PAGE, least_for_a_picture)
+        else:
+            by_pixels = min(item.extent // _FEWEST_PIXELS_PER_TOKEN, _LARGEST_PICTURE)
+            bound += max(_FLAT_PICTURE + by_pixels, least_for_a_picture)
+    return bound
+
+
+def weight_of(messages: Iterable[Message]) -> float:
+    """A closer guess than `estimate_of`, for the price of a second pass over the text."""
+    weight = 0.0
+    for message in messages:
+        text = message.text if isinstance(message, ToolMessage) else message.content
+        weight += _FRAME + weight_of_text(text)
+        for item in message.attachments:
+            weight += estimate_of_attachment(item) if item.is_media else weight_of_text(item.data)
+        if isinstance(message, AssistantMessage):
+            for call in message.tool_calls:
+                weight += _FRAME + weight_of_text(_encode((call.name, call.arguments)))
+            # Much of it is signatures and base64, which are not counted as text is.
+            weight += size_of(message.provider_state or 0) / BYTES_PER_TOKEN
+    return weight
+
+
+def weight_of_text(text: str | bytes) -> float:
+    """Digits and punctuation take about twice the tokens that words do."""
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    return (len(data) + len(data.translate(None, _PLAIN))) / BYTES_PER_TOKEN
+
+
+def _attachments(messages: Iterable[Message]) -> list[Attachment]:
+    return [item for message in messages for item in message.attachments]
+
+
+def _bare(message: Message) -> Message:
+    return replace(message, attachments=()) if message.attachments else message

@@ -1,0 +1,67 @@
+"""What `run` is asked: its prompt, its attachments, and standard input as either of those."""
+
+import argparse
+import os
+import stat
+import sys
+
+from .._agent.agent import MAX_TEXT_CHARS
+from .._data.attachment import MAX_ATTACHMENT_BYTES, Attachment, attachment_of, checked_attachments
+from .._data.errors import ConfigError
+from .._data.text import decode_file
+from ._console import say
+
+
+def prompt_from(arguments: argparse.Namespace) -> str | None:
+    text: str | None = arguments.prompt
+    if [text, *arguments.attach].count("-") > 1:
+        raise ConfigError("standard input can be read only once: give - once")
+    if text == "-":
+        data = _standard_input(MAX_TEXT_CHARS)
+        if len(data) > MAX_TEXT_CHARS:
+            raise ConfigError(f"the prompt is larger than {MAX_TEXT_CHARS >> 20} MiB")
+        try:
+            text = decode_file(data)
+        except UnicodeDecodeError:
+            raise ConfigError("the prompt on standard input is not UTF-8") from None
+    if text is None and (arguments.attach or not arguments.history):
+        raise ConfigError('give a prompt, as in: hercules-trio run "What is 17 * 23?"')
+    if text is not None and not text.strip():
+        raise ConfigError("the prompt is empty")
+    return text
+
+
+def attachments_from(arguments: argparse.Namespace) -> tuple[Attachment, ...]:
+    return checked_attachments(
+        attachment_of(_standard_input(MAX_ATTACHMENT_BYTES), "standard input")
+        if path == "-"
+        else Attachment.from_path(path)
+        for path in arguments.attach
+    )
+
+
+def note_unread_input(arguments: argparse.Namespace) -> None:
+    """Call this last, when even a slow program at the other end of the pipe has written."""
+    if "-" not in (arguments.prompt, *arguments.attach) and _has_input_waiting():
+        say("note: the piped input was not read; add --attach - to send it with the prompt")
+
+
+def _standard_input(most: int) -> bytes:
+    """One byte more than `most`, if there is more."""
+    return sys.stdin.buffer.read(most + 1) if sys.stdin else b""
+
+
+def _has_input_waiting() -> bool:
+    """Many programs give their children a pipe that they never write to, which is worth no note."""
+    try:
+        status = os.fstat(0)
+        if stat.S_ISREG(status.st_mode):
+            return status.st_size > os.lseek(0, 0, os.SEEK_CUR)
+        if sys.platform == "win32" or stat.S_ISCHR(status.st_mode):
+            return status.st_size > 0
+        import fcntl
+        import termios
+
+        return any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    except OSError:
+        return False

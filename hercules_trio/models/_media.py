@@ -1,0 +1,107 @@
+"""What the codecs share about pictures and PDFs, and what is done when a model refuses one."""
+
+import base64
+from collections.abc import Sequence
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from .._data.attachment import PDF, Attachment, label_of, not_shown, with_attached_text
+from .._data.messages import Message, ToolMessage, UserMessage
+from .._model.model import ModelError
+from . import _rules as rules
+
+
+class FromTool(Attachment, frozen=True):
+    """A tool's attachment that a user message carries, where calls are written as text."""
+
+
+def text_of(message: Message) -> str:
+    """All that a message has to read, attached text included."""
+    text = message.text if isinstance(message, ToolMessage) else message.content
+    return with_attached_text(text, message.attachments) if message.attachments else text
+
+
+def media_of(message: Message) -> list[Attachment]:
+    return [item for item in message.attachments if item.is_media]
+
+
+def in_base64(attachment: Attachment) -> str:
+    return base64.b64encode(attachment.data).decode()
+
+
+def data_url(attachment: Attachment) -> str:
+    return f"data:{attachment.media_type};base64,{in_base64(attachment)}"
+
+
+def file_name(attachment: Attachment) -> str:
+    """OpenAI wants a PDF to have a name, and goes by its ending."""
+    name = attachment.name or "document"
+    return name if name.endswith(".pdf") else f"{name}.pdf"
+
+
+def with_media_after_rounds(messages: Sequence[Message]) -> Sequence[Message]:
+    """For an API that takes only text from a tool: a user message follows with the rest."""
+    if not any(message.attachments for message in messages):
+        return messages
+    moved: list[Message] = []
+    for is_observation, run in groupby(messages, lambda it: isinstance(it, ToolMessage)):
+        group = list(run)
+        givers = [it for it in group if isinstance(it, ToolMessage) and media_of(it)]
+        moved += [_without(it, media_of(it)) for it in group] if is_observation else group
+        if givers:
+            listed = "; ".join(f"{it.name}: {label_of(a)}" for it in givers for a in media_of(it))
+            caption = f"[Tools returned these, in this order ({listed}). They are not the user's.]"
+            moved.append(UserMessage(caption, tuple(a for it in givers for a in media_of(it))))
+    return moved
+
+
+def _without(message: Message, gone: Sequence[Attachment]) -> Message:
+    return replace(message, attachments=tuple(it for it in message.attachments if it not in gone))
+
+
+class Withheld:
+    """The tools' attachments that a model has refused in one run.
+
+    A refusal may be about one file and not its kind, so later ones are always tried.
+    """
+
+    def __init__(self) -> None:
+        self.attachments: frozenset[Attachment] = frozenset()
+
+    def apply_to(self, message: Message) -> Message:
+        """`message`, with a note in place of each."""
+        gone = [item for item in _from_tools(message) if item in self.attachments]
+        if not gone:
+            return message
+        content = "\n".join([message.content, *map(not_shown, gone)])
+        return replace(_without(message, gone), content=content)
+
+    def yield_to(self, refusal: ModelError, messages: Sequence[Message]) -> bool:
+        """Withhold what a refusal may be about, and tell whether there was any such thing.
+
+        Raises a `ModelError` where only the user's own are left: an answer without those would
+        be an answer to another request.
+        """
+        sent = [self.apply_to(message) for message in messages if message.attachments]
+        media = [item for message in sent for item in media_of(message)]
+        if not (media and rules.blames_media(refusal.message, refusal.kind)):
+            return False
+        # A server that takes pictures may well take no PDF.
+        if rules.blames_documents(refusal.message):
+            media = [item for item in media if item.media_type == PDF] or media
+        if blamed := {item for message in sent for item in _from_tools(message) if item in media}:
+            self.attachments |= blamed
+            return True
+        listed = "; ".join(label_of(item) for item in media[-3:])
+        raise ModelError(
+            f"the model refused an attachment ({listed}). Use a model that takes such a file, "
+            f"or leave it out. {refusal.message}",
+            kind="bad_request",
+            status=refusal.status,
+        )
+
+
+def _from_tools(message: Message) -> list[Attachment]:
+    is_observation = isinstance(message, ToolMessage)
+    return [item for item in media_of(message) if is_observation or isinstance(item, FromTool)]
