@@ -21,6 +21,8 @@ from .sizes import weight_of_text
 _KEPT = 0.3
 # More is kept where the request is new, and likely to be about the last answer.
 _KEPT_BEFORE_A_REQUEST = 0.5
+# The part of what trimming keeps that is for stubs, which would otherwise crowd out all else.
+_STUBS = 1 / 3
 # A view that is this small without its old pictures and PDFs loses nothing else.
 _SMALL_ENOUGH = 0.5
 # A round that has to be cut may be denser than any that the gauge has seen.
@@ -71,7 +73,7 @@ def without_old_media(fit: Fit, view: View) -> View | None:
 def start_after_a_summary(fit: Fit, view: View) -> int:
     """Where the view can start, if a summary stands for all before that."""
     summary = fit.window.for_summary() + fit.gauge.rate * _NOTE_WEIGHT
-    return _earliest(fit, _renewed(fit, view), _room_for_the_old(fit) - summary)
+    return _earliest(fit, _renewed(fit, view), fit.latest(), _room_for_the_old(fit) - summary)
 
 
 def starting_at(fit: Fit, view: View, start: int) -> View:
@@ -85,19 +87,12 @@ def cuts_text(fit: Fit, view: View, start: int) -> bool:
 
 
 def trimmed(fit: Fit, view: View) -> View:
-    """Old observations become stubs, and if that is not enough the oldest rounds go."""
-    latest, was_stubbed, view = fit.latest(), view.stubbed, _renewed(fit, view)
+    """The latest messages stay whole. Before those, observations are stubs, and the oldest go."""
+    view = _renewed(fit, view)
     room = _room_for_the_old(fit) - fit.gauge.rate * _weight_of_note(view)
-    stubs = replace(view, stubbed=latest)
-    stubs = replace(stubs, start=_earliest(fit, stubs, room))
-    room -= sum(_tokens_at(fit, stubs, index) for index in range(stubs.start, latest))
-    stubbed = latest
-    while stubbed > max(was_stubbed, stubs.start):
-        room -= _tokens_at(fit, view, stubbed - 1) - _tokens_at(fit, stubs, stubbed - 1)
-        if room < 0:
-            break
-        stubbed -= 1
-    return _squeezed(fit, replace(stubs, stubbed=stubbed))
+    whole = _earliest(fit, view, fit.latest(), (1 - _STUBS) * room)
+    view = replace(view, stubbed=max(view.stubbed, whole))
+    return _squeezed(fit, replace(view, start=_earliest(fit, view, whole, _STUBS * room)))
 
 
 def _renewed(fit: Fit, view: View) -> View:
@@ -121,9 +116,8 @@ def _room_for_the_old(fit: Fit) -> float:
     return kept - fit.least() - fit.gauge.of(fit.messages[latest + is_new :])
 
 
-def _earliest(fit: Fit, view: View, room: float) -> int:
-    """The first start that keeps no more than `room` before the latest round, and splits none."""
-    start = fit.latest()
+def _earliest(fit: Fit, view: View, start: int, room: float) -> int:
+    """How far back from `start` a view can begin within `room`, splitting no round."""
     for index in range(start - 1, view.start - 1, -1):
         room -= _tokens_at(fit, view, index)
         if room < 0 and index != fit.request:

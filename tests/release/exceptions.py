@@ -24,7 +24,7 @@ EXCEPTIONS = [
         "test_architecture.py::test_the_public_names[]",
         "Account",
         Kind.NEW_NAME,
-        "`Toolset`, `Policy`, `EventStream` and the names of stores and accounts are exported.",
+        "`Toolset`, `Policy`, `EventStream` and the names of newer features are exported.",
     ),
     Excepted(
         "test_architecture.py::test_the_public_members[Agent]",
@@ -42,13 +42,13 @@ EXCEPTIONS = [
         "test_architecture.py::test_the_public_members[Result]",
         "'breaks'",
         Kind.NEW_NAME,
-        "`Result` has `run_id`, `pending` and `breaks`.",
+        "`Result` has `run_id`, `pending`, `breaks`, `compactions` and `view`.",
     ),
     Excepted(
         "test_architecture.py::test_the_arguments_of_handle",
         "'run_id'",
         Kind.NEW_NAME,
-        "`handle` takes the keywords `run_id` and `after`.",
+        "`handle` takes the keywords `run_id`, `after`, `accounts` and `attachments`.",
     ),
     *(
         Excepted(
@@ -70,6 +70,18 @@ EXCEPTIONS = [
         "serve --schema",
         Kind.NEW_NAME,
         "Steps and usage have new fields, and the protocol has stored runs.",
+    ),
+    Excepted(
+        "test_architecture.py::test_the_public_names[.events]",
+        "Compacted",
+        Kind.NEW_NAME,
+        "`Compacted` is exported.",
+    ),
+    Excepted(
+        "test_otel.py::test_the_commands_export_when_the_variables_are_set[command0]",
+        "the piped input was not read",
+        Kind.NEW_WORDING,
+        "`run` dropped piped input without a word, and now has a note for it.",
     ),
     Excepted(
         "test_providers.py::test_an_anthropic_round_trip_with_thinking_and_caching",
