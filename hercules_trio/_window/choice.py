@@ -21,8 +21,8 @@ from .sizes import weight_of_text
 _KEPT = 0.3
 # More is kept where the request is new, and likely to be about the last answer.
 _KEPT_BEFORE_A_REQUEST = 0.5
-# The part of what trimming keeps that is for stubs, which would otherwise crowd out all else.
-_STUBS = 1 / 3
+# Of what trimming keeps, stubs get this part or this many tokens. More would crowd out all else.
+_STUBS, _LEAST_FOR_STUBS = 1 / 3, 1500
 # A view that is this small without its old pictures and PDFs loses nothing else.
 _SMALL_ENOUGH = 0.5
 # A round that has to be cut may be denser than any that the gauge has seen.
@@ -87,12 +87,18 @@ def cuts_text(fit: Fit, view: View, start: int) -> bool:
 
 
 def trimmed(fit: Fit, view: View) -> View:
-    """The latest messages stay whole. Before those, observations are stubs, and the oldest go."""
-    view = _renewed(fit, view)
+    """Old observations become stubs, and then the oldest rounds go. The latest stay whole."""
+    view, latest = _renewed(fit, view), fit.latest()
     room = _room_for_the_old(fit) - fit.gauge.rate * _weight_of_note(view)
-    whole = _earliest(fit, view, fit.latest(), (1 - _STUBS) * room)
+    stubs = replace(view, stubbed=latest)
+    for_stubs = min(room, max(_STUBS * room, _LEAST_FOR_STUBS))
+    kept = range(_earliest(fit, stubs, latest, for_stubs), latest)
+    if kept.start == view.start:
+        for_stubs = sum(_tokens_at(fit, stubs, index) for index in kept)
+    whole = _earliest(fit, view, latest, room - for_stubs)
     view = replace(view, stubbed=max(view.stubbed, whole))
-    return _squeezed(fit, replace(view, start=_earliest(fit, view, whole, _STUBS * room)))
+    start = kept.start if kept.start == view.start else _earliest(fit, view, whole, for_stubs)
+    return _squeezed(fit, replace(view, start=start))
 
 
 def _renewed(fit: Fit, view: View) -> View:
