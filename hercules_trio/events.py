@@ -101,7 +101,7 @@ class Compacted(_Event, frozen=True, tag="compacted"):
     method: Method
     tokens_before: int
     tokens_after: int
-    context_tokens: int
+    context_tokens: int | None
     summary: str
     problem: str | None
 

@@ -65,7 +65,7 @@ class Tracing:
         elif isinstance(event, Compacted):
             names = "method", "tokens_before", "tokens_after", "context_tokens"
             facts = {f"hercules.{name}": getattr(event, name) for name in names}
-            self._open[event.run, None][0].add_event("hercules.compacted", facts)
+            self._open[event.run, None][0].add_event("hercules.compacted", _given(facts))
         elif self._capture and isinstance(event, MessageAdded):
             self._runs[event.run].messages.append(event.message)
 

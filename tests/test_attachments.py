@@ -73,6 +73,25 @@ def test_the_type_comes_from_the_content_and_not_the_name(tmp_path, data, media_
     assert Attachment.from_path(tmp_path / "file.jpg") == Attachment(data, media_type, "file.jpg")
 
 
+@pytest.mark.parametrize("data", [b"\r\n" + pdf(), b"\xef\xbb\xbf" + pdf(), pdf() + b" " * 3000])
+def test_a_pdf_may_have_something_around_it(tmp_path, data):
+    (tmp_path / "a").write_bytes(data)
+    found = Attachment.from_path(tmp_path / "a")
+    assert (found.media_type, found.data[:5]) == ("application/pdf", b"%PDF-")
+
+
+@pytest.mark.parametrize("line", ["Größe überschritten\n", "Нет места\n", "容量が不足\n"])
+def test_a_stray_byte_garbles_no_utf_8(line):
+    found = Attachment(b"\xa9" + line.encode() * 50 + b"caf\xe9", "text/plain")
+    assert found.data.decode() == f"\ufffd{line * 50}caf\ufffd"
+
+
+def test_a_code_page_is_guessed_from_its_accents_however_late_and_is_named(caplog):
+    text = "all is well\n" * 50_000 + "Le café était déjà payé, à 5 €.\n"
+    assert Attachment(text.encode("cp1252"), "text/plain", "log").data.decode() == text
+    assert "'log' is not Unicode, so it is read as" in caplog.text
+
+
 def test_a_wrong_type_is_corrected():
     assert Attachment(png(), "image/jpg").media_type == "image/png"
     assert Attachment(b"{}", "Application/JSON; charset=utf-8").media_type == "application/json"
@@ -137,8 +156,9 @@ async def test_a_tool_returns_one_alone_or_in_a_list():
     assert alone.content == f"[attached: shot.png, image/png, {len(SHOT.data)} bytes]"
     listed = await observation_of(["Two:", SHOT, {"n": 2}, document()])
     assert (listed.content, listed.attachments) == ('Two:\n{"n":2}', (SHOT, document()))
-    nested = await observation_of({"shots": [SHOT]})
-    assert nested.is_error and "alone or in a list" in nested.content
+    for value in {"shots": [SHOT]}, {"a": SHOT}.values(), iter([SHOT]):
+        nested = await observation_of(value)
+        assert "alone or in a list" in nested.content and "iVBOR" not in nested.content
 
 
 async def test_the_model_learns_why_a_tool_could_not_attach_a_file():
@@ -258,9 +278,12 @@ async def test_a_run_id_is_for_the_same_attachments_and_damage_is_noticed(tmp_pa
         await store.result("r")
 
 
-def test_a_key_in_attached_text_is_masked():
+async def test_a_key_in_attached_text_is_masked_even_if_it_is_known_only_later():
+    file = Attachment(b"KEY=sk-attached-0123456789", "text/plain")
     OpenAIModel("m", api_key="sk-attached-0123456789")
-    assert Attachment(b"KEY=sk-attached-0123456789", "text/plain").data == b"KEY=[redacted]"
+    agent = agent_of([call("look"), "ok"], giving(file))
+    result = await agent.handle("go", history=[UserMessage("a", (file,))], attachments=[file])
+    assert [a.data for m in result.messages for a in m.attachments] == [b"KEY=[redacted]"] * 3
 
 
 async def test_logs_and_traces_have_no_data(caplog):
@@ -303,8 +326,11 @@ async def test_a_row_of_a_batch_has_attachments(tmp_path):
     model = ScriptedModel([lambda request: request.messages[0].attachments[0].name])
     async with Agent(model, store=Store(":memory:")) as agent:
         await run_batch(agent, tmp_path / "in.jsonl", tmp_path / "out.jsonl")
+        await run_batch(agent, tmp_path / "in.jsonl", tmp_path / "out.csv")
     written = (tmp_path / "out.jsonl").read_text().splitlines()
     assert [json.loads(line)["answer"] for line in written] == ["0.png", "1.png"]
+    table = (tmp_path / "out.csv").read_text("utf-8")
+    assert "0.png, image/png" in table and "iVBOR" not in table
 
 
 @pytest.fixture

@@ -114,9 +114,27 @@ async def test_a_refused_picture_of_the_user_is_an_error_that_says_so(provider, 
     assert len(server.bodies) == 1
 
 
-async def test_another_failure_is_not_blamed_on_a_picture(provider):
-    server = provider(failure(400, "temperature is too high"))
-    assert "attachment" not in (await ask(OpenAIModel, server, own=[SHOT])).answer
+@pytest.mark.parametrize(
+    ("refusal", "kind"),
+    [
+        (failure(400, "temperature is too high: see the documentation immediately"), "bad_request"),
+        (failure(404, 'model "llama-vision" not found'), "not_found"),
+        (failure(502, "unexpected content-type: text/html"), "server"),
+    ],
+)
+async def test_another_failure_is_not_blamed_on_a_picture(provider, refusal, kind):
+    model = OpenAIModel("llama-vision", base_url=provider(refusal).url, max_retries=0)
+    async with Agent(model) as agent:
+        result = await agent.handle("go", attachments=[SHOT])
+    assert result.error.kind == kind and "attachment" not in result.answer
+
+
+async def test_one_picture_that_is_too_large_takes_no_other_with_it(provider):
+    refusal = failure(400, "image exceeds 5 MB maximum")
+    server = provider(LOOK, lambda body: refusal if len(str(body)) > 50_000 else completion("ok"))
+    large = picture("large.png", filler=50_000)
+    assert (await ask(OpenAIModel, server, returned=[SHOT, large])).complete
+    assert str(server.bodies[-1]).count(PNG) == 2
 
 
 async def test_data_that_a_server_echoes_stays_out_of_the_error(provider):

@@ -16,6 +16,7 @@ from hercules_trio import (
     Attachment,
     ConfigError,
     ModelError,
+    ModelReply,
     Prices,
     Store,
     UserMessage,
@@ -232,6 +233,70 @@ async def test_a_summary_is_not_reused_for_an_edited_history_or_a_larger_window(
         assert "A secret" not in "".join(map(text_in, model.turns + model.summaries))
 
 
+async def test_a_summary_is_not_reused_once_an_attachment_has_been_taken_out():
+    history = [UserMessage("See.", (Attachment(b"PIN 1234", "text/plain"),)), *chat(100)]
+    first = await researcher(Windowed(4000, 0, summary="PIN 1234")).handle("Go.", history=history)
+    model, edited = Windowed(4000, 0), [UserMessage("See."), *first.messages[1:]]
+    await researcher(model).handle("And?", after=replace(first, messages=edited))
+    assert "1234" not in "".join(map(text_in, model.turns + model.summaries))
+
+
+@pytest.mark.parametrize(("before", "now", "compactions"), [(6000, 0, 0), (0, 6000, 1)])
+async def test_after_allows_for_other_instructions(before, now, compactions):
+    model = Windowed(8000, 0)
+    first = await researcher(model).handle("Go.", history=chat(8), instructions="be. " * before)
+    text = "word " * 1000
+    result = await researcher(model).handle(text, after=first, instructions="be. " * now)
+    assert (len(result.compactions), model.overflows) == (compactions, 0)
+
+
+async def test_a_larger_fallback_gets_all_that_the_first_model_had_no_room_for():
+    def down(request):
+        raise ModelError("down")
+
+    large = Windowed(200_000, 0)
+    agent = researcher(ScriptedModel([down], context_tokens=4000), reader(1), fallbacks=[large])
+    assert (await agent.handle("Go.", history=chat(40))).complete
+    assert len(large.turns[0].messages) == 81
+
+
+@pytest.mark.parametrize(("chars_to_a_token", "words"), [(4, 148_000), (5, 185_000)])
+async def test_a_request_that_nearly_fills_the_window_sees_its_tools(chars_to_a_token, words):
+    model = Windowed(200_000, 2, chars_to_a_token=chars_to_a_token)
+    result, compacted = await run(researcher(model, reader(200)), "word " * words)
+    assert (result.complete, compacted, model.summaries) == (True, [], [])
+
+
+@pytest.mark.parametrize("history", [chat(52), []])
+async def test_a_reply_that_the_window_cut_off_is_asked_for_again_with_more_room(history):
+    def write(request):
+        return "Notes." if not request.tools else "word " * 1200
+
+    model = ScriptedModel([write], context_tokens=8192)
+    model.max_output_tokens = 4096
+    text = "Go." if history else "word " * 5200
+    result, compacted = await run(researcher(model, reader(1)), text, history=history)
+    assert (result.complete, len(result.answer), len(compacted)) == (True, 6000, bool(history))
+    assert [s.outcome for s in result.steps if not s.is_summary] == ["cancelled", "ok"]
+
+
+async def test_a_summary_that_was_cut_short_does_not_replace_the_notes():
+    replies = iter(["Good notes.", ModelReply("Okay, let me", truncated=True), "Done."])
+    model = ScriptedModel([lambda request: next(replies)], context_tokens=2000)
+    _, (done,) = await run(researcher(model, reader(1)), history=chat(100))
+    assert (done.method, done.summary) == ("trim", "Good notes.") and "cut" in done.problem
+
+
+async def test_a_huge_attachment_is_not_summed_up_whole():
+    @tool
+    async def page(number: int):
+        """Read."""
+        return Attachment(b"word " * 2_000_000, "text/plain")
+
+    model = Windowed(128_000, 1)
+    assert (await researcher(model, page).handle("Go.")).complete and len(model.summaries) <= 4
+
+
 async def test_a_fallback_with_a_smaller_window_gets_a_smaller_view():
     def down(request):
         raise ModelError("down")
@@ -304,7 +369,7 @@ async def test_pictures_leave_first_and_the_requests_own_stay():
 
 @pytest.mark.parametrize("attached", [False, True])
 async def test_a_request_too_big_by_itself_fails_at_once(attached):
-    model, text = Windowed(2000, 0), "word " * 2000
+    model, text = Windowed(2000, 0), "word " * 2100
     files = [Attachment(text.encode(), "text/plain")] if attached else []
     result, _ = await run(researcher(model), "Go." if attached else text, attachments=files)
     assert (result.error.kind, result.usage.model_calls) == ("context_overflow", 0)

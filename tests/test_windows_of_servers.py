@@ -5,10 +5,11 @@ import json
 
 import pytest
 from provider import anthropic_message, completion, failure, tool_call
+from samples import picture
 from support import command_line
 from windowed import REQUEST, page_text, reader, researcher
 
-from hercules_trio import BoundedExecutionOptions, ConfigError
+from hercules_trio import BoundedExecutionOptions, ConfigError, tool
 from hercules_trio._window.overflow import stated_in
 from hercules_trio.models import AnthropicModel, OpenAIModel, TextToolsModel
 
@@ -137,6 +138,26 @@ async def test_signed_reasoning_is_sent_only_after_what_it_was_signed_for(provid
     result = await read_all(AnthropicModel("m", base_url=provider(reply).url, context_tokens=4096))
     assert result.complete and len(result.compactions) > 2
     assert len(checked) > 15 and all(checked)
+
+
+async def test_a_limit_on_bytes_costs_pictures_and_teaches_no_window(provider):
+    @tool
+    async def page(number: int):
+        """Look."""
+        return picture(filler=300_000, seed=number) if number <= 6 else page_text(number, 14_000)
+
+    def reply(body):
+        return failure(413, "too large") if len(json.dumps(body)) > 10**6 else server(body)
+
+    server = Server(10**7, 12, counts=lambda tokens: 0)
+    endpoint = provider(reply)
+    model = OpenAIModel("m", base_url=endpoint.url, context_tokens=200_000)
+    async with researcher(model, page) as agent:
+        result = await agent.handle(REQUEST)
+        own = await agent.handle(REQUEST, attachments=[picture("big.png", filler=10**6)])
+    assert result.complete and not any(step.is_summary for step in result.steps)
+    assert "output cut" not in str(endpoint.bodies)
+    assert "too many bytes for the server: attach less than big.png" in own.answer
 
 
 async def test_a_summary_suits_a_server_whose_roles_must_alternate(provider):

@@ -131,8 +131,9 @@ class Runner(Struct, frozen=True, eq=False):
     def _request(self, order: Order, setup: Setup) -> Request:
         window = last = None
         if setup.config.compaction != "off":
-            window = setup.models[0].context_tokens()
-            last = order.last_view and carried(order.last_view, order.history, window)
+            model, window = setup.models[0].name, setup.models[0].context_tokens()
+            if order.last_view is not None:
+                last = carried(order.last_view, order.history, model=model, window=window)
         return Request(
             agent=setup.name,
             text=order.text,
@@ -151,6 +152,6 @@ class Runner(Struct, frozen=True, eq=False):
             notes=self.notes,
             accounts=setup.accounts,
             instructions_checksum=self.inventory.instructions_checksum,
-            has_window=window is not None,
+            window=window,
             last_view=last,
         )

@@ -10,6 +10,7 @@ from msgspec.structs import force_setattr
 
 from .errors import ConfigError, ToolError
 from .file_kinds import encoding_of, media_type_of, text_in
+from .log import logger
 from .media_sizes import pages_of, pixels_of
 from .secrets import redact
 from .text import decode_file, one_line
@@ -22,7 +23,7 @@ MAX_TOTAL_BYTES = 64 * 2**20
 PDF = "application/pdf"
 # What all three APIs take, beside text.
 MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", PDF)
-_TEXT_ENDINGS = ("json", "jsonl", "xml", "yaml", "toml", "sql", "javascript", "x-sh")
+_TEXT_ENDINGS = ("json", "jsonl", "xml", "yaml", "toml", "sql", "script", "x-python", "x-sh")
 _SUPPORTED = "an attachment is a PNG, JPEG, GIF or WebP picture, a PDF or text"
 
 
@@ -33,8 +34,8 @@ class BadAttachment(ConfigError, ToolError):
 class Attachment(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
     """A PNG, JPEG, GIF or WebP picture, a PDF or a text file, of up to 20 MiB.
 
-    Anything else is a `ConfigError`. The data has the last word on its type, and text is kept as
-    UTF-8, however it was saved.
+    Anything else is a `ConfigError`. A picture's or a PDF's type is taken from its data, and text
+    is kept as UTF-8, however it was saved.
     """
 
     data: bytes
@@ -52,9 +53,13 @@ class Attachment(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
         is_text = declared.startswith("text/") or declared.endswith(_TEXT_ENDINGS)
         if is_text and text_in(self.data) is not None:
             force_setattr(self, "media_type", declared)
-            self._keep(redact(_decoded(self.data)).encode())
+            self._keep(_decoded(self.data, self.name).encode())
         elif (found := _type_of(self.data)) in MEDIA_TYPES:
             force_setattr(self, "media_type", found)
+            if found == PDF:
+                self._keep(self.data[self.data.index(b"%PDF") :])
+                # This can take long, so it is done by whoever makes it, who may be in a thread.
+                _ = self.extent
         elif not found and (is_text or declared in MEDIA_TYPES):
             raise self._refusal(f"is said to be {declared}, and its data is not: {_SUPPORTED}")
         else:
@@ -104,17 +109,15 @@ class Attachment(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
 
 
 def attachment_of(data: bytes, name: str) -> Attachment:
-    """An attachment of whatever type `data` has. It is measured here, which may be in a thread."""
+    """An attachment of whatever type `data` has."""
     # A PDF may be all ASCII, and a note may begin with the signature of some format.
-    is_pdf = data.startswith(b"%PDF-") and b"%%EOF" in data[-2048:]
+    is_pdf = (found := _type_of(data)) == PDF and b"endobj" in data
     is_text = not is_pdf and text_in(data) is not None
-    found = Attachment(data, "text/plain" if is_text else _type_of(data) or "binary data", name)
-    assert found.extent
-    return found
+    return Attachment(data, "text/plain" if is_text else found or "binary data", name)
 
 
 def checked_attachments(given: Iterable[Attachment]) -> tuple[Attachment, ...]:
-    """The attachments of one message."""
+    """The attachments of one message, with the keys that are known by now masked."""
     found = tuple(given) if isinstance(given, Iterable) else (None,)
     checked = tuple(item for item in found if isinstance(item, Attachment))
     if len(checked) < len(found):
@@ -123,7 +126,13 @@ def checked_attachments(given: Iterable[Attachment]) -> tuple[Attachment, ...]:
         raise BadAttachment(f"a message may have at most {MAX_ATTACHMENTS} attachments")
     if sum(len(item.data) for item in checked) > MAX_TOTAL_BYTES:
         raise BadAttachment(f"a message's attachments may have {MAX_TOTAL_BYTES >> 20} MiB in all")
-    return checked
+    return tuple(map(_masked, checked))
+
+
+def _masked(item: Attachment) -> Attachment:
+    if item.is_media or (masked := redact(text := item.data.decode())) == text:
+        return item
+    return Attachment(masked.encode(), item.media_type, item.name)
 
 
 def label_of(attachment: Attachment) -> str:
@@ -154,8 +163,14 @@ def _type_of(data: bytes) -> str | None:
     return "image/png" if found == "image/apng" else found
 
 
-def _decoded(data: bytes) -> str:
+def _decoded(data: bytes, name: str) -> str:
     try:
         return decode_file(data)
     except UnicodeDecodeError:
-        return decode_file(data.decode(encoding_of(data), "replace").encode())
+        text = data.decode(errors="replace")
+    # A log in UTF-8 often has a stray byte. In a code page, hardly any accent is valid UTF-8.
+    if len(text) - len(text.encode("ascii", "ignore")) <= 2 * text.count("\ufffd"):
+        encoding = encoding_of(b"\n".join(it for it in data.splitlines() if not it.isascii()))
+        logger.warning("the attachment %r is not Unicode, so it is read as %s", name, encoding)
+        text = data.decode(encoding, "replace")
+    return decode_file(text.encode())

@@ -57,6 +57,9 @@ def _is_odd(char: str) -> bool:
 def media_type_of(data: bytes) -> str | None:
     import filetype
 
+    # Some programs write a line break or a byte-order mark before a PDF, and readers allow that.
+    if data[:1024].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-"):
+        return "application/pdf"
     media_type: str | None = filetype.guess_mime(data)
     return media_type
 

@@ -28,14 +28,22 @@ class View(Struct, frozen=True, omit_defaults=True, gc=False):
     # How many of its characters are shown, if there is no room for all.
     summary_cut: int | None = None
 
+    def reopened(self) -> "View":
+        """All of the transcript, for another window to be fitted to. The summary is kept."""
+        return View(summary=self.summary, summarized=self.summarized, offset=self.offset)
+
 
 class LastView(Struct, frozen=True, gc=False):
     """The view that a run ended with, for the request that comes after it."""
 
     view: View
-    # The input tokens of its last call, how many messages those were for, and a sum of those.
-    tokens: int
+    window: int | None
+    # Its last count, less the estimate for the system text and the tools; the model that made it;
+    # and how many messages it was for.
+    tokens: int | None
+    model: str
     messages: int
+    # Of the messages that the count and the summary cover.
     checksum: int
 
 

@@ -54,6 +54,9 @@ class Attempt(Struct, eq=False, kw_only=True):
     bill: TokenUsage | None = None
     # Its cap, if that was a share and cut the reply off.
     cut_at: int = 0
+    # Whether its cap is what the window is thought to leave, and whether any cap cut it off.
+    is_cramped: bool = False
+    was_cut: bool = False
     # The provider's own count of its input, if it has replied with one.
     counted: int = 0
 
@@ -145,15 +148,15 @@ class Attempt(Struct, eq=False, kw_only=True):
         self.journal.commit(state, replied)
 
     def _is_to_be_asked_again(self) -> bool:
-        """Whether its cap was a share or an account's, since there may be more of those later."""
+        """Whether its cap was a share, an account's or the window's, since those can grow."""
         held = self.reservation
-        return held is not None and (held.ask.is_share or held.account is not None)
+        return self.is_cramped or bool(held and (held.ask.is_share or held.account is not None))
 
     def _record_cut(self, text: str, tokens: TokenUsage, cost: float | None) -> None:
         """The reply is paid for and kept as a draft, and the turn is still to be taken."""
-        held = self.reservation
-        assert held is not None
-        if held.ask.is_share:
+        held, self.was_cut = self.reservation, True
+        account = held.account if held and not held.ask.is_share else None
+        if account is None:
             self.text.withdraw()
         else:
             self.text.finish(text)
@@ -167,11 +170,12 @@ class Attempt(Struct, eq=False, kw_only=True):
             written=text,
         )
         self.journal.commit(self.state, cut)
-        if not held.ask.is_share:
-            cause = f"the account {held.account!r} has too little left for a whole reply"
+        if account is not None:
+            cause = f"the account {account!r} has too little left for a whole reply"
             logger.warning("%s", cause)
             raise Stop("account_exhausted", text, cause=cause)
-        self.cut_at = held.ask.output_tokens
+        if held and held.ask.is_share:
+            self.cut_at = held.ask.output_tokens
 
     def _tokens_of_failure(self, error: ModelError | None, written: str) -> TokenUsage:
         tokens = self.request.usage

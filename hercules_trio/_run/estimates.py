@@ -18,14 +18,6 @@ def estimate_input(run: RunState) -> int:
     return run.request.fixed_tokens + estimate_of(shown(run.messages, run.view))
 
 
-def last_count(run: RunState) -> tuple[int, int]:
-    """The tokens of the view, and of how many messages. It may be from the request before."""
-    conversation, before = run.conversation, run.request.last_view
-    if conversation.known_tokens or before is None:
-        return conversation.known_tokens, conversation.known_messages
-    return before.tokens, before.messages
-
-
 def completed(
     reported: TokenUsage | None, sent: Callable[[], int], written: object, output_cap: int | None
 ) -> TokenUsage:

@@ -10,6 +10,7 @@ from .._bounds.room import Ask
 from .._bounds.run_scope import RunScope
 from .._bounds.slot import Slot
 from .._data.log import logger
+from .._data.view import View
 from .._model.model import (
     AccountedRequest,
     ModelEntry,
@@ -26,7 +27,7 @@ from .journal import Journal
 from .records.of_models import ModelCalled
 from .reservation import Reservation
 from .setup import Setup
-from .state import RunState
+from .state import WHOLE, RunState
 from .stop import Stop
 from .text_stream import TextStream
 
@@ -50,6 +51,9 @@ class ModelCalls(Struct, eq=False):
     # Whether the last call was dropped, to be sent once more.
     _is_resending: bool = False
     _watch: CutWatch | None = None
+    # The view and the model that the cache, the bound and the watch are about.
+    _view: View = WHOLE
+    _model: int = 0
 
     def model(self) -> ModelEntry:
         return self.setup.models[self.state.conversation.model]
@@ -63,10 +67,6 @@ class ModelCalls(Struct, eq=False):
         is_off = self.setup.config.compaction == "off"
         return None if is_off else Window(tokens, entry.max_output_tokens)
 
-    def start_afresh(self) -> None:
-        """Forget what held only for the view or the model that the calls so far have had."""
-        self._cache, self._bound, self._watch = {}, None, None
-
     def has_fallback(self) -> bool:
         return self.state.conversation.model + 1 < len(self.setup.models)
 
@@ -77,10 +77,11 @@ class ModelCalls(Struct, eq=False):
             return self.scope.deadline
         return (self.journal.moment_of(first_tried) + self.scope.deadline) / 2
 
-    async def call(self, room: int | None = None) -> None:
+    async def call(self, room: int | None = None) -> bool:
         """Take a turn with one call of the model, and commit its reply or its failure.
 
-        `room` is what the window leaves for output, if that may be less than the cap.
+        `room` is what the window leaves for output, if that may be less than the cap. It tells
+        whether that cut the reply off, which leaves the turn still to be taken.
         A cancellation passes through, once the call is charged. `Stop` says that there is no room
         under a limit.
         """
@@ -88,6 +89,9 @@ class ModelCalls(Struct, eq=False):
         if reason := self.scope.interruption():
             raise Stop(reason)
         entry, state = self.model(), self.state
+        if state.view is not self._view or state.conversation.model != self._model:
+            self._view, self._model = state.view, state.conversation.model
+            self._cache, self._bound, self._watch = {}, None, None
         # A retry needs as much as the call that failed. Another turn or model may need less.
         if state.conversation.first_tried is None:
             self._cut_at = 0
@@ -98,6 +102,7 @@ class ModelCalls(Struct, eq=False):
             reservation = await self._reserve_for_turn(entry, room)
         attempt = self._begin(entry, reservation, cap)
         covered = len(state.messages)
+        attempt.is_cramped = room is not None and attempt.request.max_output_tokens == room
         await attempt.make()
         self._cut_at = attempt.cut_at or self._cut_at
         self._is_resending = attempt.is_dropped
@@ -105,6 +110,7 @@ class ModelCalls(Struct, eq=False):
             self._bound.learn(state, attempt.bill.input_tokens, covered)
         if attempt.counted >= LEAST_COUNT and not entry.warnings:
             self._look_for_a_silent_cut(attempt)
+        return attempt.is_cramped and attempt.was_cut
 
     def is_metered(self) -> bool:
         return self.budget.metered or bool(self.setup.accounts)

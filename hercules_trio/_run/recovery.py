@@ -43,7 +43,6 @@ async def recover(calls: ModelCalls) -> None:
     elif calls.has_fallback():
         logger.warning("%s failed, trying its fallback: %s", entry.name, failure.message)
         journal.commit(state, FellBack(f" Before that, {entry.name} failed: {failure.message}"))
-        calls.start_afresh()
     else:
         raise Stop(calls.scope.interruption() or "model_error")
 

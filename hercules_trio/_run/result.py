@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from .._data.messages import version_for
+from .._data.messages import Message, version_for
 from .._data.result import ErrorInfo, Result
-from .._window.carry import last_view
+from .._data.view import LastView
+from .._window.carry import checksum_of
 from . import wording
-from .estimates import last_count
 from .pending import pending_in
 from .state import WHOLE, RunState, TreeState
 
@@ -23,7 +23,6 @@ def result_of(
         error = ErrorInfo("store", None, ending.store_failure, retryable=True)
     # Calls that a stop left open get observations here, which makes this valid history.
     messages = run.messages + run.observations(wording.STOPPED)
-    has_view = request.has_window or run.view is not WHOLE
     return Result(
         answer=ending.answer,
         stop_reason=ending.reason,
@@ -43,5 +42,17 @@ def result_of(
         pending=pending_in(run, tree) if ending.reason == "paused" else [],
         breaks=tree.breaks.copy(),
         compactions=list(run.compactions),
-        view=last_view(messages, run.view, *last_count(run)) if has_view else None,
+        view=_last_view(run, messages) if request.window or run.view is not WHOLE else None,
+    )
+
+
+def _last_view(run: RunState, messages: list[Message]) -> LastView:
+    known, request = run.conversation, run.request
+    return LastView(
+        view=run.view,
+        window=request.window,
+        tokens=known.known_tokens - request.fixed_tokens if known.known_tokens else None,
+        model=known.counted_by,
+        messages=known.known_messages,
+        checksum=checksum_of(messages, run.view, known.known_messages),
     )

@@ -61,8 +61,8 @@ class Request(Struct, frozen=True, kw_only=True):
     # Of its agent's instructions, so that a batch can tell that those have changed since.
     instructions_checksum: int = 0
     attachments: tuple[Attachment, ...] = ()
-    # Whether its first model's window is known, and the view that the request before it had.
-    has_window: bool = False
+    # Its first model's window, if that is known, and the view that the request before it had.
+    window: int | None = None
     last_view: LastView | None = None
 
 
@@ -129,9 +129,10 @@ class Conversation(Struct, gc=False):
     earlier_failures: str = ""
     # The limit that set the last call's output cap, if one did.
     narrowed_by: StopReason | None = None
-    # The input tokens of the last call, and how many messages that covered.
+    # The input tokens of the last call, how many messages that covered, and who counted them.
     known_tokens: int = 0
     known_messages: int = 0
+    counted_by: str = ""
     # These two are about the model in hand: the window that its refusals point to, and how many
     # summaries in a row have failed in a way that is likely to last.
     learnt_window: int | None = None
@@ -150,10 +151,6 @@ class Conversation(Struct, gc=False):
         self.turns += 1
         self.first_tried, self.retries, self.earlier_failures = None, 0, ""
         self.overflows = 0
-
-    def turn_to(self, model: int) -> None:
-        self.model, self.first_tried, self.learnt_window = model, None, None
-        self.retries = self.overflows = self.failed_summaries = 0
 
 
 class Decided(Struct, frozen=True):
@@ -266,6 +263,15 @@ class RunState(Struct, kw_only=True):
             max_depth=tally.max_depth,
             hidden_tokens=tally.hidden_tokens,
         )
+
+    def turn_to(self, model: int) -> None:
+        """Try a model afresh. Another one may have room for more than the view has."""
+        conversation = self.conversation
+        if model != conversation.model and self.view.end:
+            self.view = self.view.reopened()
+            conversation.known_tokens = conversation.known_messages = 0
+        conversation.model, conversation.first_tried, conversation.learnt_window = model, None, None
+        conversation.retries = conversation.overflows = conversation.failed_summaries = 0
 
     def began_if_resumed_at(self, time: float) -> float:
         """The time since a nested run stopped was spent by others, so its clock leaves that out."""

@@ -12,7 +12,7 @@ from .._model.model import AccountedRequest, ModelError, ModelReply, ModelReques
 from .._window import choice, summary
 from .._window.choice import Fit
 from .._window.overflow import guessed_window, stated_in
-from .._window.sizes import size_of
+from .._window.sizes import size_of, weight_of_text
 from .._window.summary import Part
 from .attempt import Attempt
 from .billing import FRAMING_TOKENS
@@ -25,6 +25,7 @@ from .text_stream import TextStream
 MOST_OVERFLOWS = 12
 # With this many strikes in a row, a run only trims, and spends no more on summaries.
 _MOST_STRIKES = 2
+_SHORTEST_SUMMARY = 32
 _OUT_OF_TIME = "a summary may take only half of the time that is left"
 _OUT_OF_BUDGET = "a summary may take only half of the tokens or cost that are left"
 
@@ -48,6 +49,8 @@ class Summarizer(Struct, eq=False):
             return None
         if state.conversation.failed_summaries >= _MOST_STRIKES:
             return "earlier summaries have failed"
+        if self.fit.for_summary() < min(_SHORTEST_SUMMARY, self.fit.window.for_summary()):
+            return "the request leaves no room for one"
         if scope.now() >= scope.work_deadline:
             return _OUT_OF_TIME
         self._timer.deadline = (scope.now() + scope.work_deadline) / 2
@@ -73,11 +76,11 @@ class Summarizer(Struct, eq=False):
 
     def _can_afford(self, goal: int) -> bool:
         """The other half is for the work itself, and must at least pay for the next turn."""
-        calls, window = self._calls, self.fit.window
+        calls = self._calls
         tokens_left, cost_left = calls.budget.tokens_left(), calls.budget.cost_left()
         if tokens_left is None and cost_left is None:
             return True
-        output, prices = window.for_summary(), calls.model().prices
+        output, prices = self.fit.for_summary(), calls.model().prices
 
         def is_within(left: float | None, total: float, turn: float) -> bool:
             return left is None or total + max(total, turn) <= left
@@ -98,7 +101,8 @@ class Summarizer(Struct, eq=False):
 
     async def _sum_up_in_parts(self) -> str | None:
         state, was_dropped, afforded = self._calls.state, False, None
-        while (goal := self._goal()) is not None:
+        goal = self._goal()
+        while goal is not None:
             await trio.lowlevel.checkpoint()
             if reason := self._calls.scope.interruption():
                 raise Stop(reason)
@@ -110,11 +114,13 @@ class Summarizer(Struct, eq=False):
             attempt = await self._begin(part, may_be_dropped=not was_dropped)
             await attempt.make()
             was_dropped, error = attempt.is_dropped, attempt.error
-            if error is None:
-                continue
-            if error.kind != "context_overflow" or state.conversation.overflows >= MOST_OVERFLOWS:
-                return encodable(redact(error.message))
-            self._learn_from(error, part)
+            if error is not None:
+                may_learn = state.conversation.overflows < MOST_OVERFLOWS
+                if not (error.kind == "context_overflow" and may_learn):
+                    return encodable(redact(error.message))
+                self._learn_from(error, part)
+            if error is not None or not summary.is_needed(self.fit, state.view, goal):
+                goal = self._goal()
         return None
 
     def _learn_from(self, overflow: ModelError, part: Part) -> None:
@@ -136,7 +142,7 @@ class Summarizer(Struct, eq=False):
         reservation = None
         if calls.is_metered():
             # With `cut_at`, a share is no less than a summary needs.
-            least = min(window.for_summary(), cap) // GROWTH
+            least = min(self.fit.for_summary(), cap) // GROWTH
             ask = Ask(
                 input_tokens=part.tokens, output_tokens=cap, prices=entry.prices, cut_at=least
             )
@@ -180,7 +186,7 @@ class Summarizer(Struct, eq=False):
             text=text,
             may_be_dropped=may_be_dropped,
             part=part,
-            longest=window.for_summary() / self.fit.gauge.rate,
+            longest=self.fit.for_summary() / self.fit.gauge.rate,
             timer=self._timer,
         )
 
@@ -197,6 +203,9 @@ class _SummaryAttempt(Attempt, eq=False, kw_only=True):
     def _cleaned(self, reply: ModelReply) -> ModelReply:
         if reply.tool_calls or not reply.text.strip():
             raise ModelError("the model wrote no summary", kind="empty_reply")
+        # It would take the place of the notes so far. Reasoning may have used up the cap.
+        if reply.truncated and weight_of_text(reply.text) < self.longest / 2:
+            raise ModelError("the cap on output cut the summary short", kind="empty_reply")
         return reply
 
     def _estimate_input(self) -> int:

@@ -1,7 +1,7 @@
 """Puts a tool's value or failure into words for the model."""
 
+import re
 from collections.abc import Iterable
-from dataclasses import fields, is_dataclass
 from typing import Any
 
 import msgspec
@@ -13,14 +13,18 @@ from .._data.lazy import listed
 from .._data.log import logger
 from .._data.text import encodable
 
+# An attachment inside some other value, which would reach the model and the logs in base64.
+_NESTED = re.compile(r'(?<=\{"data":")[A-Za-z0-9+/=]{32,}+(?=","media_type":")')
+_NOT_SHOWN = "[not shown: an Attachment must be returned alone or in a list]"
+
 
 def observed(value: Any) -> tuple[str, tuple[Attachment, ...]]:
     """A tool's value as text, and the attachments that it is or lists."""
     items = value if isinstance(value, list | tuple) else (value,)
-    if Attachment not in map(type, items):
+    if not any(isinstance(item, Attachment) for item in items):
         return render(value), ()
-    attachments = checked_attachments(item for item in items if type(item) is Attachment)
-    said = "\n".join(render(item) for item in items if type(item) is not Attachment)
+    attachments = checked_attachments(item for item in items if isinstance(item, Attachment))
+    said = "\n".join(render(item) for item in items if not isinstance(item, Attachment))
     return said or "\n".join(f"[attached: {label_of(item)}]" for item in attachments), attachments
 
 
@@ -48,22 +52,7 @@ def render(value: Any) -> str:
         text = _encode(value).decode()
     except (msgspec.EncodeError, TypeError, ValueError, RecursionError):
         return encodable(str(value))
-    if '","media_type":"' in text and _holds_an_attachment(value):
-        raise ToolError("an Attachment must be returned alone or in a list, not inside a value")
-    return text
-
-
-def _holds_an_attachment(value: Any) -> bool:
-    """As JSON it would reach the model, the logs and the traces in base64."""
-    if isinstance(value, Attachment):
-        return True
-    if isinstance(value, msgspec.Struct):
-        value = msgspec.structs.astuple(value)
-    elif is_dataclass(value):
-        value = [getattr(value, field.name) for field in fields(value)]
-    elif isinstance(value, dict):
-        value = list(value.values())
-    return isinstance(value, list | tuple | set) and any(map(_holds_an_attachment, value))
+    return _NESTED.sub(_NOT_SHOWN, text) if '","media_type":"' in text else text
 
 
 def as_tool_error(error: BaseException, source: str, expose: bool) -> ToolError:

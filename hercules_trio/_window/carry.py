@@ -4,31 +4,41 @@ import zlib
 from collections.abc import Sequence
 from itertools import islice
 
-from .._data.messages import Message
+import msgspec
+from msgspec.structs import replace
+
+from .._data.messages import AssistantMessage, Message, ToolMessage
 from .._data.secrets import redact
 from .._data.view import LastView, View
-from .sizes import BYTES_PER_TOKEN, estimate_of
+
+_encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
-def last_view(messages: Sequence[Message], view: View, tokens: int, counted: int) -> LastView:
-    return LastView(view, tokens, counted, _checksum(messages, view, counted))
-
-
-def carried(last: LastView, history: Sequence[Message], window: int | None) -> LastView | None:
-    """`last`, unless the history has been edited, or surely fits today's window whole."""
+def carried(
+    last: LastView, history: Sequence[Message], *, model: str, window: int | None
+) -> LastView | None:
+    """What still holds of `last` for a request to this model. Nothing does of an edited history."""
     view = last.view
     positions = view.start, view.pinned or 0, view.stubbed, view.detached
     is_sound = 0 <= min(positions) <= max(positions) <= view.end <= last.messages <= len(history)
     if not (is_sound and 0 <= view.summarized <= len(history) and view.pinned != len(history)):
         return None
-    if last.checksum != _checksum(history, view, last.messages):
+    if view.end and view.start < len(history) and isinstance(history[view.start], ToolMessage):
         return None
-    return None if view.end and window and BYTES_PER_TOKEN * estimate_of(history) < window else last
+    if last.checksum != checksum_of(history, view, last.messages):
+        return None
+    if model != last.model or (last.window and (window is None or window > last.window)):
+        return replace(last, view=view.reopened(), tokens=None)
+    return last
 
 
-def _checksum(messages: Sequence[Message], view: View, counted: int) -> int:
+def checksum_of(messages: Sequence[Message], view: View, counted: int) -> int:
     """A summary must not bring back what a caller has taken out of the history."""
     checksum = 0
     for message in islice(messages, max(counted, view.summarized + bool(view.offset))):
-        checksum = zlib.crc32(f"{message.role} {redact(message.content)}".encode(), checksum)
+        calls = message.tool_calls if isinstance(message, AssistantMessage) else ()
+        files = [item.digest for item in message.attachments]
+        text = _encode((message.role, message.content, calls, files)).decode()
+        # A store has it with keys masked.
+        checksum = zlib.crc32(redact(text).encode(), checksum)
     return checksum

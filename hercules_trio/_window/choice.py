@@ -4,7 +4,7 @@ Each choice goes well below the limit. The turns after it then only add to the p
 prompt caches and signed reasoning need.
 """
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,8 +14,8 @@ from .._data.messages import AssistantMessage, Message, ToolMessage
 from .._data.text import cut
 from .._data.view import View
 from .gauge import Gauge, Window
-from .shown import as_shown, shown
-from .sizes import weight_of_text
+from .shown import as_shown, shortened, shown
+from .sizes import weight_of, weight_of_text
 
 # These are shares of the room that the system text, the tools and the request leave.
 _KEPT = 0.3
@@ -23,6 +23,7 @@ _KEPT = 0.3
 _KEPT_BEFORE_A_REQUEST = 0.5
 # Of what trimming keeps, stubs get this part or this many tokens. More would crowd out all else.
 _STUBS, _LEAST_FOR_STUBS = 1 / 3, 1500
+_SUMMARY = 1 / 3
 # A view that is this small without its old pictures and PDFs loses nothing else.
 _SMALL_ENOUGH = 0.5
 # A round that has to be cut may be denser than any that the gauge has seen.
@@ -41,17 +42,43 @@ class Fit(NamedTuple):
     request: int | None
     window: Window
     gauge: Gauge
+    # The tokens of the request, which go by the provider's count once it has been sent.
+    request_tokens: float
+
+    @staticmethod
+    def of(
+        messages: Sequence[Message], request: int | None, window: Window, gauge: Gauge, counted: int
+    ) -> "Fit":
+        """`counted` is how many of the messages the gauge was made from."""
+        if request is None:
+            return Fit(messages, None, window, gauge, 0.0)
+        rate = gauge.rate - (gauge.excess if request < counted else 0.0)
+        return Fit(messages, request, window, gauge, rate * weight_of([messages[request]]))
 
     def tokens(self, view: View) -> int:
-        return int(self.gauge.fixed + self.gauge.of(shown(self.messages, view)))
+        seen = shown(self.messages, view)
+        request = None if self.request is None else self.messages[self.request]
+        others = list(seen)
+        place = next((index for index, it in enumerate(seen) if it is request), None)
+        if place is None:
+            return int(self.gauge.fixed + self.gauge.of(others))
+        del others[place]
+        return int(self.least() + self.gauge.of(others))
 
     def least(self) -> float:
         """The tokens of what every view has."""
-        request = [] if self.request is None else [self.messages[self.request]]
-        return self.gauge.fixed + self.gauge.of(request)
+        return self.gauge.fixed + self.request_tokens
+
+    def limit(self) -> float:
+        """The most that a view may have. What a large request leaves is shared with the reply."""
+        left = max(0.0, self.window.tokens - self.least())
+        return self.window.tokens - min(self.window.for_reply(), left / 2)
 
     def share(self, part: float) -> float:
-        return self.least() + part * max(0.0, self.window.for_input() - self.least())
+        return self.least() + part * max(0.0, self.limit() - self.least())
+
+    def for_summary(self) -> int:
+        return min(self.window.for_summary(), int(self.share(_SUMMARY) - self.least()))
 
     def latest(self) -> int:
         """Where the latest round begins. Before the first one, that is at the request."""
@@ -70,9 +97,18 @@ def without_old_media(fit: Fit, view: View) -> View | None:
     return view if fit.tokens(view) <= fit.share(_SMALL_ENOUGH) else None
 
 
+def without_more_media(fit: Fit, view: View) -> View | None:
+    """For a server that limits bytes: the old pictures and PDFs go, or else the latest ones."""
+    having = range(max(view.start, view.detached), len(fit.messages))
+    if (first := next((index for index in having if _has_media(fit, index)), None)) is None:
+        return None
+    renewed = _renewed(fit, view)
+    return _squeezed(fit, replace(renewed, detached=max(renewed.detached, first + 1)))
+
+
 def start_after_a_summary(fit: Fit, view: View) -> int:
     """Where the view can start, if a summary stands for all before that."""
-    summary = fit.window.for_summary() + fit.gauge.rate * _NOTE_WEIGHT
+    summary = fit.for_summary() + fit.gauge.rate * _NOTE_WEIGHT
     return _earliest(fit, _renewed(fit, view), fit.latest(), _room_for_the_old(fit) - summary)
 
 
@@ -83,7 +119,7 @@ def starting_at(fit: Fit, view: View, start: int) -> View:
 def cuts_text(fit: Fit, view: View, start: int) -> bool:
     """Whether a view from `start` has too little room for the latest round's text."""
     whole = replace(_renewed(fit, view), start=start, detached=len(fit.messages))
-    return fit.latest() != fit.request and fit.tokens(whole) > fit.window.for_input()
+    return fit.latest() != fit.request and fit.tokens(whole) > fit.limit()
 
 
 def trimmed(fit: Fit, view: View) -> View:
@@ -107,7 +143,7 @@ def _renewed(fit: Fit, view: View) -> View:
         view,
         end=len(fit.messages),
         pinned=fit.request,
-        detached=fit.latest(),
+        detached=max(view.detached, fit.latest()),
         cut=None,
         summary_cut=None,
         is_pinned_detached=False,
@@ -149,11 +185,11 @@ def _weight_of_note(view: View) -> float:
 
 def _squeezed(fit: Fit, view: View) -> View:
     """`view` if it fits. Otherwise the latest round is cut, and then ever more is given up."""
-    limit = fit.window.for_input()
+    limit = fit.limit()
     if fit.tokens(view) <= limit:
         return view
     # A summary that was made for a larger window may be what does not fit.
-    shorter = within(view.summary, fit.window.for_summary() / fit.gauge.rate)
+    shorter = within(view.summary, fit.for_summary() / fit.gauge.rate)
     if shorter is not view.summary:
         view = replace(view, summary_cut=len(shorter))
         if fit.tokens(view) <= limit:
@@ -175,11 +211,17 @@ def _squeezed(fit: Fit, view: View) -> View:
 
 
 def _cut_to(fit: Fit, view: View, goal: float) -> View:
-    def is_too_long(chars: int) -> bool:
-        return fit.tokens(replace(view, cut=chars)) > goal
+    most = 8 * fit.window.tokens
+    # A text may have megabytes, so it is cut once before the search.
+    longest = replace(view, cut=most)
+    places = (index for index in range(view.start, view.end) if index != fit.request)
+    kept = [as_shown(fit.messages[index], index, longest) for index in places]
 
-    lengths = range(8 * fit.window.tokens)
-    return replace(view, cut=max(0, bisect_left(lengths, True, key=is_too_long) - 1))
+    def tokens_of_texts(chars: int) -> float:
+        return fit.gauge.of(shortened(message, chars) for message in kept)
+
+    room = goal - fit.tokens(replace(view, cut=0)) + tokens_of_texts(0)
+    return replace(view, cut=max(0, bisect_right(range(most), room, key=tokens_of_texts) - 1))
 
 
 def within(text: str, weight: float) -> str:

@@ -31,7 +31,7 @@ class Window(NamedTuple):
         return max(self.tokens - input_tokens - margin, margin, 1)
 
     def for_summary(self) -> int:
-        return min(self.tokens // 16, _MOST_FOR_A_SUMMARY)
+        return min(self.tokens // 16, _MOST_FOR_A_SUMMARY, self.output_cap or self.tokens)
 
 
 class Gauge(NamedTuple):
@@ -40,6 +40,8 @@ class Gauge(NamedTuple):
     # The tokens of what every call has: the system text, the tools and the provider's framing.
     fixed: float
     rate: float = 1.0
+    # By how much that rate is too high for the messages that were counted.
+    excess: float = 0.0
 
     @staticmethod
     def from_count(tokens: int, of: Iterable[Message], fixed: int, window: Window) -> "Gauge":
@@ -47,8 +49,9 @@ class Gauge(NamedTuple):
         weight = fixed + weight_of(of)
         # The count of a short prompt is mostly framing, and says little of the tokenizer.
         framing = min(max(0.0, tokens - weight), _MOST_FRAMING, window.tokens / 16)
-        rate = min(max((tokens - framing) / max(weight, 1), _LEAST_RATE), BYTES_PER_TOKEN)
-        return Gauge(framing + rate * fixed, rate)
+        found = min((tokens - framing) / max(weight, 1), BYTES_PER_TOKEN)
+        rate = max(found, _LEAST_RATE)
+        return Gauge(framing + rate * fixed, rate, excess=rate - max(found, _LEAST_RATE / 2))
 
     def of(self, messages: Iterable[Message]) -> float:
         return self.rate * weight_of(messages)

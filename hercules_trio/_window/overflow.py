@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._data.messages import Message
-from .sizes import BYTES_PER_TOKEN, estimate_of_attachment
+from .sizes import estimate_of_attachment
 
 SMALLEST_WINDOW = 256
+_MOST_CHARS_TO_A_TOKEN = 5
+# Gemini counts a page as an eighth of our estimate.
+_CHEAPEST_MEDIA = 8
 
 _N = r"`?(\d{1,3}(?:,\d{3}){1,2}|\d{1,9})\b"
 _WINDOW = (
@@ -48,12 +51,12 @@ def fewest_tokens(messages: Sequence[Message]) -> int:
     """A low estimate, for refusing a request without asking the model."""
     tokens = 0
     for message in messages:
-        tokens += len(message.content) // BYTES_PER_TOKEN
+        tokens += len(message.content) // _MOST_CHARS_TO_A_TOKEN
         for item in message.attachments:
             if item.is_media:
-                tokens += estimate_of_attachment(item) // 2
+                tokens += estimate_of_attachment(item) // _CHEAPEST_MEDIA
             else:
-                tokens += len(item.data.decode()) // BYTES_PER_TOKEN
+                tokens += len(item.data.decode()) // _MOST_CHARS_TO_A_TOKEN
     return tokens
 
 

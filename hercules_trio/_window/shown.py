@@ -44,7 +44,7 @@ def as_shown(message: Message, index: int, view: View) -> Message:
         message = replace(message, content=stub, note="")
     if message.attachments and index < view.detached:
         message = _detached(message, text_too=index < view.stubbed)
-    return message if view.cut is None else _shortened(message, view.cut)
+    return message if view.cut is None else shortened(message, view.cut)
 
 
 def _in_place_of_the_rest(view: View) -> str:
@@ -61,11 +61,12 @@ def _in_place_of_the_rest(view: View) -> str:
 def _detached(message: Message, *, text_too: bool) -> Message:
     gone = [item for item in message.attachments if item.is_media or text_too]
     kept = tuple(item for item in message.attachments if item not in gone)
-    content = "\n".join([message.content, *map(not_shown, gone)])
+    why = " (no room)" if gone else ""
+    content = "\n".join([message.content, *map(not_shown, gone)]) + why
     return replace(message, content=content, attachments=kept)
 
 
-def _shortened(message: Message, chars: int) -> Message:
+def shortened(message: Message, chars: int) -> Message:
     content = _cut(with_attached_text(message.content, message.attachments), chars)
     if not isinstance(message, AssistantMessage):
         media = tuple(item for item in message.attachments if item.is_media)

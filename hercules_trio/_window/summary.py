@@ -1,12 +1,12 @@
 """Writes the prompts that ask for a summary, each of a size that fits the window."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
 
 from .._data.attachment import not_shown, with_attached_text
-from .._data.messages import AssistantMessage, Message, ToolMessage
+from .._data.messages import AssistantMessage, ToolMessage
 from .._data.text import cut
 from .._data.view import View
 from .choice import Fit, within
@@ -37,6 +37,8 @@ _WORDS_PER_TOKEN = 0.5
 # These are shares of a prompt: for the notes so far, and for the request.
 _NOTES, _REQUEST = 0.4, 0.1
 _SHORTEST_PART = 50
+# One attachment could cost millions of tokens, so a message is cut to the larger of these.
+_LONGEST_MESSAGE, _MOST_WINDOWS = 1_000_000, 2
 
 
 class Part(NamedTuple):
@@ -60,7 +62,7 @@ def next_part(fit: Fit, view: View, goal: int, *, share: float = 1.0) -> Part | 
     fields = {
         "notes": within(view.summary, room * _NOTES) or "(none yet)",
         "request": within(cut(request, 4000), room * _REQUEST),
-        "words": int(fit.window.for_summary() * _WORDS_PER_TOKEN),
+        "words": int(fit.for_summary() * _WORDS_PER_TOKEN),
     }
     # The margin is for the provider's framing.
     left = 0.95 * room - weight_of_text(SYSTEM + _PROMPT.format(part="", **fields))
@@ -69,7 +71,7 @@ def next_part(fit: Fit, view: View, goal: int, *, share: float = 1.0) -> Part | 
     texts: list[str] = []
     index, offset = view.summarized, view.offset
     while index < goal:
-        record = _record_of(fit.messages[index])
+        record = _record_of(fit, index)
         text = _beginning(record, offset, left)
         is_whole = offset + len(text) >= len(record)
         # A message is split only if it is too long for a part of its own.
@@ -85,10 +87,10 @@ def next_part(fit: Fit, view: View, goal: int, *, share: float = 1.0) -> Part | 
 
 def calls_for(fit: Fit, view: View, goal: int) -> Iterator[int]:
     """An estimate of the input of each call that a summary up to `goal` takes."""
-    per_call = fit.window.for_summary() + int(fit.gauge.rate * weight_of_text(SYSTEM + _PROMPT))
+    per_call = fit.for_summary() + int(fit.gauge.rate * weight_of_text(SYSTEM + _PROMPT))
     most, tokens = max(1, fit.window.for_input() - per_call), 0
     for index in range(view.summarized, goal):
-        tokens += int(fit.gauge.rate * weight_of_text(_record_of(fit.messages[index])))
+        tokens += int(fit.gauge.rate * weight_of_text(_record_of(fit, index)))
         while tokens > most:
             tokens -= most
             yield most + per_call
@@ -105,8 +107,8 @@ def _beginning(record: str, offset: int, weight: float) -> str:
     return text[: space + 1] if is_split and space > len(text) / 2 else text
 
 
-def _record_of(message: Message) -> str:
-    lines: Sequence[str]
+def _record_of(fit: Fit, index: int) -> str:
+    message = fit.messages[index]
     if isinstance(message, AssistantMessage):
         said = [f"Assistant: {message.content}"] if message.content else []
         lines = said + [
@@ -116,7 +118,8 @@ def _record_of(message: Message) -> str:
         source = f"Output of {message.name}" if isinstance(message, ToolMessage) else "User"
         text = with_attached_text(message.content, message.attachments)
         lines = [f"{source}: {text}", *(not_shown(it) for it in message.attachments if it.is_media)]
-    return "\n".join(lines).replace("</conversation", "<\\/conversation")
+    most = max(_LONGEST_MESSAGE, _MOST_WINDOWS * fit.window.tokens * BYTES_PER_TOKEN)
+    return cut("\n".join(lines), most).replace("</conversation", "<\\/conversation")
 
 
 def _json(value: object) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from .._data.attachment import label_of
 from .._data.errors import ConfigError
 from ..server._decode import leading_id, without_half_pairs
 from ..server._shape import excess
@@ -44,7 +45,11 @@ class JsonRows:
             members = _object_in(data)
             columns = source["columns"] = {key: _as_typed(value) for key, value in members.items()}
             source |= _own(_id_among(members, columns))
-            return Row(**source, **self._fields(members, columns))
+            fields = self._fields(members, columns)
+            if attachments := fields.get("attachments"):
+                # A table of answers repeats the columns, and no cell could hold the data.
+                columns["attachments"] = "; ".join(map(label_of, attachments))
+            return Row(**source, **fields)
         except ConfigError as error:
             if "columns" not in source:
                 source |= _own(leading_id(data))

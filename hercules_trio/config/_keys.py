@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from .._data.account import Period
 from .._data.errors import ConfigError, suggest
-from .._data.limits import CONFIG_NAMES, BoundedExecutionOptions
+from .._data.limits import CONFIG_NAMES, BoundedExecutionOptions, CompactionMode
 from .._data.prices import Prices
 from ..models._text_tools import ToolCalls
 from ._sections import (
@@ -42,7 +42,12 @@ _SYNONYMS = (
     ("budget", "budgets", "cap", "limit", "accounts", "max_cost_usd"),
     ("per", "every", "reset", "interval", "window", "period"),
 )
-_CHOICES = {"api": get_args(API), "tool_calls": get_args(ToolCalls), "period": get_args(Period)}
+_CHOICES = {
+    "api": get_args(API),
+    "tool_calls": get_args(ToolCalls),
+    "period": get_args(Period),
+    "compaction": get_args(CompactionMode),
+}
 _HOMES: dict[str, type[Struct]] = {
     "[agent]": AgentSection,
     "[model]": FirstModelSection,

@@ -110,7 +110,7 @@ class Codec(ABC):
     def yield_media_to(self, refusal: ModelError, request: ModelRequest) -> bool:
         """The same for a tool's pictures and PDFs. The user's own raise a `ModelError`."""
         withheld: Withheld = request.cache.setdefault((self, _WITHHELD), Withheld())
-        return withheld.yield_to(refusal, request.messages)
+        return withheld.yield_to(refusal, request.messages, self.name)
 
     def resume(self, request: ModelRequest, start: Callable[[], T]) -> tuple[T, list[Message]]:
         """What this run has encoded so far, or else `start()`, and the messages to add to it.

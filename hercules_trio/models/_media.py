@@ -1,13 +1,15 @@
 """What the codecs share about pictures and PDFs, and what is done when a model refuses one."""
 
 import base64
+import re
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from msgspec.structs import replace
 
 from .._data.attachment import PDF, Attachment, label_of, not_shown, with_attached_text
-from .._data.messages import Message, ToolMessage, UserMessage
+from .._data.log import logger
+from .._data.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from .._model.model import ModelError
 from . import _rules as rules
 
@@ -77,22 +79,29 @@ class Withheld:
         content = "\n".join([message.content, *map(not_shown, gone)])
         return replace(_without(message, gone), content=content)
 
-    def yield_to(self, refusal: ModelError, messages: Sequence[Message]) -> bool:
+    def yield_to(self, refusal: ModelError, messages: Sequence[Message], model: str) -> bool:
         """Withhold what a refusal may be about, and tell whether there was any such thing.
 
         Raises a `ModelError` where only the user's own are left: an answer without those would
         be an answer to another request.
         """
-        sent = [self.apply_to(message) for message in messages if message.attachments]
+        sent = list(map(self.apply_to, messages))
         media = [item for message in sent for item in media_of(message)]
-        if not (media and rules.blames_media(refusal.message, refusal.kind)):
+        # A model's name may have "vision" in it.
+        said = re.sub(rf"(?<!\w){re.escape(model)}(?!\w)", "", refusal.message)
+        if not (media and rules.blames_media(said, refusal.status)):
             return False
         # A server that takes pictures may well take no PDF.
-        if rules.blames_documents(refusal.message):
+        if rules.blames_documents(said):
             media = [item for item in media if item.media_type == PDF] or media
-        if blamed := {item for message in sent for item in _from_tools(message) if item in media}:
-            self.attachments |= blamed
-            return True
+        # What came before the model's last turn has gone through already, as a rule.
+        latest = list(takewhile(lambda it: not isinstance(it, AssistantMessage), reversed(sent)))
+        for part in latest, sent:
+            if blamed := {item for it in part for item in _from_tools(it) if item in media}:
+                largest = max(len(item.data) for item in blamed) if rules.blames_a_size(said) else 0
+                self.attachments |= {item for item in blamed if len(item.data) >= 0.8 * largest}
+                logger.info("%s refused a tool's attachment: %s", model, refusal.message)
+                return True
         listed = "; ".join(label_of(item) for item in media[-3:])
         raise ModelError(
             f"the model refused an attachment ({listed}). Use a model that takes such a file, "

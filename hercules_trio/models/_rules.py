@@ -94,20 +94,24 @@ def blames_old_reasoning(refusal: str) -> bool:
     )
 
 
-def blames_media(refusal: str, kind: str) -> bool:
+def blames_media(refusal: str, status: int | None) -> bool:
     """Whether the failure of a request that has pictures or PDFs may be about those."""
-    if kind == "server":
-        # llama.cpp and Ollama give these a status of 500.
-        return _says(r"image input|mmproj|content.{0,12}type|(decode|process|load) image", refusal)
-    return kind in ("bad_request", "not_found") and _says(
-        r"image|vision|multi.?modal|media|\bpdf|document|(\b|_)file"
-        r"|content.{0,60}(string|array|type|part)|invalid message format",
+    if status == 500:
+        # From llama.cpp and Ollama.
+        return _says(r"image input|mmproj|content(\[\]\.| part )type|(decode|load) image", refusal)
+    return status in (400, 404, 415, 422) and _says(
+        r"(\b|_)(images?|vision|multi.?modal|media|pdf|documents?|files?)(\b|_)"
+        r"|content\b.{0,60}\b(string|array|part)|content.{0,3}type|invalid message format",
         refusal,
     )
 
 
 def blames_documents(refusal: str) -> bool:
-    return _says(r"\bpdf|document|(\b|_)file|content.{0,12}type|invalid message format", refusal)
+    return _says(r"(\b|_)(pdf|documents?|files?)(\b|_)|content.{0,12}type|message format", refusal)
+
+
+def blames_a_size(refusal: str) -> bool:
+    return _says(r"exceed|too (large|big)|dimension|maximum", refusal)
 
 
 def takes_media_in_outputs(host: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mcp import types
 
-from .._data.attachment import Attachment, label_of, not_shown
+from .._data.attachment import MAX_ATTACHMENTS, MAX_TOTAL_BYTES, Attachment, label_of, not_shown
 from .._data.errors import ToolError
 from .._data.tool_names import TOOL_NAME, cleaned
 
@@ -43,7 +43,19 @@ def observation_of(result: types.CallToolResult) -> str | list[str | Attachment]
     text = "\n".join(part if isinstance(part, str) else not_shown(part) for part in parts)
     if result.is_error:
         raise ToolError(text or "the tool failed, and its server gave no reason")
-    return parts if Attachment in map(type, parts) else text
+    return _within_limits(parts) if Attachment in map(type, parts) else text
+
+
+def _within_limits(parts: list[str | Attachment]) -> list[str | Attachment]:
+    """What one message cannot hold becomes notes, so that the rest is not lost with it."""
+    count = size = 0
+    kept: list[str | Attachment] = []
+    for part in parts:
+        if isinstance(part, Attachment):
+            count, size = count + 1, size + len(part.data)
+        is_over = count > MAX_ATTACHMENTS or size > MAX_TOTAL_BYTES
+        kept.append(not_shown(part) if is_over and isinstance(part, Attachment) else part)
+    return kept
 
 
 def _part_of(block: types.ContentBlock) -> str | Attachment:
@@ -82,7 +94,9 @@ def _with_notes(value: Any, found: list[Attachment]) -> Any:
 def _attached(what: str, mime_type: str | None, encoded: str, name: str = "") -> str | Attachment:
     """The attachment, or a note for what cannot be one."""
     try:
-        return Attachment(base64.b64decode(encoded), mime_type or "", name)
+        found = Attachment(base64.b64decode(encoded), mime_type or "", name)
     except ValueError:
         size = len(encoded.rstrip("=")) * 3 // 4
         return f"[{what} not shown: {mime_type or 'binary'}, {size} bytes]"
+    # As text it is under the limit on a tool's output, like all else that a server writes.
+    return found if found.is_media else f"[{what}]\n{found.data.decode()}"

@@ -397,7 +397,7 @@ COMPACTION, SUMMARIZER = "_run/compaction.py", "_run/summarizer.py"
 OF_VIEWS = "_run/records/of_views.py"
 
 OF_WINDOWS = [
-    _off("view: never compacted", COMPACTION, "tokens > window.for_input()"),
+    _off("view: never compacted", COMPACTION, "tokens > fit.limit()"),
     _off("view: the request leaves", SHOWN, "view.pinned is not None and view.pinned < view.start"),
     _off("view: the request is cut", SHOWN, "index == view.pinned"),
     Mutation(

@@ -63,6 +63,7 @@ class ModelReplied(ModelCallEnded, frozen=True, kw_only=True):
         conversation.end_turn()
         conversation.known_tokens = self.tokens.input_tokens
         conversation.known_messages = len(run.messages)
+        conversation.counted_by = tree.step(self.step).name
         # Providers refuse an empty message, unless it carries the state of a turn they paused.
         is_resumable = self.end == "paused" and message.provider_state
         if message.content or message.tool_calls or is_resumable:
@@ -119,7 +120,6 @@ class FellBack(Change, frozen=True):
     note: str
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        conversation = run.conversation
-        conversation.turn_to(conversation.model + 1)
-        conversation.earlier_failures += self.note
+        run.turn_to(run.conversation.model + 1)
+        run.conversation.earlier_failures += self.note
         run.stage = "plan"

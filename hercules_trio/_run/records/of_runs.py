@@ -49,8 +49,11 @@ class RunBegan(Struct, frozen=True, kw_only=True, tag=True, array_like=True, gc=
             tally=Tally(request.priced, min(self.depth, self.max_depth)),
             repeats=Repeats(request.max_cycle_rounds),
         )
-        if request.last_view is not None:
-            run.view = request.last_view.view
+        if (last := request.last_view) is not None:
+            run.view, conversation = last.view, run.conversation
+            if last.tokens is not None:
+                conversation.known_tokens = max(1, last.tokens + request.fixed_tokens)
+                conversation.known_messages, conversation.counted_by = last.messages, last.model
         # A run that is too deep does no work, so it adds nothing to the depth reached.
         if outer and self.depth <= self.max_depth:
             outer.reach(self.depth)
@@ -70,9 +73,8 @@ class Restarted(Change, frozen=True):
         ending, run.ending, tree.time = run.ending, None, self.time
         tree.breaks.append(Break(self.time, ending.reason if ending else "crash", self.waited))
         if ending and ending.reason == "model_error":
-            conversation = run.conversation
-            conversation.turn_to(0)
-            conversation.earlier_failures = ""
+            run.turn_to(0)
+            run.conversation.earlier_failures = ""
             run.stage = "plan"
 
 

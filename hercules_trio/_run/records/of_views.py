@@ -49,12 +49,12 @@ class ViewChanged(Change, frozen=True, kw_only=True):
     method: Method
     tokens_before: int
     tokens_after: int
-    window: int
+    window: int | None
     # Why there is no new summary, if one was wanted.
     problem: str | None
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        run.view, tree.time = self.view, self.time
+        run.view, run.stage, tree.time = self.view, "plan", self.time
         # The provider's last count was of another view.
         run.conversation.known_tokens = self.tokens_after
         run.conversation.known_messages = len(run.messages)
