@@ -1,6 +1,5 @@
 """A picture, a PDF or a text file that goes to the model with a message."""
 
-import hashlib
 import os
 from collections.abc import Iterable
 from functools import cached_property
@@ -94,6 +93,8 @@ class Attachment(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
     @cached_property
     def digest(self) -> str:
         """The SHA-256 of its data."""
+        import hashlib
+
         return hashlib.sha256(self.data).hexdigest()
 
     def _keep(self, data: bytes) -> None:

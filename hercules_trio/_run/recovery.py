@@ -9,7 +9,6 @@ import trio
 
 from .._data.log import logger
 from .._data.messages import ToolMessage
-from .compaction import after_overflow
 from .model_calls import ModelCalls
 from .records.of_models import AskedAgain, FellBack, Retried
 from .state import LOST, Failure
@@ -30,6 +29,8 @@ async def recover(calls: ModelCalls) -> None:
     has_a_try = retries < max(entry.max_retries, 1)
     is_too_long = failure.kind == "context_overflow" and not failure.is_unfit
     if is_too_long and calls.setup.config.compaction != "off":
+        from .compaction import after_overflow
+
         journal.commit(state, after_overflow(calls, failure))
     elif failure == LOST and has_a_try:
         journal.commit(state, Retried(counts=True))

@@ -1,5 +1,6 @@
 """One run: plan, act and observe, from any state, until there is an answer or a reason to stop."""
 
+from collections.abc import Awaitable
 from typing import Any
 
 import trio
@@ -13,7 +14,6 @@ from .._data.limits import StopReason
 from .._data.log import logger
 from .._data.result import Result
 from . import wording
-from .compaction import take_turn
 from .fast_path import try_skill
 from .host import RunHost, host_for
 from .journal import Journal
@@ -56,8 +56,7 @@ class Run(Struct, eq=False, kw_only=True):
                 case "observe":
                     self._observe()
                 case "plan":
-                    window = self.models.window()
-                    await (take_turn(self.models, window) if window else self.models.call())
+                    await self._plan()
                 case "judge":
                     if self._judge():
                         return
@@ -77,6 +76,13 @@ class Run(Struct, eq=False, kw_only=True):
                 wording.LAST_TURN if exhausted else wording.remaining(state, self.budget, seconds)
             )
         self.journal.commit(state, TurnBegan(exhausted, note))
+
+    def _plan(self) -> Awaitable[object]:
+        if (window := self.models.window()) is None:
+            return self.models.call()
+        from .compaction import take_turn
+
+        return take_turn(self.models, window)
 
     def _run_out(self) -> tuple[StopReason, ...]:
         """The limits that leave the model only a last turn, in their order of precedence."""

@@ -20,7 +20,9 @@ _NOT_SHOWN = "[not shown: an Attachment must be returned alone or in a list]"
 
 def observed(value: Any) -> tuple[str, tuple[Attachment, ...]]:
     """A tool's value as text, and the attachments that it is or lists."""
-    items = value if isinstance(value, list | tuple) else (value,)
+    if not isinstance(value, (Attachment, list, tuple)):
+        return render(value), ()
+    items = (value,) if isinstance(value, Attachment) else value
     if not any(isinstance(item, Attachment) for item in items):
         return render(value), ()
     attachments = checked_attachments(item for item in items if isinstance(item, Attachment))
