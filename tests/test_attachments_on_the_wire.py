@@ -137,6 +137,24 @@ async def test_one_picture_that_is_too_large_takes_no_other_with_it(provider):
     assert str(server.bodies[-1]).count(PNG) == 2
 
 
+async def test_a_server_that_takes_one_picture_gets_the_latest(provider):
+    def reply(body):
+        if str(body).count("data:image") > 1:
+            return failure(400, "At most 1 image(s) may be provided in one request")
+        return completion(None, tool_call("look", {}))
+
+    @tool
+    async def look():
+        """Look."""
+        return picture(seed=len(server.bodies))
+
+    server = provider(reply)
+    async with Agent(OpenAIModel("m", base_url=server.url), [look]) as agent:
+        result = await agent.handle("go")
+    third = result.messages[6].attachments[0]
+    assert b64encode(third.data).decode() in str(server.bodies[-1])
+
+
 async def test_data_that_a_server_echoes_stays_out_of_the_error(provider):
     server = provider(lambda body: failure(400, f"bad image: {body['messages'][-1]}"))
     result = await ask(OpenAIModel, server, own=[SHOT])

@@ -267,17 +267,63 @@ async def test_a_request_that_nearly_fills_the_window_sees_its_tools(chars_to_a_
     assert (result.complete, compacted, model.summaries) == (True, [], [])
 
 
-@pytest.mark.parametrize("history", [chat(52), []])
-async def test_a_reply_that_the_window_cut_off_is_asked_for_again_with_more_room(history):
+def writer(words):
     def write(request):
-        return "Notes." if not request.tools else "word " * 1200
+        return "Notes." if not request.tools else "word " * words
 
     model = ScriptedModel([write], context_tokens=8192)
     model.max_output_tokens = 4096
-    text = "Go." if history else "word " * 5200
-    result, compacted = await run(researcher(model, reader(1)), text, history=history)
-    assert (result.complete, len(result.answer), len(compacted)) == (True, 6000, bool(history))
+    return researcher(model, reader(1))
+
+
+async def test_a_reply_that_the_window_cut_off_is_asked_for_again_with_more_room():
+    result, compacted = await run(writer(1200), history=chat(52))
+    assert (result.complete, len(result.answer), len(compacted)) == (True, 6000, 1)
     assert [s.outcome for s in result.steps if not s.is_summary] == ["cancelled", "ok"]
+
+
+async def test_it_is_not_paid_for_twice_where_little_more_room_can_be_had():
+    result, _ = await run(writer(3000), "word " * 4000)
+    assert (result.stop_reason, result.usage.model_calls) == ("max_output_tokens", 1)
+
+
+async def test_a_retry_has_the_lowered_cap_too(autojump_clock):
+    def busy_at_first(request):
+        caps.append(request.max_output_tokens)
+        if len(caps) == 1:
+            raise ModelError("busy", retryable=True)
+        return "Done."
+
+    model, caps = ScriptedModel([busy_at_first], context_tokens=4096), []
+    model.max_retries = 1
+    assert (await researcher(model, reader(1), max_total_tokens=10**6).handle("Go.")).complete
+    assert caps[0] == caps[1] < 4096
+
+
+@pytest.mark.parametrize("settings", [{"window": 100_000}, {"window": 2000, "compaction": "off"}])
+async def test_a_run_that_is_resumed_with_more_room_sees_all_again(settings):
+    def down(request):
+        if request.tools:
+            raise ModelError("down")
+        return "Notes."
+
+    store, first = Store(":memory:"), ScriptedModel([down], context_tokens=2000)
+    async with researcher(first, reader(1), store=store) as agent:
+        assert (await agent.handle("Go.", history=chat(100), run_id="r")).compactions
+    model = Windowed(100_000, 0, context_tokens=settings["window"])
+    compaction = settings.get("compaction", "summarize")
+    async with researcher(model, store=store, compaction=compaction) as agent:
+        assert (await agent.resume("r")).complete
+    assert len(model.turns[0].messages) == 201
+
+
+async def test_after_a_learnt_window_a_larger_one_sees_all_again():
+    small = Windowed(4096, 0, known=False, refusal=STATED)
+    first = await researcher(small).handle("Go.", history=chat(100))
+    again = await researcher(small).handle("And?", after=first)
+    large = Windowed(32_000, 0)
+    await researcher(large).handle("And?", after=again)
+    assert (small.overflows, len(large.turns[0].messages)) == (1, 205)
 
 
 async def test_a_summary_that_was_cut_short_does_not_replace_the_notes():

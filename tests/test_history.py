@@ -46,7 +46,7 @@ def test_format_version_1_opens_whole(encoding):
         (SAVED[:50], "truncated"),
         ('{"x": ' + "[" * 100_000, "not a saved transcript"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_history_names_its_fault(saved, why):
     with pytest.raises(ConfigError, match=why):

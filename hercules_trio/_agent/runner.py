@@ -152,6 +152,6 @@ class Runner(Struct, frozen=True, eq=False):
             notes=self.notes,
             accounts=setup.accounts,
             instructions_checksum=self.inventory.instructions_checksum,
-            window=window,
+            has_window=window is not None,
             last_view=last,
         )

@@ -1,5 +1,7 @@
 """One model call from its start: made, recorded, and charged however it ends."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from .._bounds.room import GROWTH
@@ -54,9 +56,10 @@ class Attempt(Struct, eq=False, kw_only=True):
     bill: TokenUsage | None = None
     # Its cap, if that was a share and cut the reply off.
     cut_at: int = 0
-    # Whether its cap is what the window is thought to leave, and whether any cap cut it off.
+    # These two are for a cap that is what the window is thought to leave: whether a reply that it
+    # cuts off should be asked for again, given the input's count, and whether that has happened.
+    could_have_more: Callable[[int], bool] | None = None
     is_cramped: bool = False
-    was_cut: bool = False
     # The provider's own count of its input, if it has replied with one.
     counted: int = 0
 
@@ -129,6 +132,8 @@ class Attempt(Struct, eq=False, kw_only=True):
         if reply.truncated:
             needed = GROWTH * (request.max_output_tokens or needed)
         cost = self._charge(tokens, needed=needed)
+        if reply.truncated and self.could_have_more is not None:
+            self.is_cramped = self.could_have_more(self.counted)
         if reply.truncated and self._is_to_be_asked_again():
             self._record_cut(reply.text, tokens, cost)
             return
@@ -154,7 +159,7 @@ class Attempt(Struct, eq=False, kw_only=True):
 
     def _record_cut(self, text: str, tokens: TokenUsage, cost: float | None) -> None:
         """The reply is paid for and kept as a draft, and the turn is still to be taken."""
-        held, self.was_cut = self.reservation, True
+        held = self.reservation
         account = held.account if held and not held.ask.is_share else None
         if account is None:
             self.text.withdraw()

@@ -1,5 +1,6 @@
 """A run's calls of its models: which is next, what is set aside for it and what it is sent."""
 
+from collections.abc import Callable
 from typing import Any
 
 import trio
@@ -50,6 +51,8 @@ class ModelCalls(Struct, eq=False):
     _cut_at: int = 0
     # Whether the last call was dropped, to be sent once more.
     _is_resending: bool = False
+    # Whether the window cut the last reply off, so that there is a draft.
+    _is_cramped: bool = False
     _watch: CutWatch | None = None
     # The view and the model that the cache, the bound and the watch are about.
     _view: View = WHOLE
@@ -77,13 +80,15 @@ class ModelCalls(Struct, eq=False):
             return self.scope.deadline
         return (self.journal.moment_of(first_tried) + self.scope.deadline) / 2
 
-    async def call(self, room: int | None = None) -> bool:
+    async def call(
+        self, room: int | None = None, could_have_more: Callable[[int], bool] | None = None
+    ) -> Attempt:
         """Take a turn with one call of the model, and commit its reply or its failure.
 
-        `room` is what the window leaves for output, if that may be less than the cap. It tells
-        whether that cut the reply off, which leaves the turn still to be taken.
-        A cancellation passes through, once the call is charged. `Stop` says that there is no room
-        under a limit.
+        `room` is what the window leaves for output, if that may be less than the cap. If it cuts
+        the reply off, `could_have_more` is given the input's count, and may leave the turn untaken.
+        A cancellation passes through, once the call is charged. `Stop` says that a limit has no
+        room.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
         if reason := self.scope.interruption():
@@ -102,15 +107,16 @@ class ModelCalls(Struct, eq=False):
             reservation = await self._reserve_for_turn(entry, room)
         attempt = self._begin(entry, reservation, cap)
         covered = len(state.messages)
-        attempt.is_cramped = room is not None and attempt.request.max_output_tokens == room
+        if attempt.request.max_output_tokens == room:
+            attempt.could_have_more = could_have_more
         await attempt.make()
         self._cut_at = attempt.cut_at or self._cut_at
-        self._is_resending = attempt.is_dropped
+        self._is_resending, self._is_cramped = attempt.is_dropped, attempt.is_cramped
         if self._bound is not None and attempt.bill and attempt.bill.input_tokens:
             self._bound.learn(state, attempt.bill.input_tokens, covered)
         if attempt.counted >= LEAST_COUNT and not entry.warnings:
             self._look_for_a_silent_cut(attempt)
-        return attempt.is_cramped and attempt.was_cut
+        return attempt
 
     def is_metered(self) -> bool:
         return self.budget.metered or bool(self.setup.accounts)
@@ -130,7 +136,7 @@ class ModelCalls(Struct, eq=False):
         try:
             return await self.reserve(ask, input_bound=bound)
         except Stop as stop:
-            if cut_at and not self.scope.interruption():
+            if (cut_at or self._is_cramped) and not self.scope.interruption():
                 stop.answer = state.draft
             raise
 

@@ -29,7 +29,7 @@ async def recover(calls: ModelCalls) -> None:
     has_a_try = retries < max(entry.max_retries, 1)
     is_too_long = failure.kind == "context_overflow" and not failure.is_unfit
     if is_too_long and calls.setup.config.compaction != "off":
-        from .compaction import after_overflow
+        from .overflow import after_overflow
 
         journal.commit(state, after_overflow(calls, failure))
     elif failure == LOST and has_a_try:

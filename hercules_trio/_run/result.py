@@ -42,7 +42,7 @@ def result_of(
         pending=pending_in(run, tree) if ending.reason == "paused" else [],
         breaks=tree.breaks.copy(),
         compactions=list(run.compactions),
-        view=_last_view(run, messages) if request.window or run.view is not WHOLE else None,
+        view=_last_view(run, messages) if request.has_window or run.view is not WHOLE else None,
     )
 
 
@@ -50,7 +50,7 @@ def _last_view(run: RunState, messages: list[Message]) -> LastView:
     known, request = run.conversation, run.request
     return LastView(
         view=run.view,
-        window=request.window,
+        window=known.fitted_to,
         tokens=known.known_tokens - request.fixed_tokens if known.known_tokens else None,
         model=known.counted_by,
         messages=known.known_messages,

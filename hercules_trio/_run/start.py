@@ -8,6 +8,8 @@ from .._bounds.budget import Budget
 from .._bounds.place import Place
 from .._bounds.run_scope import RunScope
 from .._data.result import total_tokens
+from .._model.model import ModelEntry
+from .._window.carry import is_larger
 from ..events import Listener
 from .host import host_of
 from .journal import Journal
@@ -62,7 +64,14 @@ def start_run(
         tally = state.tally
         budget.restore(calls=tally.tool_calls, tokens=total_tokens(tally), cost=tally.cost)
         model = min(state.conversation.model, len(setup.models) - 1)
-        resumed = RunResumed(now, setup.limits, model, setup.needs_approval, setup.accounts)
+        resumed = RunResumed(
+            time=now,
+            limits=setup.limits,
+            model=model,
+            needs_approval=setup.needs_approval,
+            accounts=setup.accounts,
+            reopens_view=_may_have_more_room(setup, setup.models[model], state),
+        )
         journal.resume(state, resumed, listener)
     return Run(
         setup=setup,
@@ -73,4 +82,14 @@ def start_run(
         models=ModelCalls(setup, journal, state, scope, budget),
         outer=outer,
         deps=outer.deps if deps is None and outer else deps,
+    )
+
+
+def _may_have_more_room(setup: Setup, entry: ModelEntry, state: RunState) -> bool:
+    """The agent that resumes a run may not be the one that chose its view."""
+    before = state.conversation
+    return (
+        setup.config.compaction == "off"
+        or before.counted_by not in ("", entry.name)
+        or is_larger(entry.context_tokens(), before.fitted_to)
     )

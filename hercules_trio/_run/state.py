@@ -61,8 +61,8 @@ class Request(Struct, frozen=True, kw_only=True):
     # Of its agent's instructions, so that a batch can tell that those have changed since.
     instructions_checksum: int = 0
     attachments: tuple[Attachment, ...] = ()
-    # Its first model's window, if that is known, and the view that the request before it had.
-    window: int | None = None
+    # Whether its first model's window is known, and the view that the request before it had.
+    has_window: bool = False
     last_view: LastView | None = None
 
 
@@ -137,6 +137,8 @@ class Conversation(Struct, gc=False):
     # summaries in a row have failed in a way that is likely to last.
     learnt_window: int | None = None
     failed_summaries: int = 0
+    # The window that the view was chosen for.
+    fitted_to: int | None = None
     # How often this model has found the turn in hand too long.
     overflows: int = 0
 
@@ -264,12 +266,17 @@ class RunState(Struct, kw_only=True):
             hidden_tokens=tally.hidden_tokens,
         )
 
+    def reopen_view(self) -> None:
+        if self.view.end:
+            self.view, conversation = self.view.reopened(), self.conversation
+            conversation.known_tokens = conversation.known_messages = 0
+            conversation.learnt_window = conversation.fitted_to = None
+
     def turn_to(self, model: int) -> None:
         """Try a model afresh. Another one may have room for more than the view has."""
         conversation = self.conversation
-        if model != conversation.model and self.view.end:
-            self.view = self.view.reopened()
-            conversation.known_tokens = conversation.known_messages = 0
+        if model != conversation.model:
+            self.reopen_view()
         conversation.model, conversation.first_tried, conversation.learnt_window = model, None, None
         conversation.retries = conversation.overflows = conversation.failed_summaries = 0
 

@@ -8,25 +8,22 @@ from .._data.messages import UserMessage
 from .._data.prices import most_cost_of
 from .._data.secrets import redact
 from .._data.text import encodable
-from .._model.model import AccountedRequest, ModelError, ModelReply, ModelRequest
+from .._model.model import AccountedRequest, ModelError, ModelRequest
 from .._window import choice, summary
 from .._window.choice import Fit
 from .._window.overflow import guessed_window, stated_in
-from .._window.sizes import size_of, weight_of_text
+from .._window.sizes import size_of
 from .._window.summary import Part
-from .attempt import Attempt
 from .billing import FRAMING_TOKENS
 from .model_calls import ModelCalls
-from .records.of_views import Overflowed, Summarized, SummaryCalled, SummaryFailed
+from .records.of_views import Overflowed, SummaryCalled
 from .stop import Stop
+from .summary_attempt import MOST_STRIKES, OUT_OF_TIME, SummaryAttempt
 from .text_stream import TextStream
 
 # For one turn. Each at least halves what is sent beside the request.
 MOST_OVERFLOWS = 12
-# With this many strikes in a row, a run only trims, and spends no more on summaries.
-_MOST_STRIKES = 2
 _SHORTEST_SUMMARY = 32
-_OUT_OF_TIME = "a summary may take only half of the time that is left"
 _OUT_OF_BUDGET = "a summary may take only half of the tokens or cost that are left"
 
 
@@ -47,12 +44,12 @@ class Summarizer(Struct, eq=False):
         self.start = choice.start_after_a_summary(self.fit, state.view)
         if self._goal() is None:
             return None
-        if state.conversation.failed_summaries >= _MOST_STRIKES:
+        if state.conversation.failed_summaries >= MOST_STRIKES:
             return "earlier summaries have failed"
         if self.fit.for_summary() < min(_SHORTEST_SUMMARY, self.fit.window.for_summary()):
             return "the request leaves no room for one"
         if scope.now() >= scope.work_deadline:
-            return _OUT_OF_TIME
+            return OUT_OF_TIME
         self._timer.deadline = (scope.now() + scope.work_deadline) / 2
         with self._timer:
             try:
@@ -61,7 +58,7 @@ class Summarizer(Struct, eq=False):
                 if scope.interruption() or stop.reason == "cancelled":
                     raise
                 return stop.cause or _OUT_OF_BUDGET
-        return _OUT_OF_TIME
+        return OUT_OF_TIME
 
     def _goal(self) -> int | None:
         """Where the summary has to get to, if it is not there yet.
@@ -134,7 +131,7 @@ class Summarizer(Struct, eq=False):
         self.fit = self.fit._replace(window=window)
         self.start = choice.start_after_a_summary(self.fit, state.view)
 
-    async def _begin(self, part: Part, *, may_be_dropped: bool) -> "_SummaryAttempt":
+    async def _begin(self, part: Part, *, may_be_dropped: bool) -> SummaryAttempt:
         calls, window = self._calls, self.fit.window
         setup, journal, state, entry = calls.setup, calls.journal, calls.state, calls.model()
         # The cap is above the summary's own length, since a model's reasoning counts against it.
@@ -174,7 +171,7 @@ class Summarizer(Struct, eq=False):
             cache={},
             can_shrink=True,
         )
-        return _SummaryAttempt(
+        return SummaryAttempt(
             setup=setup,
             journal=journal,
             state=state,
@@ -189,59 +186,3 @@ class Summarizer(Struct, eq=False):
             longest=self.fit.for_summary() / self.fit.gauge.rate,
             timer=self._timer,
         )
-
-
-class _SummaryAttempt(Attempt, eq=False, kw_only=True):
-    """It is charged as any call is. Its text goes to the view, and never to the transcript."""
-
-    part: Part
-    # The most weight that a summary may have.
-    longest: float
-    timer: trio.CancelScope
-    error: ModelError | None = None
-
-    def _cleaned(self, reply: ModelReply) -> ModelReply:
-        if reply.tool_calls or not reply.text.strip():
-            raise ModelError("the model wrote no summary", kind="empty_reply")
-        # It would take the place of the notes so far. Reasoning may have used up the cap.
-        if reply.truncated and weight_of_text(reply.text) < self.longest / 2:
-            raise ModelError("the cap on output cut the summary short", kind="empty_reply")
-        return reply
-
-    def _estimate_input(self) -> int:
-        return self.part.tokens
-
-    def _record_reply(self, reply: ModelReply) -> None:
-        tokens = self._tokens_of_reply(reply)
-        summarized = Summarized(
-            time=self.journal.time(),
-            step=self.step,
-            outcome="overran" if self.scope.now() >= self.scope.deadline else "ok",
-            tokens=tokens,
-            cost=self._charge(tokens, needed=None),
-            text=choice.within(redact(encodable(reply.text)).strip(), self.longest),
-            summarized=self.part.summarized,
-            offset=self.part.offset,
-        )
-        self.journal.commit(self.state, summarized)
-
-    def _record_failure(self, error: ModelError | None) -> None:
-        self.error = error
-        tokens = self._tokens_of_failure(error, self.text.so_far())
-        is_late = self.timer.cancel_called or self.scope.interruption() == "timeout"
-        if error is None:
-            # Another try would take half of the time again.
-            problem, strikes = (_OUT_OF_TIME, _MOST_STRIKES) if is_late else ("stopped", 0)
-        else:
-            problem = encodable(redact(error.message))
-            strikes = 0 if error.retryable or error.kind == "context_overflow" else 1
-        failed = SummaryFailed(
-            time=self.journal.time(),
-            step=self.step,
-            outcome="error" if error else "timeout" if is_late else "cancelled",
-            tokens=tokens,
-            cost=self._charge(tokens, needed=None),
-            problem=problem,
-            strikes=strikes,
-        )
-        self.journal.commit(self.state, failed)

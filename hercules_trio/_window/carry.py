@@ -27,9 +27,13 @@ def carried(
         return None
     if last.checksum != checksum_of(history, view, last.messages):
         return None
-    if model != last.model or (last.window and (window is None or window > last.window)):
-        return replace(last, view=view.reopened(), tokens=None)
+    if model != last.model or is_larger(window, last.window):
+        return replace(last, view=view.reopened(), window=None, tokens=None)
     return last
+
+
+def is_larger(window: int | None, before: int | None) -> bool:
+    return window is not None and before is not None and window > before
 
 
 def checksum_of(messages: Sequence[Message], view: View, counted: int) -> int:

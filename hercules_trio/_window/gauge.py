@@ -25,10 +25,10 @@ class Window(NamedTuple):
     def for_input(self) -> int:
         return self.tokens - self.for_reply()
 
-    def left_after(self, input_tokens: int) -> int:
-        """A cap on output that fits even if that estimate is a little low."""
+    def left_after(self, input_tokens: int, *, is_sure: bool) -> int:
+        """A cap on output that fits, even if the input is a little more, unless that `is_sure`."""
         margin = self.for_reply() // 2
-        return max(self.tokens - input_tokens - margin, margin, 1)
+        return max(self.tokens - input_tokens - (0 if is_sure else margin), margin, 1)
 
     def for_summary(self) -> int:
         return min(self.tokens // 16, _MOST_FOR_A_SUMMARY, self.output_cap or self.tokens)

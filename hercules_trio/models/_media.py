@@ -94,14 +94,10 @@ class Withheld:
         # A server that takes pictures may well take no PDF.
         if rules.blames_documents(said):
             media = [item for item in media if item.media_type == PDF] or media
-        # What came before the model's last turn has gone through already, as a rule.
-        latest = list(takewhile(lambda it: not isinstance(it, AssistantMessage), reversed(sent)))
-        for part in latest, sent:
-            if blamed := {item for it in part for item in _from_tools(it) if item in media}:
-                largest = max(len(item.data) for item in blamed) if rules.blames_a_size(said) else 0
-                self.attachments |= {item for item in blamed if len(item.data) >= 0.8 * largest}
-                logger.info("%s refused a tool's attachment: %s", model, refusal.message)
-                return True
+        if blamed := _most_likely(sent, media, said):
+            self.attachments = self.attachments.union(blamed)
+            logger.info("%s refused a tool's attachment: %s", model, refusal.message)
+            return True
         listed = "; ".join(label_of(item) for item in media[-3:])
         raise ModelError(
             f"the model refused an attachment ({listed}). Use a model that takes such a file, "
@@ -109,6 +105,23 @@ class Withheld:
             kind="bad_request",
             status=refusal.status,
         )
+
+
+def _most_likely(sent: list[Message], suspects: list[Attachment], refusal: str) -> list[Attachment]:
+    """Those of the tools' attachments to do without first."""
+    latest = list(takewhile(lambda it: not isinstance(it, AssistantMessage), reversed(sent)))
+    every, new = (
+        [item for message in part for item in _from_tools(message) if item in suspects]
+        for part in (sent, latest)
+    )
+    if rules.blames_their_number(refusal):
+        return every[: (len(every) + 1) // 2]
+    # What came before the model's last turn has gone through already, as a rule.
+    blamed = new or every
+    if not (blamed and rules.blames_a_size(refusal)):
+        return blamed
+    largest = max(len(item.data) for item in blamed)
+    return [item for item in blamed if len(item.data) >= 0.8 * largest]
 
 
 def _from_tools(message: Message) -> list[Attachment]:

@@ -110,6 +110,10 @@ def blames_documents(refusal: str) -> bool:
     return _says(r"(\b|_)(pdf|documents?|files?)(\b|_)|content.{0,12}type|message format", refusal)
 
 
+def blames_their_number(refusal: str) -> bool:
+    return _says(r"(too many|number of|(at most|up to|of|than) \d+) (image|file|document)", refusal)
+
+
 def blames_a_size(refusal: str) -> bool:
     return _says(r"exceed|too (large|big)|dimension|maximum", refusal)
 

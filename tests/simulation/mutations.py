@@ -369,9 +369,7 @@ OF_ACCOUNTS = [
     Mutation("account: a release wakes nobody", TELLER, "line.tell_of_change()", "pass"),
     Mutation("account: no look at other processes", TELLER, "after(POLL_SECONDS)", "after(1e5)"),
     Mutation("account: the line is jumped", TELLER, "if busy is None", "if True"),
-    Mutation(
-        "account: a share's cut exhausts it", ATTEMPT, "if not held.ask.is_share:", "if True:"
-    ),
+    Mutation("account: a share's cut exhausts it", ATTEMPT, "if account is not None:", "if True:"),
     Mutation("account: its cut is final", ATTEMPT, " or held.account is not None", ""),
     Mutation("account: a try with no more", ROOM, "most <= ask.cut_at", "most <= 0"),
     Mutation("account: not the request's", TAILOR, "accounts), asked.accounts)", "accounts), ())"),

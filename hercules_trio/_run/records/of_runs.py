@@ -51,6 +51,7 @@ class RunBegan(Struct, frozen=True, kw_only=True, tag=True, array_like=True, gc=
         )
         if (last := request.last_view) is not None:
             run.view, conversation = last.view, run.conversation
+            conversation.fitted_to = last.window
             if last.tokens is not None:
                 conversation.known_tokens = max(1, last.tokens + request.fixed_tokens)
                 conversation.known_messages, conversation.counted_by = last.messages, last.model
@@ -86,6 +87,8 @@ class RunResumed(Change, frozen=True):
     model: int
     needs_approval: frozenset[str]
     accounts: tuple[Account, ...] = ()
+    # Whether its model may have room for more than the view has.
+    reopens_view: bool = False
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         run.request = replace(
@@ -95,6 +98,8 @@ class RunResumed(Change, frozen=True):
             accounts=self.accounts,
         )
         run.conversation.model = self.model
+        if self.reopens_view:
+            run.reopen_view()
         # The turn in hand began under the old ceiling, and may now have to be the last.
         is_spent = run.iterations >= self.limits.max_iterations
         if is_spent and run.stage in ("plan", "recover", "judge") and not run.exhausted:

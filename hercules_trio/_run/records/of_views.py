@@ -55,6 +55,7 @@ class ViewChanged(Change, frozen=True, kw_only=True):
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         run.view, run.stage, tree.time = self.view, "plan", self.time
+        run.conversation.fitted_to = self.window
         # The provider's last count was of another view.
         run.conversation.known_tokens = self.tokens_after
         run.conversation.known_messages = len(run.messages)

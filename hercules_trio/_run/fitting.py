@@ -1,0 +1,36 @@
+"""Measures a run's view for the model in hand, and makes the record of a new one."""
+
+from .._data.view import View
+from .._window.choice import Fit
+from .._window.gauge import Gauge, Window
+from .._window.shown import shown
+from . import wording
+from .model_calls import ModelCalls
+from .records.of_views import ViewChanged
+
+
+def measured(calls: ModelCalls, window: Window) -> tuple[Fit, int]:
+    """The transcript with a gauge for this model, and the tokens of its present view."""
+    state, fixed, messages = calls.state, calls.setup.fixed_tokens, calls.state.messages
+    known, counted = state.conversation.known_tokens, state.conversation.known_messages
+    history = state.request.history
+    request = wording.place_of_request(history) if state.request.text is None else len(history)
+    if not known:
+        fit = Fit.of(messages, request, window, Gauge(fixed), counted=0)
+        return fit, fit.tokens(state.view)
+    gauge = Gauge.from_count(known, shown(messages, state.view, counted), fixed, window)
+    fit = Fit.of(messages, request, window, gauge, counted=counted)
+    return fit, known + int(gauge.of(messages[counted:]))
+
+
+def change_to(calls: ModelCalls, fit: Fit, view: View, tokens_before: int) -> ViewChanged:
+    window = calls.window()
+    return ViewChanged(
+        time=calls.journal.time(),
+        view=view,
+        method="trim",
+        tokens_before=tokens_before,
+        tokens_after=fit.tokens(view),
+        window=window.tokens if window else None,
+        problem=None,
+    )
