@@ -56,14 +56,10 @@ class Fit(NamedTuple):
         return Fit(messages, request, window, gauge, rate * weight_of([messages[request]]))
 
     def tokens(self, view: View) -> int:
-        seen = shown(self.messages, view)
-        request = None if self.request is None else self.messages[self.request]
-        others = list(seen)
-        place = next((index for index, it in enumerate(seen) if it is request), None)
-        if place is None:
-            return int(self.gauge.fixed + self.gauge.of(others))
-        del others[place]
-        return int(self.least() + self.gauge.of(others))
+        tokens = self.gauge.fixed + self.gauge.of(shown(self.messages, view))
+        if self.request is not None and not view.is_pinned_detached:
+            tokens += self.request_tokens - self.gauge.of([self.messages[self.request]])
+        return int(tokens)
 
     def least(self) -> float:
         """The tokens of what every view has."""
