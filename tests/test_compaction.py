@@ -5,7 +5,7 @@ import trio
 from crashing import crash_after, interrupt_after
 from msgspec.structs import replace
 from samples import picture
-from support import assert_valid, observations
+from support import assert_valid, observations, using
 from windowed import REQUEST, Windowed, page_text, reader, researcher, text_in
 
 from hercules_trio import (
@@ -351,6 +351,16 @@ async def test_a_fallback_with_a_smaller_window_gets_a_smaller_view():
     large = ScriptedModel([*(call("page", number=n) for n in range(10)), down])
     result, (done, *_) = await run(researcher(large, reader(1500), fallbacks=[small]))
     assert (result.complete, small.overflows, done.context_tokens) == (True, 0, 2000)
+
+
+async def test_a_fallback_does_not_go_by_a_lenient_models_count():
+    def down(request):
+        raise ModelError("down")
+
+    first = ScriptedModel([using(1500, 5, call("page", number=0)), down])
+    small = Windowed(4000, 0)
+    result, _ = await run(researcher(first, reader(100), fallbacks=[small]), history=chat(40))
+    assert (result.complete, small.overflows) == (True, 0)
 
 
 async def test_a_sub_agent_has_a_view_of_its_own():

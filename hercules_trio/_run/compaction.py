@@ -12,7 +12,7 @@ from .._window.overflow import fewest_tokens
 from .._window.shown import shown
 from .._window.sizes import bound_of
 from . import wording
-from .fitting import change_to, measured
+from .fitting import change_to, has_own_count, measured
 from .model_calls import DEFAULT_OUTPUT_CAP, ModelCalls
 from .records.of_views import FoundUnfit
 from .stop import Stop
@@ -60,7 +60,7 @@ async def _call_within(calls: ModelCalls, fit: Fit, tokens: int) -> None:
 def _surely_fits(calls: ModelCalls, window: Window) -> bool:
     """Most turns need no more than this, which reads only what is new."""
     state, known = calls.state, calls.state.conversation.known_tokens
-    if known:
+    if has_own_count(calls):
         most = known + bound_of(state.messages[state.conversation.known_messages :])
     else:
         most = 2 * calls.setup.fixed_tokens + bound_of(shown(state.messages, state.view))

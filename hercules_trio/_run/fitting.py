@@ -15,12 +15,19 @@ def measured(calls: ModelCalls, window: Window) -> tuple[Fit, int]:
     known, counted = state.conversation.known_tokens, state.conversation.known_messages
     history = state.request.history
     request = wording.place_of_request(history) if state.request.text is None else len(history)
-    if not known:
-        fit = Fit.of(messages, request, window, Gauge(fixed), counted=0)
-        return fit, fit.tokens(state.view)
-    gauge = Gauge.from_count(known, shown(messages, state.view, counted), fixed, window)
-    fit = Fit.of(messages, request, window, gauge, counted=counted)
-    return fit, known + int(gauge.of(messages[counted:]))
+    if known:
+        gauge = Gauge.from_count(known, shown(messages, state.view, counted), fixed, window)
+        # Another model's count is a warning if it is high, and no comfort if it is low.
+        if has_own_count(calls) or gauge.rate > 1:
+            fit = Fit.of(messages, request, window, gauge, counted=counted)
+            return fit, known + int(gauge.of(messages[counted:]))
+    fit = Fit.of(messages, request, window, Gauge(fixed), counted=0)
+    return fit, fit.tokens(state.view)
+
+
+def has_own_count(calls: ModelCalls) -> bool:
+    conversation = calls.state.conversation
+    return bool(conversation.known_tokens) and conversation.counted_by in ("", calls.model().name)
 
 
 def change_to(calls: ModelCalls, fit: Fit, view: View, tokens_before: int) -> ViewChanged:
