@@ -44,6 +44,9 @@ class Tracing:
         capture_content: Also record prompts, answers, arguments and tool output.
     """
 
+    # Tells `aio.Agent` and `sync.Agent` to call it from the task that does the work.
+    is_inline = True
+
     def __init__(
         self, provider: trace.TracerProvider | None = None, *, capture_content: bool = False
     ) -> None:

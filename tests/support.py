@@ -1,5 +1,6 @@
 """Tools, models and checks that many tests share."""
 
+import functools
 import subprocess
 import sys
 
@@ -58,14 +59,7 @@ def using(input_tokens, output_tokens, *calls, text=""):
     return ModelReply(text, calls, TokenUsage(input_tokens, output_tokens))
 
 
-class Recorder(ScriptedModel):
-    def __init__(self, script, **settings):
-        super().__init__(script, **settings)
-        self.requests = []
-
-    async def complete(self, request):
-        self.requests.append(request)
-        return await super().complete(request)
+Recorder = functools.partial(ScriptedModel, record=True)
 
 
 def agent_of(script, *tools, policy=None, skills=(), **config):

@@ -16,7 +16,7 @@ import hercules_trio
 PACKAGE = Path(hercules_trio.__file__).parent
 LAYERS = [
     "_data",
-    "events _window",
+    "events _window _bridge",
     "_bounds",
     "_model _process",
     "_tool",
@@ -24,7 +24,8 @@ LAYERS = [
     "_run",
     "_skills _durable",
     "_agent",
-    "__init__ tools models otel testing",
+    "_doors",
+    "__init__ aio sync tools models otel testing",
     "config",
     "server",
     "batch",
@@ -39,13 +40,15 @@ PUBLIC = {
         PendingCall Policy Prices Result RunInUse RunInfo Skill Step StopReason Store TokenUsage
         Tool ToolCall ToolError ToolMessage ToolSpec Toolset Usage UserMessage dump_history
         load_history tool""",
+    ".aio": "Agent CancelScope EventStream",
+    ".sync": "Agent CancelScope EventStream call_tool",
     ".batch": "BatchReport run_batch",
     ".config": "load_agent load_skills",
     ".events": """Compacted Event Listener MessageAdded RunFinished RunStarted StepFinished
         StepStarted TextDelta TextWithdrawn""",
     ".models": "AnthropicModel LocalModel OpenAIModel OpenAIResponsesModel TextToolsModel",
     ".otel": "Tracing",
-    ".testing": "ScriptedModel call",
+    ".testing": "Cassette ScriptedModel call context",
     ".tools": """CommandResult MCPServer calculator delegate file_tools list_files read_file
         run_command shell shell_tool""",
 }
@@ -189,5 +192,6 @@ def test_heavy_libraries_are_imported_only_when_used():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = {"httpx2", "jsonschema", "mcp", "numpy", "opentelemetry", "rich", "xllamacpp", "yaml"}
     heavy |= {"genai_prices", "httpcore2", "sqlite3", "pypdf", "imagesize", "filetype", "chardet"}
+    heavy |= {"asyncio", "pydantic", "pydantic_core"}
     assert "trio" in loaded
     assert heavy.isdisjoint(loaded)

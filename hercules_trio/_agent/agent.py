@@ -19,6 +19,7 @@ from .._data.messages import Message
 from .._data.result import OutputT, Result
 from .._data.text import encodable
 from .._data.tool_names import name_for_agent
+from .._data.wrong_loop import require_trio
 from .._model.model import Model
 from .._model.output import output_format
 from .._run.host import host_of
@@ -361,10 +362,10 @@ class Agent(Resource, Generic[DepsT]):
         return TaskTool(name, description, handle, employs=employs, timeout_seconds=timeout_seconds)
 
     def _check_call(self, on_event: Listener | None) -> None:
+        require_trio(self)
         if self._inventory.needs_opening and not self._is_open_here():
             raise RuntimeError("this agent is not open: use it inside `async with agent:`")
-        if on_event is not None and is_async(on_event):
-            raise ConfigError("on_event must be a plain function; Agent.stream is the async way")
+        check_listener(on_event)
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[None]:
@@ -395,6 +396,11 @@ class InspectableAgent(Agent[Any]):
         `only` is the `cancel_scope` of the one request that is meant.
         """
         self._runner.live.interrupt(only)
+
+
+def check_listener(on_event: Listener | None) -> None:
+    if on_event is not None and is_async(on_event):
+        raise ConfigError("on_event must be a plain function; Agent.stream is the async way")
 
 
 def _place_to_join() -> Place | None:

@@ -24,7 +24,7 @@ from .._window.carry import carried
 from ..events import Listener
 from .inventory import Inventory
 from .live import LiveRuns
-from .stream import Feed
+from .stream import Witness
 from .tailor import Asked
 
 
@@ -121,7 +121,7 @@ class Runner(Struct, frozen=True, eq=False):
             await run.execute()
         except trio.Cancelled:
             # The caller gets no result now, but the reader of a stream can still ask for it.
-            if isinstance(listener, Feed):
+            if isinstance(listener, Witness):
                 listener.interrupted = run.hand_over()
             raise
         finally:

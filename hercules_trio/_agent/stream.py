@@ -8,7 +8,7 @@ from typing import Generic, Self
 import trio
 from msgspec.structs import replace
 
-from .._data.errors import leaves
+from .._data.errors import is_interruption
 from .._data.nursery import open_plain_nursery
 from .._data.result import OutputT, Result
 from ..events import Event, Listener, TextDelta, TextWithdrawn
@@ -16,39 +16,27 @@ from ..events import Event, Listener, TextDelta, TextWithdrawn
 # A reader that is this far behind gets each step's waiting text as one event.
 _BEHIND = 64
 
+NOT_ENDED = "the request has not ended: read the events to their end first"
 
-class Feed(Generic[OutputT]):
-    """The listener behind a stream: it keeps events until they are read, and then the result.
 
-    What waits to be read is bounded by the request's limits: a few events for each step, and
-    the text that the request holds anyway.
+class Backlog:
+    """The events that wait to be read.
+
+    They are bounded by the request's limits: a few for each step, and the text that the request
+    holds anyway.
     """
 
-    def __init__(self, also: Listener | None) -> None:
-        self.result: Result[OutputT] | None = None
-        # The result of a run that a cancellation passed through, so that `handle` gave none.
-        self.interrupted: Result[OutputT] | None = None
-        self._also = also
+    def __init__(self) -> None:
         self._waiting: deque[Event] = deque()
         # By run and step: a delta that is waiting, and the text that has been added to it.
         self._merged: dict[tuple[int, int | None], tuple[TextDelta, bytearray]] = {}
-        self._readers = trio.lowlevel.ParkingLot()
 
-    def __call__(self, event: Event) -> None:
+    def add(self, event: Event) -> None:
         if not self._merge(event):
             self._waiting.append(event)
-            self._readers.unpark()
-        if self._also is not None:
-            self._also(event)
 
-    def end(self, result: Result[OutputT]) -> None:
-        self.result = result
-        self._readers.unpark_all()
-
-    async def wait(self) -> None:
-        """Wait until there is an event to take, or none can come."""
-        while not self._waiting and self.result is None:
-            await self._readers.park()
+    def has_any(self) -> bool:
+        return bool(self._waiting)
 
     def take(self) -> Event | None:
         event = self._waiting.popleft() if self._waiting else None
@@ -72,6 +60,37 @@ class Feed(Generic[OutputT]):
         return False
 
 
+class Witness(Generic[OutputT]):
+    """A listener that is also given the result of a run that a cancellation passed through."""
+
+    interrupted: Result[OutputT] | None = None
+
+
+class Feed(Witness[OutputT]):
+    """The listener behind a stream: it keeps events until they are read, and then the result."""
+
+    def __init__(self, also: Listener | None) -> None:
+        self.result: Result[OutputT] | None = None
+        self.backlog = Backlog()
+        self._also = also
+        self._readers = trio.lowlevel.ParkingLot()
+
+    def __call__(self, event: Event) -> None:
+        self.backlog.add(event)
+        self._readers.unpark()
+        if self._also is not None:
+            self._also(event)
+
+    def end(self, result: Result[OutputT]) -> None:
+        self.result = result
+        self._readers.unpark_all()
+
+    async def wait(self) -> None:
+        """Wait until there is an event to take, or none can come."""
+        while not self.backlog.has_any() and self.result is None:
+            await self._readers.park()
+
+
 class EventStream(Generic[OutputT]):
     """What `Agent.stream` gives. Iterate over it for the events.
 
@@ -86,7 +105,7 @@ class EventStream(Generic[OutputT]):
     def result(self) -> Result[OutputT]:
         """There once the events have ended or the block is left, even by a cancellation."""
         if self._feed.result is None:
-            raise RuntimeError("the request has not ended: read the events to their end first")
+            raise RuntimeError(NOT_ENDED)
         return self._feed.result
 
     def cancel(self) -> None:
@@ -99,7 +118,7 @@ class EventStream(Generic[OutputT]):
     async def __anext__(self) -> Event:
         await trio.lowlevel.checkpoint()
         await self._feed.wait()
-        if (event := self._feed.take()) is None:
+        if (event := self._feed.backlog.take()) is None:
             raise StopAsyncIteration
         return event
 
@@ -129,7 +148,7 @@ async def open_stream(
             yield EventStream(feed, scope)
         except BaseException as error:
             # A signal or an outer cancellation stops the nursery, and leaves a stored run open.
-            if not all(isinstance(e, trio.Cancelled | KeyboardInterrupt) for e in leaves(error)):
+            if not is_interruption(error):
                 scope.cancel()
             raise
         scope.cancel()

@@ -6,6 +6,7 @@ import copy
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+import trio
 from msgspec.structs import replace
 
 from .._data.limits import AgentConfig, BoundedExecutionOptions, check_limit, limits_of, overridden
@@ -15,6 +16,8 @@ from .scope import NEVER, BlockScope
 
 if TYPE_CHECKING:
     import typing_extensions
+
+    from .outside import OutsideBlock
 
     DepsT = typing_extensions.TypeVar("DepsT", default=Any)
 else:
@@ -29,10 +32,11 @@ class LoopContext(Generic[DepsT]):
     """
 
     # This is no struct, because a tool that returned one would have its whole run sent as JSON.
-    __slots__ = ("_place",)
+    __slots__ = ("_outside", "_place")
 
     def __init__(self, place: Place) -> None:
         self._place = place
+        self._outside: OutsideBlock | None = None
 
     def __copy__(self) -> LoopContext[DepsT]:
         return LoopContext(replace(self._place, scope=copy.copy(self._place.scope)))
@@ -171,8 +175,14 @@ class LoopContext(Generic[DepsT]):
         place = self._place
         if place.scope.was_entered:
             raise RuntimeError("a LoopContext is entered once; derive a child with a with_ method")
-        place.host.reach(place.scope.depth)
-        place.__enter__()
+        if trio.lowlevel.in_trio_run():
+            place.host.reach(place.scope.depth)
+            place.__enter__()
+        else:
+            from .outside import OutsideBlock
+
+            self._outside = OutsideBlock(place)
+            self._outside.enter()
         return self
 
     def __exit__(
@@ -181,4 +191,6 @@ class LoopContext(Generic[DepsT]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
+        if self._outside is not None:
+            return self._outside.leave(error)
         return self._place.__exit__(kind, error, traceback)

@@ -96,7 +96,7 @@ class Place(Struct, eq=False):
 
     def __enter__(self) -> None:
         self.scope.enter()
-        self._token = _current.set(self)
+        self.make_current()
 
     def __exit__(
         self,
@@ -104,9 +104,15 @@ class Place(Struct, eq=False):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
+        self.make_former()
+        return self.scope.exit(kind, error, traceback)
+
+    def make_current(self) -> None:
+        self._token = _current.set(self)
+
+    def make_former(self) -> None:
         assert self._token is not None
         _current.reset(self._token)
-        return self.scope.exit(kind, error, traceback)
 
 
 _current: ContextVar[Place | None] = ContextVar("hercules_trio.place", default=None)

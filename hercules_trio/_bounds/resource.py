@@ -10,6 +10,7 @@ from typing import Self
 import trio
 
 from .._data.errors import leaves
+from .._data.wrong_loop import require_trio
 from .place import forget_place
 
 # Two threads must not both find a resource closed, and both open it.
@@ -60,6 +61,7 @@ class Resource(ABC):
             )
 
     async def __aenter__(self) -> Self:
+        require_trio(self)
         token = trio.lowlevel.current_trio_token()
         while (opening := self._openings.get(token)) and opening.released.is_set():
             await opening.closed.wait()

@@ -198,6 +198,7 @@ class BlockScope(Scope, eq=False, kw_only=True):
 
     # A block's time counts from when it is entered, so until then it has no deadline of its own.
     _seconds: float = NEVER
+    _is_outside_trio: bool = False
 
     @staticmethod
     def root(limits: Limits, grace_seconds: float) -> BlockScope:
@@ -228,11 +229,36 @@ class BlockScope(Scope, eq=False, kw_only=True):
         self.is_level_paid = True
 
     def enter(self) -> None:
-        self.now = trio.lowlevel.current_clock().current_time
-        if self._seconds != NEVER:
-            self.start = self.now()
-            self.deadline = min(self.deadline, self.start + self._seconds)
+        self._start_clock(trio.lowlevel.current_clock().current_time)
         super().enter()
+
+    def enter_outside_trio(self, now: Callable[[], float]) -> None:
+        """For a block in another thread. This touches nothing that the Trio thread has yet."""
+        self._start_clock(now)
+        self.was_entered = self._is_outside_trio = True
+
+    def end_outside_trio(self) -> float:
+        """Gives the moment. The Trio thread must then `cancel` what still runs under it."""
+        self.ended_at = self.now()
+        return self.ended_at
+
+    # Code outside Trio may be abandoned inside its block, so no step may wait for the block
+    # itself. It stays with its parent only while it has work under it.
+    def adopt(self, child: Scope) -> None:
+        if self._is_outside_trio and self.parent is not None:
+            self.parent.adopt(self)
+        super().adopt(child)
+
+    def let_go(self, child: Scope) -> None:
+        super().let_go(child)
+        if self._is_outside_trio:
+            self._leave_parent()
+
+    def _start_clock(self, now: Callable[[], float]) -> None:
+        self.now = now
+        if self._seconds != NEVER:
+            self.start = now()
+            self.deadline = min(self.deadline, self.start + self._seconds)
 
 
 class StepScope(Scope, eq=False, kw_only=True):

@@ -53,6 +53,13 @@ def is_failure(error: BaseException) -> bool:
     return isinstance(error, (Exception, cancelled))
 
 
+def is_interruption(error: BaseException) -> bool:
+    """Whether a block is left only by a cancellation or a Ctrl-C, and not by its own choice."""
+    cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", trio.Cancelled)
+    kinds = trio.Cancelled, KeyboardInterrupt, cancelled
+    return all(isinstance(leaf, kinds) for leaf in leaves(error))
+
+
 def main_error(error: BaseException) -> BaseException:
     """What to raise in place of the group that one of our own nurseries made."""
     found = leaves(error)

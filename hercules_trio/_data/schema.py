@@ -1,8 +1,7 @@
-"""JSON Schemas: made from Python types, and applied to values."""
+"""JSON Schemas, applied to values."""
 
 from collections.abc import Callable
 from functools import lru_cache
-from pathlib import PurePath
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,55 +11,6 @@ from .errors import ConfigError
 from .text import one_line
 
 MAX_SCHEMA_BYTES = 2**20
-
-
-def _path_schema(kind: type) -> dict[str, Any]:
-    if issubclass(kind, PurePath):
-        return {"type": "string"}
-    raise NotImplementedError
-
-
-def _as_path(kind: type, value: Any) -> Any:
-    if not isinstance(value, str):
-        raise TypeError(f"Expected `str`, got `{type(value).__name__}`")
-    return kind(value)
-
-
-def decoder_of(kind: Any) -> Callable[[bytes | str], Any]:
-    """Decodes JSON as any type that `schema_of` takes: msgspec's own, and paths."""
-    return msgspec.json.Decoder(kind, dec_hook=_as_path).decode
-
-
-def schema_of(kind: Any) -> dict[str, Any]:
-    """The schema of a type, with references written out, since some providers take none.
-
-    Only a recursive type keeps its `$defs`.
-    """
-    (root,), definitions = msgspec.json.schema_components([kind], schema_hook=_path_schema)
-    recursive = False
-
-    def expand(node: Any, within: tuple[str, ...]) -> Any:
-        nonlocal recursive
-        if isinstance(node, list):
-            return [expand(item, within) for item in node]
-        if not isinstance(node, dict):
-            return node
-        reference = node.get("$ref")
-        # A discriminator points into `$defs`; each branch's own tag says as much.
-        skipped = ("discriminator",) if isinstance(node.get("anyOf"), list) else ()
-        rest = {key: expand(value, within) for key, value in node.items() if key not in skipped}
-        if not isinstance(reference, str):
-            return rest
-        name = reference.rpartition("/")[2]
-        if name in within:
-            recursive = True
-            return rest
-        del rest["$ref"]
-        definition = {key: value for key, value in definitions[name].items() if key != "title"}
-        return {**expand(definition, (*within, name)), **rest}
-
-    schema: dict[str, Any] = expand(root, ())
-    return {**schema, "$defs": definitions} if recursive else schema
 
 
 def referred_to(reference: str, root: dict[str, Any]) -> Any:

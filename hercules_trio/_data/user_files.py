@@ -1,5 +1,6 @@
-"""Reads the files that users write: configuration, skills and saved transcripts."""
+"""Reads and writes the files that users keep: configuration, skills, transcripts and cassettes."""
 
+import os
 from pathlib import Path
 
 from .errors import ConfigError
@@ -20,3 +21,21 @@ def read_text(path: Path, max_bytes: int) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def save(path: Path, encoded: bytes) -> None:
+    """Replace the file in one step, since it may be the only copy."""
+    try:
+        if path.exists() and not path.is_file():
+            path.write_bytes(encoded)
+            return
+        target = path.resolve()
+        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            draft.touch(target.stat().st_mode & 0o777 if target.exists() else 0o666)
+            draft.write_bytes(encoded)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot save to {path}: {error.strerror}") from None

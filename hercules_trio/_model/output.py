@@ -10,7 +10,9 @@ import msgspec
 
 from .._data.calls.json_calls import unfenced
 from .._data.errors import ConfigError
-from .._data.schema import checker_for, decoder_of, schema_of
+from .._data.schema import checker_for
+from .._data.typed.forms import form_of
+from .._data.typed.survey import Unenforceable
 
 _FENCED = re.compile(r"```(?:json|JSON)?\s*\n(.*?)```", re.DOTALL)
 _VALUE_START = re.compile(r"""\{\s*+(?:["'}]|\w++\s*+:)|\[\s*+(?:["'{\[\]\d-]|true|false|null)""")
@@ -74,10 +76,12 @@ def _json_values(text: str) -> list[str]:
 
 
 def output_format(output_type: Any) -> OutputFormat:
-    """The format for a type that msgspec can decode, or for a JSON Schema given as a dict."""
+    """The format for a type of msgspec's or pydantic's, or for a JSON Schema given as a dict."""
     if not isinstance(output_type, dict):
         try:
             return _typed(output_type)
+        except Unenforceable as error:
+            raise ConfigError(f"output_type cannot be enforced: {error}") from None
         except (TypeError, NameError) as error:
             raise ConfigError(f"output_type has no JSON form: {error}") from None
     checker = cache(partial(checker_for, output_type, "the output schema"))
@@ -101,4 +105,4 @@ def output_format(output_type: Any) -> OutputFormat:
 
 @lru_cache(maxsize=128)
 def _typed(kind: Any) -> OutputFormat:
-    return OutputFormat(schema_of(kind), decoder_of(kind))
+    return OutputFormat(*form_of(kind))

@@ -41,6 +41,8 @@ class Call(NamedTuple):
     arguments: bytes
     environment: dict[str, str]
     max_memory_mb: int | None
+    # Whether an async function is run by asyncio, and not by Trio.
+    uses_asyncio: bool = False
 
 
 class Reply(NamedTuple):

@@ -69,7 +69,7 @@ def _answer(call: Call) -> Reply:
         with _memory_cap(call.max_memory_mb):
             value = function(**arguments)
             if inspect.isawaitable(value):
-                value = trio.run(_await, value)
+                value = _finish(value, call.uses_asyncio)
     except ToolError as error:
         return Reply(error=str(error)[:_MAX_TEXT])
     except MemoryError:
@@ -85,6 +85,14 @@ def _answer(call: Call) -> Reply:
         return Reply(value=pack(value, "result"))
     except ValueError as error:
         return Reply(error=str(error))
+
+
+def _finish(awaitable: Any, uses_asyncio: bool) -> Any:
+    if not uses_asyncio:
+        return trio.run(_await, awaitable)
+    import asyncio
+
+    return asyncio.run(_await(awaitable))
 
 
 async def _await(awaitable: Any) -> Any:

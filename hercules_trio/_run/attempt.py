@@ -13,6 +13,7 @@ from .._data.messages import AssistantMessage
 from .._data.result import Outcome, TokenUsage, total_tokens
 from .._data.secrets import redact
 from .._data.text import encodable
+from .._data.wrong_loop import wrong_loop
 from .._model.model import (
     AccountedRequest,
     LostReply,
@@ -233,7 +234,9 @@ def _as_model_error(error: BaseException, name: str) -> ModelError | None:
     if isinstance(failure := found[0], ModelError):
         return failure
     logger.error("model %s raised an exception", name, exc_info=error)
-    return ModelError(f"{name} raised {type(failure).__name__}: {failure}", kind="internal")
+    kind = type(failure).__name__
+    hint = " (a model always runs on Trio)" if wrong_loop(kind, str(failure)) else ""
+    return ModelError(f"{name} raised {kind}: {failure}{hint}", kind="internal")
 
 
 def _as_data(error: ModelError) -> Failure:

@@ -15,6 +15,7 @@ from .._data.errors import ToolError, suggest
 from .._data.messages import NOT_RUN, ToolCall
 from .._data.secrets import redact
 from .._data.text import encodable, one_line
+from .._data.typed.values import as_arguments
 from .._tool.observation import as_tool_error
 from .._tool.subagent import SubAgentTool
 from .approval import Approver
@@ -51,6 +52,7 @@ class Dispatcher(Struct, eq=False):
         scope = under.scope
         if scope.parent is None or scope.parent.has_ended() or under.key is None:
             raise outside_a_call(name)
+        arguments = as_arguments(arguments)
         self.journal.commit(self.state, CalledDirectly())
         request = ToolCall(f"direct_{self.journal.tree.direct_calls}", name, arguments)
         call = Call(request, under, scope.next_depth(), slot=None, key=under.key.next_below(name))

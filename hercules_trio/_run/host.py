@@ -1,8 +1,10 @@
 """A run as the code inside it sees it: its tools, and the runs that they start."""
 
 import threading
+from functools import partial
 from typing import Any
 
+import trio
 from msgspec import Struct
 
 from .._bounds.budget import Budget
@@ -59,6 +61,14 @@ class RunHost(Struct, eq=False, kw_only=True):
         return isinstance(self.setup.tools.get(opened.step.name), SubAgentTool)
 
     async def call_tool(self, under: Place, name: str, arguments: dict[str, Any]) -> Any:
+        if not trio.lowlevel.in_trio_run():
+            from .._bridge.from_asyncio import LoopCaller
+
+            return await LoopCaller().run(partial(self.call_tool, under, name, arguments))
+        if not under.scope.is_in_this_trio_run():
+            raise RuntimeError(
+                "this request runs in another trio.run: reach it with trio.from_thread.run"
+            )
         return await self.dispatcher.call_directly(under, name, arguments)
 
 

@@ -12,6 +12,8 @@ from .._data.errors import ToolCrash, ToolError, is_failure, leaves
 from .._data.lazy import listed
 from .._data.log import logger
 from .._data.text import encodable
+from .._data.typed.values import is_pydantic, plain
+from .._data.wrong_loop import wrong_loop
 
 # An attachment inside some other value, which would reach the model and the logs in base64.
 _NESTED = re.compile(r'(?<=\{"data":")[A-Za-z0-9+/=]{32,}+(?=","media_type":")')
@@ -31,6 +33,8 @@ def observed(value: Any) -> tuple[str, tuple[Attachment, ...]]:
 
 
 def _fallback(value: Any) -> Any:
+    if is_pydantic(value):
+        return plain(value, _fallback)
     dump = getattr(value, "model_dump", None) or getattr(value, "tolist", None)
     if callable(dump):
         return dump()
@@ -51,7 +55,7 @@ def render(value: Any) -> str:
     if isinstance(value, (bytes, bytearray)):
         return value.decode(errors="replace")
     try:
-        text = _encode(value).decode()
+        text = _encode(plain(value, _fallback)).decode()
     except (msgspec.EncodeError, TypeError, ValueError, RecursionError):
         return encodable(str(value))
     return _NESTED.sub(_NOT_SHOWN, text) if '","media_type":"' in text else text
@@ -79,5 +83,11 @@ def _describe(error: BaseException, source: str, expose: bool) -> str:
     if isinstance(error, ToolError):
         return str(error)
     crash = error if isinstance(error, ToolCrash) else None
-    text = f"{source} failed with {crash.type_name if crash else type(error).__name__}"
+    kind = crash.type_name if crash else type(error).__name__
+    text = f"{source} failed with {kind}"
+    if kind in ("RuntimeError", "TypeError") and (
+        advice := wrong_loop(kind, crash.message if crash else str(error))
+    ):
+        logger.error("%s: %s", text, advice)
+        return f"{text}: {advice}"
     return f"{text}: {crash.message if crash else error}" if expose else text

@@ -45,6 +45,7 @@ class ProcessTool(FunctionTool[P, R]):
     """A function as a tool that is killed at its deadline, with all that it started."""
 
     workers: _Workers | None = None
+    uses_asyncio = False
 
     def __init__(
         self, function: Callable[P, R], *, max_memory_mb: int | None, **settings: Any
@@ -59,6 +60,12 @@ class ProcessTool(FunctionTool[P, R]):
         if max_memory_mb is not None:
             check_count(f"max_memory_mb of tool {self.name}", max_memory_mb, least=1, most=2**30)
         self._max_memory_mb = max_memory_mb
+
+    def under_asyncio(self) -> Tool:
+        """A copy whose function, if it is async, is run by asyncio in its worker."""
+        twin = copy.copy(self)
+        twin.uses_asyncio = True
+        return twin
 
     def attach(self, owner: Owner) -> Tool:
         require_posix(f"The process tool {self.name}")
@@ -80,7 +87,8 @@ class ProcessTool(FunctionTool[P, R]):
             raise ToolError(str(error)) from None
         place = current_place()
         assert place is not None, "a tool is invoked within a step"
-        call = Call(self._target, arguments, place.scope.child_environment(), self._max_memory_mb)
+        environment = place.scope.child_environment()
+        call = Call(self._target, arguments, environment, self._max_memory_mb, self.uses_asyncio)
         reply = await self.workers.pool.call(call, place.scope.grace_deadline)
         if reply.crash is not None:
             raise ToolCrash(*reply.crash)

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
-from msgspec.structs import asdict
 
 from .._bounds.context import LoopContext
 from .._data.errors import ConfigError, ToolError
-from .._data.schema import decoder_of, schema_of
+from .._data.typed.form import Parameter
+from .._data.typed.forms import form_of_parameters
+from .._data.typed.survey import Unenforceable
 
 _encode = msgspec.json.Encoder().encode
 # In Google, NumPy and Sphinx style.
@@ -33,36 +34,36 @@ class Signature:
         self.context_parameter: str | None = None
         hints = _hints_of(source, name)
         fixed = function.keywords if isinstance(function, functools.partial) else {}
-        fields: list[Any] = []
+        fields: list[Parameter] = []
         for parameter in _parameters_of(function, name):
             _check_parameter(parameter, name)
             hint = hints.get(parameter.name, Any)
             if _is_context(hint):
                 self.context_parameter = parameter.name
             elif parameter.name not in fixed:
-                fields.append(_field_of(parameter, hint))
+                fields.append(Parameter(parameter.name, hint, parameter.default))
         try:
-            struct = msgspec.defstruct(
-                "_Arguments", fields, kw_only=True, forbid_unknown_fields=True
-            )
-            self._decode = decoder_of(struct)
-            self.parameters = schema_of(struct)
+            self.parameters, self._decode = form_of_parameters(fields)
+        except Unenforceable as error:
+            raise ConfigError(f"tool {name}: a parameter cannot be enforced: {error}") from None
         except (TypeError, NameError) as error:
             cause = re.split(r" (?:Please|requires either)", str(error))[0]
             raise ConfigError(f"tool {name}: a parameter has no JSON form: {cause}") from None
-        for key, schema in self.parameters["properties"].items():
-            if key in notes:
-                schema.setdefault("description", notes[key])
+        # By position, since an alias may stand in a parameter's place.
+        for field, schema in zip(fields, self.parameters["properties"].values(), strict=False):
+            if field.name in notes:
+                schema.setdefault("description", notes[field.name])
 
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Validate and convert arguments. The values are copies, so a tool may change them."""
         try:
-            return asdict(self._decode(_encode(arguments)))
+            bound: dict[str, Any] = self._decode(_encode(arguments))
         except (msgspec.MsgspecError, TypeError, ValueError, RecursionError) as error:
             raise ToolError(f"bad arguments: {error}") from None
         except Exception as error:
             # From a check in a parameter's own type, such as an `assert` in `__post_init__`.
             raise ToolError(f"bad arguments: a check failed with {type(error).__name__}") from None
+        return bound
 
 
 def _source_of(function: Callable[..., Any]) -> Any:
@@ -110,17 +111,6 @@ def _is_context(hint: Any) -> bool:
     if origin in (typing.Union, types.UnionType, Annotated):
         return any(map(_is_context, typing.get_args(hint)))
     return hint is LoopContext or origin is LoopContext
-
-
-def _field_of(parameter: inspect.Parameter, hint: Any) -> tuple[Any, ...]:
-    default = parameter.default
-    if default is parameter.empty:
-        return parameter.name, hint
-    if default is None:
-        return parameter.name, typing.Optional[hint], None  # noqa: UP045
-    if isinstance(default, str | int | float):
-        return parameter.name, hint, default
-    return parameter.name, hint, msgspec.field(default_factory=lambda: default)
 
 
 def _docstring_of(function: Any, source: Any) -> str:

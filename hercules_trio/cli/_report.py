@@ -8,10 +8,11 @@ from msgspec import UnsetType
 
 from .._data.limits import settings_of
 from .._data.result import Result
+from .._data.user_files import save
 from .._run.wording import setting_behind
 from ._console import Output, Status, say
 from ._flags import LIMIT_FLAGS, options_from
-from ._saved import check_writable, encode_result, save
+from ._saved import check_writable, encode_result
 
 _STATUS = {
     "answered": Status.ANSWERED,

@@ -145,21 +145,3 @@ def encode_result(result: Result[Any], forced_skill: str | UnsetType | None) -> 
     if result.skill is not None and forced_skill is not UNSET:
         fields["forced_skill"] = forced_skill
     return msgspec.json.encode(fields)
-
-
-def save(path: Path, encoded: bytes) -> None:
-    """Replace the file in one step, since it may be the only copy of the history."""
-    try:
-        if path.exists() and not path.is_file():
-            path.write_bytes(encoded)
-            return
-        target = path.resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
-        try:
-            draft.touch(target.stat().st_mode & 0o777 if target.exists() else 0o666)
-            draft.write_bytes(encoded)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise ConfigError(f"cannot save to {path}: {error.strerror}") from None

@@ -1,7 +1,8 @@
 """Builds the agent that a configuration describes."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .._agent.agent import Agent, InspectableAgent
 from .._data.errors import ConfigError
@@ -15,13 +16,26 @@ from ._tools import build_tools, import_object
 if TYPE_CHECKING:
     from .._durable.store import Store
 
+A = TypeVar("A")
 
-def load_agent(path: str | os.PathLike[str] | None = None) -> Agent[Any]:
+
+@overload
+def load_agent(path: str | os.PathLike[str] | None = None) -> Agent[Any]: ...
+
+
+@overload
+def load_agent(path: str | os.PathLike[str] | None = None, *, into: Callable[..., A]) -> A: ...
+
+
+def load_agent(
+    path: str | os.PathLike[str] | None = None, *, into: Callable[..., Any] = InspectableAgent
+) -> Any:
     """The agent of a configuration file, not yet open. It imports the file's tool modules.
 
-    With no path: `hercules.toml` in the working folder, or else the defaults.
+    With no path: `hercules.toml` in the working folder, or else the defaults. `into` is the class
+    to make, such as `aio.Agent`.
     """
-    return build_agent(read_configuration(path))
+    return _build(into, read_configuration(path), None, store=None, starts_model=True)
 
 
 def build_agent(
@@ -35,6 +49,17 @@ def build_agent(
 
     Without `starts_model`, a local model starts only if it is called.
     """
+    return _build(InspectableAgent, configuration, ceiling, store=store, starts_model=starts_model)
+
+
+def _build(
+    make: Callable[..., A],
+    configuration: Configuration,
+    ceiling: BoundedExecutionOptions | None,
+    *,
+    store: "Store | None",
+    starts_model: bool,
+) -> A:
     agent, model = configuration.tables.agent, configuration.tables.model
     policy = import_object(agent.policy, configuration.folder) if agent.policy else None
     if agent.policy and not callable(policy):
@@ -44,7 +69,7 @@ def build_agent(
     tools = build_tools(configuration)
     if store is None and needs_store(configuration, tools):
         store = build_store(configuration)
-    return InspectableAgent(
+    return make(
         first_model,
         tools,
         config=AgentConfig(

@@ -5,13 +5,11 @@ from typing import Any
 
 import trio
 
-from ._data.errors import ConfigError
-from ._data.messages import ToolCall
-from ._data.prices import Prices
-from ._model.model import ModelReply, ModelRequest
-from ._window.sizes import BYTES_PER_TOKEN
-
-__all__ = ["ScriptedModel", "call"]
+from .._data.errors import ConfigError
+from .._data.messages import ToolCall
+from .._data.prices import Prices
+from .._model.model import ModelReply, ModelRequest
+from .._window.sizes import BYTES_PER_TOKEN
 
 _Turn = str | ToolCall | Sequence[ToolCall] | ModelReply
 _Step = _Turn | Callable[[ModelRequest], _Turn | Awaitable[_Turn]]
@@ -28,6 +26,8 @@ class ScriptedModel:
     A step is a text, a `call`, a list of calls, a `ModelReply`, or a function, plain or async,
     from the `ModelRequest` to one of those. Text is cut at the request's output cap. A request for
     a summary has `tools_enabled` false, and gets the step of the turn that follows it.
+
+    With `record=True`, `requests` has each `ModelRequest` that it was given, in order.
     """
 
     def __init__(
@@ -37,6 +37,7 @@ class ScriptedModel:
         name: str = "scripted",
         prices: Prices | None = None,
         context_tokens: int | None = None,
+        record: bool = False,
     ) -> None:
         if isinstance(script, str) or not script:
             raise ConfigError("a script is a list of at least one step")
@@ -44,8 +45,13 @@ class ScriptedModel:
         self.name = name
         self.prices = prices
         self.context_tokens = context_tokens
+        self._is_recording = record
+        if record:
+            self.requests: list[ModelRequest] = []
 
     async def complete(self, request: ModelRequest, /) -> ModelReply:
+        if self._is_recording:
+            self.requests.append(request)
         await trio.lowlevel.checkpoint()
         step = self._script[request.turn if request.turn < len(self._script) else -1]
         if callable(step):

@@ -1,0 +1,1 @@
+"""Carries calls between the one Trio thread and its callers, on asyncio or in plain threads."""

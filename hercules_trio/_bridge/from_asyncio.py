@@ -1,0 +1,98 @@
+"""How a task on an asyncio loop waits for an errand."""
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from .errand import Errand, never
+from .trio_thread import trio_thread
+
+T = TypeVar("T")
+
+# The loop that the current request was made from. Every task and thread of a request inherits it.
+callers_loop: contextvars.ContextVar[asyncio.AbstractEventLoop | None] = contextvars.ContextVar(
+    "hercules_trio.callers_loop", default=None
+)
+
+
+class LoopCaller:
+    """It belongs to the running loop and to no task, so any task there may wait on it."""
+
+    def __init__(self) -> None:
+        try:
+            self._loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError(
+                "no asyncio loop is running here: under Trio use hercules_trio.Agent"
+            ) from None
+        self._context = contextvars.copy_context()
+        self._waiters: set[asyncio.Future[None]] = set()
+        self._is_over = False
+
+    def context(self) -> contextvars.Context:
+        context = contextvars.copy_context()
+        context.run(callers_loop.set, self._loop)
+        return context
+
+    def post(self, callback: Callable[[], object]) -> None:
+        # A loop that has closed has nobody left to tell.
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._deliver, callback, context=self._context)
+
+    def finish(self) -> None:
+        self.post(self._note_the_end)
+
+    async def wait(self, until: Callable[[], object] = never) -> None:
+        """Wait until the errand is over, or until what was posted makes `until` true."""
+        while not (self._is_over or until()):
+            waiter = self._loop.create_future()
+            self._waiters.add(waiter)
+            try:
+                await waiter
+            finally:
+                self._waiters.discard(waiter)
+        if self._is_over:
+            trio_thread.see_off()
+
+    async def see_out(self) -> None:
+        """Wait for a clean-up, which Trio bounds. A cancellation is raised only after it."""
+        cancelled = None
+        while True:
+            try:
+                await self.wait()
+                break
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if cancelled is not None:
+            try:
+                raise cancelled
+            finally:
+                del cancelled
+
+    async def attend(self, errand: Errand[Any], until: Callable[[], object] = never) -> None:
+        """`wait`, and pass a cancellation on to the errand."""
+        try:
+            await self.wait(until)
+        except BaseException as error:
+            errand.cancel()
+            # A coroutine that is being destroyed cannot wait.
+            if not isinstance(error, GeneratorExit):
+                await self.see_out()
+            raise
+
+    async def run(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Await a Trio function. Cancelling this cancels it, and waits for its clean-up."""
+        errand = Errand(function, self)
+        await self.attend(errand)
+        return errand.outcome()
+
+    def _deliver(self, callback: Callable[[], object]) -> None:
+        callback()
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    def _note_the_end(self) -> None:
+        self._is_over = True

@@ -1,0 +1,1 @@
+"""Python types as JSON: their schemas and their validation, by msgspec or by pydantic."""

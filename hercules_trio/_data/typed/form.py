@@ -1,0 +1,59 @@
+"""The one seam between types and JSON, whichever library is behind it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Schema = dict[str, Any]
+
+
+class Form(NamedTuple):
+    """`decode` takes JSON, and raises `ValueError` or `msgspec.DecodeError` if it does not fit."""
+
+    schema: Schema
+    decode: Callable[[bytes | str], Any]
+
+
+class Parameter(NamedTuple):
+    """`default` is `inspect.Parameter.empty` where there is none."""
+
+    name: str
+    hint: Any
+    default: Any
+
+
+def written_out(root: Schema, definitions: dict[str, Schema]) -> Schema:
+    """`root` without references, since some providers take none. A recursive type keeps its own."""
+    recursive = False
+
+    def expand(node: Any, within: tuple[str, ...]) -> Any:
+        nonlocal recursive
+        if isinstance(node, list):
+            return [expand(item, within) for item in node]
+        if not isinstance(node, dict):
+            return node
+        rest = {key: expand(value, within) for key, value in node.items()}
+        if isinstance(node.get("anyOf") or node.get("oneOf"), list) and "discriminator" in node:
+            return _without_discriminator(rest)
+        reference = node.get("$ref")
+        name = reference.rpartition("/")[2] if isinstance(reference, str) else None
+        if name not in definitions:
+            return rest
+        if name in within:
+            recursive = True
+            return rest
+        del rest["$ref"]
+        definition = {key: value for key, value in definitions[name].items() if key != "title"}
+        return {**expand(definition, (*within, name)), **rest}
+
+    schema: Schema = expand(root, ())
+    return {**schema, "$defs": definitions} if recursive else schema
+
+
+def _without_discriminator(union: Schema) -> Schema:
+    """A discriminator points into `$defs`. Each branch's own tag says as much, once required."""
+    tag = union.pop("discriminator").get("propertyName")
+    branches = union.pop("oneOf", None) or union["anyOf"]
+    for branch in branches:
+        if tag in branch.get("properties", ()) and tag not in branch.get("required", ()):
+            branch["required"] = [tag, *branch.get("required", ())]
+    return {**union, "anyOf": branches}

@@ -1,0 +1,209 @@
+"""`Agent` for asyncio programs. The core runs in a Trio thread, and your code on your loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, Self
+
+from ._bounds.context import DepsT
+from ._bridge.from_asyncio import LoopCaller
+from ._data.account import Account, Spent
+from ._data.attachment import Attachment
+from ._data.limits import BoundedExecutionOptions
+from ._data.messages import Message
+from ._data.result import OutputT, Result
+from ._doors.cancel_scope import CancelScope
+from ._doors.door import Door
+from ._doors.for_asyncio import LoopPolicy, skill_for_asyncio, tool_for_asyncio
+from ._doors.stay import Stay
+from ._doors.streaming import Streaming
+from ._skills.skill import Skill
+from ._tool.policy import Decision, Policy
+from ._tool.tool import Tool
+from .events import Event, Listener
+
+if TYPE_CHECKING:
+    from ._durable.store import RunInfo, Store
+    from ._store.rules import RunStatus
+
+__all__ = ["Agent", "CancelScope", "EventStream"]
+
+
+class Agent(Door[DepsT]):
+    """`hercules_trio.Agent` under asyncio, with the same arguments. Enter it with `async with`.
+
+    Async tools and handlers, policies and listeners run on the loop that makes the request, with
+    its context variables. Cancelling the task that awaits a method cancels its request, and
+    `CancelledError` is raised after the clean-up.
+    """
+
+    async def __aenter__(self) -> Self:
+        caller = LoopCaller()
+        stay = Stay(self._core, caller)
+        await caller.attend(stay.errand, until=stay.has_begun)
+        stay.errand.outcome()
+        self._stays.append(stay)
+        return self
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        await LoopCaller().run(partial(self._stays.pop().leave, error))
+
+    async def handle(
+        self,
+        text: str | None,
+        options: BoundedExecutionOptions | None = None,
+        *,
+        history: Iterable[Message] = (),
+        skill: str | None = None,
+        instructions: str | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | None = None,
+        cancel_scope: CancelScope | None = None,
+        detached: bool = False,
+        tools: Sequence[Tool] = (),
+        run_id: str | None = None,
+        after: Result[Any] | str | None = None,
+        accounts: Iterable[Account] = (),
+        attachments: Iterable[Attachment] = (),
+        output_type: type[OutputT] | dict[str, Any] | None = None,
+    ) -> Result[OutputT]:
+        """Answer `text` within the limits, as `hercules_trio.Agent.handle` does."""
+        given, caller = dict(locals()), LoopCaller()
+        return await caller.run(self._request(self._core.handle, given, caller))
+
+    async def resume(
+        self,
+        run_id: str,
+        decisions: Mapping[str, Decision] | None = None,
+        *,
+        deps: DepsT | None = None,
+        tools: Sequence[Tool] = (),
+        output_type: type[OutputT] | dict[str, Any] | None = None,
+        on_event: Listener | None = None,
+        cancel_scope: CancelScope | None = None,
+        accounts: Iterable[Account] = (),
+    ) -> Result[OutputT]:
+        """Go on with a stored run, as `hercules_trio.Agent.resume` does."""
+        given, caller = dict(locals()), LoopCaller()
+        return await caller.run(self._request(self._core.resume, given, caller))
+
+    def stream(
+        self,
+        text: str | None,
+        options: BoundedExecutionOptions | None = None,
+        *,
+        history: Iterable[Message] = (),
+        skill: str | None = None,
+        instructions: str | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | None = None,
+        detached: bool = False,
+        tools: Sequence[Tool] = (),
+        run_id: str | None = None,
+        after: Result[Any] | str | None = None,
+        accounts: Iterable[Account] = (),
+        attachments: Iterable[Attachment] = (),
+        output_type: type[OutputT] | dict[str, Any] | None = None,
+    ) -> AbstractAsyncContextManager[EventStream[OutputT]]:
+        """`handle`, for `async with`: it gives the events to iterate over, and then `result`.
+
+        Leaving early cancels the request. Any task may do that, so the block may be in an async
+        generator that a framework closes.
+        """
+        given = dict(locals())
+        return _StreamBlock(partial(self._streaming, given))
+
+    async def process_message(self, text: str) -> Result[Any]:
+        """`handle` with no options."""
+        return await self.handle(text)
+
+    async def evaluate_skill(self, name: str, text: str) -> Result[Any]:
+        """`handle` with the skill `name` forced."""
+        return await self.handle(text, skill=name)
+
+    @property
+    def store(self) -> _Store:
+        """The agent's `Store`, with methods that asyncio can await."""
+        return _Store(self._own_store())
+
+    def _adapt_tool(self, given: Any) -> Any:
+        return tool_for_asyncio(given)
+
+    def _adapt_skill(self, skill: Skill) -> Skill:
+        return skill_for_asyncio(skill)
+
+    def _adapt_policy(self, policy: Policy) -> Policy:
+        return LoopPolicy(policy)
+
+
+class EventStream(Generic[OutputT]):
+    """What `Agent.stream` gives. Waiting for an event can be cancelled, and loses none."""
+
+    def __init__(self, streaming: Streaming[OutputT], caller: LoopCaller) -> None:
+        self._streaming, self._caller = streaming, caller
+
+    @property
+    def result(self) -> Result[OutputT]:
+        """There once the events have ended or the block is left, even by a cancellation."""
+        return self._streaming.result()
+
+    def cancel(self) -> None:
+        """Stop the request. Its last events still come, and its result says `cancelled`."""
+        self._streaming.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        backlog = self._streaming.backlog
+        await self._caller.wait(until=backlog.has_any)
+        if (event := backlog.take()) is None:
+            self._streaming.errand.outcome()
+            raise StopAsyncIteration
+        return event
+
+
+class _StreamBlock(AbstractAsyncContextManager[EventStream[OutputT]]):
+    """This is no generator, which a loop could close at the same time as the user's own."""
+
+    def __init__(self, begin: Callable[[LoopCaller], Streaming[OutputT]]) -> None:
+        self._begin = begin
+
+    async def __aenter__(self) -> EventStream[OutputT]:
+        caller = self._caller = LoopCaller()
+        streaming = self._streaming = self._begin(caller)
+        # Wait for the first event, so that a request that cannot start raises here.
+        await caller.attend(streaming.errand, until=streaming.backlog.has_any)
+        streaming.errand.outcome()
+        return EventStream(streaming, caller)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._streaming.leave(error)
+        await self._caller.see_out()
+        self._streaming.errand.outcome()
+
+
+class _Store:
+    """Each method is that of `hercules_trio.Store`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def runs(
+        self, status: RunStatus | None = None, *, limit: int = 1000, before: RunInfo | None = None
+    ) -> list[RunInfo]:
+        return await LoopCaller().run(partial(self._store.runs, status, limit=limit, before=before))
+
+    async def result(self, run_id: str) -> Result[Any]:
+        return await LoopCaller().run(partial(self._store.result, run_id))
+
+    async def cancel(self, run_id: str) -> RunStatus:
+        return await LoopCaller().run(partial(self._store.cancel, run_id))
+
+    async def prune(self, older_than_seconds: float) -> int:
+        return await LoopCaller().run(partial(self._store.prune, older_than_seconds))
+
+    async def spent(self, account: Account) -> Spent:
+        return await LoopCaller().run(partial(self._store.spent, account))

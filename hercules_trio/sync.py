@@ -1,0 +1,202 @@
+"""`Agent` for plain code: scripts, threaded servers and notebooks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, Self
+
+from ._bounds.context import DepsT, LoopContext
+from ._bridge.from_thread import ThreadCaller
+from ._data.account import Account, Spent
+from ._data.attachment import Attachment
+from ._data.limits import BoundedExecutionOptions
+from ._data.messages import Message
+from ._data.result import OutputT, Result
+from ._doors.cancel_scope import CancelScope
+from ._doors.door import Door
+from ._doors.for_threads import policy_for_threads
+from ._doors.stay import Stay
+from ._doors.streaming import Streaming
+from ._tool.policy import Decision, Policy
+from ._tool.tool import Tool
+from .events import Event, Listener
+
+if TYPE_CHECKING:
+    from ._durable.store import RunInfo, Store
+    from ._store.rules import RunStatus
+
+__all__ = ["Agent", "CancelScope", "EventStream", "call_tool"]
+
+
+class Agent(Door[DepsT]):
+    """`hercules_trio.Agent` with methods that block, and the same arguments. Enter it with `with`.
+
+    Any number of threads may call it at once. Plain tools, handlers and policies run in threads,
+    and listeners in the calling thread. Ctrl-C cancels the request, and is raised after clean-up.
+    """
+
+    def __enter__(self) -> Self:
+        caller = ThreadCaller()
+        stay = Stay(self._core, caller)
+        caller.attend(stay.errand, until=stay.has_begun)
+        stay.errand.outcome()
+        self._stays.append(stay)
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        ThreadCaller().run(partial(self._stays.pop().leave, error))
+
+    def handle(
+        self,
+        text: str | None,
+        options: BoundedExecutionOptions | None = None,
+        *,
+        history: Iterable[Message] = (),
+        skill: str | None = None,
+        instructions: str | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | None = None,
+        cancel_scope: CancelScope | None = None,
+        detached: bool = False,
+        tools: Sequence[Tool] = (),
+        run_id: str | None = None,
+        after: Result[Any] | str | None = None,
+        accounts: Iterable[Account] = (),
+        attachments: Iterable[Attachment] = (),
+        output_type: type[OutputT] | dict[str, Any] | None = None,
+    ) -> Result[OutputT]:
+        """Answer `text` within the limits, as `hercules_trio.Agent.handle` does."""
+        given, caller = dict(locals()), ThreadCaller()
+        return caller.run(self._request(self._core.handle, given, caller))
+
+    def resume(
+        self,
+        run_id: str,
+        decisions: Mapping[str, Decision] | None = None,
+        *,
+        deps: DepsT | None = None,
+        tools: Sequence[Tool] = (),
+        output_type: type[OutputT] | dict[str, Any] | None = None,
+        on_event: Listener | None = None,
+        cancel_scope: CancelScope | None = None,
+        accounts: Iterable[Account] = (),
+    ) -> Result[OutputT]:
+        """Go on with a stored run, as `hercules_trio.Agent.resume` does."""
+        given, caller = dict(locals()), ThreadCaller()
+        return caller.run(self._request(self._core.resume, given, caller))
+
+    def stream(
+        self,
+        text: str | None,
+        options: BoundedExecutionOptions | None = None,
+        *,
+        history: Iterable[Message] = (),
+        skill: str | None = None,
+        instructions: str | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | None = None,
+        detached: bool = False,
+        tools: Sequence[Tool] = (),
+        run_id: str | None = None,
+        after: Result[Any] | str | None = None,
+        accounts: Iterable[Account] = (),
+        attachments: Iterable[Attachment] = (),
+        output_type: type[OutputT] | dict[str, Any] | None = None,
+    ) -> AbstractContextManager[EventStream[OutputT]]:
+        """`handle`, for `with`: it gives the events to iterate over, and then `result`.
+
+        The request goes on between events. Leaving early, in any thread, cancels it.
+        """
+        return self._stream(dict(locals()))
+
+    def process_message(self, text: str) -> Result[Any]:
+        """`handle` with no options."""
+        return self.handle(text)
+
+    def evaluate_skill(self, name: str, text: str) -> Result[Any]:
+        """`handle` with the skill `name` forced."""
+        return self.handle(text, skill=name)
+
+    @property
+    def store(self) -> _Store:
+        """The agent's `Store`, with methods that block."""
+        return _Store(self._own_store())
+
+    def _adapt_policy(self, policy: Policy) -> Policy:
+        return policy_for_threads(policy)
+
+    @contextmanager
+    def _stream(self, given: dict[str, Any]) -> Iterator[EventStream[Any]]:
+        caller = ThreadCaller()
+        streaming = self._streaming(given, caller)
+        # Wait for the first event, so that a request that cannot start raises here.
+        caller.attend(streaming.errand, until=streaming.backlog.has_any)
+        streaming.errand.outcome()
+        try:
+            yield EventStream(streaming, caller)
+        except BaseException as error:
+            streaming.leave(error)
+            raise
+        else:
+            streaming.leave(None)
+        finally:
+            caller.wait()
+            streaming.errand.outcome()
+
+
+def call_tool(ctx: LoopContext[Any], name: str, /, **arguments: Any) -> Any:
+    """`ctx.call_tool` for a plain tool, handler or policy, under this agent or the asyncio one."""
+    return ThreadCaller().run(partial(ctx.call_tool, name, **arguments))
+
+
+class EventStream(Generic[OutputT]):
+    """What `Agent.stream` gives. Iterate over it for the events."""
+
+    def __init__(self, streaming: Streaming[OutputT], caller: ThreadCaller) -> None:
+        self._streaming, self._caller = streaming, caller
+
+    @property
+    def result(self) -> Result[OutputT]:
+        """There once the events have ended or the block is left, even by Ctrl-C."""
+        return self._streaming.result()
+
+    def cancel(self) -> None:
+        """Stop the request. Its last events still come, and its result says `cancelled`."""
+        self._streaming.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        backlog = self._streaming.backlog
+        self._caller.wait(until=backlog.has_any)
+        if (event := backlog.take()) is None:
+            self._streaming.errand.outcome()
+            raise StopIteration
+        return event
+
+
+class _Store:
+    """Each method is that of `hercules_trio.Store`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def runs(
+        self, status: RunStatus | None = None, *, limit: int = 1000, before: RunInfo | None = None
+    ) -> list[RunInfo]:
+        return ThreadCaller().run(partial(self._store.runs, status, limit=limit, before=before))
+
+    def result(self, run_id: str) -> Result[Any]:
+        return ThreadCaller().run(partial(self._store.result, run_id))
+
+    def cancel(self, run_id: str) -> RunStatus:
+        return ThreadCaller().run(partial(self._store.cancel, run_id))
+
+    def prune(self, older_than_seconds: float) -> int:
+        return ThreadCaller().run(partial(self._store.prune, older_than_seconds))
+
+    def spent(self, account: Account) -> Spent:
+        return ThreadCaller().run(partial(self._store.spent, account))

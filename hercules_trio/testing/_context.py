@@ -1,0 +1,65 @@
+"""A `LoopContext` for calling a tool, a policy or a handler directly."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .._bounds.budget import Budget
+from .._bounds.call_key import CallKey
+from .._bounds.context import DepsT, LoopContext
+from .._bounds.place import Place, RootHost
+from .._bounds.scope import BlockScope
+from .._data.errors import ToolError, suggest
+from .._data.limits import AgentConfig, BoundedExecutionOptions, limits_of, overridden
+from .._data.typed.values import as_arguments
+from .._tool.decorator import tool
+from .._tool.function_tool import FunctionTool
+from .._tool.tool import Tool
+
+
+@contextmanager
+def context(
+    *,
+    deps: DepsT | None = None,
+    options: BoundedExecutionOptions | None = None,
+    tools: Iterable[Tool | Callable[..., Any]] = (),
+) -> Iterator[LoopContext[DepsT]]:
+    """Give the context of a call that has just begun. It works under any event loop, or none.
+
+    Its time stands still, so no deadline can end a test's block before its assertions.
+
+    Args:
+        options: The limits that it reports.
+        tools: What `ctx.call_tool` may call. Each gets checked arguments, and is awaited in place.
+    """
+    config = AgentConfig()
+    limits = overridden(limits_of(config), options)
+    made = (item if isinstance(item, Tool) else tool(item) for item in tools)
+    host = _Host(Budget.shared(limits), deps, {item.name: item for item in made})
+    scope = BlockScope.root(limits, config.grace_seconds)
+    yield LoopContext(Place(scope, host, call_id="call_1", key=CallKey(os.urandom(16).hex())))
+
+
+class _Host(RootHost, eq=False):
+    tools: dict[str, Tool] = {}  # noqa: RUF012
+
+    async def call_tool(self, under: Place, name: str, arguments: dict[str, Any]) -> Any:
+        if (called := self.tools.get(name)) is None:
+            hint = suggest(name, self.tools)
+            raise ToolError(f"context(tools=...) has no tool named {name!r}{hint}")
+        # A function's own `bind` and `invoke` may need a thread of Trio's, or a worker.
+        checker = called.signature if isinstance(called, FunctionTool) else called
+        bound = checker.bind(as_arguments(arguments))
+        if not self.budget.take_call():
+            raise ToolError(f"{name} was not run: the limit on tool calls is reached")
+        assert under.key is not None
+        under.key = under.key.next_below(name)
+        ctx: LoopContext[Any] = LoopContext(under)
+        if not isinstance(called, FunctionTool):
+            return await called.invoke(bound, ctx)
+        if parameter := called.signature.context_parameter:
+            bound[parameter] = ctx
+        value = called.function(**bound)
+        return await value if inspect.isawaitable(value) else value

@@ -1,0 +1,364 @@
+"""Pydantic's types and constraints, as parameters, return values and typed answers."""
+
+import dataclasses
+import datetime
+import json
+import subprocess
+import sys
+from decimal import Decimal
+from typing import Annotated, Literal, NamedTuple, NewType
+
+import annotated_types
+import jsonschema
+import msgspec
+import pydantic
+import pytest
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from support import agent_of, observations
+from typing_extensions import TypeAliasType, TypedDict
+
+from hercules_trio import Agent, ConfigError, LoopContext, Store, ToolError, tool
+from hercules_trio.batch import run_batch
+from hercules_trio.testing import ScriptedModel, call
+
+Capped = Annotated[float, Field(le=100)]
+
+
+class Address(BaseModel):
+    """Where to."""
+
+    post_code: str = Field(alias="postCode", description="Five digits.", pattern=r"^\d{5}$")
+
+
+class Card(BaseModel):
+    kind: Literal["card"] = "card"
+    last_digits: int
+
+
+class Voucher(BaseModel):
+    kind: Literal["voucher"] = "voucher"
+    code: str
+
+    @pydantic.field_validator("code")
+    @classmethod
+    def upper(cls, code):
+        if not code.isalnum():
+            raise ValueError("a code has only letters and digits")
+        return code.upper()
+
+
+class Order(BaseModel):
+    address: Address
+    payment: Card | Voucher = Field(discriminator="kind")
+    due: datetime.date
+
+
+ORDER = {
+    "address": {"postCode": "12345"},
+    "payment": {"kind": "voucher", "code": "ab1"},
+    "due": "2030-01-02",
+}
+
+
+def taking(hint, default=dataclasses.MISSING):
+    async def refund(euros):
+        return euros
+
+    refund.__annotations__ = {"euros": hint}
+    refund.__defaults__ = None if default is dataclasses.MISSING else (default,)
+    return tool(refund)
+
+
+@dataclasses.dataclass
+class InDataclass:
+    n: Capped
+
+
+@dataclasses.dataclass
+class AsDefault:
+    n: float = Field(5, le=100)
+
+
+@pydantic.dataclasses.dataclass
+class InTheirDataclass:
+    n: Capped
+
+
+class InTypedDict(TypedDict):
+    n: Capped
+
+
+class InTuple(NamedTuple):
+    n: Capped
+
+
+@pytest.mark.parametrize(
+    ("hint", "wrap"),
+    [
+        *(
+            (hint, lambda n: n)
+            for hint in (
+                Capped,
+                Capped | None,
+                Annotated[Capped, "a note"],
+                Annotated[float, annotated_types.Le(100)],
+                pydantic.confloat(le=100),
+                NewType("Euros", Capped),
+                TypeAliasType("Euros", Capped),
+                Annotated[Decimal, Field(le=100)],
+                pydantic.RootModel[Capped],
+            )
+        ),
+        *((hint, lambda n: [n]) for hint in (list[Capped], tuple[Capped, ...], InTuple)),
+        *(
+            (hint, lambda n: {"n": n})
+            for hint in (dict[str, Capped], InDataclass, AsDefault, InTheirDataclass, InTypedDict)
+        ),
+    ],
+)
+def test_a_limit_holds_wherever_it_is_written(hint, wrap):
+    refund = taking(hint)
+    assert refund.bind({"euros": wrap(100)})
+    assert '"maximum": 100' in json.dumps(refund.parameters)
+    with pytest.raises(ToolError, match="less than or equal to 100"):
+        refund.bind({"euros": wrap(99999)})
+
+
+async def test_a_field_as_a_default_gives_its_value_and_its_limit():
+    refund = taking(float, Field(5, le=100, description="How much."))
+    script = [[call("refund"), call("refund", euros=99999), call("refund", euros="7")], "done"]
+    result = await agent_of(script, refund).handle("Go.")
+    assert observations(result) == [
+        "5",
+        "not run: bad arguments: Input should be less than or equal to 100 - at `$.euros`",
+        "7.0",
+    ]
+    assert refund.parameters["properties"]["euros"] == {
+        "type": "number",
+        "default": 5,
+        "maximum": 100,
+        "description": "How much.",
+    }
+
+
+def test_other_defaults():
+    assert taking(float, Field(le=100)).parameters["required"] == ["euros"]
+    assert taking(list[int], Field(default_factory=list)).bind({}) == {"euros": []}
+    assert taking(Capped, None).bind({"euros": None}) == {"euros": None}
+    assert taking(Capped, 3).bind({}) == {"euros": 3}
+    assert taking(Annotated[int, Field(default=4)]).bind({}) == {"euros": 4}
+
+
+@pytest.mark.parametrize("value", [True, "7", "1_0", "nan"])
+def test_a_limit_makes_a_number_no_laxer(value):
+    for refund in (taking(Capped), taking(Capped | None), taking(float, Field(le=100))):
+        with pytest.raises(ToolError, match="valid number"):
+            refund.bind({"euros": value})
+
+
+def test_validators_of_a_parameter_run():
+    parsed = taking(Annotated[int, BeforeValidator(lambda text: text.removesuffix(" EUR"))])
+    assert parsed.bind({"euros": "12 EUR"}) == {"euros": 12}
+    assert taking(Annotated[int, AfterValidator(abs)]).bind({"euros": -3}) == {"euros": 3}
+
+
+class Note(msgspec.Struct):
+    text: str
+
+
+@tool
+async def ship(
+    order: Order,
+    note: Note,
+    ctx: LoopContext,
+    sender: Annotated[str, Field(alias="from")] = "us",
+    boxes: Annotated[int, msgspec.Meta(le=3)] = 1,
+) -> Order:
+    """Ship it.
+
+    Args:
+        sender: Who sends it.
+        boxes: How many.
+    """
+    assert (type(note), sender, boxes) == (Note, "me", 1)
+    return order
+
+
+async def test_both_libraries_serve_one_tool_with_aliases_both_ways():
+    arguments = {"order": ORDER, "note": {"text": "hi"}, "from": "me"}
+    result = await agent_of([call("ship", **arguments), "done"], ship).handle("Go.")
+    assert json.loads(observations(result)[0]) == ORDER | {
+        "payment": {"kind": "voucher", "code": "AB1"}
+    }
+    for change, problem in [
+        ({"boxes": 4}, "<= 3"),
+        ({"sender": "me"}, r"Unknown field - at `\$.sender`"),
+        ({"order": ORDER | {"payment": {"kind": "voucher", "code": "-"}}}, "only letters"),
+        ({"order": ORDER | {"address": {"postCode": "1"}}}, r"\$.order.address.postCode"),
+    ]:
+        with pytest.raises(ToolError, match=problem):
+            ship.bind(arguments | change)
+
+
+def test_the_schema_is_whole_and_needs_no_references():
+    schema = ship.parameters
+    assert list(schema["properties"]) == ["order", "note", "from", "boxes"]
+    assert schema["required"] == ["order", "note"]
+    assert schema["properties"]["from"]["description"] == "Who sends it."
+    assert schema["properties"]["boxes"]["description"] == "How many."
+    text = json.dumps(schema)
+    assert ["Five digits." in text, "Where to." in text] == [True, True]
+    assert [word for word in ("$ref", "$defs", "title", "discriminator") if word in text] == []
+    jsonschema.validate({"order": ORDER, "note": {"text": ""}}, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        untagged = ORDER | {"payment": {"code": "a"}}
+        jsonschema.validate({"order": untagged, "note": {"text": ""}}, schema)
+
+
+class Tree(BaseModel):
+    size: int
+    below: list["Tree"] = []
+
+
+async def test_a_recursive_model_is_repaired_and_checked():
+    refund = taking(Tree)
+    tree = {"size": 1, "below": [{"size": "2"}]}
+    result = await agent_of([call("refund", euros=tree), "done"], refund).handle("Go.")
+    assert result.messages[1].tool_calls[0].arguments["euros"]["below"] == [{"size": 2}]
+    jsonschema.validate({"euros": json.loads(observations(result)[0])}, refund.parameters)
+
+
+class InStruct(msgspec.Struct):
+    n: Capped
+
+
+class DefaultInStruct(msgspec.Struct):
+    n: float = Field(5, le=100)
+
+
+class WithMeta(BaseModel):
+    n: Annotated[int, msgspec.Meta(le=100)]
+
+
+@pytest.mark.parametrize(
+    ("hint", "problem"),
+    [
+        (InStruct, "both a Field, for pydantic, and InStruct"),
+        (DefaultInStruct, "both a Field, for pydantic, and DefaultInStruct"),
+        (WithMeta, "both WithMeta, for pydantic, and Meta"),
+        (Annotated[Capped, msgspec.Meta(ge=0)], "both"),
+        (Annotated[str, Field(le=100)], "le, which does not apply to str"),
+        (Annotated[str | None, Field(le=100)], "le, which does not apply to str"),
+        (Annotated[int, Field(max_length=3)], "max_length, which does not apply to int"),
+        (Annotated[datetime.datetime, annotated_types.Timezone(None)], "Timezone"),
+    ],
+)
+async def test_what_cannot_be_enforced_is_refused_at_once(hint, problem):
+    with pytest.raises(ConfigError, match=f"tool refund: .*euros has .*{problem}"):
+        taking(hint)
+    with pytest.raises(ConfigError, match=f"output_type cannot be enforced.*{problem}"):
+        await agent_of(["1"]).handle("Go.", output_type=hint)
+
+
+def test_pydantic_1_and_types_with_no_json_form_are_refused():
+    from pydantic import v1
+
+    class Opaque(BaseModel):
+        model_config = ConfigDict(arbitrary_types_allowed=True)
+        pipe: subprocess.Popen
+
+    for hint, default in ((float, v1.Field(5, le=9)), (v1.conint(le=9), 1)):
+        with pytest.raises(ConfigError, match="only pydantic 2"):
+            taking(hint, default)
+    with pytest.raises(ConfigError, match="no JSON form"):
+        taking(Opaque)
+
+
+def test_pydantic_is_imported_by_the_user_or_not_at_all():
+    script = """
+import sys, typing, annotated_types
+from hercules_trio import ConfigError, aio, sync, testing, tool
+
+def add(a: int) -> dict: return {"a": [a]}
+agent = sync.Agent(testing.ScriptedModel([testing.call("add", a=1), "1"]), [add])
+assert agent.handle("Go.", output_type=int).output == 1
+def refund(euros: typing.Annotated[int, annotated_types.Le(100)]): ...
+try: tool(refund)
+except ConfigError as error: print(error, "pydantic" in sys.modules)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.endswith("euros has Le: import pydantic, or use msgspec.Meta False\n")
+
+
+class Login(BaseModel):
+    user_name: str = Field(serialization_alias="userName")
+    password: SecretStr = SecretStr("hunter2")
+    token: str = Field("t0ken", exclude=True)
+
+    @pydantic.computed_field
+    def initial(self) -> str:
+        return self.user_name[0]
+
+
+@pydantic.dataclasses.dataclass
+class Session:
+    token: Annotated[str, Field(exclude=True)]
+
+
+@pytest.mark.parametrize("wrap", [lambda v: v, lambda v: [v], lambda v: {"a": {"b": [v]}}])
+async def test_a_returned_model_is_written_by_its_own_serializer(wrap):
+    async def login():
+        return wrap([Login(user_name="ada"), Session("t0ken")])
+
+    result = await agent_of([call("login"), "done"], login).handle("Go.")
+    shown = [{"userName": "ada", "password": "**********", "initial": "a"}, {}]
+    assert json.loads(observations(result)[0]) == wrap(shown)
+
+
+async def test_call_tool_takes_a_model_unless_that_would_lose_something():
+    async def outer(ctx: LoopContext):
+        with pytest.raises(ToolError, match="does not read back"):
+            await ctx.call_tool("refund", euros=[Login(user_name="ada")])
+        return await ctx.call_tool("refund", euros=[Order(**ORDER)]) == [Order(**ORDER)]
+
+    agent = agent_of([call("outer"), "done"], outer, taking(list[Order]))
+    assert observations(await agent.handle("Go.")) == ["true"]
+
+
+async def test_a_typed_answer_is_corrected_stored_and_read_again():
+    wrong = json.dumps(ORDER | {"address": {"postCode": "x"}})
+    model = ScriptedModel([wrong, f"```json\n{json.dumps(ORDER)}\n```"], record=True)
+    async with Agent(model, store=Store(":memory:")) as agent:
+        result = await agent.handle("Go.", output_type=Order)
+        again = await agent.resume(result.run_id, output_type=Order)
+    assert result.output == again.output == Order(**ORDER)
+    assert "$.address.postCode" in model.requests[1].messages[-1].content
+    assert "Five digits." in model.requests[0].system
+
+
+async def test_lists_and_unions_of_models_are_typed_answers():
+    agent = agent_of(['[{"last_digits": 1}, {"code": "a"}]'])
+    result = await agent.handle("Go.", output_type=list[Card | Voucher])
+    assert result.output == [Card(last_digits=1), Voucher(code="A")]
+
+
+async def test_a_batch_writes_a_model_as_json(tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"input": "Where?"}\n')
+    agent = Agent(ScriptedModel(['{"postCode": "12345"}']), store=Store(":memory:"))
+    async with agent:
+        await run_batch(agent, tmp_path / "in.jsonl", tmp_path / "out.jsonl", output_type=Address)
+    assert json.loads((tmp_path / "out.jsonl").read_text())["output"] == {"postCode": "12345"}
+
+
+@tool(isolation="process")
+def relabel(address: Address, copies: int = Field(2, le=3)) -> list[Address]:
+    return [address] * copies
+
+
+async def test_a_process_tool_takes_and_returns_models():
+    address = ORDER["address"]
+    calls = [call("relabel", address=address), call("relabel", address=address, copies=4)]
+    async with agent_of([calls, "done"], relabel) as agent:
+        right, wrong = observations(await agent.handle("Go."))
+    assert json.loads(right) == [address, address]
+    assert wrong.startswith("not run: bad arguments")
