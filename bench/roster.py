@@ -75,6 +75,10 @@ PEERS = (
 )
 
 
+OURS_AIO = OURS._replace(name="hercules-trio, asyncio", module="hercules_aio")
+PYDANTIC_AI = next(peer for peer in PEERS if peer.name == "pydantic-ai")
+
+
 def _with_storage(name: str, pin: str) -> Contestant:
     peer = next(peer for peer in PEERS if peer.name == name)
     return peer._replace(module=f"{peer.module}_stored", pins=(*peer.pins, pin))

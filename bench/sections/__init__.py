@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from ..plan import Plan
 from ..report import Section
-from ..roster import HARNESS, STORED_PEERS, Contestant
+from ..roster import HARNESS, PYDANTIC_AI, STORED_PEERS, Contestant
 from . import (
+    aio,
     batch,
     bounds,
     cap,
@@ -35,6 +36,7 @@ SECTIONS: dict[str, Callable[[Plan], Section]] = {
     "batch": batch.measure,
     "cap": cap.measure,
     "context": context.measure,
+    "asyncio": aio.measure,
 }
 # These have markers of their own in the manual, so that each can be measured and published alone.
 # Each has its own peers too.
@@ -43,6 +45,7 @@ SEPARATE: dict[str, tuple[Contestant, ...]] = {
     "batch": (),
     "cap": (HARNESS,),
     "context": (),
+    "asyncio": (PYDANTIC_AI,),
     "reading": (),
 }
 # These need git history or the local model, so they run only when they are named.

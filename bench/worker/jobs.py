@@ -63,7 +63,7 @@ async def with_client(
     return cost
 
 
-def _resident_kib() -> float:
+def resident_kib() -> float:
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1024
 
@@ -90,12 +90,12 @@ async def waiting(contestant: ModuleType, requests: int) -> float:
         nonlocal full
         await everyone_in.wait()
         require(not answers, "a request did not wait")
-        full = _resident_kib()
+        full = resident_kib()
         release.set()
 
     async with contestant.scripted(0, wait) as request:
         await request()
-        empty = _resident_kib()
+        empty = resident_kib()
         await loop.together([weigh] + [lane] * requests)
     check_answers(answers, DIRECT_ANSWER, 0)
     return (full - empty) / requests
