@@ -25,7 +25,7 @@ def file_tools(root: str | os.PathLike[str] | None = None) -> tuple[Tool, Tool]:
     def read_file(
         ctx: LoopContext, path: str, offset: Annotated[int, Meta(ge=0)] = 0
     ) -> str | Attachment:
-        """Read a text file, a picture or a PDF."""
+        """Read a text file. It can also show a picture or a PDF."""
         # A thread that its step has left behind is in no run any more.
         host = host_of(current_place())
         limit = (host.setup.config if host else AgentConfig()).max_tool_output_chars
