@@ -14,7 +14,7 @@ from bench.sections.release import NEW, OLD, SHAPES, summarise
 def pretend_release(monkeypatch, appended):
     def export(folder):
         shutil.copytree(ROOT / "hercules_trio", folder / "hercules_trio")
-        with (folder / "hercules_trio/testing.py").open("a") as module:
+        with (folder / "hercules_trio/testing/__init__.py").open("a") as module:
             module.write(appended)
 
     monkeypatch.setattr(release, "export", export)

@@ -78,6 +78,12 @@ EXCEPTIONS = [
         "`Compacted` is exported.",
     ),
     Excepted(
+        "test_architecture.py::test_the_public_names[.testing]",
+        "Cassette",
+        Kind.NEW_NAME,
+        "`Cassette` and `context` are exported.",
+    ),
+    Excepted(
         "test_otel.py::test_the_commands_export_when_the_variables_are_set[command0]",
         "the piped input was not read",
         Kind.NEW_WORDING,
