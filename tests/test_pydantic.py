@@ -1,14 +1,18 @@
 """Pydantic's types and constraints, as parameters, return values and typed answers."""
 
+import collections
 import dataclasses
 import datetime
+import enum
 import json
 import subprocess
 import sys
+from collections.abc import Iterable
 from decimal import Decimal
-from typing import Annotated, Literal, NamedTuple, NewType
+from typing import Annotated, ClassVar, Generic, Literal, NamedTuple, NewType, TypeVar
 
 import annotated_types
+import fastapi
 import jsonschema
 import msgspec
 import pydantic
@@ -92,6 +96,19 @@ class InTuple(NamedTuple):
     n: Capped
 
 
+@dataclasses.dataclass
+class InMetadata:
+    n: float = dataclasses.field(metadata={"le": 100})
+
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Box(Generic[T]):
+    n: T
+
+
 @pytest.mark.parametrize(
     ("hint", "wrap"),
     [
@@ -112,7 +129,15 @@ class InTuple(NamedTuple):
         *((hint, lambda n: [n]) for hint in (list[Capped], tuple[Capped, ...], InTuple)),
         *(
             (hint, lambda n: {"n": n})
-            for hint in (dict[str, Capped], InDataclass, AsDefault, InTheirDataclass, InTypedDict)
+            for hint in (
+                dict[str, Capped],
+                InDataclass,
+                AsDefault,
+                InTheirDataclass,
+                InTypedDict,
+                InMetadata,
+                Box[Capped],
+            )
         ),
     ],
 )
@@ -236,6 +261,23 @@ class DefaultInStruct(msgspec.Struct):
     n: float = Field(5, le=100)
 
 
+class GenericStruct(msgspec.Struct, Generic[T]):
+    n: T
+
+
+class FilledStruct(GenericStruct[Capped]):
+    pass
+
+
+@dataclasses.dataclass
+class FilledBox(Box[Capped]):
+    pass
+
+
+class NamesALaterClass(BaseModel):
+    inner: "WithMeta"
+
+
 class WithMeta(BaseModel):
     n: Annotated[int, msgspec.Meta(le=100)]
 
@@ -243,8 +285,14 @@ class WithMeta(BaseModel):
 @pytest.mark.parametrize(
     ("hint", "problem"),
     [
-        (InStruct, "both a Field, for pydantic, and InStruct"),
+        (InStruct, "both Le, for pydantic, and InStruct"),
         (DefaultInStruct, "both a Field, for pydantic, and DefaultInStruct"),
+        (FilledBox, "in a base of FilledBox"),
+        (FilledStruct, "both Le"),
+        (NamesALaterClass, "both NamesALaterClass, for pydantic, and Meta"),
+        (Iterable[Capped], "an Iterable"),
+        (Annotated[float, Field(decimal_places=2)], "decimal_places"),
+        (Annotated[str, fastapi.Depends(id)], "Depends"),
         (WithMeta, "both WithMeta, for pydantic, and Meta"),
         (Annotated[Capped, msgspec.Meta(ge=0)], "both"),
         (Annotated[str, Field(le=100)], "le, which does not apply to str"),
@@ -362,3 +410,115 @@ async def test_a_process_tool_takes_and_returns_models():
         right, wrong = observations(await agent.handle("Go."))
     assert json.loads(right) == [address, address]
     assert wrong.startswith("not run: bad arguments")
+
+
+@dataclasses.dataclass
+class WithValidator:
+    n: int
+
+    @pydantic.field_validator("n")
+    @classmethod
+    def small(cls, n):
+        assert n <= 100
+        return n
+
+
+@pydantic.with_config(ConfigDict(str_max_length=2))
+class WithConfig(TypedDict):
+    n: str
+
+
+@pytest.mark.parametrize(("hint", "wrong"), [(WithValidator, 999), (WithConfig, "999")])
+def test_a_standard_class_keeps_its_validators_and_configuration(hint, wrong):
+    with pytest.raises(ToolError, match=r"\$.euros.n"):
+        taking(hint).bind({"euros": {"n": wrong}})
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source, handler):
+        return handler(source)
+
+
+class ForMsgspec(msgspec.Struct):
+    twin: ClassVar[type[Address]] = Address
+    colour: Annotated[Colour, Field(description="Which.")]
+    n: Annotated[int, msgspec.Meta(le=5), Field(le=5)]
+
+
+def test_a_struct_that_needs_nothing_of_pydantic_stays_with_msgspec():
+    refund = taking(ForMsgspec)
+    assert refund.bind({"euros": {"colour": "red", "n": 5}}) == {"euros": ForMsgspec(Colour.RED, 5)}
+    with pytest.raises(ToolError, match="<= 5"):
+        refund.bind({"euros": {"colour": "red", "n": 6}})
+
+
+def test_the_forms_that_fastapi_users_write():
+    optional = taking(Annotated[str | None, fastapi.Query(alias="item-query")], None)
+    assert optional.bind({"item-query": "a"}) == {"euros": "a"}
+    assert taking(str, Field(ge="2020-01")).bind({"euros": "2021"}) == {"euros": "2021"}
+    for default in (fastapi.Depends(id), Field(validation_alias=pydantic.AliasChoices("a", "b"))):
+        with pytest.raises(ConfigError, match="cannot be enforced"):
+            taking(str, default)
+
+
+def test_models_that_all_refer_to_each_other_keep_a_small_schema():
+    names = [f"M{n}" for n in range(8)]
+    fields = {name.lower(): (f"{name} | None", None) for name in names}
+    models = {name: pydantic.create_model(name, **fields) for name in names}
+    for model in models.values():
+        model.model_rebuild(_types_namespace=models)
+    schema = taking(models["M0"]).parameters
+    assert len(json.dumps(schema)) < 10_000
+    jsonschema.validate({"euros": {"m1": {"m2": {"m0": {}}}}}, schema)
+
+
+class WithAvatar(BaseModel):
+    avatar: bytes = b"\xff\xd8"
+    token: str = Field("t0ken", exclude=True)
+
+
+class HidesByItself(BaseModel):
+    token: str = "t0ken"
+
+    def model_dump(self):
+        return {}
+
+
+@dataclasses.dataclass
+class Standard:
+    token: Annotated[str, Field(exclude=True)]
+
+
+@pytest.mark.parametrize(
+    "value", [WithAvatar(), HidesByItself(), Session("t0ken"), Standard("t0ken")]
+)
+@pytest.mark.parametrize(
+    "wrap",
+    [Box, Note, lambda v: collections.deque([v]), lambda v: iter([v]), lambda v: {(1, 2): v}],
+)
+async def test_no_container_shows_an_excluded_field(value, wrap):
+    async def login():
+        return wrap(value)
+
+    result = await agent_of([call("login"), "done"], login).handle("Go.")
+    assert not result.messages[2].is_error
+    assert "t0ken" not in result.messages[2].content
+
+
+async def test_a_checked_url_is_passed_on_and_an_approver_may_give_a_model():
+    async def outer(url: pydantic.HttpUrl, ctx: LoopContext):
+        return await ctx.call_tool("refund", euros=url)
+
+    script = [call("outer", url="https://example.invalid/"), "done"]
+    result = await agent_of(script, outer, taking(pydantic.HttpUrl)).handle("Go.")
+    assert "https://example.invalid/" in observations(result)[0]
+
+    model = ScriptedModel([call("refund", euros={"postCode": "11111"}), "done"])
+    agent = Agent(model, [taking(Address)], store=Store(":memory:"), needs_approval=["refund"])
+    async with agent:
+        paused = await agent.handle("Go.")
+        decisions = {paused.pending[0].id: {"euros": Address(postCode="22222")}}
+        assert "22222" in observations(await agent.resume(paused.run_id, decisions))[0]

@@ -56,8 +56,10 @@ def test_arguments_that_fit_none_or_several_say_why():
     assert adopt.bind({"pet": None}) == {"pet": None}
     with pytest.raises(ToolError, match=r"as Cat: Object missing required field `name`.*\$.pet"):
         adopt.bind({"pet": {}})
+    with pytest.raises(ToolError, match="has any of its keys"):
+        adopt.bind({"pet": {"nmae": "a"}})
     with pytest.raises(ToolError, match="as Cat: Expected `int`"):
-        adopt.bind({"pet": {"name": "a", "lives": "many"}})
+        adopt.bind({"pet": {"name": "a", "lives": "many", "why": ""}})
     with pytest.raises(ToolError, match=r"fits Stray and Fish alike.*tag=True"):
         adopt.bind({"pet": {"name": "a"}})
 

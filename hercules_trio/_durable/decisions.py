@@ -6,11 +6,12 @@ from typing import Any
 
 import msgspec
 
-from .._data.errors import ConfigError
+from .._data.errors import ConfigError, ToolError
 from .._data.log import logger
 from .._data.messages import ToolCall
 from .._data.secrets import redact
 from .._data.text import encodable, one_line
+from .._data.typed.values import as_arguments
 from .._run.pending import Waiting, waiting_in
 from .._run.records import Record
 from .._run.records.of_approval import CallDecided
@@ -38,7 +39,10 @@ def _read(name: str, decision: Decision) -> Decided:
     elif isinstance(decision, Deny):
         decided = Decided("denied", redact(encodable(str(decision.reason))))
     elif isinstance(decision, dict):
-        call = storable(ToolCall("", "", decision))
+        try:
+            call = storable(ToolCall("", "", as_arguments(decision)))
+        except ToolError as error:
+            raise ConfigError(f"the decision on {name} has {error}") from None
         if call.error:
             raise ConfigError(f"the decision on {name} has {call.error}")
         # As the store will give them back, so that the same decision again is seen to be the same.

@@ -12,12 +12,20 @@ from .._data.errors import ToolCrash, ToolError, is_failure, leaves
 from .._data.lazy import listed
 from .._data.log import logger
 from .._data.text import encodable
-from .._data.typed.values import is_pydantic, plain
+from .._data.typed.values import plain
 from .._data.wrong_loop import wrong_loop
 
 # An attachment inside some other value, which would reach the model and the logs in base64.
 _NESTED = re.compile(r'(?<=\{"data":")[A-Za-z0-9+/=]{32,}+(?=","media_type":")')
 _NOT_SHOWN = "[not shown: an Attachment must be returned alone or in a list]"
+
+
+class Observed(msgspec.Struct):
+    """A value that was put into words where it was made, since it may change or belong there."""
+
+    value: Any
+    text: str
+    attachments: tuple[Attachment, ...]
 
 
 def observed(value: Any) -> tuple[str, tuple[Attachment, ...]]:
@@ -33,14 +41,14 @@ def observed(value: Any) -> tuple[str, tuple[Attachment, ...]]:
 
 
 def _fallback(value: Any) -> Any:
-    if is_pydantic(value):
-        return plain(value, _fallback)
+    if (written := plain(value, _fallback)) is not value:
+        return written
     dump = getattr(value, "model_dump", None) or getattr(value, "tolist", None)
     if callable(dump):
         return dump()
     if hasattr(value, "keys") and hasattr(value, "__getitem__"):
-        return dict(value)
-    return listed(value) if isinstance(value, Iterable) else str(value)
+        return plain(dict(value), _fallback)
+    return plain(listed(value), _fallback) if isinstance(value, Iterable) else str(value)
 
 
 _encode = msgspec.json.Encoder(enc_hook=_fallback, decimal_format="number").encode
@@ -54,8 +62,10 @@ def render(value: Any) -> str:
         return float.__repr__(value)
     if isinstance(value, (bytes, bytearray)):
         return value.decode(errors="replace")
+    # First, since the `str` of a model shows the fields that it excludes.
+    value = plain(value, _fallback)
     try:
-        text = _encode(plain(value, _fallback)).decode()
+        text = _encode(value).decode()
     except (msgspec.EncodeError, TypeError, ValueError, RecursionError):
         return encodable(str(value))
     return _NESTED.sub(_NOT_SHOWN, text) if '","media_type":"' in text else text

@@ -7,15 +7,10 @@ from msgspec import Raw, Struct
 
 from .._data.limits import StopReason
 from .._data.result import NO_USAGE, PendingCall, Result, Usage
-from .._data.typed.values import is_pydantic, plain
+from .._data.typed.values import plain
 from .._durable.lease_keeper import as_stored
 
 _NULL = Raw(b"null")
-
-
-def _as_json(value: Any) -> Any:
-    """For what msgspec has no form for: pydantic's models, paths, URLs and the like."""
-    return plain(value) if is_pydantic(value) else str(value)
 
 
 class Outcome(Struct, frozen=True):
@@ -29,7 +24,8 @@ class Outcome(Struct, frozen=True):
 
     @classmethod
     def of(cls, result: Result[Any]) -> "Outcome":
-        output = Raw(msgspec.json.encode(plain(result.output), enc_hook=_as_json))
+        # Paths and the like have no JSON form of their own.
+        output = Raw(msgspec.json.encode(plain(result.output), enc_hook=str))
         return cls(result.answer, result.stop_reason, output, result.usage, result.pending)
 
     def encoded(self) -> bytes:

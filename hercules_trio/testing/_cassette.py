@@ -99,6 +99,9 @@ class Cassette:
         take = unplayed_first[nearest(prompt, [take.prompt for take in unplayed_first])]
         difference = first_difference(prompt, take.prompt)
         number = takes.index(take) + 1
+        known = len(take.prompt.messages)
+        if len(prompt.messages) > known and prompt.messages[:known] == take.prompt.messages:
+            return f"the recording ends after call {number}, and the request goes on. {remedy}"
         return f"the request differs from call {number} of the cassette: {difference}. {remedy}"
 
 

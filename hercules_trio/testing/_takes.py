@@ -9,6 +9,7 @@ from .._data.calls.json_calls import Mendable
 from .._data.messages import AssistantMessage, Message, ToolCall, ToolMessage
 from .._data.result import TokenUsage
 from .._data.secrets import redact
+from .._data.text import encodable
 from .._model.model import (
     ModelError,
     ModelReply,
@@ -82,7 +83,7 @@ class Reply(Kept, kw_only=True):
     @classmethod
     def of(cls, reply: ModelReply, usage: TokenUsage | None) -> "Reply":
         return cls(
-            text=reply.text,
+            text=encodable(reply.text),
             tool_calls=[Asked(**msgspec.structs.asdict(call)) for call in reply.tool_calls],
             usage=reply.usage or usage,
             truncated=reply.truncated,

@@ -24,6 +24,7 @@ class Parameter(NamedTuple):
 def written_out(root: Schema, definitions: dict[str, Schema]) -> Schema:
     """`root` without references, since some providers take none. A recursive type keeps its own."""
     recursive = False
+    on_a_cycle = {name for name in definitions if name in _reachable_from(name, definitions)}
 
     def expand(node: Any, within: tuple[str, ...]) -> Any:
         nonlocal recursive
@@ -34,11 +35,10 @@ def written_out(root: Schema, definitions: dict[str, Schema]) -> Schema:
         rest = {key: expand(value, within) for key, value in node.items()}
         if isinstance(node.get("anyOf") or node.get("oneOf"), list) and "discriminator" in node:
             return _without_discriminator(rest)
-        reference = node.get("$ref")
-        name = reference.rpartition("/")[2] if isinstance(reference, str) else None
-        if name not in definitions:
+        if (name := _target_of(node)) not in definitions:
             return rest
-        if name in within:
+        # Writing out every way round a cycle would take exponential room.
+        if name in on_a_cycle and not on_a_cycle.isdisjoint(within):
             recursive = True
             return rest
         del rest["$ref"]
@@ -47,6 +47,26 @@ def written_out(root: Schema, definitions: dict[str, Schema]) -> Schema:
 
     schema: Schema = expand(root, ())
     return {**schema, "$defs": definitions} if recursive else schema
+
+
+def _reachable_from(name: str, definitions: dict[str, Schema]) -> set[str]:
+    found: set[str] = set()
+    waiting: list[Any] = [definitions[name]]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, list):
+            waiting += node
+        elif isinstance(node, dict):
+            waiting += node.values()
+            if (target := _target_of(node)) in definitions and target not in found:
+                found.add(target)
+                waiting.append(definitions[target])
+    return found
+
+
+def _target_of(node: Schema) -> str:
+    reference = node.get("$ref")
+    return reference.rpartition("/")[2] if isinstance(reference, str) else ""
 
 
 def _without_discriminator(union: Schema) -> Schema:

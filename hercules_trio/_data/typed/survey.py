@@ -1,26 +1,39 @@
-"""Looks through a type for what only one library understands.
+"""Decides which library a type is for.
 
 Each library passes over the other's constraints without a word, and a limit that is dropped lets a
 wrong call run. So a type goes whole to the one that knows all of it, or else is refused.
 """
 
-import dataclasses
+import enum
 import sys
 import types
 import typing
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from collections.abc import Generator, Iterable, Iterator
+from typing import Annotated, Any
 
 import msgspec
 
-_HOOK = "__get_pydantic_core_schema__"
-_BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")
-_LENGTHS = ("min_length", "max_length")
+from .parts import (
+    BOUNDS,
+    LENGTHS,
+    LIMITS,
+    FieldAsDefault,
+    choices_in,
+    class_of,
+    filled_in_by,
+    is_field,
+    is_from,
+    notes_on,
+    types_in,
+    with_default,
+)
+
+_DIGITS = ("max_digits", "decimal_places")
 # Pydantic accepts these, and then fails on every value.
 _MISFITS: dict[Any, tuple[str, ...]] = {
-    **dict.fromkeys((int, float, bool), (*_LENGTHS, "pattern")),
-    **dict.fromkeys((str, bytes), _BOUNDS),
-    **dict.fromkeys((list, dict), (*_BOUNDS, "pattern")),
+    **dict.fromkeys((int, float, bool), (*LENGTHS, *_DIGITS, "pattern")),
+    **dict.fromkeys((str, bytes), (*BOUNDS, *_DIGITS)),
+    **dict.fromkeys((list, dict, set, frozenset), (*BOUNDS, *_DIGITS, "pattern")),
 }
 
 
@@ -31,102 +44,56 @@ class Unenforceable(TypeError):
 def needs_pydantic(hint: Any, default: Any = None, *, name: str = "it") -> bool:
     if "annotated_types" not in sys.modules and "pydantic" not in sys.modules:
         return False
-    parts = list(_parts_of(_with_default(hint, default), set()))
-    theirs = next((part for part in parts if _is_pydantics(part)), None)
-    if theirs is None:
+    kinds = list(types_in(with_default(hint, default), set()))
+    parts = kinds + [note for kind in kinds for note in _unmirrored_notes_on(kind)]
+    if any(is_from(part, "fastapi.params") and hasattr(part, "dependency") for part in parts):
+        raise Unenforceable(f"{name} has Depends, and the model would set it: use ctx.deps")
+    theirs = [part for part in parts if _is_pydantics(part)]
+    if ours := next((part for part in parts if _is_msgspecs(part)), None):
+        if binding := next((part for part in theirs if not _only_describes(part)), None):
+            raise Unenforceable(
+                f"{name} has both {_named(binding)}, for pydantic, and {_named(ours)}, for "
+                "msgspec: write it for one of the two"
+            )
         return False
-    if old := next((part for part in parts if _is_from(part, "pydantic.v1")), None):
+    if not theirs:
+        return False
+    if old := next((part for part in theirs if is_from(part, "pydantic.v1")), None):
         raise Unenforceable(f"{name} has {_named(old)} of pydantic 1, and only pydantic 2 is read")
     if "pydantic" not in sys.modules:
-        raise Unenforceable(f"{name} has {_named(theirs)}: import pydantic, or use msgspec.Meta")
-    for part in parts:
-        if _is_msgspecs(part):
-            raise Unenforceable(
-                f"{name} has both {_named(theirs)}, for pydantic, and {_named(part)}, for msgspec: "
-                "write it for one of the two"
-            )
-        if misfit := _misfit_in(part):
-            raise Unenforceable(f"{name} has {misfit}")
+        raise Unenforceable(f"{name} has {_named(theirs[0])}: import pydantic, or use msgspec.Meta")
+    if misfit := next(filter(None, map(_misfit_in, kinds)), None):
+        raise Unenforceable(f"{name} has {misfit}")
     return True
 
 
-def is_field(value: Any) -> bool:
-    """Whether a default is a `Field(...)`, and so no value."""
-    return not isinstance(value, type) and any(
-        kind.__name__ == "FieldInfo" and kind.__module__.startswith("pydantic.")
-        for kind in type(value).__mro__
-    )
+def _unmirrored_notes_on(hint: Any) -> list[Any]:
+    """A limit that is written for both libraries is enforced by msgspec alone."""
+    notes = notes_on(hint)
+    metas = [note for note in notes if isinstance(note, msgspec.Meta)]
 
+    def is_mirrored(note: Any) -> bool:
+        said = [(key, value) for key in LIMITS if (value := getattr(note, key, None)) is not None]
+        return bool(said) and all(any(getattr(m, k) == v for m in metas) for k, v in said)
 
-def notes_on(hint: Any) -> list[Any]:
-    """What `Annotated` says of a type, with each `Field` taken apart."""
-    notes = list(typing.get_args(hint)[1:]) if typing.get_origin(hint) is Annotated else []
-    inner = (getattr(note, "metadata", ()) for note in notes if is_field(note))
-    return notes + [note for metadata in inner for note in metadata]
-
-
-def _with_default(hint: Any, default: Any) -> Any:
-    return Annotated[hint, default] if is_field(default) else hint
-
-
-def _parts_of(hint: Any, seen: set[int]) -> Iterator[Any]:
-    """The type, its notes, and those of every type that it is made of."""
-    yield hint
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is Annotated:
-        yield from notes_on(hint)
-        inner = [arguments[0]]
-    elif origin is not None:
-        inner = [] if origin is Literal else [origin, *arguments]
-    elif id(hint) in seen:
-        return
-    else:
-        seen.add(id(hint))
-        inner = _members_of(hint)
-    for member in inner:
-        yield from _parts_of(member, seen)
-
-
-def _members_of(hint: Any) -> list[Any]:
-    if not isinstance(hint, type):
-        # A `NewType`, the alias of a `type` statement, or a type variable.
-        names = "__supertype__", "__value__", "__bound__"
-        return [found for name in names if (found := getattr(hint, name, None)) is not None]
-    if isinstance(fields := getattr(hint, "__pydantic_fields__", None), dict):
-        return [field.rebuild_annotation() for field in fields.values()]
-    if hasattr(hint, _HOOK) and not issubclass(hint, msgspec.Struct):
-        return []
-    try:
-        hints = typing.get_type_hints(hint, include_extras=True)
-    except Exception:
-        # Whichever library gets the type will name what cannot be resolved.
-        return []
-    return [_with_default(member, _default_of(hint, name)) for name, member in hints.items()]
-
-
-def _default_of(kind: type, name: str) -> Any:
-    if dataclasses.is_dataclass(kind):
-        return getattr(kind.__dataclass_fields__.get(name), "default", None)
-    if issubclass(kind, msgspec.Struct):
-        return next((f.default for f in msgspec.structs.fields(kind) if f.name == name), None)
-    return vars(kind).get("_field_defaults", {}).get(name)
-
-
-def _is_from(part: Any, package: str) -> bool:
-    kinds = _class_of(part).__mro__
-    return any(f"{kind.__module__}.".startswith(f"{package}.") for kind in kinds)
+    return [n for n in notes if not metas or isinstance(n, msgspec.Meta) or not is_mirrored(n)]
 
 
 def _is_pydantics(part: Any) -> bool:
     if typing.get_origin(part) is not None or _is_msgspecs(part):
         return False
-    if _is_from(part, "annotated_types"):
+    if is_from(part, "annotated_types"):
         return type(part).__name__ not in ("DocInfo", "Doc", "Unit")
-    return (
-        _is_from(part, "pydantic")
-        or _is_from(part, "pydantic_core")
-        or hasattr(part, "__pydantic_core_schema__")
-        or ("pydantic" in sys.modules and hasattr(part, _HOOK))
+    if "pydantic" not in sys.modules:
+        return False
+    if is_from(part, "pydantic") or is_from(part, "pydantic_core"):
+        return True
+    if isinstance(part, FieldAsDefault) or hasattr(part, "__pydantic_config__"):
+        return True
+    # Its validators and serializers, on a class that is otherwise the standard library's.
+    own = (value for kind in getattr(part, "__mro__", ()) for value in vars(kind).values())
+    return any(type(value).__name__ == "PydanticDescriptorProxy" for value in own) or any(
+        hasattr(part, hook) for hook in ("__pydantic_core_schema__", "__get_pydantic_core_schema__")
     )
 
 
@@ -136,27 +103,39 @@ def _is_msgspecs(part: Any) -> bool:
     )
 
 
+def _only_describes(part: Any) -> bool:
+    """Whether msgspec can pass over it and let no wrong value through."""
+    if not is_field(part) or is_from(part, "pydantic.v1"):
+        return isinstance(part, enum.EnumMeta)
+    # Its constraints are parts of their own.
+    return bool(part.is_required() and not (part.alias or part.validation_alias))
+
+
 def _misfit_in(hint: Any) -> str | None:
+    origin = typing.get_origin(hint)
+    if origin in (Iterable, Iterator, Generator):
+        return f"an {origin.__name__}, whose items are checked only as they are read: use a list"
+    if isinstance(hint, type) and not hasattr(hint, "model_fields"):
+        kinds = (kind for filling in filled_in_by(hint) for kind in types_in(filling, {id(hint)}))
+        if any(_is_pydantics(part) for kind in kinds for part in (kind, *notes_on(kind))):
+            return f"something of pydantic's in a base of {hint.__name__}, where it is passed over"
+    if origin is not Annotated:
+        return None
     notes = [note for note in notes_on(hint) if _is_pydantics(note)]
     if any(type(note).__name__ == "Timezone" for note in notes):
         return "Timezone, which pydantic passes over: use AwareDatetime or NaiveDatetime"
+    bases = [typing.get_origin(it) or it for it in choices_in(hint) if it is not types.NoneType]
     # A validator may turn the value into one of another type.
-    if not notes or any(hasattr(note, "func") for note in notes):
+    if len(bases) != 1 or not isinstance(bases[0], type) or any(hasattr(n, "func") for n in notes):
         return None
-    base = typing.get_args(hint)[0]
-    if typing.get_origin(base) in (typing.Union, types.UnionType):
-        others = [member for member in typing.get_args(base) if member is not types.NoneType]
-        base = others[0] if len(others) == 1 else None
-    base = typing.get_origin(base) or base
-    for limit in _MISFITS.get(base, ()) if isinstance(base, type) else ():
-        if any(getattr(note, limit, None) is not None for note in notes):
-            return f"the constraint {limit}, which does not apply to {base.__name__}"
+    for limit in _MISFITS.get(bases[0], ()):
+        for value in (getattr(note, limit, None) for note in notes):
+            # Text can be bounded by other text.
+            if value is not None and not (limit in BOUNDS and type(value) is bases[0]):
+                return f"the constraint {limit}, which does not apply to {bases[0].__name__}"
     return None
 
 
 def _named(part: Any) -> str:
-    return "a Field" if is_field(part) else _class_of(part).__name__
-
-
-def _class_of(part: Any) -> type:
-    return part if isinstance(part, type) else type(part)
+    is_a_field = is_field(part) or isinstance(part, FieldAsDefault)
+    return "a Field" if is_a_field else class_of(part).__name__

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-HOW_TO_TAG = (
-    "tag them: make each a msgspec.Struct with tag=True, or give each a Literal field of one name"
-)
+from .parts import choices_in
+
+HOW_TO_TAG = "tag them: make each a msgspec.Struct with tag=True"
 
 Decode = Callable[[bytes], Any]
 
@@ -26,10 +26,14 @@ class Choice(type):
         return True
 
     def pick(cls, value: Any) -> Any:
-        """`value` as the one member that it fits. Any that know all its keys shut out the rest."""
+        """`value` as the one member that it fits, of those that know the most of its keys."""
         data, fitting, problems = msgspec.json.encode(value), [], []
-        every = list(zip(cls.members, cls.decoders, strict=True))
-        for member, decode in [pair for pair in every if _knows_all(pair[0], value)] or every:
+        known = [_keys_known(member, value) for member in cls.members]
+        if isinstance(value, dict) and value and not max(known):
+            raise ValueError("No member of the union has any of its keys")
+        for member, decode, count in zip(cls.members, cls.decoders, known, strict=True):
+            if count < max(known):
+                continue
             try:
                 fitting.append((member, decode(data)))
             except msgspec.ValidationError as error:
@@ -46,6 +50,7 @@ def with_choices(hint: Any, decoder_of: Callable[[Any], Decode]) -> Any:
     """`hint`, with a `Choice` for each such union in it. It does not look inside classes."""
     origin, given = typing.get_origin(hint), typing.get_args(hint)
     if origin is None:
+        # The alias of a `type` statement.
         alias_of = getattr(hint, "__value__", None)
         return _choice(typing.get_args(alias_of), decoder_of) if _is_untagged(alias_of) else hint
     if _is_untagged(hint):
@@ -67,12 +72,15 @@ def _is_untagged(hint: Any) -> bool:
     if typing.get_origin(hint) not in (typing.Union, types.UnionType):
         return False
     records = [member for member in typing.get_args(hint) if _keys_of(member) is not None]
-    tags = (getattr(getattr(record, "__struct_config__", None), "tag", None) for record in records)
+    kinds = (choices_in(record)[0] for record in records)
+    tags = (getattr(getattr(kind, "__struct_config__", None), "tag", None) for kind in kinds)
     return len(records) > 1 and None in tags
 
 
 def _keys_of(hint: Any) -> set[str] | None:
     """The keys of a class whose JSON form is an object."""
+    if typing.get_origin(hint) is Annotated:
+        return _keys_of(typing.get_args(hint)[0])
     kind = typing.get_origin(hint) or hint
     if not isinstance(kind, type):
         return None
@@ -84,11 +92,12 @@ def _keys_of(hint: Any) -> set[str] | None:
     return set(kind.__annotations__) if hasattr(kind, "__required_keys__") else None
 
 
-def _knows_all(member: Any, value: Any) -> bool:
+def _keys_known(member: Any, value: Any) -> int:
     if not isinstance(value, dict):
-        return False
-    keys = _keys_of(member)
-    return (typing.get_origin(member) or member) is dict if keys is None else keys >= value.keys()
+        return 0
+    if (keys := _keys_of(member)) is not None:
+        return len(keys & value.keys())
+    return len(value) if (typing.get_origin(member) or member) is dict else 0
 
 
 def _name_of(member: Any) -> str:

@@ -6,13 +6,14 @@ import typing
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import PydanticUndefinedAnnotation, PydanticUserError, Strict, TypeAdapter
+from pydantic import Strict, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import SchemaError, ValidationError
+from pydantic_core import PydanticOmit, SchemaError, ValidationError
 
 from ..text import one_line
 from .form import Form, Parameter, written_out
-from .survey import is_field, notes_on
+from .parts import choices_in, is_field, notes_on, with_default
+from .survey import Unenforceable
 
 _SHOWN_ERRORS = 5
 _PLAINER = {
@@ -34,7 +35,9 @@ def of_type(kind: Any) -> Form:
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(kind)
         schema = adapter.json_schema(schema_generator=_ForModels)
-    except (PydanticUserError, PydanticUndefinedAnnotation, SchemaError, RuntimeError) as error:
+    except PydanticOmit:
+        raise TypeError("SkipJsonSchema would hide it from the model; use ctx.deps") from None
+    except (TypeError, NameError, SchemaError, RuntimeError, ValueError) as error:
         raise TypeError(one_line(str(error).partition("\n\n")[0], 500)) from None
 
     def decode(data: bytes | str) -> Any:
@@ -66,22 +69,25 @@ def of_parameters(parameters: Sequence[Parameter]) -> Form:
 
 
 def _hint_of(parameter: Parameter) -> Any:
-    _, hint, default = parameter
-    notes = notes_on(hint) + notes_on(Annotated[hint, default] if is_field(default) else hint)
+    name, hint, default = parameter
+    notes = notes_on(with_default(hint, default))
+    aliases = [note.validation_alias for note in notes if is_field(note) and note.validation_alias]
+    if not all(isinstance(alias, str) for alias in aliases):
+        raise Unenforceable(f"{name} has an alias that a schema cannot show: give it one name")
     # Adding a limit to a number must not make `true` or "1_000" pass for one.
     if _is_scalar(hint) and not any(hasattr(n, "func") or hasattr(n, "strict") for n in notes):
         hint = Annotated[hint, Strict()]
-    return typing.Optional[hint] if default is None else hint  # noqa: UP045
+    # Pydantic reads an alias only from the outermost type.
+    if default is None and not aliases and types.NoneType not in choices_in(hint):
+        return typing.Optional[hint]  # noqa: UP045
+    return hint
 
 
 def _is_scalar(hint: Any) -> bool:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is Annotated:
-        return _is_scalar(arguments[0]) and not any(hasattr(n, "func") for n in arguments[1:])
-    if origin in (typing.Union, types.UnionType):
-        others = [member for member in arguments if member is not types.NoneType]
-        return len(others) == 1 and _is_scalar(others[0])
-    return hint in (int, float, bool)
+    others = [member for member in choices_in(hint) if member is not types.NoneType]
+    if len(others) != 1 or any(hasattr(note, "func") for note in notes_on(hint)):
+        return False
+    return hint in (int, float, bool) if others[0] is hint else _is_scalar(others[0])
 
 
 def _described(error: ValidationError) -> str:

@@ -1,0 +1,128 @@
+"""Takes a type apart: into the types that it is made of, and the notes on each."""
+
+import dataclasses
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+
+BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")
+LENGTHS = ("min_length", "max_length")
+LIMITS = (*BOUNDS, *LENGTHS, "pattern")
+
+
+class FieldAsDefault:
+    """A note that a `Field(...)` stands as a default, or in a dataclass field's metadata."""
+
+
+def is_field(value: Any) -> bool:
+    return not isinstance(value, type) and any(
+        kind.__name__ == "FieldInfo" and kind.__module__.startswith("pydantic.")
+        for kind in type(value).__mro__
+    )
+
+
+def is_from(part: Any, package: str) -> bool:
+    kinds = class_of(part).__mro__
+    return any(f"{kind.__module__}.".startswith(f"{package}.") for kind in kinds)
+
+
+def class_of(part: Any) -> type:
+    return part if isinstance(part, type) else type(part)
+
+
+def with_default(hint: Any, default: Any) -> Any:
+    """`hint`, with its default as a note if that is no value but says more of the type."""
+    says_more = is_field(default) or is_from(default, "fastapi.params")
+    return Annotated[hint, default, FieldAsDefault()] if says_more else hint
+
+
+def notes_on(hint: Any) -> list[Any]:
+    """What `Annotated` says of a type, with each `Field` taken apart."""
+    notes = list(typing.get_args(hint)[1:]) if typing.get_origin(hint) is Annotated else []
+    inner = (getattr(note, "metadata", ()) for note in notes if is_field(note))
+    return notes + [note for metadata in inner for note in metadata]
+
+
+def choices_in(hint: Any) -> list[Any]:
+    """A union's members, or else the type itself, in either case without its notes."""
+    hint = typing.get_args(hint)[0] if typing.get_origin(hint) is Annotated else hint
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return list(typing.get_args(hint)) if is_union else [hint]
+
+
+def types_in(hint: Any, seen: set[int]) -> Iterator[Any]:
+    """The type, and every one that it is made of, with their notes still on them."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is ClassVar:
+        return
+    yield hint
+    if origin is Annotated:
+        inner = [arguments[0]]
+    elif origin is not None:
+        inner = [] if origin is Literal else [origin, *arguments]
+    elif id(hint) in seen:
+        return
+    else:
+        seen.add(id(hint))
+        inner = members_of(hint)
+    for member in inner:
+        yield from types_in(member, seen)
+
+
+def members_of(hint: Any) -> list[Any]:
+    if not isinstance(hint, type):
+        # A `NewType`, the alias of a `type` statement, or a type variable.
+        names = "__supertype__", "__value__", "__bound__"
+        return [found for name in names if (found := getattr(hint, name, None)) is not None]
+    if hasattr(hint, "model_rebuild") and is_from(hint, "pydantic"):
+        model: Any = hint
+        # Until then, a field that names a later class has only that name.
+        with suppress(Exception):
+            model.model_rebuild(raise_errors=False)
+        return [field.rebuild_annotation() for field in model.model_fields.values()]
+    if is_from(hint, "pydantic") or is_from(hint, "pydantic_core"):
+        return []
+    members = [
+        _with_field_of(hint, name, member)
+        for base in hint.__mro__
+        for name, member in _annotations_of(base)
+    ]
+    return members + filled_in_by(hint)
+
+
+def filled_in_by(kind: type) -> list[Any]:
+    """What a subclass fills the variables of its generic bases with."""
+    bases = (base for above in kind.__mro__ for base in vars(above).get("__orig_bases__", ()))
+    return [argument for base in bases for argument in typing.get_args(base)]
+
+
+def _annotations_of(kind: type) -> Iterator[tuple[str, Any]]:
+    """One at a time, so that one that cannot be resolved hides no other."""
+    outer = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    variables = {it.__name__: it for it in getattr(kind, "__type_params__", ())}
+    scope = {**vars(kind), **outer, **variables}
+    for name, written in inspect.get_annotations(kind).items():
+        holder = types.SimpleNamespace(__annotations__={name: written})
+        # Whichever library gets the type will name what cannot be resolved.
+        with suppress(Exception):
+            yield name, typing.get_type_hints(holder, scope, include_extras=True)[name]
+
+
+def _with_field_of(kind: type, name: str, hint: Any) -> Any:
+    if typing.get_origin(hint) is ClassVar:
+        return hint
+    if dataclasses.is_dataclass(kind) and (field := kind.__dataclass_fields__.get(name)):
+        # Pydantic reads a field's metadata as the arguments of `Field`.
+        if "pydantic" in sys.modules and not field.metadata.keys().isdisjoint(LIMITS):
+            hint = Annotated[hint, FieldAsDefault()]
+        return with_default(hint, field.default)
+    if issubclass(kind, msgspec.Struct):
+        defaults = zip(kind.__struct_fields__[::-1], kind.__struct_defaults__[::-1], strict=False)
+        return with_default(hint, dict(defaults).get(name))
+    return with_default(hint, vars(kind).get("_field_defaults", {}).get(name))
