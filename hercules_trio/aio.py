@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ._durable.store import RunInfo, Store
     from ._store.rules import RunStatus
 
-__all__ = ["Agent", "CancelScope", "EventStream"]
+__all__ = ["Agent", "AgentStore", "CancelScope", "EventStream"]
 
 
 class Agent(Door[DepsT]):
@@ -124,9 +124,9 @@ class Agent(Door[DepsT]):
         return await self.handle(text, skill=name)
 
     @property
-    def store(self) -> _Store:
+    def store(self) -> AgentStore:
         """The agent's `Store`, with methods that asyncio can await."""
-        return _Store(self._own_store())
+        return AgentStore(self._own_store())
 
     def _adapt_tool(self, given: Any) -> Any:
         return tool_for_asyncio(given)
@@ -185,8 +185,8 @@ class _StreamBlock(AbstractAsyncContextManager[EventStream[OutputT]]):
         self._streaming.errand.outcome()
 
 
-class _Store:
-    """Each method is that of `hercules_trio.Store`."""
+class AgentStore:
+    """What `Agent.store` gives. Each method is that of `hercules_trio.Store`."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ._durable.store import RunInfo, Store
     from ._store.rules import RunStatus
 
-__all__ = ["Agent", "CancelScope", "EventStream", "call_tool"]
+__all__ = ["Agent", "AgentStore", "CancelScope", "EventStream", "call_tool"]
 
 
 class Agent(Door[DepsT]):
@@ -120,9 +120,9 @@ class Agent(Door[DepsT]):
         return self.handle(text, skill=name)
 
     @property
-    def store(self) -> _Store:
+    def store(self) -> AgentStore:
         """The agent's `Store`, with methods that block."""
-        return _Store(self._own_store())
+        return AgentStore(self._own_store())
 
     def _adapt_policy(self, policy: Policy) -> Policy:
         return policy_for_threads(policy)
@@ -147,7 +147,7 @@ class Agent(Door[DepsT]):
 
 
 def call_tool(ctx: LoopContext[Any], name: str, /, **arguments: Any) -> Any:
-    """`ctx.call_tool` for a plain tool, handler or policy, under this agent or the asyncio one."""
+    """`ctx.call_tool` for a plain function that runs in a thread, under either agent."""
     return ThreadCaller().run(partial(ctx.call_tool, name, **arguments))
 
 
@@ -178,8 +178,8 @@ class EventStream(Generic[OutputT]):
         return event
 
 
-class _Store:
-    """Each method is that of `hercules_trio.Store`."""
+class AgentStore:
+    """What `Agent.store` gives. Each method is that of `hercules_trio.Store`."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

@@ -15,7 +15,7 @@ from test_doors import PATIENT, calling, echo, hanging
 
 import hercules_trio
 from hercules_trio import BoundedExecutionOptions as Options
-from hercules_trio import ConfigError, LoopContext, Store, Tool, aio, sync, tool
+from hercules_trio import ConfigError, LoopContext, Store, Tool, ToolError, aio, sync, tool
 from hercules_trio.events import RunFinished
 from hercules_trio.testing import ScriptedModel, call
 from hercules_trio.tools import calculator
@@ -342,3 +342,74 @@ async def test_a_trio_sub_agent_keeps_its_trio_tools():
     model = ScriptedModel([[call("helper", task="Go."), call("sums", expression="2")], "done"])
     agent = aio.Agent(model, [helper.as_tool(), tool(calculator, name="sums")])
     assert observations(await agent.handle("Go.")) == ["rested", "2"]
+
+
+@on_asyncio
+async def test_an_abandoned_tool_cannot_go_on_outside_its_request():
+    release, outcomes = threading.Event(), []
+    helper = ScriptedModel(["done"], record=True)
+
+    def plain(ctx: LoopContext):
+        with ctx.with_max_iterations(1):
+            release.wait()
+            with pytest.raises(ToolError, match="has been stopped"):
+                sync.Agent(helper).handle("Go.")
+        outcomes.append(sync.Agent(helper).handle("Go.", detached=True).answer)
+
+    async def stubborn():
+        try:
+            await asyncio.sleep(3600)
+        finally:
+            await until(release.is_set)
+            with pytest.raises(ToolError, match="has been stopped"):
+                await aio.Agent(helper).handle("Go.")
+            outcomes.append("refused")
+
+    model = ScriptedModel([[call("plain"), call("stubborn")]])
+    async with aio.Agent(model, [plain, stubborn]) as agent:
+        await agent.handle("Go.", Options(timeout_seconds=0.5))
+        release.set()
+        await until(lambda: len(outcomes) == 2)
+    assert (sorted(outcomes), len(helper.requests)) == (["done", "refused"], 1)
+
+
+@on_asyncio
+async def test_a_value_is_read_as_it_was_when_its_tool_returned():
+    cart = []
+
+    async def put(item: int):
+        cart.append(item)
+        return cart
+
+    model = ScriptedModel([[call("put", item=n) for n in range(3)], "done"])
+    result = await aio.Agent(model, [put]).handle("Go.")
+    assert sorted(text.count(",") for text in observations(result)) == [0, 1, 2]
+
+
+@on_asyncio
+async def test_blocking_the_requests_own_loop_is_refused(caplog):
+    def policy(request, ctx):
+        sync.call_tool(ctx, "calculator", expression="1")
+
+    agent = aio.Agent(calling("calculator", expression="1"), [calculator], policy=policy)
+    assert "denied" in (await agent.handle("Go.")).answer
+    assert "would block the asyncio loop" in caplog.text
+
+
+@on_asyncio
+async def test_anyio_cancels_only_once_during_a_clean_up():
+    import anyio
+
+    async def work():
+        scope.cancel()
+        try:
+            await asyncio.sleep(3600)
+        finally:
+            await asyncio.sleep(0.05)
+            counts.append(caller.cancelling())
+
+    caller, counts = asyncio.current_task(), []
+    with anyio.CancelScope() as scope:
+        await aio.Agent(calling("work"), [work], config=PATIENT).handle("Go.")
+    assert scope.cancelled_caught
+    assert counts[0] <= 2

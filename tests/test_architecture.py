@@ -40,8 +40,8 @@ PUBLIC = {
         PendingCall Policy Prices Result RunInUse RunInfo Skill Step StopReason Store TokenUsage
         Tool ToolCall ToolError ToolMessage ToolSpec Toolset Usage UserMessage dump_history
         load_history tool""",
-    ".aio": "Agent CancelScope EventStream",
-    ".sync": "Agent CancelScope EventStream call_tool",
+    ".aio": "Agent AgentStore CancelScope EventStream",
+    ".sync": "Agent AgentStore CancelScope EventStream call_tool",
     ".batch": "BatchReport run_batch",
     ".config": "load_agent load_skills",
     ".events": """Compacted Event Listener MessageAdded RunFinished RunStarted StepFinished

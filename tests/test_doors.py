@@ -462,3 +462,30 @@ async def test_a_configuration_builds_any_of_them(door):
     )
     async with door.entered(load_agent(path, into=door.Agent)) as agent:
         assert (type(agent), agent.name) == (door.Agent, "desk")
+
+
+@through_every_door
+async def test_a_policy_that_is_falsy_still_counts(door):
+    class Allowed(set):
+        def __call__(self, request, ctx):
+            return request.name in self
+
+    agent = door.Agent(calling("calculator", expression="1"), [calculator], policy=Allowed())
+    assert (await door.done(agent.handle("Go."))).answer == "not run: denied"
+
+
+@through_every_door
+async def test_a_configuration_takes_any_of_them_as_a_sub_agent(door):
+    module = f"helpers_{type(door).__name__}"
+    (door.folder / f"{module}.py").write_text(
+        f"from {door.Agent.__module__} import Agent\n"
+        "from hercules_trio.testing import ScriptedModel\n"
+        "helper = Agent(ScriptedModel(['ok']), name='helper')\n"
+    )
+    path = door.folder / "hercules.toml"
+    path.write_text(
+        f'[agent]\ntools = ["{module}:helper"]\nneeds_approval = ["nothing"]\n'
+        '[model]\nname = "m"\nbase_url = "http://127.0.0.1:1/v1"'
+    )
+    with pytest.raises(ConfigError, match="choose from helper"):
+        load_agent(path, into=door.Agent)

@@ -16,6 +16,7 @@ from test_doors import calling, echo
 
 from hercules_trio import LoopContext, Store, sync
 from hercules_trio.testing import ScriptedModel
+from hercules_trio.tools import calculator
 
 
 def test_many_threads_share_one_agent_and_hear_their_own_events(tmp_path):
@@ -133,3 +134,36 @@ print(never_closed.handle("Go.").answer)
 def test_a_forked_child_gets_a_thread_of_its_own_and_an_open_agent_blocks_no_exit():
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORKING]
     assert subprocess.check_output(command, text=True, timeout=30) == "child\nparent\n"
+
+
+def test_a_policy_that_calls_a_tool_does_not_starve_itself():
+    everyone_in = threading.Barrier(32)
+
+    def policy(request, ctx):
+        if not ctx.recursion_depth:
+            everyone_in.wait(30)
+            sync.call_tool(ctx, "calculator", expression="1")
+
+    agent = sync.Agent(calling("calculator", expression="2"), [calculator], policy=policy)
+    with agent, ThreadPoolExecutor(32) as pool:
+        assert set(pool.map(lambda _: agent.handle("Go.").answer, range(32))) == {"2"}
+
+
+SUSPENDED = """
+import trio
+from hercules_trio import sync
+from hercules_trio.testing import ScriptedModel
+
+def events():
+    with sync.Agent(ScriptedModel([lambda request: trio.sleep_forever()])) as agent:
+        with agent.stream("Go.") as stream:
+            yield from stream
+
+suspended = events()
+next(suspended)
+"""
+
+
+def test_a_generator_that_is_left_suspended_blocks_no_exit():
+    done = subprocess.run([sys.executable, "-c", SUSPENDED], capture_output=True, timeout=30)
+    assert (done.returncode, done.stderr) == (0, b"")

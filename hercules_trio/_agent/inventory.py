@@ -92,7 +92,7 @@ class Inventory:
             system=encodable(instructions),
             tools={},
             specs=(),
-            policies=(policy,) if policy else (),
+            policies=() if policy is None else (policy,),
             needs_approval=_names(needs_approval),
             ceiling=ceiling,
             accounts=self.accounts,

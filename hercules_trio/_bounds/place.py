@@ -72,7 +72,13 @@ class Place(Struct, eq=False):
     key: CallKey | None = None
     # For a block, the place that it was derived from.
     around: Place | None = None
+    # Whether its step has ended with the user's code still running.
+    is_abandoned: bool = False
     _token: Token[Place | None] | None = None
+
+    def abandon(self, name: str, finished: threading.Event) -> None:
+        self.is_abandoned = True
+        self.host.abandon(name, finished)
 
     def derive(self) -> tuple[Place, BlockScope]:
         """A new block that is not yet entered, with its scope for the caller to narrow.
@@ -127,6 +133,14 @@ def current_place() -> Place | None:
     while place is not None and place.scope.has_ended():
         place = place.around
     return place
+
+
+def is_left_behind() -> bool:
+    """Whether the current code belongs to a step that has abandoned it."""
+    place = _current.get()
+    while place is not None and not place.is_abandoned:
+        place = place.around
+    return place is not None
 
 
 def forget_place() -> None:

@@ -1,14 +1,22 @@
 """One async function, run in the Trio thread for a caller outside it."""
 
 from collections.abc import Awaitable, Callable
-from contextvars import Context
-from typing import Generic, Protocol, TypeVar, cast
+from contextvars import Context, ContextVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, cast
 
 import trio
 
 from .trio_thread import trio_thread
 
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
 T = TypeVar("T")
+
+# The loop that the current request was made from. Every task and thread of a request inherits it.
+callers_loop: "ContextVar[AbstractEventLoop | None]" = ContextVar(
+    "hercules_trio.callers_loop", default=None
+)
 
 
 def never() -> bool:
@@ -30,11 +38,15 @@ class Caller(Protocol):
 
 class Errand(Generic[T]):
     def __init__(self, function: Callable[[], Awaitable[T]], caller: Caller) -> None:
-        self._function = function
+        self._function, self._caller = function, caller
+        self.has_started = False
         self._scope = trio.CancelScope()
         self._value: T | None = None
         self._error: BaseException | None = None
-        trio_thread.spawn(self._run, caller.context(), then=caller.finish)
+
+    def start(self) -> None:
+        trio_thread.spawn(self._run, self._caller.context(), then=self._caller.finish)
+        self.has_started = True
 
     def cancel(self) -> None:
         """Cancel it from outside. It then has no outcome."""

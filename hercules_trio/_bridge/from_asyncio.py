@@ -2,19 +2,21 @@
 
 import asyncio
 import contextvars
+import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
-from .errand import Errand, never
+from .errand import Errand, callers_loop, never
 from .trio_thread import trio_thread
 
 T = TypeVar("T")
 
-# The loop that the current request was made from. Every task and thread of a request inherits it.
-callers_loop: contextvars.ContextVar[asyncio.AbstractEventLoop | None] = contextvars.ContextVar(
-    "hercules_trio.callers_loop", default=None
-)
+
+def _shield_from_anyio() -> AbstractContextManager[object]:
+    """Starlette cancels through AnyIO, which cancels a task again on every turn of the loop."""
+    anyio = sys.modules.get("anyio")
+    return nullcontext() if anyio is None else anyio.CancelScope(shield=True)
 
 
 class LoopCaller:
@@ -59,12 +61,13 @@ class LoopCaller:
     async def see_out(self) -> None:
         """Wait for a clean-up, which Trio bounds. A cancellation is raised only after it."""
         cancelled = None
-        while True:
-            try:
-                await self.wait()
-                break
-            except asyncio.CancelledError as error:
-                cancelled = error
+        with _shield_from_anyio():
+            while True:
+                try:
+                    await self.wait()
+                    break
+                except asyncio.CancelledError as error:
+                    cancelled = error
         if cancelled is not None:
             try:
                 raise cancelled
@@ -72,7 +75,8 @@ class LoopCaller:
                 del cancelled
 
     async def attend(self, errand: Errand[Any], until: Callable[[], object] = never) -> None:
-        """`wait`, and pass a cancellation on to the errand."""
+        """Start the errand and `wait`, passing a cancellation on to it."""
+        errand.start()
         try:
             await self.wait(until)
         except BaseException as error:

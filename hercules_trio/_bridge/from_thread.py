@@ -1,12 +1,13 @@
 """How plain code waits for an errand."""
 
 import contextvars
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from .errand import Errand, never
+from .errand import Errand, callers_loop, never
 from .trio_thread import trio_thread
 
 T = TypeVar("T")
@@ -20,6 +21,20 @@ def _refuse_the_trio_thread() -> None:
         )
 
 
+def _refuse_the_requests_loop() -> None:
+    if (loop := callers_loop.get()) is None:
+        return
+    try:
+        running = sys.modules["asyncio"].get_running_loop()
+    except RuntimeError:
+        return
+    if running is loop:
+        raise RuntimeError(
+            "this would block the asyncio loop that the request needs: in an async function, "
+            "await ctx.call_tool or an aio.Agent"
+        )
+
+
 def _nothing() -> None:
     """Posted only to wake whoever waits."""
 
@@ -29,6 +44,7 @@ class ThreadCaller:
 
     def __init__(self) -> None:
         _refuse_the_trio_thread()
+        _refuse_the_requests_loop()
         # Unlike a lock or a condition, this queue is left whole by a Ctrl-C at any point.
         self._posted: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._is_over = False
@@ -45,7 +61,8 @@ class ThreadCaller:
 
     def wait(self, until: Callable[[], object] = never) -> None:
         """Wait until the errand is over, or until what was posted makes `until` true."""
-        while True:
+        # A generator that is closed as Python exits would wait for a thread that has been stopped.
+        while not sys.is_finalizing():
             was_over = self._is_over
             with suppress(Empty):
                 for _ in range(self._posted.qsize()):
@@ -62,12 +79,14 @@ class ThreadCaller:
                 self._posted.get()()
 
     def attend(self, errand: Errand[Any], until: Callable[[], object] = never) -> None:
-        """`wait`, and pass a Ctrl-C on to the errand. A second one does not wait for clean-up."""
+        """Start the errand and `wait`, passing a Ctrl-C on. A second does not wait for clean-up."""
         try:
+            errand.start()
             self.wait(until)
         except BaseException:
             errand.cancel()
-            self.wait()
+            if errand.has_started:
+                self.wait()
             raise
 
     def run(self, function: Callable[[], Awaitable[T]]) -> T:

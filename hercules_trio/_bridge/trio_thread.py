@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 
 import trio
 
@@ -39,13 +40,22 @@ class _Spell:
     """One `trio.run`, from its first task until none is left."""
 
     def __init__(self) -> None:
-        self.tasks = 0
+        self.tasks: set[object] = set()
         self.is_over = trio.Event()
         started: Future[trio.lowlevel.TrioToken] = Future()
         # A daemon, so that an agent that is never closed does not keep its program from ending.
         self.thread = threading.Thread(target=self._run, args=(started,), name=NAME, daemon=True)
-        self.thread.start()
-        self.token = started.result()
+        try:
+            self.thread.start()
+            self.token = started.result()
+        except BaseException:
+            # After a Ctrl-C here, nobody else knows of the thread.
+            started.add_done_callback(self._give_up)
+            raise
+
+    def _give_up(self, started: Future[trio.lowlevel.TrioToken]) -> None:
+        if started.exception() is None:
+            started.result().run_sync_soon(self.is_over.set)
 
     def _run(self, started: Future[trio.lowlevel.TrioToken]) -> None:
         async def main() -> None:
@@ -77,20 +87,21 @@ class TrioThread:
         self, function: Callable[[], Awaitable[None]], context: Context, then: Callable[[], None]
     ) -> None:
         """Run `function` as a task, and call `then` once it is over. Neither may raise."""
-        with self._lock:
-            spell = self._spell = self._spell or _Spell()
-            spell.tasks += 1
 
         async def task() -> None:
             await function()
-            with self._lock:
-                spell.tasks -= 1
-                if not spell.tasks:
-                    self._spell, self._last = None, spell.thread
-                    spell.is_over.set()
+            self._retire(function)
             then()
 
-        spell.token.run_sync_soon(lambda: trio.lowlevel.spawn_system_task(task, context=context))
+        start = partial(trio.lowlevel.spawn_system_task, task, context=context)
+        try:
+            with self._lock:
+                spell = self._spell = self._spell or _Spell()
+                spell.tasks.add(function)
+            spell.token.run_sync_soon(start)
+        except BaseException:
+            self.post(partial(self._retire, function))
+            raise
 
     def post(self, callback: Callable[[], object]) -> None:
         """Call `callback` there, in the order of posting. With no task there, it is dropped."""
@@ -102,6 +113,14 @@ class TrioThread:
         """If the thread has run out of work, wait for it to end."""
         if (last := self._last) is not None:
             last.join(_ENDING_SECONDS)
+
+    def _retire(self, task: object) -> None:
+        with self._lock:
+            if (spell := self._spell) is not None and self.is_current():
+                spell.tasks.discard(task)
+                if not spell.tasks:
+                    self._spell, self._last = None, spell.thread
+                    spell.is_over.set()
 
     def is_current(self) -> bool:
         return (spell := self._spell) is not None and spell.thread is threading.current_thread()

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from .._agent.agent import Agent, check_listener
 from .._bounds.context import DepsT
+from .._bounds.place import is_left_behind
 from .._bridge.errand import Caller
 from .._data.account import Account
-from .._data.errors import ConfigError
+from .._data.errors import ConfigError, ToolError
 from .._data.limits import AgentConfig, BoundedExecutionOptions
 from .._data.result import Result
 from .._model.model import Model
@@ -55,7 +56,7 @@ class Door(ABC, Generic[DepsT]):
             config=config,
             instructions=instructions,
             skills=map(self._adapt_skill, skills),
-            policy=policy and self._adapt_policy(policy),
+            policy=None if policy is None else self._adapt_policy(policy),
             fallbacks=fallbacks,
             ceiling=ceiling,
             name=name,
@@ -107,12 +108,12 @@ class Door(ABC, Generic[DepsT]):
                 "Trio's own cannot be cancelled from another thread"
             )
         relay = None if listener is None else Relay(caller, listener, None)
-        return partial(_call, partial(method, **arguments), relay, scope)
+        return partial(_call, method, arguments, relay, scope)
 
     def _streaming(self, given: Arguments, caller: Caller) -> Streaming[Any]:
         arguments = self._for_the_core(given)
         listener = arguments.pop("on_event")
-        return Streaming(partial(_call, partial(self._core.handle, **arguments)), caller, listener)
+        return Streaming(partial(_call, self._core.handle, arguments), caller, listener)
 
     def _for_the_core(self, given: Arguments) -> Arguments:
         check_listener(given["on_event"])
@@ -130,9 +131,15 @@ class Door(ABC, Generic[DepsT]):
 
 
 async def _call(
-    method: Callable[..., Awaitable[Result[Any]]], relay: Relay | None, scope: CancelScope | None
+    method: Callable[..., Awaitable[Result[Any]]],
+    arguments: Arguments,
+    relay: Relay | None,
+    scope: CancelScope | None,
 ) -> Result[Any]:
+    # It would be a new request, free of the policy, the budget and the accounts of the old one.
+    if is_left_behind() and not arguments.get("detached"):
+        raise ToolError("this call has been stopped, so it can start no more requests")
     if scope is None:
-        return await method(on_event=relay)
+        return await method(**arguments, on_event=relay)
     with scope.link() as linked:
-        return await method(on_event=relay, cancel_scope=linked)
+        return await method(**arguments, on_event=relay, cancel_scope=linked)

@@ -15,6 +15,7 @@ from .._model.model import ToolSpec
 from .._skills.skill import Skill
 from .._tool.decorator import tool
 from .._tool.function_tool import FunctionTool, ThreadTool, is_async
+from .._tool.observation import Observed, observed
 from .._tool.policy import Policy, Verdict
 from .._tool.process_tool import ProcessTool
 from .._tool.tool import Owner, Tool, Toolset
@@ -86,4 +87,8 @@ class _LoopTool(Tool):
         return self._inner.bind(arguments)
 
     async def invoke(self, bound: Any, ctx: LoopContext) -> Any:
-        return await on_loop(self.name, self._inner.invoke, bound, ctx)
+        return await on_loop(self.name, self._invoke_there, bound, ctx)
+
+    async def _invoke_there(self, bound: Any, ctx: LoopContext) -> Observed:
+        value = await self._inner.invoke(bound, ctx)
+        return Observed(value, *observed(value))

@@ -1,6 +1,7 @@
 """Keeps the blocking code of a plain program off the thread that runs every request."""
 
 import inspect
+from collections import defaultdict
 from functools import partial
 
 from .._bounds.context import LoopContext
@@ -19,12 +20,13 @@ class _ThreadPolicy:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self._threads = Threads("policy", DEFAULT_THREADS)
+        # By depth, since a policy that calls a tool holds its thread while it is asked again.
+        self._threads = defaultdict[int, Threads](partial(Threads, "policy", DEFAULT_THREADS))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _ThreadPolicy) and other.policy == self.policy
 
     async def __call__(self, call: ToolCall, ctx: LoopContext) -> Verdict:
-        answer = await self._threads.run(partial(self.policy, call, ctx))
+        answer = await self._threads[ctx.recursion_depth].run(partial(self.policy, call, ctx))
         verdict: Verdict = await answer if inspect.isawaitable(answer) else answer
         return verdict

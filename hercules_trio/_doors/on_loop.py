@@ -11,7 +11,7 @@ from typing import Any
 import trio
 
 from .._bounds.place import current_place
-from .._bridge.from_asyncio import callers_loop
+from .._bridge.errand import callers_loop
 from .._data.errors import ToolError
 from .._data.log import logger
 
@@ -45,7 +45,7 @@ async def on_loop(name: str, function: Callable[..., Any], /, *args: Any, **kwar
             with trio.CancelScope(deadline=place.scope.grace_deadline(), shield=True):
                 await job.ended.wait()
             if not job.finished.is_set():
-                place.host.abandon(name, job.finished)
+                place.abandon(name, job.finished)
         raise
     return job.outcome()
 

@@ -18,7 +18,7 @@ from .._data.messages import INTERRUPTED, NOT_RUN
 from .._data.result import Outcome
 from .._data.secrets import redact
 from .._data.text import cut, encodable
-from .._tool.observation import as_tool_error, observed
+from .._tool.observation import Observed, as_tool_error, observed
 from .journal import Journal
 from .records.of_runs import Flagged
 from .records.of_work import WorkBegan, WorkEnded, WorkResumed
@@ -100,8 +100,11 @@ class Performer(Struct, eq=False):
         try:
             with place:
                 try:
-                    work.value = await function(LoopContext(place))
-                    text, attachments = observed(work.value)
+                    value = await function(LoopContext(place))
+                    if type(value) is Observed:
+                        work.value, text, attachments = value.value, value.text, value.attachments
+                    else:
+                        work.value, (text, attachments) = value, observed(value)
                     work.failed = False
                 except BaseException as error:
                     source = f"{step.kind} {step.name}"

@@ -87,7 +87,7 @@ class Threads:
     def _abandon(self, lane: _Lane, finished: threading.Event) -> None:
         lane.abandoned.append(finished)
         if place := current_place():
-            place.host.abandon(self._name, finished)
+            place.abandon(self._name, finished)
         if self._is_stuck(lane):
             for queued in list(lane.waiting):
                 queued.cancel()

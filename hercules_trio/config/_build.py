@@ -14,6 +14,7 @@ from ._store import build_store, needs_store
 from ._tools import build_tools, import_object
 
 if TYPE_CHECKING:
+    from .. import aio, sync
     from .._durable.store import Store
 
 A = TypeVar("A")
@@ -24,7 +25,15 @@ def load_agent(path: str | os.PathLike[str] | None = None) -> Agent[Any]: ...
 
 
 @overload
-def load_agent(path: str | os.PathLike[str] | None = None, *, into: Callable[..., A]) -> A: ...
+def load_agent(
+    path: str | os.PathLike[str] | None = None, *, into: "type[aio.Agent[Any]]"
+) -> "aio.Agent[Any]": ...
+
+
+@overload
+def load_agent(
+    path: str | os.PathLike[str] | None = None, *, into: "type[sync.Agent[Any]]"
+) -> "sync.Agent[Any]": ...
 
 
 def load_agent(

@@ -11,6 +11,7 @@ from typing import Any
 from .. import tools as built_in
 from .._agent.agent import Agent
 from .._data.errors import ConfigError, suggest
+from .._doors.door import Door
 from .._tool.tool import Tool, Toolset
 from ._file import Configuration
 from ._sections import MCPSection
@@ -37,9 +38,9 @@ def build_tools(configuration: Configuration) -> list[Tool | Toolset | Callable[
             )
         found = import_object(name, configuration.folder)
         for item in found if isinstance(found, list | tuple) else (found,):
-            if not (isinstance(item, Tool | Toolset | Agent) or callable(item)):
+            if not (isinstance(item, Tool | Toolset | Agent | Door) or callable(item)):
                 raise ConfigError(f"{name} is a {type(item).__name__}, not a tool or a function")
-            tools.append(item.as_tool() if isinstance(item, Agent) else item)
+            tools.append(item.as_tool() if isinstance(item, Agent | Door) else item)
     servers = configuration.tables.mcp
     return tools + [_mcp_server(name, servers[name], configuration) for name in servers]
 
