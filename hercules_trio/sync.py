@@ -16,7 +16,7 @@ from ._data.messages import Message
 from ._data.result import OutputT, Result
 from ._doors.cancel_scope import CancelScope
 from ._doors.door import Door
-from ._doors.for_threads import policy_for_threads
+from ._doors.for_threads import joining_caller, policy_for_threads
 from ._doors.stay import Stay
 from ._doors.streaming import Streaming
 from ._tool.policy import Decision, Policy
@@ -68,7 +68,7 @@ class Agent(Door[DepsT]):
         output_type: type[OutputT] | dict[str, Any] | None = None,
     ) -> Result[OutputT]:
         """Answer `text` within the limits, as `hercules_trio.Agent.handle` does."""
-        given, caller = dict(locals()), ThreadCaller()
+        given, caller = dict(locals()), joining_caller(detached=detached)
         return caller.run(self._request(self._core.handle, given, caller))
 
     def resume(
@@ -129,7 +129,7 @@ class Agent(Door[DepsT]):
 
     @contextmanager
     def _stream(self, given: dict[str, Any]) -> Iterator[EventStream[Any]]:
-        caller = ThreadCaller()
+        caller = joining_caller(detached=given["detached"])
         streaming = self._streaming(given, caller)
         # Wait for the first event, so that a request that cannot start raises here.
         caller.attend(streaming.errand, until=streaming.backlog.has_any)
@@ -148,7 +148,7 @@ class Agent(Door[DepsT]):
 
 def call_tool(ctx: LoopContext[Any], name: str, /, **arguments: Any) -> Any:
     """`ctx.call_tool` for a plain function that runs in a thread, under either agent."""
-    return ThreadCaller().run(partial(ctx.call_tool, name, **arguments))
+    return joining_caller().run(partial(ctx.call_tool, name, **arguments))
 
 
 class EventStream(Generic[OutputT]):

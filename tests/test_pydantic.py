@@ -96,11 +96,6 @@ class InTuple(NamedTuple):
     n: Capped
 
 
-@dataclasses.dataclass
-class InMetadata:
-    n: float = dataclasses.field(metadata={"le": 100})
-
-
 T = TypeVar("T")
 
 
@@ -135,7 +130,6 @@ class Box(Generic[T]):
                 AsDefault,
                 InTheirDataclass,
                 InTypedDict,
-                InMetadata,
                 Box[Capped],
             )
         ),
@@ -522,3 +516,48 @@ async def test_a_checked_url_is_passed_on_and_an_approver_may_give_a_model():
         paused = await agent.handle("Go.")
         decisions = {paused.pending[0].id: {"euros": Address(postCode="22222")}}
         assert "22222" in observations(await agent.resume(paused.run_id, decisions))[0]
+
+
+@dataclasses.dataclass
+class Glob:
+    n: int = dataclasses.field(metadata={"pattern": "*.txt"})
+
+
+@dataclasses.dataclass
+class Redeclared(Box[Address]):
+    n: Address
+
+
+def test_standard_classes_are_not_taken_for_more_than_they_say():
+    assert taking(Glob).bind({"euros": {"n": 1}}) == {"euros": Glob(1)}
+    assert taking(Redeclared).bind({"euros": {"n": ORDER["address"]}})
+    with pytest.raises(ConfigError, match="both"):
+        also_lower = pydantic.StringConstraints(max_length=9, to_lower=True)
+        taking(Annotated[str, msgspec.Meta(max_length=9), also_lower])
+
+
+class Holder(BaseModel):
+    inside: object = None
+
+
+@dataclasses.dataclass
+class WithForeign:
+    n: Annotated[int, Field(serialization_alias="N")]
+    pipe: subprocess.Popen | None = None
+
+
+async def test_an_odd_value_never_fails_the_call_that_made_it():
+    looped, circle = Holder(), {"login": Login(user_name="ada")}
+    looped.inside, circle["again"] = looped, circle
+    values = [{"kind": Note}, Holder(inside=Note("hi")), WithForeign(1), circle, looped]
+
+    async def odd(n: int):
+        return values[n]
+
+    script = [[call("odd", n=n) for n in range(len(values))], "done"]
+    result = await agent_of(script, odd).handle("Go.")
+    kind, holder, foreign, circular, _ = observations(result)
+    assert not any(message.is_error for message in result.messages[2:-1])
+    assert "Note" in kind
+    assert (holder, foreign) == ('{"inside":{"text":"hi"}}', '{"N":1,"pipe":null}')
+    assert ("[circular]" in circular, "t0ken" in circular) == (True, False)

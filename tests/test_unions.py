@@ -1,5 +1,6 @@
 """Unions of structs and dataclasses that have no tags."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jsonschema
@@ -74,3 +75,9 @@ def test_such_a_union_inside_a_class_is_refused_with_the_remedy():
 async def test_a_typed_answer_may_be_one():
     result = await agent_of(['{"name": "b", "tricks": []}']).handle("Go.", output_type=Cat | Dog)
     assert result.output == Dog("b", [])
+
+
+def test_a_mapping_takes_what_no_class_knows():
+    async def adopt(pet: Cat | Dog | Mapping[str, str]) -> None: ...
+
+    assert tool(adopt).bind({"pet": {"z": "1"}}) == {"pet": {"z": "1"}}

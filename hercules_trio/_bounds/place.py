@@ -72,12 +72,12 @@ class Place(Struct, eq=False):
     key: CallKey | None = None
     # For a block, the place that it was derived from.
     around: Place | None = None
-    # Whether its step has ended with the user's code still running.
-    is_abandoned: bool = False
+    # If its step has ended with the user's code still running, the event for that code's end.
+    abandoned_until: threading.Event | None = None
     _token: Token[Place | None] | None = None
 
     def abandon(self, name: str, finished: threading.Event) -> None:
-        self.is_abandoned = True
+        self.abandoned_until = finished
         self.host.abandon(name, finished)
 
     def derive(self) -> tuple[Place, BlockScope]:
@@ -136,11 +136,13 @@ def current_place() -> Place | None:
 
 
 def is_left_behind() -> bool:
-    """Whether the current code belongs to a step that has abandoned it."""
+    """Whether the current code belongs to a step whose abandoned work is still running."""
     place = _current.get()
-    while place is not None and not place.is_abandoned:
+    while place is not None:
+        if place.abandoned_until is not None:
+            return not place.abandoned_until.is_set()
         place = place.around
-    return place is not None
+    return False
 
 
 def forget_place() -> None:

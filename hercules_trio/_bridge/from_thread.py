@@ -7,7 +7,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from .errand import Errand, callers_loop, never
+from .errand import Errand, never
 from .trio_thread import trio_thread
 
 T = TypeVar("T")
@@ -21,20 +21,6 @@ def _refuse_the_trio_thread() -> None:
         )
 
 
-def _refuse_the_requests_loop() -> None:
-    if (loop := callers_loop.get()) is None:
-        return
-    try:
-        running = sys.modules["asyncio"].get_running_loop()
-    except RuntimeError:
-        return
-    if running is loop:
-        raise RuntimeError(
-            "this would block the asyncio loop that the request needs: in an async function, "
-            "await ctx.call_tool or an aio.Agent"
-        )
-
-
 def _nothing() -> None:
     """Posted only to wake whoever waits."""
 
@@ -44,7 +30,6 @@ class ThreadCaller:
 
     def __init__(self) -> None:
         _refuse_the_trio_thread()
-        _refuse_the_requests_loop()
         # Unlike a lock or a condition, this queue is left whole by a Ctrl-C at any point.
         self._posted: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._is_over = False

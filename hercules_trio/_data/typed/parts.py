@@ -11,13 +11,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
-BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")
-LENGTHS = ("min_length", "max_length")
-LIMITS = (*BOUNDS, *LENGTHS, "pattern")
-
 
 class FieldAsDefault:
-    """A note that a `Field(...)` stands as a default, or in a dataclass field's metadata."""
+    """A note that a `Field(...)` stands where a default does."""
 
 
 def is_field(value: Any) -> bool:
@@ -88,18 +84,24 @@ def members_of(hint: Any) -> list[Any]:
         return [field.rebuild_annotation() for field in model.model_fields.values()]
     if is_from(hint, "pydantic") or is_from(hint, "pydantic_core"):
         return []
-    members = [
-        _with_field_of(hint, name, member)
-        for base in hint.__mro__
-        for name, member in _annotations_of(base)
-    ]
-    return members + filled_in_by(hint)
+    return _fields_of(hint) + filled_in_by(hint)
 
 
 def filled_in_by(kind: type) -> list[Any]:
-    """What a subclass fills the variables of its generic bases with."""
+    """What a subclass fills the variables of its generic bases with, if a field has one."""
+    if not any(map(_has_a_variable, _fields_of(kind))):
+        return []
     bases = (base for above in kind.__mro__ for base in vars(above).get("__orig_bases__", ()))
     return [argument for base in bases for argument in typing.get_args(base)]
+
+
+def _has_a_variable(hint: Any) -> bool:
+    return isinstance(hint, typing.TypeVar) or any(map(_has_a_variable, typing.get_args(hint)))
+
+
+def _fields_of(kind: type) -> list[Any]:
+    hints = dict(pair for base in reversed(kind.__mro__) for pair in _annotations_of(base))
+    return [_with_field_of(kind, name, hint) for name, hint in hints.items()]
 
 
 def _annotations_of(kind: type) -> Iterator[tuple[str, Any]]:
@@ -118,9 +120,6 @@ def _with_field_of(kind: type, name: str, hint: Any) -> Any:
     if typing.get_origin(hint) is ClassVar:
         return hint
     if dataclasses.is_dataclass(kind) and (field := kind.__dataclass_fields__.get(name)):
-        # Pydantic reads a field's metadata as the arguments of `Field`.
-        if "pydantic" in sys.modules and not field.metadata.keys().isdisjoint(LIMITS):
-            hint = Annotated[hint, FieldAsDefault()]
         return with_default(hint, field.default)
     if issubclass(kind, msgspec.Struct):
         defaults = zip(kind.__struct_fields__[::-1], kind.__struct_defaults__[::-1], strict=False)

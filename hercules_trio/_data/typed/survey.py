@@ -14,9 +14,6 @@ from typing import Annotated, Any
 import msgspec
 
 from .parts import (
-    BOUNDS,
-    LENGTHS,
-    LIMITS,
     FieldAsDefault,
     choices_in,
     class_of,
@@ -28,12 +25,14 @@ from .parts import (
     with_default,
 )
 
+_BOUNDS = ("gt", "ge", "lt", "le", "multiple_of")
+_LENGTHS = ("min_length", "max_length")
 _DIGITS = ("max_digits", "decimal_places")
 # Pydantic accepts these, and then fails on every value.
 _MISFITS: dict[Any, tuple[str, ...]] = {
-    **dict.fromkeys((int, float, bool), (*LENGTHS, *_DIGITS, "pattern")),
-    **dict.fromkeys((str, bytes), (*BOUNDS, *_DIGITS)),
-    **dict.fromkeys((list, dict, set, frozenset), (*BOUNDS, *_DIGITS, "pattern")),
+    **dict.fromkeys((int, float, bool), (*_LENGTHS, *_DIGITS, "pattern")),
+    **dict.fromkeys((str, bytes), (*_BOUNDS, *_DIGITS)),
+    **dict.fromkeys((list, dict, set, frozenset), (*_BOUNDS, *_DIGITS, "pattern")),
 }
 
 
@@ -73,8 +72,9 @@ def _unmirrored_notes_on(hint: Any) -> list[Any]:
     metas = [note for note in notes if isinstance(note, msgspec.Meta)]
 
     def is_mirrored(note: Any) -> bool:
-        said = [(key, value) for key in LIMITS if (value := getattr(note, key, None)) is not None]
-        return bool(said) and all(any(getattr(m, k) == v for m in metas) for k, v in said)
+        keys = getattr(note, "__dataclass_fields__", None) or getattr(note, "__dict__", ())
+        said = [(key, value) for key in keys if (value := getattr(note, key)) is not None]
+        return bool(said) and all(any(getattr(m, k, None) == v for m in metas) for k, v in said)
 
     return [n for n in notes if not metas or isinstance(n, msgspec.Meta) or not is_mirrored(n)]
 
@@ -131,7 +131,7 @@ def _misfit_in(hint: Any) -> str | None:
     for limit in _MISFITS.get(bases[0], ()):
         for value in (getattr(note, limit, None) for note in notes):
             # Text can be bounded by other text.
-            if value is not None and not (limit in BOUNDS and type(value) is bases[0]):
+            if value is not None and not (limit in _BOUNDS and type(value) is bases[0]):
                 return f"the constraint {limit}, which does not apply to {bases[0].__name__}"
     return None
 

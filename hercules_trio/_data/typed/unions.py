@@ -3,7 +3,7 @@
 import dataclasses
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -97,7 +97,8 @@ def _keys_known(member: Any, value: Any) -> int:
         return 0
     if (keys := _keys_of(member)) is not None:
         return len(keys & value.keys())
-    return len(value) if (typing.get_origin(member) or member) is dict else 0
+    kind = typing.get_origin(member) or member
+    return len(value) if isinstance(kind, type) and issubclass(kind, Mapping) else 0
 
 
 def _name_of(member: Any) -> str:
