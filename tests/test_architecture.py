@@ -192,6 +192,6 @@ def test_heavy_libraries_are_imported_only_when_used():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = {"httpx2", "jsonschema", "mcp", "numpy", "opentelemetry", "rich", "xllamacpp", "yaml"}
     heavy |= {"genai_prices", "httpcore2", "sqlite3", "pypdf", "imagesize", "filetype", "chardet"}
-    heavy |= {"asyncio", "pydantic", "pydantic_core"}
+    heavy |= {"asyncio", "pydantic", "pydantic_core", "hercules_trio._data.typed.parts"}
     assert "trio" in loaded
     assert heavy.isdisjoint(loaded)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable
-from difflib import get_close_matches
+from contextlib import suppress
 
 import trio
 
@@ -69,8 +69,12 @@ def main_error(error: BaseException) -> BaseException:
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of an error about an unknown name: the nearest known one, or the choices."""
     names = list(known)
-    if close := get_close_matches(name[:200], names, n=1):
-        return f"; did you mean {close[0]!r}?"
+    # The import fails in a process that has no file descriptor left.
+    with suppress(OSError):
+        from difflib import get_close_matches
+
+        if close := get_close_matches(name[:200], names, n=1):
+            return f"; did you mean {close[0]!r}?"
     if not names:
         return "; there are none"
     return f"; choose from {', '.join(names[:20])}{', …' if len(names) > 20 else ''}"

@@ -11,7 +11,7 @@ from .._data.log import logger
 from .._data.messages import ToolCall
 from .._data.secrets import redact
 from .._data.text import encodable, one_line
-from .._data.typed.values import as_arguments
+from .._data.typed.forms import as_arguments
 from .._run.pending import Waiting, waiting_in
 from .._run.records import Record
 from .._run.records.of_approval import CallDecided

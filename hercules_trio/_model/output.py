@@ -11,8 +11,8 @@ import msgspec
 from .._data.calls.json_calls import unfenced
 from .._data.errors import ConfigError
 from .._data.schema import checker_for
+from .._data.typed.form import Unenforceable
 from .._data.typed.forms import form_of
-from .._data.typed.survey import Unenforceable
 
 _FENCED = re.compile(r"```(?:json|JSON)?\s*\n(.*?)```", re.DOTALL)
 _VALUE_START = re.compile(r"""\{\s*+(?:["'}]|\w++\s*+:)|\[\s*+(?:["'{\[\]\d-]|true|false|null)""")

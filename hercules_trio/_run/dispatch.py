@@ -15,7 +15,7 @@ from .._data.errors import ToolError, suggest
 from .._data.messages import NOT_RUN, ToolCall
 from .._data.secrets import redact
 from .._data.text import encodable, one_line
-from .._data.typed.values import as_arguments
+from .._data.typed.forms import as_arguments
 from .._tool.observation import as_tool_error
 from .._tool.subagent import SubAgentTool
 from .approval import Approver

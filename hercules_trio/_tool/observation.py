@@ -12,7 +12,7 @@ from .._data.errors import ToolCrash, ToolError, is_failure, leaves
 from .._data.lazy import listed
 from .._data.log import logger
 from .._data.text import encodable
-from .._data.typed.values import plain
+from .._data.typed.forms import plain
 from .._data.wrong_loop import wrong_loop
 
 # An attachment inside some other value, which would reach the model and the logs in base64.

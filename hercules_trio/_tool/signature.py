@@ -12,9 +12,8 @@ import msgspec
 
 from .._bounds.context import LoopContext
 from .._data.errors import ConfigError, ToolError
-from .._data.typed.form import Parameter
+from .._data.typed.form import Parameter, Unenforceable
 from .._data.typed.forms import form_of_parameters
-from .._data.typed.survey import Unenforceable
 
 _encode = msgspec.json.Encoder().encode
 # In Google, NumPy and Sphinx style.

@@ -7,7 +7,7 @@ from msgspec import Raw, Struct
 
 from .._data.limits import StopReason
 from .._data.result import NO_USAGE, PendingCall, Result, Usage
-from .._data.typed.values import plain
+from .._data.typed.forms import plain
 from .._durable.lease_keeper import as_stored
 
 _NULL = Raw(b"null")

@@ -13,7 +13,7 @@ from .._bounds.place import Place, RootHost
 from .._bounds.scope import BlockScope
 from .._data.errors import ToolError, suggest
 from .._data.limits import AgentConfig, BoundedExecutionOptions, limits_of, overridden
-from .._data.typed.values import as_arguments
+from .._data.typed.forms import as_arguments
 from .._tool.decorator import tool
 from .._tool.function_tool import FunctionTool
 from .._tool.tool import Tool

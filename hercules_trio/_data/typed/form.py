@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 Schema = dict[str, Any]
 
 
+class Unenforceable(TypeError):
+    """The type has a JSON form, but not all that it says could be checked."""
+
+
 class Form(NamedTuple):
     """`decode` takes JSON, and raises `ValueError` or `msgspec.DecodeError` if it does not fit."""
 
@@ -19,6 +23,19 @@ class Parameter(NamedTuple):
     name: str
     hint: Any
     default: Any
+
+
+class OneOf(type):
+    """A class that stands for any one of several types, and that msgspec hands to a hook."""
+
+    members: list[Any]
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        """Msgspec checks that the hook gives an instance, and `pick` gives one of a member."""
+        return True
+
+    def pick(cls, value: Any) -> Any:
+        raise NotImplementedError
 
 
 def written_out(root: Schema, definitions: dict[str, Schema]) -> Schema:

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from .form import Unenforceable
 from .parts import (
     FieldAsDefault,
     choices_in,
@@ -36,13 +37,7 @@ _MISFITS: dict[Any, tuple[str, ...]] = {
 }
 
 
-class Unenforceable(TypeError):
-    """The type has a JSON form, but not all that it says could be checked."""
-
-
 def needs_pydantic(hint: Any, default: Any = None, *, name: str = "it") -> bool:
-    if "annotated_types" not in sys.modules and "pydantic" not in sys.modules:
-        return False
     kinds = list(types_in(with_default(hint, default), set()))
     parts = kinds + [note for kind in kinds for note in _unmirrored_notes_on(kind)]
     if any(is_from(part, "fastapi.params") and hasattr(part, "dependency") for part in parts):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from .form import OneOf
 from .parts import choices_in
 
 HOW_TO_TAG = "tag them: make each a msgspec.Struct with tag=True"
@@ -15,15 +16,10 @@ HOW_TO_TAG = "tag them: make each a msgspec.Struct with tag=True"
 Decode = Callable[[bytes], Any]
 
 
-class Choice(type):
-    """Stands for such a union, as a class that msgspec hands to a hook."""
+class Choice(OneOf):
+    """Stands for such a union."""
 
-    members: list[Any]
     decoders: list[Decode]
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        """Msgspec checks that the hook gives an instance, and `pick` gives one of a member."""
-        return True
 
     def pick(cls, value: Any) -> Any:
         """`value` as the one member that it fits, of those that know the most of its keys."""

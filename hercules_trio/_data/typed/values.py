@@ -26,9 +26,7 @@ _SEQUENCES = (list, tuple, set, frozenset, deque)
 _WRITING = ("exclude", "exclude_if", "serialization_alias")
 
 
-def plain(value: Any, fallback: Callable[[Any], Any] = str) -> Any:
-    """`value`, with the models in it as data, under their aliases. Itself, if it holds none."""
-
+def plain(value: Any, fallback: Callable[[Any], Any]) -> Any:
     def of_foreign(inside: Any) -> Any:
         if isinstance(inside, msgspec.Struct):
             return msgspec.to_builtins(plain(inside, fallback), enc_hook=fallback)
@@ -53,14 +51,11 @@ def plain(value: Any, fallback: Callable[[Any], Any] = str) -> Any:
 
 
 def as_arguments(value: Any) -> Any:
-    """`value` with its models as a model would write them, or `ToolError` if that loses data."""
     return _rewritten(value, _as_argument, ()) if _holds_models(value) else value
 
 
 def _holds_models(value: Any) -> bool:
     """It goes a level and a class at a time, so that a large value with none costs little."""
-    if "pydantic" not in sys.modules:
-        return False
     level, seen = [value], set[int]()
     # A class that cannot be hashed is none of pydantic's.
     with suppress(TypeError):

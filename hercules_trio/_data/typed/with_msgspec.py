@@ -9,32 +9,52 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from .form import Form, Parameter, Schema, written_out
-from .unions import HOW_TO_TAG, Choice, with_choices
+from .form import Form, OneOf, Parameter, Schema, written_out
+
+Rewrite = Callable[[Any], Any]
+
+_OF_A_UNION = ("If a type union", "Type unions may not")
 
 
 def of_type(kind: Any) -> Form:
-    kind = with_choices(kind, _decoder_of)
-    definitions: dict[str, Schema] = {}
+    return _with_unions(lambda rewrite: _form_of(rewrite(kind)))
+
+
+def of_parameters(parameters: Sequence[Parameter]) -> Form:
+    def make(rewrite: Rewrite) -> Form:
+        fields = [_field_of(it._replace(hint=rewrite(it.hint))) for it in parameters]
+        struct = msgspec.defstruct("_Arguments", fields, kw_only=True, forbid_unknown_fields=True)
+        return _form_of(struct)
+
+    schema, decode = _with_unions(make)
+    return Form(schema, lambda data: asdict(decode(data)))
+
+
+def _with_unions(make: Callable[[Rewrite], Form]) -> Form:
+    """Make the form of the types as they are, or else with the unions that msgspec refuses."""
     try:
-        (root,) = _schemas_of([kind], definitions)
-        return Form(written_out(root, definitions), _decoder_of(kind))
+        return make(lambda hint: hint)
     except TypeError as error:
-        if not str(error).startswith(("If a type union", "Type unions may not")):
+        if not str(error).startswith(_OF_A_UNION):
+            raise
+    from .unions import HOW_TO_TAG, with_choices
+
+    try:
+        return make(lambda hint: with_choices(hint, _decoder_of))
+    except TypeError as error:
+        if not str(error).startswith(_OF_A_UNION):
             raise
         raise TypeError(f"{error}. If its members are classes, {HOW_TO_TAG}") from None
 
 
-def of_parameters(parameters: Sequence[Parameter]) -> Form:
-    fields = [_field_of(parameter) for parameter in parameters]
-    struct = msgspec.defstruct("_Arguments", fields, kw_only=True, forbid_unknown_fields=True)
-    schema, decode = of_type(struct)
-    return Form(schema, lambda data: asdict(decode(data)))
+def _form_of(kind: Any) -> Form:
+    decode, definitions = _decoder_of(kind), dict[str, Schema]()
+    (root,) = _schemas_of([kind], definitions)
+    return Form(written_out(root, definitions), decode)
 
 
 def _field_of(parameter: Parameter) -> tuple[Any, ...]:
     name, hint, default = parameter
-    hint = with_choices(hint, _decoder_of)
     if default is inspect.Parameter.empty:
         return name, hint
     if default is None:
@@ -46,10 +66,10 @@ def _field_of(parameter: Parameter) -> tuple[Any, ...]:
 
 def _schemas_of(kinds: Sequence[Any], definitions: dict[str, Schema]) -> tuple[Schema, ...]:
     def of_custom(kind: type) -> Schema:
-        if isinstance(kind, Choice):
-            return {"anyOf": list(_schemas_of(kind.members, definitions))}
         if issubclass(kind, PurePath):
             return {"type": "string"}
+        if isinstance(kind, OneOf):
+            return {"anyOf": list(_schemas_of(kind.members, definitions))}
         raise NotImplementedError
 
     schemas, named = msgspec.json.schema_components(kinds, schema_hook=of_custom)
@@ -64,7 +84,7 @@ def _decoder_of(kind: Any) -> Callable[[bytes | str], Any]:
 
 
 def _as_custom(kind: type, value: Any) -> Any:
-    if isinstance(kind, Choice):
+    if isinstance(kind, OneOf):
         return kind.pick(value)
     if not isinstance(value, str):
         raise TypeError(f"Expected `str`, got `{type(value).__name__}`")

@@ -11,9 +11,8 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticOmit, SchemaError, ValidationError
 
 from ..text import one_line
-from .form import Form, Parameter, written_out
+from .form import Form, Parameter, Unenforceable, written_out
 from .parts import choices_in, is_field, notes_on, with_default
-from .survey import Unenforceable
 
 _SHOWN_ERRORS = 5
 _PLAINER = {
