@@ -1,5 +1,6 @@
 """JSON Schemas, applied to values."""
 
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -43,18 +44,23 @@ def _checker(encoded: bytes) -> Callable[[Any], str | None]:
     import referencing
     from referencing.exceptions import Unresolvable
 
+    from .patterns import with_patterns
+
     schema = msgspec.json.decode(encoded)
     kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    kind, formats = with_patterns(kind)
     try:
-        kind.check_schema(schema)
+        kind.check_schema(schema, format_checker=formats)
     except jsonschema.SchemaError as error:
         raise ValueError(error.message) from None
+    # A `$ref` to a schema that names its draft would lead back to the draft's plain validator.
+    schema.pop("$schema", None)
     validator = kind(schema, registry=referencing.Registry())
 
     def check(value: Any) -> str | None:
         try:
             error = jsonschema.exceptions.best_match(validator.iter_errors(value))
-        except (Unresolvable, RecursionError) as failure:
+        except (Unresolvable, RecursionError, re.error) as failure:
             return f"the schema cannot be applied: {one_line(str(failure))}"
         return f"{one_line(error.message, 500)} - at `{error.json_path}`" if error else None
 

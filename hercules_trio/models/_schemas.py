@@ -4,12 +4,14 @@ One schema that a provider dislikes makes it refuse every request, whichever too
 """
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
+from .._data.patterns import is_pythons
 from .._data.schema import referred_to
 
 _Schema = dict[str, Any]
@@ -34,23 +36,37 @@ def for_providers(schema: _Schema) -> Raw:
 def _adapted(original: bytes) -> Raw:
     schema = msgspec.json.decode(original)
     try:
-        _give_arrays_items(schema)
+        for part in _parts_of(schema):
+            _give_items(part)
+            _put_pattern_in_words(part)
         return Raw(_encode(_as_one_object(schema)))
     except (TypeError, AttributeError, ValueError, RecursionError):
         # Nothing checks the schema of a user's own `Tool`. The provider will name its fault.
         return Raw(original)
 
 
-def _give_arrays_items(schema: Any) -> None:
+def _parts_of(schema: Any) -> Iterator[_Schema]:
+    """The schemas within `schema`, and then itself."""
     if isinstance(schema, list):
         for item in schema:
-            _give_arrays_items(item)
+            yield from _parts_of(item)
     if not isinstance(schema, dict):
         return
     for keyword in _HOLD_SCHEMAS:
-        _give_arrays_items(schema.get(keyword))
+        yield from _parts_of(schema.get(keyword))
     for keyword in _NAME_SCHEMAS:
-        _give_arrays_items(list(schema.get(keyword, {}).values()))
+        yield from _parts_of(list(schema.get(keyword, {}).values()))
+    yield schema
+
+
+def _put_pattern_in_words(schema: _Schema) -> None:
+    """A server that checks schemas with Python's `re` would refuse the whole request for it."""
+    if isinstance(pattern := schema.get("pattern"), str) and not is_pythons(pattern):
+        rule = f"It must match the regular expression {schema.pop('pattern')}"
+        schema["description"] = f"{schema.get('description', '')} {rule}".lstrip()
+
+
+def _give_items(schema: _Schema) -> None:
     kind, items = schema.get("type"), schema.get("items")
     if "array" in (kind if isinstance(kind, list) else [kind]) and not isinstance(items, dict):
         if isinstance(items, list):  # Before 2020, a tuple was written this way.

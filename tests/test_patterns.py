@@ -1,0 +1,68 @@
+"""Regular expressions in JSON Schemas: ECMAScript's, and those that were written for Python."""
+
+import json
+
+import pytest
+from provider import completion
+
+from hercules_trio import Agent, ConfigError, Tool
+from hercules_trio import BoundedExecutionOptions as Options
+from hercules_trio.models import OpenAIModel
+from hercules_trio.testing import ScriptedModel
+
+LETTERS = r"^\p{L}+$"
+
+
+async def accepts(schema, value):
+    agent = Agent(ScriptedModel([json.dumps(value)]))
+    result = await agent.handle("go", Options(max_iterations=0), output_type=schema)
+    return result.stop_reason == "answered"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (LETTERS, "Łódź", "p{L}"),
+        (r"^[\p{Lu}\_\-]+\:$", "É_-:", "é:"),
+        (r"^(?<year>\d{4})-\k<year>$", "2020-2020", "2020-2021"),
+        (r"^[\w-.]+$", "a-b.c", "a b"),
+        (r"^\u{1F600}$", "😀", "u"),
+        (r"(?i)^(?P<word>abc)\Z", "ABC", "abcd"),
+    ],
+)
+async def test_a_pattern(pattern, good, bad):
+    schema = {"type": "string", "pattern": pattern}
+    assert (await accepts(schema, good), await accepts(schema, bad)) == (True, False)
+
+
+async def test_patterns_of_keys_at_any_depth():
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "type": "object",
+        "patternProperties": {LETTERS: {"$ref": "#"}},
+        "additionalProperties": False,
+    }
+    assert await accepts(schema, {"é": {"ü": {}}})
+    assert not await accepts(schema, {"é": {"1": {}}})
+    assert not await accepts(schema, {"é": {"ü": 1}})
+
+
+@pytest.mark.parametrize("pattern", ["(", r"\p{NoSuchClass}"])
+async def test_what_is_no_pattern_is_refused(pattern):
+    with pytest.raises(ConfigError, match="is not a 'regex'"):
+        await accepts({"pattern": pattern}, "")
+
+
+async def test_a_provider_is_told_such_a_pattern_in_words(provider):
+    class Greet(Tool):
+        bind = invoke = None
+
+    names = {"name": {"pattern": LETTERS}, "pattern": {"pattern": "^a$"}}
+    server = provider(completion("hi"))
+    greet = Greet("greet", "", {"type": "object", "properties": names})
+    async with Agent(OpenAIModel("m", base_url=server.url), [greet]) as agent:
+        await agent.handle("go")
+    assert server.bodies[0]["tools"][0]["function"]["parameters"]["properties"] == {
+        "name": {"description": f"It must match the regular expression {LETTERS}"},
+        "pattern": {"pattern": "^a$"},
+    }
