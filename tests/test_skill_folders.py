@@ -1,7 +1,9 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
+from fixtures.processes import linux_only
 from provider import completion, tool_call
 from support import agent_of, command_line, observations
 
@@ -9,6 +11,7 @@ from hercules_trio import BoundedExecutionOptions as Options
 from hercules_trio import ConfigError, Skill
 from hercules_trio.config import load_skills
 from hercules_trio.testing import call
+from hercules_trio.tools import shell
 
 HELPDESK = Path(__file__).parent.parent / "examples/helpdesk"
 CLEAN = """---
@@ -182,3 +185,50 @@ def test_the_help_desk_example(provider):
     )
     assert (review["answer"], review["complete"]) == ("68", True)
     assert {step["outcome"] for step in review["steps"]} == {"ok"}
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "Fills forms. Use when: a user\n  sends one.",
+        "Fills forms.\n  Use when: a user\n  sends one.",
+        "\n  Fills forms. Use when: a user\n  sends one.",
+        "\n  Fills forms.\n  Use when: a user sends one.",
+    ],
+)
+def test_a_plain_description_over_several_lines_may_hold_a_colon(load, written):
+    skill = load(f"---\ndescription: {written}\nallowed-tools: shell\n---\nBody.")
+    assert skill.description == "Fills forms. Use when: a user sends one."
+    assert skill.allowed_tools == ("shell",)
+
+
+def test_a_list_of_tools_that_is_indented_by_mistake_is_not_taken_for_prose(load):
+    with pytest.raises(ConfigError, match="line 4: not valid YAML"):
+        load("---\ndescription: Use: forms\n  and more\n  allowed-tools: shell\n---\n")
+
+
+async def test_of_two_folders_with_one_name_the_first_wins(tmp_path, caplog):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        text = f"---\nname: same\ndescription: d\nmetadata:\n  answer: {folder}\n---\n"
+        (tmp_path / folder / "SKILL.md").write_text(text)
+    agent = agent_of(["unused"], skills=load_skills(tmp_path))
+    assert (await agent.evaluate_skill("same", "go")).answer == "a"
+    assert f"{tmp_path}/a is used, and not the one in {tmp_path}/b" in caplog.text
+    with pytest.raises(ConfigError, match="two skills are named same"):
+        agent_of(["unused"], skills=[Skill("same"), Skill("same")])
+
+
+@linux_only
+async def test_a_skill_can_run_its_scripts(load):
+    (load.folder / "scripts").mkdir()
+    (load.folder / "scripts/fill.sh").write_text("echo filled")
+    skill = load("---\ndescription: d\n---\nRun scripts/fill.sh, or {baseDir}/scripts/fill.sh.")
+
+    def run_it(request):
+        folder = re.search(r"folder is (.*?)\. ", request.system)[1]
+        assert f"or {folder}/scripts/fill.sh." in request.system
+        return call("shell", command=f"sh {folder}/scripts/fill.sh")
+
+    agent = agent_of([run_it, "ok"], shell, skills=[skill])
+    assert observations(await agent.evaluate_skill("refunds", "go"))[0].startswith("filled")

@@ -57,7 +57,7 @@ def tailor(base: Setup, asked: Asked, parent: Place | None) -> Setup:
     while own is not None and own.setup.agent is not base.agent:
         own = own.outer
     above = outer.setup if outer else None
-    skill, handler, skill_tools, itself = asked.skill or (None, None, (), None)
+    skill, handler, skill_tools, skill_text, itself = asked.skill or (None, None, (), "", None)
 
     instructions = asked.instructions or (own.setup.request_instructions if own else None)
     request_tools = tuple(asked.tools) or (own.setup.request_tools if own else ())
@@ -94,7 +94,7 @@ def tailor(base: Setup, asked: Asked, parent: Place | None) -> Setup:
     )
     system = (
         base.system,
-        skill and skill.instructions,
+        skill_text,
         instructions,
         specs and allowance(limits),
         asked.output and asked.output.instructions(),

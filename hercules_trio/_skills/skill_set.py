@@ -1,6 +1,7 @@
 """An agent's skills: which one a request gets, and how the rest are offered to the model."""
 
 import os
+import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from functools import partial
 from itertools import islice
@@ -12,7 +13,7 @@ from .._data.errors import ConfigError, ToolError, suggest
 from .._data.log import logger
 from .._data.messages import Message
 from .._data.result import Result
-from .._data.text import one_line
+from .._data.text import encodable, one_line
 from .._data.tool_names import TOOL_NAME, name_for_skill
 from .._run.wording import last_request
 from .._tool.signature import Signature
@@ -26,6 +27,8 @@ READER_NAME = "read_skill_file"
 # Providers take 128 tools at most, so more skills than this share one tool.
 MOST_SKILL_TOOLS = 64
 _LISTED_FILES = 100
+# How skills that were written for other agents name their own folder.
+_FOLDER = re.compile(r"\$\{CLAUDE_SKILL_DIR\}|\$CLAUDE_SKILL_DIR\b|\{baseDir\}")
 
 Evaluate = Callable[[str, str], Awaitable[Result[Any]]]
 
@@ -36,6 +39,8 @@ class LoadedSkill(NamedTuple):
     skill: Skill
     handler: Tool | None
     own_tools: tuple[Tool, ...]
+    # What it adds to the system text.
+    instructions: str
     # How the model calls it, which its own run has no use for.
     as_tool: Tool | None = None
 
@@ -45,11 +50,12 @@ class SkillSet:
         self.loaded: dict[str, LoadedSkill] = {}
         for skill in skills:
             if twin := self.loaded.get(skill.name):
-                places = [folder for folder in (twin.skill.folder, skill.folder) if folder]
-                where = f", in {' and '.join(places)}" if places else ""
-                raise ConfigError(f"two skills are named {skill.name}{where}")
+                _pass_over(skill, twin.skill)
+                continue
             handler = HandlerTool(skill.name, skill.handler) if skill.handler else None
-            self.loaded[skill.name] = LoadedSkill(skill, handler, _own_tools(skill))
+            tools = _own_tools(skill)
+            instructions = _instructions(skill, has_files=bool(tools))
+            self.loaded[skill.name] = LoadedSkill(skill, handler, tools, instructions)
         self.skills = [loaded.skill for loaded in self.loaded.values()]
         self._router = Router(self.skills)
 
@@ -118,6 +124,31 @@ class _AnySkillTool(SubAgentTool):
         if (name := bound["name"]) not in self._names:
             raise ToolError(f"no skill is named {one_line(name, 80)!r}{suggest(name, self._names)}")
         return observation_of(await self._evaluate(name, bound["task"]))
+
+
+def _pass_over(skill: Skill, first: Skill) -> None:
+    """Collections of skills overlap, but two of one name in a program are a mistake."""
+    if not (skill.folder and first.folder):
+        where = f", in {folder}" if (folder := skill.folder or first.folder) else ""
+        raise ConfigError(f"two skills are named {skill.name}{where}")
+    logger.warning(
+        "two skills are named %s: the one in %s is used, and not the one in %s",
+        skill.name,
+        first.folder,
+        skill.folder,
+    )
+
+
+def _instructions(skill: Skill, *, has_files: bool) -> str:
+    """Skills name their files as `scripts/fill.py`, but the shell starts where the user's are."""
+    if skill.folder is None or not has_files:
+        return skill.instructions
+    folder = encodable(os.path.abspath(skill.folder))
+    where = (
+        f"This skill's folder is {folder}. The paths of its own files are relative to that "
+        "folder, so give their full paths in commands."
+    )
+    return f"{_FOLDER.sub(lambda _: folder, skill.instructions)}\n\n{where}".lstrip()
 
 
 def _own_tools(skill: Skill) -> tuple[Tool, ...]:

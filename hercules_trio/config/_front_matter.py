@@ -13,7 +13,9 @@ MAX_CHARS = 64_000
 _PARTS = re.compile(r"(\s*---[ \t]*\n)(.*?)^---[ \t]*$\n?(.*)", re.DOTALL | re.MULTILINE)
 # Published skills have prose here that other agents accept, although YAML does not.
 _LOOSE_PROSE = re.compile(
-    r"""^(description|compatibility|when_to_use):[ \t]+([^\s"'|>\[{].*)"""
+    r"""^(description|compatibility|when_to_use):(?:[ \t]+|\n+[ \t]+(?!- ))([^\s"'|>\[{].*"""
+    # It goes on over indented lines, unless one is a key of ours that was indented by mistake.
+    r"(?:\n+[ \t]+(?!\s|#|(?:name|allowed-tools|disable-model-invocation|metadata):).*)*)"
     r"|^(argument-hint):[ \t]+(.+)",
     re.MULTILINE,
 )
@@ -46,6 +48,9 @@ def split_skill(text: str) -> tuple[dict[str, Any], str]:
         try:
             front = yaml.load(source, _Loader)
         except yaml.YAMLError:
+            front = None
+        # Prose that starts on the next line and holds a colon is valid YAML, but as a table.
+        if not isinstance(front, dict) or isinstance(front.get("description"), dict):
             front = yaml.load(_LOOSE_PROSE.sub(_quoted, source), _Loader)
     except yaml.MarkedYAMLError as error:
         # An unclosed quote or bracket is noticed at the end, and is best shown where it opens.
@@ -65,5 +70,8 @@ def _trimmed(text: str) -> str:
 
 
 def _quoted(match: re.Match[str]) -> str:
-    value = json.dumps(match[2] or match[4], ensure_ascii=False)
-    return f"{match[1] or match[3]}: {value}"
+    """Its lines are joined as YAML would join them. Later lines keep their numbers."""
+    paragraphs = re.split(r"\n{2,}[ \t]*", match[2] or match[4])
+    text = "\n".join(re.sub(r"\n[ \t]*", " ", paragraph) for paragraph in paragraphs)
+    line_ends = "\n" * match[0].count("\n")
+    return f"{match[1] or match[3]}: {json.dumps(text, ensure_ascii=False)}{line_ends}"
