@@ -181,11 +181,116 @@ async def test_a_failed_restart_is_an_observation_and_is_tried_again(raw, tmp_pa
         assert not (await observe(agent, call("echo")))[0].is_error
 
 
-async def test_an_oversized_message_ends_the_connection(raw, caplog):
+@pytest.mark.parametrize("mode", ["id-first", "id-last"])
+async def test_an_oversized_reply_fails_its_own_call_alone(raw, mode):
+    raw.command.append(mode)
     async with raw.agent() as agent:
-        assert (await observe(agent, call("flood")))[0].is_error
-        assert not (await observe(agent, call("echo")))[0].is_error
-    assert "more than 64 MiB" in caplog.text
+        before, flood, after = await observe(agent, call("echo"), call("flood"), call("a_b"))
+    assert flood.is_error and "more than 64 MiB" in flood.content
+    assert (before.is_error, after.is_error, len(raw.pids())) == (False, False, 1)
+
+
+async def test_a_server_that_dies_of_an_unknown_method_works(raw):
+    raw.command.append("old")
+    async with raw.agent() as agent:
+        assert (await observe(agent, call("echo", text="hi")))[0].content == "echo hi"
+    assert len(raw.pids()) == 1
+
+
+async def test_a_server_without_the_older_handshake_works():
+    modern = MCPServer("new", [sys.executable, "-S", str(RAW.with_name("mcp_modern_server.py"))])
+    async with Agent(Caller(), [modern]) as agent:
+        assert (await observe(agent, call("hello")))[0].content == "Hello."
+
+
+@pytest.mark.parametrize(
+    ("mode", "names"),
+    [
+        ("empty", ["echo", "reply"]),
+        ("empty-starts-again", ["echo"]),
+        ("empty-is-refused", ["echo"]),
+    ],
+)
+async def test_an_empty_cursor_is_followed(raw, mode, names):
+    raw.command.append(mode)
+    async with (server := raw.server()):
+        assert [tool.name for tool in server.tools] == names
+
+
+async def test_patterns_instructions_and_tasks(raw, caplog):
+    raw.command.append("odd")
+    calls = [call("letters", text="Åsa"), call("letters", text="R2")]
+    model = ScriptedModel([calls, "done"], record=True)
+    async with Agent(model, [raw.server()], instructions="Be kind.") as agent:
+        good, bad = (await agent.handle("go")).messages[2:4]
+    assert (good.content, "does not match" in bad.content) == ("letters Åsa", True)
+    request = model.requests[0]
+    assert request.system.startswith(
+        "Be kind.\n\nThe MCP server raw says this about its tools:\nBe b"
+    )
+    assert [tool.name for tool in request.tools] == ["letters"]
+    assert "later can run only as a task" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "names"),
+    [
+        ({"tools": ["echo", "d*"]}, ["echo", "die", "deaf"]),
+        ({"tools": ["d*"], "exclude_tools": ["die"]}, ["deaf"]),
+        ({"exclude_tools": ["[a-q]*", "x*"]}, ["reply", "run"]),
+        ({"tools": []}, []),
+    ],
+)
+async def test_tools_are_chosen_by_names_and_globs(raw, caplog, settings, names):
+    async with (server := raw.server(**settings)):
+        assert [tool.name for tool in server.tools] == names
+    assert "broken" not in caplog.text
+
+
+@pytest.mark.parametrize("setting", ["tools", "exclude_tools", "needs_approval"])
+async def test_a_name_that_matches_nothing_is_an_error(raw, setting):
+    with pytest.raises(
+        ConfigError, match=f"{setting}: no tool matches 'ecko'; did you mean 'echo'"
+    ):
+        async with raw.agent(**{setting: ["run", "ecko"]}):
+            pass
+    assert not alive(raw.pids())
+    with pytest.raises(ConfigError, match="must be a list"):
+        raw.server(**{setting: "echo"})
+
+
+@pytest.mark.parametrize(
+    ("of_server", "of_agent"), [(True, []), (["ec*"], []), (False, ["raw_echo"])]
+)
+async def test_a_call_that_needs_approval_waits_under_any_name(raw, of_server, of_agent):
+    async def echo() -> str:
+        return "mine"
+
+    model = ScriptedModel([call("raw_echo", text="hi"), "done"])
+    tools = [echo, raw.server(needs_approval=of_server)]
+    async with Agent(model, tools, store=Store(":memory:"), needs_approval=of_agent) as agent:
+        paused = await agent.handle("go")
+        assert not raw.received("tools/call")
+        result = await agent.resume(paused.run_id, {paused.pending[0].id: True})
+    assert result.messages[2].content == "echo hi"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--api-key", "s3cr3t-in-a-flag"],
+        ["--token=s3cr3t-assigned"],
+        ["-e", "GITHUB_TOKEN=s3cr3t-variable"],
+        ["--header", "Authorization: Bearer s3cr3t-header"],
+        ["postgresql://me:s3cr3t-password@db/shop"],
+    ],
+)
+async def test_a_key_in_the_command_stays_out_of_errors(words):
+    command = [sys.executable, "-S", "-c", "import sys; sys.exit(str(sys.argv))", *words]
+    with pytest.raises(ConfigError, match="It printed") as caught:
+        async with MCPServer("leaky", command):
+            pass
+    assert "s3cr3t" not in str(caught.value)
 
 
 async def test_a_deaf_server_and_its_jobs_end_with_the_agent(raw, tmp_path):

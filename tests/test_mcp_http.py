@@ -93,3 +93,19 @@ async def test_a_server_that_is_not_listening_is_a_configuration_error():
         with pytest.raises(ConfigError, match=rf"{url}\) did not start: ConnectError"):
             async with Agent(Caller(), [MCPServer("web", url=url)]):
                 pass
+
+
+async def test_a_call_that_gets_a_400_is_not_sent_again(web):
+    web.log.write_text("")
+    async with web.agent("/old-odd") as agent:
+        (seen,) = await observe(agent, call("pay"))
+    assert (seen.is_error, web.log.read_text()) == (True, "paid\n")
+
+
+@eras
+async def test_an_oversized_reply_fails_its_own_call_alone(web, path, monkeypatch):
+    monkeypatch.setattr("hercules_trio.tools._mcp_http.MAX_MESSAGE_BYTES", 50_000)
+    async with web.agent(path) as agent:
+        flood, other = await observe(agent, call("flood"), call("add", a=1, b=2))
+        (later,) = await observe(agent, call("add", a=1, b=3))
+    assert (flood.is_error, other.content, later.content) == (True, "3", "4")

@@ -8,9 +8,10 @@ import pytest
 import trio
 from fixtures.processes import linux_only
 from provider import HANG, completion, tool_call
-from support import COMMAND
+from support import COMMAND, agent_of
 
 from hercules_trio import Store
+from hercules_trio.testing import call
 
 mcp = pytest.importorskip("mcp")
 
@@ -135,3 +136,32 @@ async def test_a_configured_account_caps_the_calls_together(provider, tmp_path):
     endings = [(reply.structured_content["stop_reason"], reply.is_error) for reply in replies]
     assert endings == [("answered", False), ("account_exhausted", True)]
     assert len(server.bodies) == 1
+
+
+async def test_progress_goes_on_through_a_long_step(autojump_clock):
+    from hercules_trio.server._mcp_progress import Progress
+
+    sent = []
+
+    async def send(number, message):
+        sent.append((trio.current_time(), number, message))
+
+    progress = Progress(send)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(progress.report)
+        await trio.sleep(4)
+        await agent_of([call("nap", seconds=10), "done"]).handle("go", on_event=progress)
+        progress.close()
+    times, numbers, messages = zip(*sent, strict=True)
+    assert times == (3, 4, 4, 7, 10, 13, 14)
+    assert list(numbers) == sorted(set(numbers))
+    assert (messages[0], messages[5]) == ("waiting to start", "tool nap")
+
+
+async def test_the_description_can_be_set(provider, tmp_path):
+    (tmp_path / "hercules.toml").write_text('[serve]\ndescription = "Does sums."')
+    for flags, description in ((), "Does sums."), (("--description", "Adds."), "Adds."):
+        parameters = started_by(command(provider(), *flags), tmp_path)
+        with trio.fail_after(60), (tmp_path / "log").open("w") as log:
+            async with mcp.Client(mcp.stdio_client(parameters, errlog=log)) as client:
+                assert (await client.list_tools()).tools[0].description == description

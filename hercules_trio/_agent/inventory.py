@@ -52,6 +52,7 @@ class Inventory:
         accounts: Iterable[Account],
     ) -> None:
         self.name = name
+        self._instructions = instructions
         owner = Owner(config)
         self.models = tuple(_attached(model, owner) for model in models)
         given = list(tools)
@@ -89,7 +90,7 @@ class Inventory:
             config=config,
             models=self.models,
             limits=limits_of(config),
-            system=encodable(instructions),
+            system="",
             tools={},
             specs=(),
             policies=() if policy is None else (policy,),
@@ -107,7 +108,9 @@ class Inventory:
         """Make the list of tools: at first, and again once the toolsets have told theirs."""
         named = by_name(with_toolsets(self._tools, self.toolsets))
         specs = tuple(item.spec() for item in named.values())
-        base = self._base = replace(self._base, tools=named, specs=specs)
+        texts = self._instructions, *(toolset.instructions for toolset in self.toolsets)
+        system = encodable("\n\n".join(filter(None, texts)))
+        base = self._base = replace(self._base, system=system, tools=named, specs=specs)
         # Most requests differ in their options at most, and the same options come again.
         self.plain_setup = lru_cache(64)(lambda options: tailor(base, Asked(options), None))
         if are_all_known and self.skills.skills:

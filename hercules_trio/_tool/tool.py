@@ -148,11 +148,15 @@ class SchemaTool(Tool):
 class Toolset(Resource):
     """Tools that are known only once something is open, such as an MCP server's.
 
-    The agent reads `tools` when it opens. It renames any whose name clashes to `NAME_tool`.
+    The agent reads `tools` when it opens. It renames any whose name clashes to `NAME_tool`, and
+    adds `instructions` to its system text.
     """
 
     name: str
     tools: Sequence[Tool] = ()
+    instructions = ""
+    # Says before it is open that some of its tools will, so that a configuration brings a store.
+    needs_approval = False
 
     def attach(self, owner: Owner) -> None:
         owner.hold(self)

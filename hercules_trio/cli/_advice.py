@@ -18,7 +18,7 @@ from ._remembered import holds_a_secret
 # What leads `resume` to the same store, agent and file, even for a run that remembers no flags.
 _CARRIED = (
     *("config", "store", "api", "model", "base_url", "api_key_env", "tool_calls"),
-    *("tool", "root", "instructions", "save"),
+    *("tool", "mcp_config", "root", "instructions", "save"),
 )
 
 

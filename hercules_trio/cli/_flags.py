@@ -62,6 +62,7 @@ def add_agent_flags(parser: argparse.ArgumentParser, *, shows_limits: bool = Tru
         metavar="NAME",
         help="add calculator, read_file, list_files, delegate, shell or module:attribute",
     )
+    add("--mcp-config", metavar="FILE", help="add the MCP servers of another client's JSON file")
     add("--root", metavar="FOLDER", help="where the file tools and the shell work")
     add("--instructions", metavar="TEXT", help="the system text")
 
@@ -106,6 +107,9 @@ def configuration_from(arguments: argparse.Namespace) -> Configuration:
         agent,
         tools=(*agent.tools, *arguments.tool),
         root=agent.root if arguments.root is None else os.path.abspath(arguments.root),
+        mcp_config=agent.mcp_config
+        if arguments.mcp_config is None
+        else os.path.abspath(os.path.expanduser(arguments.mcp_config)),
         instructions=agent.instructions
         if arguments.instructions is None
         else arguments.instructions,

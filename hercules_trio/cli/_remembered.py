@@ -15,7 +15,7 @@ from .._data.web import SECRET_NAME
 from ..config._file import DEFAULT_NAME
 
 _MODEL_FLAGS = ("api", "model", "base_url", "api_key_env", "tool_calls", "stream", "context_tokens")
-_OTHER_FLAGS = ("config", "root", "instructions")
+_OTHER_FLAGS = ("config", "mcp_config", "root", "instructions")
 
 
 def holds_a_secret(url: str) -> bool:
@@ -25,7 +25,7 @@ def holds_a_secret(url: str) -> bool:
 def to_remember(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(arguments, name) for name in (*_MODEL_FLAGS, *_OTHER_FLAGS, "tool")}
     flags = {name: value for name, value in given.items() if value not in (None, [])}
-    for name in ("config", "root", "model"):
+    for name in ("config", "mcp_config", "root", "model"):
         if name in flags and (name != "model" or os.path.isfile(flags[name])):
             flags[name] = os.path.abspath(flags[name])
     if holds_a_secret(flags.get("base_url", "")):

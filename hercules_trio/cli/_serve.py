@@ -45,6 +45,7 @@ _SPARE_DESCRIPTORS = 64
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--mcp", action="store_true", help="speak MCP instead, with the agent as the one tool")
+    add("--description", metavar="TEXT", help="with --mcp, what the calling model reads about it")
     add("--schema", action="store_true", help="print the JSON Schema of the lines, and exit")
     for name, meaning in _SETTINGS.items():
         default = getattr(ServeSection(), name)
@@ -111,6 +112,8 @@ def _service(*, mcp: bool) -> "type[Service]":
 
 
 def _settings(settings: ServeSection, arguments: argparse.Namespace) -> ServeSection:
+    if arguments.description is not None:
+        settings = msgspec.structs.replace(settings, description=arguments.description)
     for name in _SETTINGS:
         if (value := getattr(arguments, name)) is not None:
             check_count(_flag(name), value, least=1)

@@ -41,18 +41,18 @@ def read_configuration(given: str | os.PathLike[str] | None = None) -> Configura
         tables = msgspec.convert(document, ConfigFile)
     except tomli.TOMLDecodeError as error:
         line = text.split("\n")[error.lineno - 1]
-        raise ConfigError(f"{path}: line {error.lineno}: {error.msg}{_advice(line)}") from None
+        raise ConfigError(f"{path}: line {error.lineno}: {error.msg}{advice_on(line)}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: {str(error).replace('`$.', '`')}") from None
     return Configuration(tables, path.absolute().parent, path, frozenset(document.get("agent", ())))
 
 
-def _advice(line: str) -> str:
+def advice_on(line: str, backslashes: str = "put a path with backslashes in single quotes") -> str:
     """The line itself is never shown, since it may hold a key."""
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return "; use straight quotes"
     if re.search("[\u00a0\u200b\u3000]", line):
         return "; the line has a special space character"
     if "\\" in line:
-        return "; put a path with backslashes in single quotes"
+        return f"; {backslashes}"
     return ""

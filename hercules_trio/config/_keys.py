@@ -37,6 +37,8 @@ _SYNONYMS = (
     ("approval", "approve", "require_approval", "requires_approval", "needs_approval"),
     ("provider", "api"),
     ("args", "command"),
+    ("include_tools", "includetools", "allowed_tools", "tools"),
+    ("excludetools", "disabled_tools", "exclude_tools"),
     ("mcp_servers", "mcpservers", "mcp"),
     ("limits", "ceiling", "agent"),
     ("budget", "budgets", "cap", "limit", "accounts", "max_cost_usd"),

@@ -27,6 +27,7 @@ class AgentSection(AgentConfig, frozen=True, kw_only=True):
     needs_approval: tuple[str, ...] = ()
     root: str = "."
     shell_pass_env: tuple[str, ...] = ()
+    mcp_config: str | None = None
 
 
 class ModelSection(_Table, frozen=True, kw_only=True):
@@ -70,12 +71,18 @@ class MCPSection(_Table, frozen=True, kw_only=True):
     api_key_env: str | None = None
     startup_timeout_seconds: float = 30.0
     timeout_seconds: float | None = None
+    tools: tuple[str, ...] | None = None
+    exclude_tools: tuple[str, ...] = ()
+    needs_approval: bool | tuple[str, ...] = False
+    disabled: bool = False
 
 
 class ServeSection(_Table, frozen=True, kw_only=True):
     max_in_flight: int = 1024
     max_line_bytes: int = 16 * 2**20
     ceiling: BoundedExecutionOptions | None = None
+    # Of the one tool under `--mcp`.
+    description: str | None = None
 
     def __post_init__(self) -> None:
         check_count("max_in_flight", self.max_in_flight, least=1)

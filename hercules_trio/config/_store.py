@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from .._agent.inventory import Inventory
 from .._data.errors import ConfigError
 from .._tool.subagent import SubAgentTool
-from .._tool.tool import Tool
+from .._tool.tool import Tool, Toolset
 from ._file import Configuration
 
 if TYPE_CHECKING:
@@ -29,9 +29,9 @@ def _asks(tool: object) -> bool:
     """Whether it needs approval, or is a sub-agent with something in it that does."""
     if isinstance(tool, SubAgentTool) and isinstance(helper := tool.helper(), Inventory):
         setup = helper.plain_setup(None)
-        if setup.needs_approval or any(map(_asks, setup.tools.values())):
+        if setup.needs_approval or any(map(_asks, [*setup.tools.values(), *helper.toolsets])):
             return True
-    return isinstance(tool, Tool) and tool.needs_approval
+    return isinstance(tool, Tool | Toolset) and tool.needs_approval
 
 
 def store_url(configuration: Configuration) -> str:

@@ -1,7 +1,6 @@
-"""Finds the tools, MCP servers and policy that a configuration names."""
+"""Finds the tools and the policy that a configuration names."""
 
 import importlib
-import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from .._data.errors import ConfigError, suggest
 from .._doors.door import Door
 from .._tool.tool import Tool, Toolset
 from ._file import Configuration
-from ._sections import MCPSection
+from ._mcp_servers import build_mcp_servers
 
 
 def build_tools(configuration: Configuration) -> list[Tool | Toolset | Callable[..., Any]]:
@@ -41,8 +40,7 @@ def build_tools(configuration: Configuration) -> list[Tool | Toolset | Callable[
             if not (isinstance(item, Tool | Toolset | Agent | Door) or callable(item)):
                 raise ConfigError(f"{name} is a {type(item).__name__}, not a tool or a function")
             tools.append(item.as_tool() if isinstance(item, Agent | Door) else item)
-    servers = configuration.tables.mcp
-    return tools + [_mcp_server(name, servers[name], configuration) for name in servers]
+    return tools + build_mcp_servers(configuration)
 
 
 def import_object(reference: str, folder: Path) -> Any:
@@ -71,25 +69,3 @@ def import_object(reference: str, folder: Path) -> Any:
             raise ConfigError(f"{reference}: there is no {name!r}{suggest(name, public)}")
         found = getattr(found, name)
     return found
-
-
-def _mcp_server(name: str, section: MCPSection, configuration: Configuration) -> Toolset:
-    def variable(variable_name: str) -> str:
-        if variable_name not in os.environ:
-            raise ConfigError(f"[mcp.{name}] needs the environment variable {variable_name}")
-        return os.environ[variable_name]
-
-    headers = dict(section.headers)
-    if section.api_key_env:
-        headers["Authorization"] = f"Bearer {variable(section.api_key_env).strip()}"
-    has_folder = section.command is not None or section.cwd is not None
-    return built_in.MCPServer(
-        name,
-        section.command,
-        url=section.url,
-        env={**{key: variable(key) for key in section.pass_env}, **section.env},
-        cwd=configuration.locate(section.cwd or ".") if has_folder else None,
-        headers=headers,
-        startup_timeout_seconds=section.startup_timeout_seconds,
-        timeout_seconds=section.timeout_seconds,
-    )

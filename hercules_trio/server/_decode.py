@@ -57,6 +57,8 @@ _LEADING_ID = re.compile(
 )
 _SURROGATES = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][0-9a-f]{2}))", re.I)
 _UNKNOWN_KEY = re.compile(r"Object contains unknown field `(.*?)`(?: - at `\$\.(\w+).*`)?", re.S)
+# The start or the end of an array or an object that was printed over several lines.
+_FRAGMENT = re.compile(rb"\s*+(?:\[\s*+(?:\{|$)|\{\s*+$|[\]}])")
 _SYNONYMS = {"prompt": "input", "text": "input", "messages": "history", "stream": "events"}
 
 
@@ -118,7 +120,9 @@ def _decode_json(data: bytes) -> ClientLine | Refusal:
             return Refusal("invalid_message", 'a line is an object, like {"id": 1, "input": "Hi"}')
     except msgspec.DecodeError as error:
         cause = str(error).removeprefix("JSON is malformed: ").replace("Input data", "it")
-        return Refusal("invalid_json", f"the line is not one JSON value: {cause}")
+        cause = "it is part of one over several lines" if _FRAGMENT.match(data) else cause
+        problem = f"the line is not one JSON value: {cause}. Send one object a line, in no array"
+        return Refusal("invalid_json", problem)
     if (request_id := _read_id(envelope.id)) is None:
         wanted = f"an integer or a string, of at most {MAX_ID_CHARS} characters"
         return Refusal("invalid_message", f"the line needs an `id`: {wanted}")

@@ -1,6 +1,7 @@
 """The agent as the one tool of an MCP server, on the official SDK."""
 
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from importlib.metadata import version
 from typing import Any
 
@@ -18,9 +19,10 @@ from .._data.secrets import redact
 from .._data.text import one_line
 from .._run.audience import together
 from ..config._sections import ServeSection
-from ..events import Event, Listener, StepStarted
+from ..events import Listener
 from ._decode import leading_id, too_long
 from ._encode import as_line
+from ._mcp_progress import Progress
 from ._service import QUEUE_BYTES, QUEUE_LENGTH, Service, describe_failure
 from ._stdio import Inbox, Outbox
 from ._ticket import NEVER_STARTED
@@ -36,7 +38,6 @@ _REPORTED = (
     "run_id",
     "pending",
 )
-_PROGRESS_BACKLOG = 64
 # The SDK sends a handler's response some time after the handler returns, and does not say when.
 _RESPONSE_SECONDS = 0.05
 
@@ -52,7 +53,7 @@ class MCPService(Service):
     ) -> None:
         super().__init__(agent, settings, inbox, outbox, listener)
         # Only its name, description and arguments are used: a call is a request of its own.
-        self._tool = agent.as_tool()
+        self._tool = agent.as_tool(description=settings.description)
         self._turns = trio.CapacityLimiter(settings.max_in_flight)
         self._calls = self._queued_chars = 0
 
@@ -112,7 +113,7 @@ class MCPService(Service):
         self._calls += 1
         try:
             self._tool.bind(arguments := params.arguments or {})
-            result = await self._in_turn(str(arguments["task"]), context)
+            result = await self._with_progress(str(arguments["task"]), context)
         except (ConfigError, ToolError) as error:
             return _reply(one_line(redact(str(error)), 1000), failed=True)
         except BaseException as error:
@@ -124,7 +125,31 @@ class MCPService(Service):
         text = _pause_notice(result) if result.pending else result.answer
         return _reply(text, reported, failed=result.stop_reason != "answered")
 
-    async def _in_turn(self, task: str, context: ServerRequestContext[Any]) -> Result[Any]:
+    async def _with_progress(self, task: str, context: ServerRequestContext[Any]) -> Result[Any]:
+        progress = Progress(lambda done, doing: context.session.report_progress(done, None, doing))
+        scope = trio.CancelScope()
+
+        async def report() -> None:
+            try:
+                await progress.report()
+            finally:
+                # The client's cancel arrives as a cancellation from outside, which would leave a
+                # stored run open to resuming. So the request is shielded, and is called off here.
+                if not self.stopped:
+                    scope.cancel()
+
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(report)
+            with closing(progress):
+                async with self._turn(task):
+                    with trio.CancelScope(shield=True):
+                        result = await self.agent.handle(
+                            task, on_event=together(progress, self.listener), cancel_scope=scope
+                        )
+        return result
+
+    @asynccontextmanager
+    async def _turn(self, task: str) -> AsyncIterator[None]:
         self._queued_chars += len(task)
         try:
             await self.changes.until(lambda: self.is_open or self.stopped)
@@ -134,39 +159,9 @@ class MCPService(Service):
         try:
             if self.stopped:
                 raise ConfigError(self.failure or NEVER_STARTED)
-            return await self._handle(task, context)
+            yield
         finally:
             self._turns.release()
-
-    async def _handle(self, task: str, context: ServerRequestContext[Any]) -> Result[Any]:
-        """Each step that starts is a progress notification, unless the client is far behind."""
-        steps, unsent = trio.open_memory_channel[StepStarted](_PROGRESS_BACKLOG)
-        scope = trio.CancelScope()
-
-        def listen(event: Event) -> None:
-            backlog = steps.statistics().current_buffer_used
-            if isinstance(event, StepStarted) and backlog < _PROGRESS_BACKLOG:
-                steps.send_nowait(event)
-
-        async def report() -> None:
-            try:
-                async for step in unsent:
-                    await context.session.report_progress(
-                        step.step or 0, message=f"{step.kind} {step.name}"
-                    )
-            finally:
-                # The client's cancel arrives as a cancellation from outside, which would leave a
-                # stored run open to resuming. So the request is shielded, and is called off here.
-                if not self.stopped:
-                    scope.cancel()
-
-        async with open_plain_nursery() as nursery:
-            nursery.start_soon(report)
-            with steps, trio.CancelScope(shield=True):
-                result = await self.agent.handle(
-                    task, on_event=together(listen, self.listener), cancel_scope=scope
-                )
-        return result
 
 
 class _Sink:

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
-from urllib.parse import parse_qsl
 
 from .._bounds.context import LoopContext
 from .._data.errors import ConfigError, ToolError
 from .._data.limits import AgentConfig, check_amount
 from .._data.log import logger
-from .._data.secrets import redact, remember
-from .._data.text import one_line
+from .._data.secrets import redact
+from .._data.text import cut, encodable, one_line
 from .._data.tool_names import TOOL_NAME
-from .._data.web import HEADER_NAME, SECRET_NAME, split_http_url
+from .._data.web import HEADER_NAME, split_http_url
 from .._process.tree import Folder, check_environment
 from .._tool.tool import Owner, SchemaTool, Tool, Toolset
+from ._mcp_choice import Choice
+from ._mcp_secrets import remember_named, shown_command, shown_url
 
 if TYPE_CHECKING:
     import mcp.types
 
     from ._mcp_link import Link, Transport
+
+MAX_INSTRUCTION_CHARS = 20_000
 
 
 class MCPServer(Toolset):
@@ -41,6 +43,9 @@ class MCPServer(Toolset):
         headers: Sent with each request to `url`.
         startup_timeout_seconds: For starting, connecting and listing the tools.
         timeout_seconds: For each call. Running past it is an error observation.
+        tools: Names or globs of the only tools to use. One that matches nothing is an error.
+        exclude_tools: Names or globs of tools to leave out, likewise.
+        needs_approval: `True`, or names or globs of the tools whose calls wait for a decision.
     """
 
     def __init__(
@@ -54,6 +59,9 @@ class MCPServer(Toolset):
         headers: Mapping[str, str] | None = None,
         startup_timeout_seconds: float = 30.0,
         timeout_seconds: float | None = None,
+        tools: Sequence[str] | None = None,
+        exclude_tools: Sequence[str] = (),
+        needs_approval: bool | Sequence[str] = False,
     ) -> None:
         if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
             raise ConfigError(
@@ -66,10 +74,18 @@ class MCPServer(Toolset):
             raise ConfigError(f"{owner}: headers go with a url, not with a command")
         if url is not None and (env or cwd is not None):
             raise ConfigError(f"{owner}: env and cwd go with a command, not with a url")
+        if url is not None and split_http_url(url) is None:
+            raise ConfigError(f"{owner}: url must be an http:// or https:// address")
         check_amount(f"{owner}: startup_timeout_seconds", startup_timeout_seconds, above_zero=True)
         if timeout_seconds is not None:
             check_amount(f"{owner}: timeout_seconds", timeout_seconds, above_zero=True)
         self.name = name
+        self.needs_approval = bool(needs_approval)
+        if isinstance(needs_approval, bool):
+            needs_approval = ["*"] if needs_approval else []
+        self._wanted = Choice(["*"] if tools is None else tools, f"{owner}: tools")
+        self._unwanted = Choice(exclude_tools, f"{owner}: exclude_tools")
+        self._gated = Choice(needs_approval, f"{owner}: needs_approval")
         self._command = [] if command is None else _checked_command(command, owner)
         self._url = url
         self._env, self._headers = dict(env or {}), dict(headers or {})
@@ -79,8 +95,8 @@ class MCPServer(Toolset):
         self._link: Link | None = None
         check_environment(self._env, owner)
         _check_headers(self._headers, owner)
-        _remember_secrets([*self._env.items(), *self._headers.items()])
-        self._where = shlex.join(self._command) if url is None else _checked_url(url, owner)
+        remember_named([*self._env.items(), *self._headers.items()])
+        self._where = shown_command(self._command) if url is None else shown_url(url)
 
     def __repr__(self) -> str:
         return f"<{self._label}>"
@@ -104,7 +120,8 @@ class MCPServer(Toolset):
                 f'in a clone, pip install ".[mcp]" ({error})'
             ) from None
         async with open_link(self._label, self._transport, self._startup_timeout) as link:
-            self.tools = self._adapt(link.tools)
+            self.tools = self._adapt(link.offer.tools)
+            self.instructions = self._introduced(link.offer.instructions.strip())
             self._link = link
             try:
                 yield
@@ -124,14 +141,24 @@ class MCPServer(Toolset):
         from ._mcp_content import acceptable_names
 
         by_name = {entry.name: entry for entry in listed}
+        names = acceptable_names(by_name)
+        chosen = self._wanted.among(names) - self._unwanted.among(names)
+        gated = self._gated.among(names)
         tools: list[Tool] = []
-        for remote, name in acceptable_names(by_name).items():
+        for remote in filter(chosen.__contains__, names):
             try:
-                tools.append(_MCPTool(name, by_name[remote], self._call, self._timeout))
+                tools.append(_MCPTool(names[remote], by_name[remote], self._call, self._timeout))
+                tools[-1].needs_approval = remote in gated
             except ConfigError as error:
-                # A provider would refuse every request that offered this tool.
-                logger.warning("%s: a tool is left out: %s", self._label, error)
+                # Every call of it would fail, or a provider refuse every request that offered it.
+                logger.warning("MCP server %s: a tool is left out: %s", self.name, error)
         return tools
+
+    def _introduced(self, instructions: str) -> str:
+        if not (instructions and self.tools):
+            return ""
+        text = cut(encodable(redact(instructions)), MAX_INSTRUCTION_CHARS)
+        return f"The MCP server {self.name} says this about its tools:\n{text}"
 
     async def _call(self, remote_name: str, arguments: dict[str, Any]) -> object:
         from ._mcp_content import observation_of
@@ -151,6 +178,8 @@ class _MCPTool(SchemaTool):
         call: Callable[[str, dict[str, Any]], Awaitable[object]],
         timeout_seconds: float | None,
     ) -> None:
+        if entry.execution and entry.execution.task_support == "required":
+            raise ConfigError(f"{name} can run only as a task, which is not supported")
         parameters = {"type": "object", "properties": {}, **entry.input_schema}
         description = entry.description or entry.title or ""
         only_reads = bool(entry.annotations and entry.annotations.read_only_hint)
@@ -175,14 +204,6 @@ def _checked_command(command: Sequence[str], owner: str) -> list[str]:
     return [os.fspath(part) for part in command]
 
 
-def _checked_url(url: str, owner: str) -> str:
-    """The address as it may be shown: without a login or a query, which often hold keys."""
-    if (parts := split_http_url(url)) is None:
-        raise ConfigError(f"{owner}: url must be an http:// or https:// address")
-    _remember_secrets([("password", parts.password or ""), *parse_qsl(parts.query)])
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-
 def _check_headers(headers: dict[str, str], owner: str) -> None:
     for name, value in headers.items():
         if not isinstance(name, str) or not HEADER_NAME.fullmatch(name):
@@ -190,9 +211,3 @@ def _check_headers(headers: dict[str, str], owner: str) -> None:
         if not (isinstance(value, str) and value.isascii() and value.isprintable()):
             raise ConfigError(f"{owner}: header {name} must be one line of ASCII text")
         headers[name] = value.strip()
-
-
-def _remember_secrets(settings: list[tuple[str, str]]) -> None:
-    for name, value in settings:
-        if isinstance(value, str) and SECRET_NAME.search(name) and not os.path.exists(value):
-            remember(value.rpartition(" ")[2])  # Without a scheme such as "Bearer".

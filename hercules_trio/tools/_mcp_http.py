@@ -5,10 +5,12 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any, cast
 
 import httpx2
+import msgspec
 from mcp.client.streamable_http import streamable_http_client
 
 from .._data.proxies import proxy_for
-from ._mcp_link import MAX_MESSAGE_BYTES
+from .._data.web import NO_SSE
+from ._mcp_link import MAX_MESSAGE_BYTES, Handshake
 
 _GOODBYE_SECONDS = 0.5
 
@@ -31,10 +33,16 @@ class _Bounded(httpx2.AsyncByteStream):
 
 
 class HTTP:
+    handshake: Handshake = "auto"
+
     def __init__(self, url: str, headers: dict[str, str]) -> None:
         self._url = url
         self._headers = headers
         self._status = 200
+        self._has_session = False
+
+    def has_session(self) -> bool:
+        return self._has_session
 
     @asynccontextmanager
     async def open(self, on_end: Callable[[], None]) -> AsyncIterator[Any]:
@@ -59,6 +67,8 @@ class HTTP:
 
     def explain(self, failure: str) -> str:
         failure = failure.replace(self._url, "its url")
+        if self._status in (400, 404, 405) and httpx2.URL(self._url).path.endswith("/sse"):
+            failure += f". {NO_SSE}"
         return failure if self._status < 400 else f"HTTP status {self._status}: {failure}"
 
     async def _sending(self, request: httpx2.Request) -> None:
@@ -68,9 +78,18 @@ class HTTP:
     async def _received(self, response: httpx2.Response) -> None:
         if response.request.method == "POST":
             self._status = response.status_code
+            self._has_session = "mcp-session-id" in response.request.headers
             # The protocol says 404 for a forgotten session, but many servers say 400.
-            if response.status_code == 400 and "mcp-session-id" in response.request.headers:
+            if response.status_code == 400 and self._has_session and _is_ping(response.request):
                 response.status_code = 404
         is_events = response.headers.get("content-type", "").lower().startswith("text/event-stream")
         if not is_events and isinstance(response.stream, httpx2.AsyncByteStream):
             response.stream = _Bounded(response.stream)
+
+
+class _Sent(msgspec.Struct):
+    method: str = ""
+
+
+def _is_ping(request: httpx2.Request) -> bool:
+    return msgspec.json.decode(request.read(), type=_Sent).method == "ping"

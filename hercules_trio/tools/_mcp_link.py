@@ -1,9 +1,9 @@
 """A connection to an MCP server that is made again when it breaks."""
 
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import trio
 from mcp import Client, types
@@ -15,14 +15,34 @@ from .._data.nursery import open_plain_nursery
 from .._data.secrets import redact
 from .._data.text import one_line
 
+T = TypeVar("T")
+
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 MAX_TOOLS = 10_000
 # How long a closing connection stays up after a cancel, so that the cancel gets out.
 _CANCEL_FLUSH_SECONDS = 0.05
+_PING_SECONDS = 2.0
+_MAX_PAGES = 10_000
+
+# The SDK's names: `initialize` alone, or `server/discover` and then `initialize` if that fails.
+Handshake = Literal["legacy", "auto"]
+
+
+class Offer(NamedTuple):
+    """What a server has for the model."""
+
+    tools: list[types.Tool]
+    instructions: str
 
 
 class Transport(Protocol):
     """The means of one connection."""
+
+    # What to try first.
+    handshake: Handshake
+
+    def has_session(self) -> bool:
+        """Whether the server keeps something for this connection that it may forget."""
 
     def open(self, on_end: Callable[[], None]) -> AbstractAsyncContextManager[Any]:
         """Give the SDK its streams. Calls `on_end` if the server is seen to go away."""
@@ -34,10 +54,13 @@ class Transport(Protocol):
 class _Connection:
     """One life of the connection. It runs in a task of its own, which no call can cancel."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, handshake: Handshake) -> None:
         self.transport = transport
+        self.handshake = handshake
         self.client: Client | None = None
-        self.tools: list[types.Tool] = []
+        self.offer = Offer([], "")
+        self.wants_newer_handshake = False
+        self.answers_pings = True
         self.failure = "the connection closed"
         self.calls = 0
         self.retired = False  # It takes no more calls, and closes after its last.
@@ -56,11 +79,14 @@ class _Connection:
 
     async def run(self, startup_timeout: float) -> None:
         self._starting.deadline = trio.current_time() + startup_timeout
+        client = None
         try:
             with self._starting:
                 streams = self.transport.open(self.end)
-                async with Client(streams, cache=None, validate_tool_results=False) as client:
-                    self.tools = await _list_tools(client)
+                async with Client(
+                    streams, mode=self.handshake, cache=None, validate_tool_results=False
+                ) as client:
+                    self.offer = Offer(await _list_tools(client), client.instructions or "")
                     self._starting.deadline = math.inf
                     self.client = client
                     self.settled.set()
@@ -70,6 +96,9 @@ class _Connection:
                 self.failure = f"it did not answer within {startup_timeout:g} s"
         except Exception as error:
             self.failure = _describe(error)
+            cause = leaves(error)[0]
+            is_answer = isinstance(cause, MCPError) and not isinstance(cause, ConnectionClosedError)
+            self.wants_newer_handshake = is_answer and client is None and self.handshake == "legacy"
         finally:
             self.end()
             self.settled.set()
@@ -94,11 +123,12 @@ class Link:
         self._transport = transport
         self._startup_timeout = startup_timeout
         self._connections: list[_Connection] = []
-        self.tools: list[types.Tool] = []
+        self._handshake: Handshake | None = None
+        self.offer = Offer([], "")
 
     async def start(self) -> None:
-        """Make the first connection and learn `tools`, or raise `ConfigError`."""
-        self.tools = (await self._connect()).tools
+        """Make the first connection and learn `offer`, or raise `ConfigError`."""
+        self.offer = (await self._connect()).offer
 
     def close(self) -> None:
         """Tell every connection to end. Their tasks are the nursery's to wait for."""
@@ -107,13 +137,18 @@ class Link:
 
     async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         """Call a tool, or raise `ToolError`. Cancelling this tells the server, without waiting."""
+
+        async def send(client: Client) -> types.CallToolResult:
+            return await client.call_tool(name, arguments)
+
         try:
+            await self._retire_if_forgotten(await self._connect())
             connection = await self._connect()
-            outcome = await self._send(connection, name, arguments)
+            outcome = await self._send(connection, send)
             if isinstance(outcome, SessionNotFoundError):
-                # The server restarted and refused the call unread, so repeating it is safe.
+                # By a 404 the server says that it refused the call unread, so repeating it is safe.
                 connection = await self._connect()
-                outcome = await self._send(connection, name, arguments)
+                outcome = await self._send(connection, send)
         except ConfigError as error:
             # The error holds the server's command and its log, which the model should not read.
             logger.warning("%s", error)
@@ -131,29 +166,44 @@ class Link:
             )
         raise ToolError(f"the tool's server gave an error: {_describe(outcome)}")
 
+    async def _retire_if_forgotten(self, connection: _Connection) -> None:
+        """Find out before a call whether the server has restarted.
+
+        Many servers answer a forgotten session with 400, and a call that gets a 400 may have run,
+        so it cannot be sent again. A ping can.
+        """
+        if connection.transport.has_session() and connection.answers_pings:
+            with trio.move_on_after(_PING_SECONDS) as waiting:
+                await self._send(connection, lambda client: client.session.send_ping())
+            connection.answers_pings = not waiting.cancelled_caught
+
     async def _connect(self) -> _Connection:
         if not self._connections or self._connections[-1].retired:
             self._connections = [old for old in self._connections if not old.closed.is_set()]
-            self._connections.append(_Connection(self._transport()))
+            transport = self._transport()
+            self._connections.append(_Connection(transport, self._handshake or transport.handshake))
             self._nursery.start_soon(self._connections[-1].run, self._startup_timeout)
         connection = self._connections[-1]
         await connection.settled.wait()
+        if connection.wants_newer_handshake:
+            self._handshake = "auto"
+            return await self._connect()
         if connection.client is None:
             raise ConfigError(f"{self._label} did not start: {connection.explain()}")
         return connection
 
     async def _send(
-        self, connection: _Connection, name: str, arguments: dict[str, Any]
-    ) -> types.CallToolResult | Exception:
+        self, connection: _Connection, request: Callable[[Client], Awaitable[T]]
+    ) -> T | Exception:
         """Call from another task: the SDK shields its cancel message, for seconds if need be."""
-        outcome: list[types.CallToolResult | Exception] = []
+        outcome: list[T | Exception] = []
         done, scope = trio.Event(), trio.CancelScope()
 
         async def send() -> None:
             assert connection.client is not None
             try:
                 with scope:
-                    outcome.append(await connection.client.call_tool(name, arguments))
+                    outcome.append(await request(connection.client))
             except Exception as error:
                 outcome.append(error)
                 if isinstance(error, ConnectionClosedError | SessionNotFoundError):
@@ -192,22 +242,30 @@ async def open_link(
 async def _list_tools(client: Client) -> list[types.Tool]:
     tools: list[types.Tool] = []
     cursor = None
-    seen = set()
-    while True:
+    seen: set[str] = set()
+    while len(seen) < _MAX_PAGES:
         try:
             page = await client.list_tools(cursor=cursor)
         except MCPError as error:
             if error.code == types.METHOD_NOT_FOUND and client.server_capabilities.tools is None:
                 return []  # A server of prompts or resources only.
+            if cursor == "" and not isinstance(error, ConnectionClosedError):
+                return tools
             raise
+        # An empty cursor is a cursor like any other. Yet some servers mean the end by it, and when
+        # they are given it, they refuse it or start again.
+        if cursor == "" and {t.name for t in page.tools} <= {t.name for t in tools} and page.tools:
+            return tools
         tools += page.tools
         if len(tools) > MAX_TOOLS:
             raise ConfigError(f"it lists more than {MAX_TOOLS} tools")
-        if not (cursor := page.next_cursor):
+        cursor = page.next_cursor
+        if cursor is None or (cursor == "" and cursor in seen):
             return tools
         if cursor in seen:
             raise ConfigError("its list of tools repeats a page without end")
         seen.add(cursor)
+    raise ConfigError(f"its list of tools has more than {_MAX_PAGES} pages")
 
 
 def _describe(error: BaseException) -> str:

@@ -4,7 +4,6 @@ The SDK's own takes seconds to end a server, misses detached descendants, and le
 running if the runtime is killed.
 """
 
-import json
 import os
 import shutil
 import sys
@@ -16,21 +15,23 @@ from typing import Any
 import anyio
 import trio
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
-from mcp import StdioServerParameters, stdio_client, types
+from mcp import StdioServerParameters, stdio_client
 from mcp.shared.message import SessionMessage
 
-from .._data.lines import LineBuffer
-from .._data.log import logger
 from .._data.secrets import redact, without_secrets
-from .._data.text import encodable, one_line, printable
+from .._data.text import printable
 from .._process.command import Capture
 from .._process.tree import Tree, describe_exit, open_tree
-from ._mcp_link import MAX_MESSAGE_BYTES
+from ._mcp_lines import TOO_LARGE, MessageReader, Unmatched
+from ._mcp_link import Handshake
 
 _STDERR_BYTES = 2000
 
 
 class Stdio:
+    # A server on the Python SDK of 1.9 or older may die of an unknown method, or hang.
+    handshake: Handshake = "legacy"
+
     def __init__(
         self, command: list[str], env: dict[str, str], cwd: str | None, grace: float
     ) -> None:
@@ -47,6 +48,9 @@ class Stdio:
             server = StdioServerParameters(command=program, args=args, env=self._env, cwd=self._cwd)
             return stdio_client(server)
         return self._supervised(on_end)
+
+    def has_session(self) -> bool:
+        return False
 
     def explain(self, failure: str) -> str:
         words = printable(redact(self._last_words)).strip()
@@ -101,14 +105,14 @@ class Stdio:
         tree: Tree,
         on_end: Callable[[], None],
     ) -> None:
-        buffer = LineBuffer(MAX_MESSAGE_BYTES)
-        while chunk := await stdout.receive_some():
-            for message in filter(None, map(_parse, buffer.feed(chunk))):
-                with suppress(anyio.BrokenResourceError):  # The session has closed.
-                    await deliver.send(SessionMessage(message))
-            if buffer.is_overflowing:
-                self._cause = f"it sent a message of more than {MAX_MESSAGE_BYTES >> 20} MiB"
-                break
+        reader = MessageReader()
+        try:
+            while chunk := await stdout.receive_some():
+                for message in reader.feed(chunk):
+                    with suppress(anyio.BrokenResourceError):  # The session has closed.
+                        await deliver.send(SessionMessage(message))
+        except Unmatched:
+            self._cause = f"it sent {TOO_LARGE}"
         else:
             on_end()
             self._cause = "it closed its output"
@@ -127,25 +131,6 @@ async def _write(
         # If the server has died, the reading task reports that, since it learns the exit status.
         with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
             await stdin.send_all(line.encode())
-
-
-def _parse(line: bytes) -> types.JSONRPCMessage | None:
-    """Read one line. A banner is skipped, but a flawed response must not leave its call waiting."""
-    read = types.jsonrpc_message_adapter.validate_json
-    with suppress(ValueError):
-        return read(line, by_name=False)
-    text = line.decode(errors="replace")
-    try:
-        loose = json.loads(text)
-        with suppress(ValueError):
-            return read(encodable(json.dumps(loose, ensure_ascii=False)), by_name=False)
-        if "jsonrpc" in loose and "method" not in loose:
-            error = types.ErrorData(code=types.PARSE_ERROR, message="its response is malformed")
-            return types.JSONRPCError(jsonrpc="2.0", id=loose["id"], error=error)
-    except (ValueError, TypeError, KeyError, RecursionError):
-        pass
-    logger.debug("An MCP server printed a line that is no message: %s", one_line(redact(text)))
-    return None
 
 
 def _pipe(

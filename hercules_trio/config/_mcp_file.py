@@ -1,0 +1,189 @@
+"""Reads the MCP servers of Claude Desktop, Cursor, VS Code and their like."""
+
+import io
+import json
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from .._data.errors import ConfigError
+from .._data.log import logger
+from .._data.tool_names import MAX_NAME_CHARS, cleaned
+from .._data.user_files import read_text
+from .._data.web import NO_SSE
+from ._file import MAX_BYTES
+from ._jsonc import is_comment, read_jsonc
+from ._mcp_variables import expanded
+from ._sections import MCPSection
+
+_Value = str | bool | int | float
+
+_HTTP = ("http", "streamablehttp", "streamable", "remote")
+_STDIO = ("stdio", "local")
+# What other clients call the same settings.
+_OTHER_NAMES = {
+    "serverUrl": "url",
+    "httpUrl": "url",
+    "transport": "type",
+    "transportType": "type",
+    "includeTools": "tools",
+    "excludeTools": "exclude_tools",
+    "disabledTools": "exclude_tools",
+}
+
+
+class _Entry(Struct, frozen=True):
+    """One server. Keys that only other clients know are passed over."""
+
+    type: str | None = None
+    command: str | tuple[str, ...] | None = None
+    args: tuple[_Value, ...] = ()
+    env: dict[str, _Value | None] = {}
+    env_file: str | None = field(default=None, name="envFile")
+    cwd: str | None = None
+    url: str | None = None
+    headers: dict[str, _Value] = {}
+    tools: tuple[str, ...] | None = None
+    exclude_tools: tuple[str, ...] = ()
+    needs_approval: bool | tuple[str, ...] = False
+
+
+class ServersFile:
+    """A server is looked at only when it is asked for, so a disabled one can have any fault."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._workspace = _workspace_of(path)
+        self._entries: dict[str, Any] = {}
+        for given, entry in _servers_in(read_jsonc(path), path).items():
+            name = cleaned(given.strip())[-MAX_NAME_CHARS:]
+            while name in self._entries:
+                name = f"{name[: MAX_NAME_CHARS - 5]}_{len(self._entries)}"
+            if not is_comment(given):
+                self._entries[name] = entry
+        self.names = list(self._entries)
+        if not self.names:
+            logger.warning("%s lists no MCP servers", path)
+
+    def section(self, name: str, table: MCPSection) -> MCPSection:
+        """The server, with the settings of its `[mcp.NAME]` table on top."""
+        try:
+            return self._section(self._entries[name], table)
+        except (ConfigError, msgspec.ValidationError) as error:
+            problem = str(error).replace("`$.", "`")
+            raise ConfigError(
+                f'{self.path}: server {name}: {problem}. To do without it, give it "disabled": true'
+            ) from None
+
+    def _section(self, given: Any, table: MCPSection) -> MCPSection:
+        if not isinstance(given, dict):
+            raise ConfigError('it must be an object, like {"command": "npx", "args": ["…"]}')
+        if _is_on(given.get("disabled"), False) or not _is_on(given.get("enabled"), True):
+            return MCPSection(disabled=True)
+        known = {_OTHER_NAMES.get(k, k): v for k, v in given.items() if v not in (None, "")}
+        entry = msgspec.convert(known, _Entry)
+        table = replace(
+            table,
+            tools=entry.tools if table.tools is None else table.tools,
+            exclude_tools=(*entry.exclude_tools, *table.exclude_tools),
+            needs_approval=_either(entry.needs_approval, table.needs_approval),
+        )
+        if _is_http(entry):
+            headers = {name: self._text(value) for name, value in entry.headers.items()}
+            url = self._text(entry.url or "").strip()
+            return replace(table, url=url, headers=headers | table.headers)
+        env = {name: self._text(value) for name, value in entry.env.items() if value is not None}
+        folder = self._path(entry.cwd or ".")
+        return replace(
+            table,
+            command=self._command(entry, folder),
+            env=self._env_file(entry) | env | table.env,
+            cwd=table.cwd or str(folder),
+        )
+
+    def _command(self, entry: _Entry, folder: Path) -> tuple[str, ...]:
+        given = entry.command or ""
+        words = [given.strip()] if isinstance(given, str) else list(given)
+        if isinstance(given, str) and not entry.args and " " in words[0]:
+            # Cursor takes a whole command line here, and a program's path may have a space too.
+            whole = os.path.expanduser(self._text(words[0]))
+            if not (shutil.which(whole) or os.path.isfile(folder / whole)):
+                words = _split(words[0])
+        program, *arguments = map(self._text, (*words, *entry.args))
+        return os.path.expanduser(program), *arguments
+
+    def _env_file(self, entry: _Entry) -> dict[str, str]:
+        if entry.env_file is None:
+            return {}
+        try:
+            from dotenv import dotenv_values
+        except ImportError:
+            raise ConfigError('envFile needs the extra `mcp`: pip install ".[mcp]"') from None
+        text = read_text(self._path(entry.env_file), MAX_BYTES)
+        values = dotenv_values(stream=io.StringIO(text), interpolate=False)
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _path(self, given: str) -> Path:
+        return self._workspace / os.path.expanduser(self._text(given))
+
+    def _text(self, value: _Value) -> str:
+        return expanded(value, self._workspace) if isinstance(value, str) else json.dumps(value)
+
+
+def _workspace_of(path: Path) -> Path:
+    """The project that the file belongs to. One that is the user's own has the working folder."""
+    folder = path.absolute().parent
+    if folder.name in (".vscode", ".cursor"):
+        folder = folder.parent
+    return Path.cwd() if str(folder) == os.path.expanduser("~") else folder
+
+
+def _servers_in(document: Any, path: Path) -> dict[str, Any]:
+    top = document if isinstance(document, dict) else {}
+    # VS Code's settings.json has them one level down.
+    inner = top["mcp"] if isinstance(top.get("mcp"), dict) else {}
+    tables = [
+        table[key] for table in (top, inner) for key in ("mcpServers", "servers") if key in table
+    ]
+    if not tables or not all(isinstance(table, dict) for table in tables):
+        raise ConfigError(
+            f'{path}: it needs "mcpServers" or "servers", an object with each server under its name'
+        )
+    return {name: entry for table in tables for name, entry in table.items()}
+
+
+def _is_on(value: object, default: bool) -> bool:
+    return default if value is None else msgspec.convert(value, bool, strict=False)
+
+
+def _is_http(entry: _Entry) -> bool:
+    kind = re.sub("[-_ ]", "", (entry.type or "").lower())
+    if kind == "sse":
+        raise ConfigError(NO_SSE)
+    if kind and kind not in _HTTP + _STDIO:
+        raise ConfigError(
+            f"the transport {entry.type!r:.40} is not supported, only stdio and streamable HTTP"
+        )
+    is_http = kind in _HTTP if kind else not entry.command
+    if not (entry.url if is_http else entry.command):
+        wanted = ('"url"' if is_http else '"command"') if kind else '"command" or a "url"'
+        raise ConfigError(f"it needs a {wanted}")
+    return is_http
+
+
+def _either(one: bool | tuple[str, ...], other: bool | tuple[str, ...]) -> bool | tuple[str, ...]:
+    return True if one is True or other is True else (*(one or ()), *(other or ()))
+
+
+def _split(line: str) -> list[str]:
+    try:
+        return shlex.split(line, posix=os.name == "posix")
+    except ValueError as error:
+        raise ConfigError(f"its command cannot be split into words: {error}") from None

@@ -1,0 +1,65 @@
+"""Builds the MCP servers of `[mcp.NAME]` tables and of `mcp_config`."""
+
+import os
+from collections.abc import Iterator
+
+from .._data.errors import ConfigError, suggest
+from ..tools import MCPServer
+from ._file import Configuration
+from ._sections import MCPSection
+
+
+def build_mcp_servers(configuration: Configuration) -> list[MCPServer]:
+    return [
+        _build(name, section, configuration)
+        for name, section in _sections(configuration)
+        if not section.disabled
+    ]
+
+
+def _sections(configuration: Configuration) -> Iterator[tuple[str, MCPSection]]:
+    """A table with a command or a url replaces the file's server, and any other adds to it."""
+    tables, path = dict(configuration.tables.mcp), configuration.tables.agent.mcp_config
+    if path is not None:
+        from ._mcp_file import ServersFile
+
+        file = ServersFile(configuration.locate(path))
+        for name, table in tables.items():
+            if not _is_whole(table) and name not in file.names:
+                raise ConfigError(
+                    f"[mcp.{name}] has no command or url, and {file.path} has no server of that "
+                    f"name{suggest(name, file.names)}"
+                )
+        for name in file.names:
+            table = tables.pop(name, MCPSection())
+            yield name, table if _is_whole(table) or table.disabled else file.section(name, table)
+    yield from tables.items()
+
+
+def _is_whole(table: MCPSection) -> bool:
+    return table.command is not None or table.url is not None
+
+
+def _build(name: str, section: MCPSection, configuration: Configuration) -> MCPServer:
+    def variable(variable_name: str) -> str:
+        if variable_name not in os.environ:
+            raise ConfigError(f"[mcp.{name}] needs the environment variable {variable_name}")
+        return os.environ[variable_name]
+
+    headers = dict(section.headers)
+    if section.api_key_env:
+        headers["Authorization"] = f"Bearer {variable(section.api_key_env).strip()}"
+    has_folder = section.command is not None or section.cwd is not None
+    return MCPServer(
+        name,
+        section.command,
+        url=section.url,
+        env={**{key: variable(key) for key in section.pass_env}, **section.env},
+        cwd=configuration.locate(section.cwd or ".") if has_folder else None,
+        headers=headers,
+        startup_timeout_seconds=section.startup_timeout_seconds,
+        timeout_seconds=section.timeout_seconds,
+        tools=section.tools,
+        exclude_tools=section.exclude_tools,
+        needs_approval=section.needs_approval,
+    )

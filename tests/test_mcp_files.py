@@ -1,0 +1,153 @@
+"""The `mcpServers` files of other clients."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from fixtures.processes import linux_only
+from provider import completion, tool_call
+from support import command_line
+
+from hercules_trio import ConfigError
+from hercules_trio.config import _mcp_servers, load_agent
+
+RAW = Path(__file__).parent / "fixtures" / "mcp_raw_server.py"
+CLEAN = """{
+  "mcpServers": {
+    "files": {
+      "command": "npx",
+      "args": ["-y", "https://example.invalid/*x*/", "a, ]", "é"],
+      "env": {"LEVEL": "3"}
+    }
+  }
+}
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Gives the arguments of each server that a file describes."""
+
+    def load(content, toml="", name="mcp.json"):
+        if isinstance(content, dict):
+            content = json.dumps({"mcpServers": content})
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        (tmp_path / "hercules.toml").write_text(f'[agent]\nmcp_config = "{name}"\n{toml}')
+        made = {}
+
+        def note(name, command, **settings):
+            made[name] = {"command": command, **settings}
+            return real(name, command, **settings)
+
+        monkeypatch.setattr(_mcp_servers, "MCPServer", note)
+        load_agent(tmp_path / "hercules.toml")
+        return made
+
+    real = _mcp_servers.MCPServer
+    return load
+
+
+def test_a_clean_file(load, tmp_path):
+    (files,) = load(CLEAN).values()
+    assert files["command"] == ("npx", "-y", "https://example.invalid/*x*/", "a, ]", "é")
+    assert (files["env"], files["cwd"]) == ({"LEVEL": "3"}, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace('"3"}', '"3",},').replace('"é"]', '"é", /* more */ ]'),
+        '// Servers, and a " quote.\n' + CLEAN + "/* The\nend. */ // Really.",
+        CLEAN.replace("mcpServers", "servers").replace('"command"', '"type": "stdio", "command"'),
+        '{"editor.tabSize": 2, "mcp": ' + CLEAN.replace("mcpServers", "servers") + "}",
+        CLEAN.replace('"3"', '3, "GONE": null').replace('"env"', '"autoApprove": [], "env"'),
+        CLEAN.replace('"files"', '"//": "a note", "//": "another", "files"'),
+        CLEAN.replace('"files"', '"a": {"disabled": true, "url": "${UNSET}"}, "files"'),
+        CLEAN.replace('"files"', '"a": {"enabled": false, "type": "sse"}, "files"'),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved):
+    assert load(saved) == load(CLEAN)
+
+
+def test_variables(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONE", "${TWO}")
+    monkeypatch.setenv("SOME_TOKEN", "t0ken-of-a-file")
+    (tmp_path / ".env").write_text("# Mine.\nexport A='1 2'\nB=2\n")
+    words = ["${ONE}", "${env:ONE}", "${UNSET:-x}", "${workspaceFolder}${/}a", "$ONE"]
+    local = {"command": "a", "args": words, "envFile": "${workspaceFolder}/.env", "env": {"B": "3"}}
+    web = {"url": "https://example.invalid/mcp", "headers": {"X": "Bearer ${env:SOME_TOKEN}"}}
+    made = load({"my local/1": local, "web": web}, name=".vscode/mcp.json")
+    assert made["my_local_1"]["command"] == ("a", "${TWO}", "${TWO}", "x", f"{tmp_path}/a", "$ONE")
+    assert made["my_local_1"]["env"] == {"A": "1 2", "B": "3"}
+    assert made["web"]["headers"] == {"X": "Bearer t0ken-of-a-file"}
+
+
+def test_a_whole_command_line_is_split_but_a_path_with_a_space_is_not(load, tmp_path):
+    (program := tmp_path / "my server").touch()
+    made = load({"a": {"command": "npx -y 'b c'"}, "b": {"command": str(program)}})
+    assert (made["a"]["command"], made["b"]["command"]) == (("npx", "-y", "b c"), (str(program),))
+
+
+def test_a_table_adds_to_a_server_or_replaces_it_or_turns_it_off(load):
+    servers = {name: {"command": name, "excludeTools": ["x"]} for name in "ab"}
+    toml = """
+        [mcp.a]
+        tools = ["git_*"]
+        needs_approval = true
+        [mcp.b]
+        command = ["mine"]
+        [mcp.c]
+        disabled = true
+    """
+    a, b = load(servers | {"c": {"type": "sse"}}, toml).values()
+    assert (a["command"], a["tools"], a["exclude_tools"]) == (("a",), ("git_*",), ("x",))
+    assert (a["needs_approval"], b["command"], b["exclude_tools"]) == (True, ("mine",), ())
+    with pytest.raises(ConfigError, match="has no server of that name; did you mean 'a'"):
+        load(servers, "[mcp.aa]\ntools = []")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ({"a": {"command": "x", "env": {"K": "${env:UNSET}"}}}, "server a: .* UNSET is not set"),
+        ({"a": {"command": "x", "args": ["${input:key}"]}}, r"only its editor .*\{input:key\}"),
+        ({"a": {"type": "sse", "url": "http://example.invalid"}}, "server a: The SSE transport"),
+        ({"a": {"transport": "ws", "url": "ws://example.invalid"}}, "transport 'ws' is not"),
+        ({"a": {"type": "http", "command": "x"}}, 'needs a "url"'),
+        ({"a": {}}, 'needs a "command" or a "url"'),
+        ({"a": {"command": "x", "args": "-y"}}, "Expected `array`, got `str` - at `args`"),
+        ({"a": {"command": "x", "envFile": "none"}}, "none: No such file"),
+        ({"a": "npx"}, "must be an object"),
+        (CLEAN.replace('"npx",', '"npx" /* a\nb */'), "line 6, column 7: Expecting ','"),
+        (CLEAN.replace("npx", r"C:\Program Files\node"), "line 4.*each backslash twice"),
+        (CLEAN.replace('"npx"', "“npx”"), "line 4.*straight quotes"),
+        (CLEAN.replace('"files"', '"files": {}, "files"'), "'files' is given twice"),
+        (CLEAN + "/* open", "line 10.*not closed"),
+        (CLEAN.replace("mcpServers", "mcp_servers"), 'needs "mcpServers" or "servers"'),
+        ("// Nothing yet.", "empty"),
+        pytest.param("[" * 200_000, "recursion", id="deep"),
+        pytest.param(" " * 2**20 + "{}", "larger than the limit of 1 MiB", id="large"),
+    ],
+)
+def test_a_fault_is_named(load, content, cause):
+    with pytest.raises(ConfigError, match=f"mcp.json: .*{cause}"):
+        load(content)
+
+
+@linux_only
+def test_a_run_remembers_its_file_and_an_approval_brings_a_store(provider, tmp_path):
+    raw = {"command": sys.executable, "args": [str(RAW), "log"], "tools": ["echo"]}
+    servers = {"mcpServers": {"raw": raw | {"needs_approval": True}}}
+    (tmp_path / "mcp.json").write_text(json.dumps(servers))
+    server = provider(completion(None, tool_call("echo", {"text": "hi"})), completion("done"))
+    flags = "--mcp-config", "mcp.json", "--base-url", server.url, "--model", "m"
+    paused = command_line("run", "go", "--json", *flags, cwd=tmp_path)
+    assert paused.returncode == 4 and "--mcp-config mcp.json" in paused.stderr
+    run_id = json.loads(paused.stdout)["run_id"]
+    assert command_line("resume", run_id, "--approve", "all", cwd=tmp_path).stdout == "done\n"
+    assert server.bodies[1]["messages"][-1]["content"].startswith("echo hi")
