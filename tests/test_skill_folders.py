@@ -10,7 +10,7 @@ from support import agent_of, command_line, observations
 from hercules_trio import BoundedExecutionOptions as Options
 from hercules_trio import ConfigError, Skill
 from hercules_trio.config import load_skills
-from hercules_trio.testing import call
+from hercules_trio.testing import Cassette, ScriptedModel, call
 from hercules_trio.tools import shell
 
 HELPDESK = Path(__file__).parent.parent / "examples/helpdesk"
@@ -232,3 +232,12 @@ async def test_a_skill_can_run_its_scripts(load):
 
     agent = agent_of([run_it, "ok"], shell, skills=[skill])
     assert observations(await agent.evaluate_skill("refunds", "go"))[0].startswith("filled")
+
+
+async def test_a_cassette_replays_wherever_the_skill_is_installed(tmp_path):
+    for place, model in ("here", ScriptedModel(["Filled."])), ("there", None):
+        (folder := tmp_path / place).mkdir()
+        (folder / "fill.sh").touch()
+        skill = Skill("forms", instructions="Run {baseDir}/fill.sh.", folder=str(folder))
+        async with agent_of(Cassette(tmp_path / "tape.json", model), skills=[skill]) as agent:
+            assert (await agent.evaluate_skill("forms", "go")).answer == "Filled."

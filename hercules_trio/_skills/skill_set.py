@@ -1,7 +1,6 @@
 """An agent's skills: which one a request gets, and how the rest are offered to the model."""
 
 import os
-import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from functools import partial
 from itertools import islice
@@ -13,13 +12,14 @@ from .._data.errors import ConfigError, ToolError, suggest
 from .._data.log import logger
 from .._data.messages import Message
 from .._data.result import Result
-from .._data.text import encodable, one_line
+from .._data.text import one_line
 from .._data.tool_names import TOOL_NAME, name_for_skill
 from .._run.wording import last_request
 from .._tool.signature import Signature
 from .._tool.subagent import SubAgentTool, TaskTool, observation_of
 from .._tool.tool import Tool
 from .file_tools import file_tools
+from .folder_note import with_folder
 from .routing import Router
 from .skill import HandlerTool, Skill
 
@@ -27,8 +27,6 @@ READER_NAME = "read_skill_file"
 # Providers take 128 tools at most, so more skills than this share one tool.
 MOST_SKILL_TOOLS = 64
 _LISTED_FILES = 100
-# How skills that were written for other agents name their own folder.
-_FOLDER = re.compile(r"\$\{CLAUDE_SKILL_DIR\}|\$CLAUDE_SKILL_DIR\b|\{baseDir\}")
 
 Evaluate = Callable[[str, str], Awaitable[Result[Any]]]
 
@@ -54,7 +52,9 @@ class SkillSet:
                 continue
             handler = HandlerTool(skill.name, skill.handler) if skill.handler else None
             tools = _own_tools(skill)
-            instructions = _instructions(skill, has_files=bool(tools))
+            instructions = skill.instructions
+            if skill.folder is not None and tools:
+                instructions = with_folder(instructions, skill.folder)
             self.loaded[skill.name] = LoadedSkill(skill, handler, tools, instructions)
         self.skills = [loaded.skill for loaded in self.loaded.values()]
         self._router = Router(self.skills)
@@ -137,18 +137,6 @@ def _pass_over(skill: Skill, first: Skill) -> None:
         first.folder,
         skill.folder,
     )
-
-
-def _instructions(skill: Skill, *, has_files: bool) -> str:
-    """Skills name their files as `scripts/fill.py`, but the shell starts where the user's are."""
-    if skill.folder is None or not has_files:
-        return skill.instructions
-    folder = encodable(os.path.abspath(skill.folder))
-    where = (
-        f"This skill's folder is {folder}. The paths of its own files are relative to that "
-        "folder, so give their full paths in commands."
-    )
-    return f"{_FOLDER.sub(lambda _: folder, skill.instructions)}\n\n{where}".lstrip()
 
 
 def _own_tools(skill: Skill) -> tuple[Tool, ...]:

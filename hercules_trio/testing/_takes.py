@@ -18,6 +18,7 @@ from .._model.model import (
     StatedAnswer,
     UnstartedReply,
 )
+from .._skills.folder_note import without_folder
 
 Json = dict[str, Any]
 ReplyKind = Literal["reply", "paused", "unstarted", "stated"]
@@ -48,7 +49,7 @@ class Prompt(Kept, kw_only=True):
     @classmethod
     def of(cls, request: ModelRequest) -> "Prompt":
         prompt = cls(
-            system=request.system,
+            system=without_folder(request.system),
             tools=msgspec.to_builtins(list(request.tools)),
             output_schema=request.output_schema,
             messages=[_compared(message) for message in request.messages],
