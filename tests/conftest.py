@@ -32,3 +32,20 @@ def launch():
     """Starts an async function in a process of its own."""
     with launcher() as launch:
         yield launch
+
+
+@pytest.fixture
+def terminal(tmp_path):
+    """Starts commands on pseudo-terminals, with a provider as their model if one is given."""
+    from terminal import Terminal
+
+    started = []
+
+    def start(server, *arguments, **settings):
+        model = ("--base-url", server.url, "--model", "m") if server else ()
+        started.append(Terminal(*arguments, *model, cwd=tmp_path, **settings))
+        return started[-1]
+
+    yield start
+    for one in started:
+        one.close()

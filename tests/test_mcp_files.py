@@ -1,6 +1,7 @@
 """The `mcpServers` files of other clients."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -151,3 +152,18 @@ def test_a_run_remembers_its_file_and_an_approval_brings_a_store(provider, tmp_p
     run_id = json.loads(paused.stdout)["run_id"]
     assert command_line("resume", run_id, "--approve", "all", cwd=tmp_path).stdout == "done\n"
     assert server.bodies[1]["messages"][-1]["content"].startswith("echo hi")
+
+
+@linux_only
+def test_check_shows_what_the_tools_take_and_what_needs_approval(provider, tmp_path):
+    raw = {"command": sys.executable, "args": [str(RAW), "log"], "needs_approval": ["r*"]}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"raw": raw}}))
+    model = "--base-url", provider().url, "--model", "m", "--context-tokens", 512
+    done = command_line("check", "--mcp-config", "mcp.json", *model, cwd=tmp_path)
+    store = f"store: {tmp_path}/.hercules/runs.db\n"
+    assert f"{store}accounts: none\nneeds approval: reply, run\n" in done.stdout
+    tokens, share = map(
+        int, re.search(r"tool list: about (\d+) tokens, (\d+)%", done.stdout).groups()
+    )
+    assert 256 < tokens < 512 and share == round(tokens / 5.12)
+    assert "over half of the window" in done.stderr

@@ -129,6 +129,11 @@ class Inventory:
         """The names of the tools of this agent and of all its sub-agents."""
         return set(self._own_tools()).union(*(helper.tool_names() for helper in self._helpers))
 
+    def gated_names(self) -> set[str]:
+        """Those of `tool_names` whose calls need approval."""
+        own = self._base.needs_approval | self.plain_setup(None).gated
+        return set(own).union(*(helper.gated_names() for helper in self._helpers))
+
     def tool_at(self, route: Sequence[str], extra: Sequence[Tool] = ()) -> Tool | None:
         """The last tool of `route`, reached through the sub-agent tools that come before it.
 

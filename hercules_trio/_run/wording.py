@@ -25,6 +25,8 @@ SHORTEN_THE_REQUEST = (
 _LISTED_CALLS = 10
 
 # For each stop: what happened, and the setting that allows more.
+HAD_WRITTEN = "The model had written:"
+
 _STOPS: dict[StopReason, tuple[str, str | None]] = {
     "max_iterations": ("the limit on iterations was reached", "max_iterations"),
     "timeout": ("the time limit was reached", "timeout_seconds"),
@@ -52,13 +54,17 @@ def last_request(messages: Sequence[Message]) -> str:
 
 
 def place_of_request(messages: Sequence[Message]) -> int | None:
-    """Where the user asked last, passing over what the runtime has said in their place."""
+    """Where the user asked last."""
     for index in reversed(range(len(messages))):
-        text = messages[index].content
-        is_ours = text.startswith("[") and text.endswith(".]")
-        if isinstance(messages[index], UserMessage) and not is_ours:
+        if is_request(messages[index]):
             return index
     return None
+
+
+def is_request(message: Message) -> bool:
+    """Whether the user wrote it, and not the runtime in their place."""
+    is_ours = message.content.startswith("[") and message.content.endswith(".]")
+    return isinstance(message, UserMessage) and not is_ours
 
 
 def allowance(limits: Limits) -> str:
@@ -172,7 +178,7 @@ def _findings(run: RunState, tools: Mapping[str, Tool]) -> str:
     said = [m.content for m in new if isinstance(m, AssistantMessage) and m.content.strip()]
     draft = (run.draft or (said[-1] if said else "")).strip()
     if draft and "<tool_call" not in draft and not calls_in_text(draft, tools, repair=True):
-        parts.append(f"The model had written: {draft}")
+        parts.append(f"{HAD_WRITTEN} {draft}")
     return " ".join(parts)
 
 

@@ -1,7 +1,6 @@
 """Tells the user how to go on with a stored run, in commands that are ready to paste."""
 
 import argparse
-import json
 import os
 import shlex
 import shutil
@@ -11,8 +10,9 @@ from typing import Any
 
 from .._data.result import PendingCall, Result
 from .._data.secrets import MASK, redact
-from .._data.text import counted, one_line
+from .._data.text import counted
 from ._console import say_whole
+from ._pending import reason_for, spelt_out
 from ._remembered import holds_a_secret
 
 # What leads `resume` to the same store, agent and file, even for a run that remembers no flags.
@@ -74,16 +74,14 @@ def _command(*words: str) -> str:
 
 def _described(call: PendingCall) -> Iterator[str]:
     """Whoever approves must see all of the arguments, invisible characters included."""
-    text = json.dumps(call.arguments, ensure_ascii=False, default=str)
-    shown = "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
-    yield f"  {call.id}  {call.name} {shown}"
-    if call.reason != f"{call.name} needs approval":
-        yield f"  {'':{len(call.id)}}  because: {one_line(call.reason, 2000)}"
+    yield f"  {call.id}  {call.name} {spelt_out(call.arguments)}"
+    if reason := reason_for(call):
+        yield f"  {'':{len(call.id)}}  because: {reason}"
 
 
 def _carried_flags(arguments: argparse.Namespace, names: tuple[str, ...]) -> Iterator[str]:
     for name in names:
-        flag, given = f"--{name.replace('_', '-')}", getattr(arguments, name)
+        flag, given = f"--{name.replace('_', '-')}", getattr(arguments, name, None)
         for value in given if isinstance(given, list) else [given]:
             if name == "base_url" and value and holds_a_secret(value):
                 # Left in, this is refused before anything is decided.

@@ -15,21 +15,17 @@ import argparse
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import msgspec
 import trio
 
-from .._data.errors import ConfigError
 from .._data.limits import check_amount, check_count
-from .._data.schema import MAX_SCHEMA_BYTES, checker_for
-from .._data.user_files import read_text
 from ..config._build import build_agent
 from ..config._file import DEFAULT_NAME
 from ..config._store import build_store, store_url
 from ._console import Status, log_to_stderr, say
 from ._export import tracing_from_environment
 from ._flags import add_agent_flags, configuration_from, options_from
+from ._input import read_schema
 from ._remembered import to_remember
 from ._signals import on_interrupt
 
@@ -67,7 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
     ):
         if path:
             check_is_other_file(arguments.out, path, what)
-    schema = None if arguments.schema is None else _read_schema(Path(arguments.schema))
+    schema = None if arguments.schema is None else read_schema(Path(arguments.schema))
     agent = build_agent(configuration, store=build_store(configuration))
     agent.save_with_runs(to_remember(arguments))
     meter = Meter()
@@ -97,12 +93,3 @@ def main(arguments: argparse.Namespace) -> int:
 async def _until_interrupted(batch: Callable[[], Awaitable[object]]) -> None:
     with trio.CancelScope() as scope, on_interrupt(scope.cancel):
         await batch()
-
-
-def _read_schema(path: Path) -> dict[str, Any]:
-    try:
-        schema = msgspec.json.decode(read_text(path, MAX_SCHEMA_BYTES), type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ConfigError(f"{path} is not a JSON Schema: {error}") from None
-    checker_for(schema, str(path))
-    return schema

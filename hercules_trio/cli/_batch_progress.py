@@ -56,7 +56,7 @@ def showing(meter: Meter, *, is_wanted: bool) -> AbstractContextManager[None]:
     if not is_wanted:
         return nullcontext()
     if os.isatty(2) and os.environ.get("TERM") != "dumb":
-        from ._live import live_line
+        from ._display import live_line
 
         return live_line(sys.stderr, meter.line)
     return _logging(meter)

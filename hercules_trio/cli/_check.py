@@ -1,8 +1,9 @@
 """Validate the configuration, skills, tools, MCP servers and store.
 
 It starts MCP servers and process workers, but calls no model. It prints the
-models' prices, the accounts, each skill's limits with where each came from, and
-where PROMPT would be routed.
+models' prices, the store, the accounts, what needs approval, how much of the window
+the tools take, each skill's limits with where each came from, and where PROMPT
+would be routed.
 
 exit status: 0 valid, 2 not
 """
@@ -28,6 +29,7 @@ from .._data.secrets import redact
 from .._data.text import one_line, printable
 from .._model.model import ModelEntry
 from .._skills.skill import Skill
+from .._window.sizes import estimate_tokens
 from ..config._build import build_agent
 from ..config._file import Configuration
 from ..config._store import default_path, is_absent, store_url
@@ -98,10 +100,26 @@ def _report(
         yield from _prices(entry)
     if inventory.session:
         yield f"store: {store_url(configuration)}"
+    else:
+        yield f"store: none needed; chat, batch and --run-id use {store_url(configuration)}"
     for account in inventory.accounts:
         yield f"account {account.name}: {_caps(account)}"
+    if not inventory.accounts:
+        yield "accounts: none"
+    yield f"needs approval: {', '.join(sorted(inventory.gated_names())) or 'nothing'}"
+    if policy := configuration.tables.agent.policy:
+        yield f"policy: {policy}, which may pause or deny any call"
+    window = inventory.models[0].context_tokens()
     for toolset in inventory.toolsets:
         yield f"MCP server {toolset.name}: {', '.join(t.name for t in toolset.tools) or 'no tools'}"
+        specs = [tool.spec() for tool in toolset.tools]
+        what = "its tools and instructions" if toolset.instructions else "its tools"
+        yield f"  {what}: {_share((specs, toolset.instructions), window)}"
+    if window and estimate_tokens(inventory.plain_setup(None).specs) > window / 2:
+        say(
+            "warning: the tool list takes over half of the window; "
+            "choose fewer with tools or exclude_tools in [mcp.NAME]"
+        )
 
     shown = [None, *skills.loaded.values()]
     for loaded in [skills.choose(arguments.skill, "")] if arguments.skill else shown:
@@ -116,11 +134,20 @@ def _report(
         for name, value in asdict(setup.limits).items():
             source = _source(name, value, options, skill, configuration)
             yield f"  {name:<20} {'none' if value is None else f'{value:.15g}':>8}  {source}"
+        if setup.specs:
+            yield f"  tool list: {_share(setup.specs, window)}"
 
     if arguments.prompt is not None:
         routed = skills.choose(arguments.skill, arguments.prompt)
         target = f"skill {routed.skill.name}" if routed else "no skill: no trigger matches"
         yield f"\nthe prompt is routed to {target}"
+
+
+def _share(sent: object, window: int | None) -> str:
+    """Of what goes to the model with every call."""
+    tokens = estimate_tokens(sent)
+    share = f"{tokens / window:.0%} of the window" if window else "of a window that is not known"
+    return f"about {tokens:,} tokens, {share}"
 
 
 def _prices(entry: ModelEntry) -> Iterator[str]:

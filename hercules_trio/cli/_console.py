@@ -47,8 +47,13 @@ def say(line: str) -> None:
 
 def say_whole(text: str) -> None:
     """Text on standard error, with its spaces and at any length."""
+    prompt(text + "\n")
+
+
+def prompt(text: str) -> None:
+    """The same, without a line end."""
     with contextlib.suppress(OSError):
-        print(printable(redact(text)), file=sys.stderr, flush=True)
+        print(printable(redact(text)), end="", file=sys.stderr, flush=True)
 
 
 class Output:

@@ -1,25 +1,29 @@
-"""Opens an agent for `run` or `resume`, and sees its requests through signals to their reports."""
+"""Opens an agent for a command, and sees its requests through signals to their reports."""
 
 import argparse
-import os
 import sys
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 import trio
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from .._agent.agent import InspectableAgent
 from .._data.result import Result
 from .._run.audience import together
+from .._tool.policy import Decision
 from ..events import Listener
 from ._advice import advise
+from ._approval import Approvals
 from ._console import Output, Status, say
 from ._export import tracing_from_environment
 from ._report import note_ignored_limits, report
 from ._signals import on_interrupt
 from ._step_log import StepLog
+from ._terminal import can_ask, can_draw
 
 _INTERRUPTIONS = ("cancelled", "model_error", "store_error", "account_exhausted")
 
@@ -32,29 +36,42 @@ def may_call_the_model(earlier: Result[Any] | None, decided: Collection[str] = (
     """Whether going on from `earlier` is likely to, and so is worth starting a local model for."""
     if earlier is None or earlier.stop_reason in _INTERRUPTIONS:
         return True
-    return any(call.id in decided for call in earlier.pending)
+    return any(call.id in decided or can_ask() for call in earlier.pending)
 
 
 class Driver:
+    """`saves_runs` is false if the agent's store only lets a run pause for a question."""
+
     def __init__(
-        self, agent: InspectableAgent, arguments: argparse.Namespace, output: Output
+        self,
+        agent: InspectableAgent,
+        arguments: argparse.Namespace,
+        output: Output,
+        *,
+        saves_runs: bool = True,
     ) -> None:
         self.agent = agent
-        self.is_interrupted = False
+        self.approvals = Approvals(agent.inventory.tool_names)
+        self.interrupted = trio.Event()
+        self.tracing: Listener | None = None
         self._arguments = arguments
         self._output = output
-        self._tracing: Listener | None = None
+        self._saves_runs = saves_runs
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self.interrupted.is_set()
 
     def drive(self, work: Callable[["Driver"], Awaitable[int]]) -> int:
         """Call `work` while the agent is open, and give its exit status."""
-        with tracing_from_environment() as self._tracing:
+        with tracing_from_environment() as self.tracing:
             return trio.run(self._drive, work)
 
     async def _drive(self, work: Callable[["Driver"], Awaitable[int]]) -> int:
         starting = trio.CancelScope()
 
         def interrupt() -> None:
-            self.is_interrupted = True
+            self.interrupted.set()
             starting.cancel()
             self.agent.interrupt()
 
@@ -72,26 +89,44 @@ class Driver:
             return Status.INTERRUPTED
 
     async def request(
-        self, start: _Start, earlier: Result[Any] | None, forced_skill: str | None = None
+        self,
+        start: _Start,
+        earlier: Result[Any] | None,
+        *,
+        forced_skill: str | None = None,
+        schema: dict[str, Any] | None = None,
     ) -> int:
         """Make one request and report it. `earlier` is what the store already has of it."""
         if earlier is not None:
             note_ignored_limits(earlier, self._arguments)
-        with self._progress(earlier) as progress:
-            result = await start(on_event=together(progress, self._tracing))
+
+        async def go_on(paused: Result[Any], decisions: dict[str, Decision]) -> Result[Any]:
+            resume = partial(self.agent.resume, paused.run_id or "", decisions, output_type=schema)
+            return await self._shown(resume, paused)
+
+        result = await self._shown(start, earlier)
+        result = await self.approvals.see_through(result, go_on, self.interrupted)
+        if not self._saves_runs:
+            result = replace(result, run_id=None)
         # A stored run has its skill, but does not say whether that was forced.
         is_known = earlier is None or forced_skill == result.skill
+        skill = forced_skill if is_known else UNSET
         try:
-            return report(
-                result, forced_skill if is_known else UNSET, self._arguments, self._output
+            status = report(
+                result, skill, self._arguments, self._output, is_typed=schema is not None
             )
         finally:
             # Even if the result could not be written, the user must learn how to go on.
             advise(result, self._arguments, was_signalled=self.is_interrupted)
+        return Status.INTERRUPTED if result.pending and self.is_interrupted else status
+
+    async def _shown(self, start: _Start, earlier: Result[Any] | None) -> Result[Any]:
+        with self._progress(earlier) as progress:
+            return await start(on_event=together(progress, self.tracing))
 
     def _progress(self, earlier: Result[Any] | None) -> AbstractContextManager[Listener | None]:
         arguments = self._arguments
-        if os.isatty(2) and os.environ.get("TERM") != "dumb" and not arguments.no_progress:
+        if can_draw() and not arguments.no_progress:
             from ._live import live_progress
 
             return live_progress(sys.stderr, earlier)

@@ -1,14 +1,20 @@
-"""What `run` is asked: its prompt, its attachments, and standard input as either of those."""
+"""What `run` is asked: its prompt and attachments, either from standard input, and a schema."""
 
 import argparse
 import os
 import stat
 import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from .._agent.agent import MAX_TEXT_CHARS
 from .._data.attachment import MAX_ATTACHMENT_BYTES, Attachment, attachment_of, checked_attachments
 from .._data.errors import ConfigError
+from .._data.schema import MAX_SCHEMA_BYTES, checker_for
 from .._data.text import decode_file
+from .._data.user_files import read_text
 from ._console import say
 
 
@@ -38,6 +44,15 @@ def attachments_from(arguments: argparse.Namespace) -> tuple[Attachment, ...]:
         else Attachment.from_path(path)
         for path in arguments.attach
     )
+
+
+def read_schema(path: Path) -> dict[str, Any]:
+    try:
+        schema = msgspec.json.decode(read_text(path, MAX_SCHEMA_BYTES), type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ConfigError(f"{path} is not a JSON Schema: {error}") from None
+    checker_for(schema, str(path))
+    return schema
 
 
 def note_unread_input(arguments: argparse.Namespace) -> None:

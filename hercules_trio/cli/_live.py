@@ -1,19 +1,18 @@
 """Live progress on a terminal: the tree of steps, the answer as it comes, and the budgets."""
 
-import io
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TextIO
 
 from rich.console import Console, Group, RenderableType
-from rich.live import Live
 from rich.text import Text
 
 from .._data.limits import Limits
-from .._data.result import Result, total_tokens
+from .._data.result import Outcome, Result, total_tokens
 from .._data.text import one_line, printable
+from .._run.audience import together
 from ..events import (
     Compacted,
     Event,
@@ -26,13 +25,13 @@ from ..events import (
     TextDelta,
     TextWithdrawn,
 )
+from ._display import Display, Frame, console_on, spinner
 from ._step_log import title_of, what_was_compacted
 
 _MOST_STEPS = 12
 _ANSWER_LINES = 5
 _ANSWER_CHARS = 4000
 _GAUGE_WIDTH = 20
-_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _MARKS = {"ok": ("✓", "green"), "error": ("✗", "red")}
 _CUT = ("✗", "yellow")
 _PAUSED = ("‖", "magenta")
@@ -150,16 +149,20 @@ class Progress:
                 yield Text(f"{name:<11}{spent:.10g}")
 
 
+def mark_of(outcome: Outcome) -> tuple[str, str]:
+    """A character and its colour."""
+    return _MARKS.get(outcome, _PAUSED if outcome == "paused" else _CUT)
+
+
 def _step_line(row: _Row, now: float) -> Text:
     indent = "  " * (len(row.path) - 1)
     if (end := row.finished) is None and not row.is_running:
         return Text.assemble(("≡", "cyan"), " " * 9, indent, (row.title, "dim"))
     if end is None:
-        spinner = _SPINNER[int(now * 10) % len(_SPINNER)], "cyan"
         return Text.assemble(
-            spinner, (f" {max(0, now - row.start):5.1f} s ", "dim"), indent, row.title
+            spinner(now), (f" {max(0, now - row.start):5.1f} s ", "dim"), indent, row.title
         )
-    mark = _MARKS.get(end.outcome, _PAUSED if end.outcome == "paused" else _CUT)
+    mark = mark_of(end.outcome)
     line = Text.assemble(mark, (f" {end.time - row.start:5.1f} s ", "dim"), indent, row.title)
     if end.outcome not in _MARKS:
         line.append(f" ({end.outcome})", mark[1])
@@ -168,64 +171,11 @@ def _step_line(row: _Row, now: float) -> Text:
     return line
 
 
-class _Above(io.TextIOBase):
-    """Takes what tools and logs print, and puts it above the display as plain text."""
-
-    def __init__(self, console: Console) -> None:
-        self._console = console
-        self._partial = ""
-
-    def write(self, text: str) -> int:
-        whole, newline, self._partial = (self._partial + text).rpartition("\n")
-        if newline:
-            self._console.print(Text(printable(whole)), soft_wrap=True)
-        return len(text)
-
-    def finish(self) -> None:
-        if self._partial:
-            self.write("\n")
-
-    def fileno(self) -> int:
-        return 2
-
-    @property
-    def buffer(self) -> object:
-        return self._console.file.buffer  # type: ignore[attr-defined]
-
-
 @contextmanager
-def live_progress(terminal: TextIO, earlier: Result[Any] | None) -> Iterator[Listener]:
+def live_progress(terminal: TextIO, earlier: Result[Any] | None) -> Iterator[Listener | None]:
     """The last frame stays on the screen, without the answer, which goes to standard output."""
-    console = _console_on(terminal)
+    console = console_on(terminal)
     progress = Progress(console, earlier)
-    with _displaying(console, progress.draw, stays=True):
-        yield progress
-
-
-def live_line(terminal: TextIO, line: Callable[[], str]) -> AbstractContextManager[None]:
-    """Keeps one line up to date from a thread, and wipes it at the end."""
-    return _displaying(_console_on(terminal), lambda: Text(line()), stays=False)
-
-
-def _console_on(terminal: TextIO) -> Console:
-    return Console(file=terminal, highlight=False, markup=False, emoji=False)
-
-
-@contextmanager
-def _displaying(
-    console: Console, draw: Callable[[], RenderableType], *, stays: bool
-) -> Iterator[None]:
-    above = _Above(console)
-    live = Live(
-        console=console,
-        get_renderable=draw,
-        transient=not stays,
-        refresh_per_second=10,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
-    with live, redirect_stdout(above), redirect_stderr(above):
-        try:
-            yield
-        finally:
-            above.finish()
+    display = Display(console, lambda: Frame(progress.draw()))
+    with display.showing(stays=True):
+        yield together(progress, display.hear)

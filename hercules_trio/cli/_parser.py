@@ -5,10 +5,11 @@ import re
 from typing import Any, NoReturn
 
 from .._data.errors import ConfigError
-from . import _accounts, _batch, _cancel, _check, _resume, _run, _runs, _serve, _show
+from . import _accounts, _batch, _cancel, _chat, _check, _resume, _run, _runs, _serve, _show
 
 _COMMANDS = {
     "run": _run,
+    "chat": _chat,
     "resume": _resume,
     "batch": _batch,
     "runs": _runs,

@@ -1,16 +1,18 @@
 """What `run` and `resume` print and save of a result, and the status that they exit with."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import UnsetType
 
 from .._data.limits import settings_of
 from .._data.result import Result
 from .._data.user_files import save
 from .._run.wording import setting_behind
-from ._console import Output, Status, say
+from ._console import Output, Status, say, say_whole
 from ._flags import LIMIT_FLAGS, options_from
 from ._saved import check_writable, encode_result
 
@@ -28,6 +30,7 @@ def add_report_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print the whole result as JSON")
     add("--save", metavar="FILE", help="save the result, with its transcript")
+    add("--strict", action="store_true", help="exit with 3 if a limit ran out, even with an answer")
     add("--no-progress", action="store_true", help="show no live progress on a terminal")
 
 
@@ -47,6 +50,8 @@ def report(
     forced_skill: str | UnsetType | None,
     arguments: argparse.Namespace,
     output: Output,
+    *,
+    is_typed: bool,
 ) -> int:
     encoded = encode_result(result, forced_skill)
     try:
@@ -55,16 +60,32 @@ def report(
     finally:
         if arguments.json:
             output.json(encoded)
-        else:
+        elif not is_typed:
             output.text(result.answer)
+        elif result.stop_reason == "answered":
+            output.json(msgspec.json.encode(result.output))
+        else:
+            # Whoever reads the output expects JSON of that schema, or nothing.
+            say_whole(result.answer)
+    where = ", in a new run" if result.run_id else ""
+    note_trouble(result, lambda flags: f"{flags} allows more{where}")
+    if arguments.strict and result.stop_reason == "answered" and not result.complete:
+        return Status.LIMIT
+    return status_of(result)
+
+
+def status_of(result: Result[Any]) -> Status:
+    return _STATUS.get(result.stop_reason, Status.LIMIT)
+
+
+def note_trouble(result: Result[Any], remedy: Callable[[str], str]) -> None:
+    """`remedy` says what to do about limits that ran out, given their flags."""
     if result.error:
         say(f"error: {result.error.message}")
     elif limits := {r: setting for r in result.exhausted if (setting := setting_behind(r))}:
         flags = " or ".join(LIMIT_FLAGS[setting][0] for setting in limits.values())
-        where = ", in a new run" if result.run_id else ""
-        say(f"note: ran out of {', '.join(limits)}; {flags} allows more{where}")
+        say(f"note: ran out of {', '.join(limits)}; {remedy(flags)}")
     elif result.stop_reason == "max_output_tokens":
         say("note: the answer was cut off; max_output_tokens in [model] allows more")
     if result.abandoned:
         say(f"note: still running, and ended at exit: {', '.join(result.abandoned)}")
-    return _STATUS.get(result.stop_reason, Status.LIMIT)

@@ -1,7 +1,8 @@
 """Go on with a stored run, after a pause or an interruption.
 
 Flags for the model and tools are as `run` had them, unless they are given. The run
-keeps its saved limits. With no decision, a paused run prints its pending calls again.
+keeps its saved limits. With no decision, a paused run asks on a terminal, and
+elsewhere prints its pending calls again.
 
 exit status: as for run
 
@@ -105,8 +106,9 @@ async def _resume(saved: "Saved", decisions: Mapping[str, Decision], driver: Dri
             f"this agent has no tool {min(lacking)!r} for an approved call; give its --config "
             "or --tool, resume the run where it began, deny the call, or cancel the run"
         )
-    start = partial(driver.agent.resume, saved.row.run_id, decisions)
-    return await driver.request(start, saved.result())
+    schema = saved.request().output_schema
+    start = partial(driver.agent.resume, saved.row.run_id, decisions, output_type=schema)
+    return await driver.request(start, saved.result(), schema=schema)
 
 
 def _resume_all(

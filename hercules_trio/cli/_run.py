@@ -6,6 +6,7 @@ exit status: 0 answered, 1 model or store error, 2 bad usage or configuration,
 
 examples:
   hercules-trio run "What is 17 * 23?" --timeout 30
+  hercules-trio run "Who wrote Emma?" --schema person.json --strict | jq .name
   cat log | hercules-trio run "Explain" --attach -
   hercules-trio run "Sum up notes.txt" --tool read_file \\
       --base-url http://localhost:11434/v1 --model gemma4
@@ -14,17 +15,23 @@ examples:
 import argparse
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..config._build import build_agent
+from ..config._file import Configuration
 from ..config._store import build_store
 from ._console import Output, log_to_stderr
 from ._driver import Driver, may_call_the_model
 from ._flags import add_agent_flags, configuration_from, options_from
-from ._input import attachments_from, note_unread_input, prompt_from
+from ._input import attachments_from, note_unread_input, prompt_from, read_schema
 from ._remembered import to_remember
 from ._report import add_report_flags, check_report_flags
 from ._saved import Conversation, read_conversation, sole_writer
 from ._stores import result_so_far
+from ._terminal import can_ask
+
+if TYPE_CHECKING:
+    from .._durable.store import Store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="send a picture, a PDF or a text file with the prompt; - is standard input",
     )
+    add("--schema", metavar="FILE", help="a JSON Schema for the answer, which is printed as JSON")
     add("--run-id", metavar="ID", help="store the run; the same command again goes on with it")
     add("--skill", metavar="NAME", help="force a skill")
     add("--drop-skill", action="store_true", help="do not keep the skill that --history forced")
@@ -49,6 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
     log_to_stderr(verbose=arguments.verbose)
     text, run_id = prompt_from(arguments), arguments.run_id
     attachments = attachments_from(arguments)
+    schema = None if arguments.schema is None else read_schema(Path(arguments.schema))
     check_report_flags(arguments)
     with sole_writer(arguments.history, arguments.save):
         conversation = Conversation()
@@ -58,7 +67,10 @@ def main(arguments: argparse.Namespace) -> int:
         store = earlier = None
         if run_id is not None:
             store, earlier = build_store(configuration), result_so_far(configuration, run_id)
-        agent = build_agent(configuration, store=store, starts_model=may_call_the_model(earlier))
+        spare = _store_for_questions(configuration)
+        agent = build_agent(
+            configuration, store=store, spare_store=spare, starts_model=may_call_the_model(earlier)
+        )
         agent.save_with_runs(to_remember(arguments))
         skills, skill = agent.inventory.skills, arguments.skill
         if skill is None and not arguments.drop_skill:
@@ -72,9 +84,21 @@ def main(arguments: argparse.Namespace) -> int:
             attachments=attachments,
             skill=skill,
             run_id=run_id,
+            output_type=schema,
             **conversation.as_arguments(),
         )
-        driver = Driver(agent, arguments, output)
-        status = driver.drive(lambda it: it.request(start, earlier, skill))
+        driver = Driver(agent, arguments, output, saves_runs=agent.inventory.store is not spare)
+        status = driver.drive(
+            lambda it: it.request(start, earlier, forced_skill=skill, schema=schema)
+        )
     note_unread_input(arguments)
     return status
+
+
+def _store_for_questions(configuration: Configuration) -> "Store | None":
+    """A policy's `Pause` can be put to a person only if the run has some store to pause in."""
+    if not (configuration.tables.agent.policy and can_ask()):
+        return None
+    from .._durable.store import Store
+
+    return Store(":memory:")

@@ -2,16 +2,22 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
 import trio
 
+from .._data.nursery import open_plain_nursery
 from ._console import Status
+
+T = TypeVar("T")
 
 
 @contextmanager
-def on_interrupt(stop: Callable[[], object]) -> Iterator[None]:
+def on_interrupt(
+    stop: Callable[[], object], numbers: Iterable[int] = (signal.SIGINT, signal.SIGTERM)
+) -> Iterator[None]:
     """Call `stop` in Trio's thread at the first signal. A second Ctrl-C ends the process at once.
 
     A plain handler, unlike Trio's receiver, still runs while a tool holds the event loop.
@@ -28,7 +34,38 @@ def on_interrupt(stop: Callable[[], object]) -> Iterator[None]:
         elif number == signal.SIGINT and now() - first_at[0] > 0.2:
             os._exit(Status.INTERRUPTED)
 
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    with _handling(numbers, handle):
+        yield
+
+
+def ignoring_ctrl_c() -> AbstractContextManager[None]:
+    """Unlike `SIG_IGN`, this is not inherited by the programs that tools start."""
+    return _handling([signal.SIGINT], lambda number, frame: None)
+
+
+async def unless_stopped(work: Callable[[], Awaitable[T]], *stops: trio.Event) -> T | None:
+    """What `work` gives. Any of `stops` cancels it, and gives `None`."""
+    if any(stop.is_set() for stop in stops):
+        return None
+    value = None
+    async with open_plain_nursery() as nursery:
+
+        async def watch(stop: trio.Event) -> None:
+            await stop.wait()
+            nursery.cancel_scope.cancel()
+
+        for stop in stops:
+            nursery.start_soon(watch, stop)
+        try:
+            value = await work()
+        finally:
+            nursery.cancel_scope.cancel()
+    return value
+
+
+@contextmanager
+def _handling(numbers: Iterable[int], handle: Callable[[int, object], None]) -> Iterator[None]:
+    before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield
     finally:

@@ -44,7 +44,7 @@ def load_agent(
     With no path: `hercules.toml` in the working folder, or else the defaults. `into` is the class
     to make, such as `aio.Agent`.
     """
-    return _build(into, read_configuration(path), None, store=None, starts_model=True)
+    return _build(into, read_configuration(path), None, store=None, spare=None, starts_model=True)
 
 
 def build_agent(
@@ -52,13 +52,21 @@ def build_agent(
     ceiling: BoundedExecutionOptions | None = None,
     *,
     store: "Store | None" = None,
+    spare_store: "Store | None" = None,
     starts_model: bool = True,
 ) -> InspectableAgent:
-    """Without `store`, the agent has one only if the configuration names or needs one.
+    """Without `store`, it has the one that the configuration names or needs, else the spare.
 
     Without `starts_model`, a local model starts only if it is called.
     """
-    return _build(InspectableAgent, configuration, ceiling, store=store, starts_model=starts_model)
+    return _build(
+        InspectableAgent,
+        configuration,
+        ceiling,
+        store=store,
+        spare=spare_store,
+        starts_model=starts_model,
+    )
 
 
 def _build(
@@ -67,6 +75,7 @@ def _build(
     ceiling: BoundedExecutionOptions | None,
     *,
     store: "Store | None",
+    spare: "Store | None",
     starts_model: bool,
 ) -> A:
     agent, model = configuration.tables.agent, configuration.tables.model
@@ -76,8 +85,8 @@ def _build(
     models = [build_model(section, configuration) for section in (model, *model.fallbacks)]
     first_model, *fallbacks = models if starts_model else map(on_demand, models)
     tools = build_tools(configuration)
-    if store is None and needs_store(configuration, tools):
-        store = build_store(configuration)
+    if store is None:
+        store = build_store(configuration) if needs_store(configuration, tools) else spare
     return make(
         first_model,
         tools,

@@ -1,0 +1,88 @@
+"""Reads the turns of `chat` from a person, with prompt_toolkit."""
+
+import asyncio
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+import trio
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.history import InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+from prompt_toolkit.shortcuts import CompleteStyle
+
+from ._console import say
+
+_POLL_SECONDS = 0.1
+
+
+class Editor:
+    def __init__(self, history: Sequence[str], commands: Iterable[str]) -> None:
+        keys = KeyBindings()
+
+        @keys.add("escape", "enter")
+        def new_line(event: KeyPressEvent) -> None:
+            event.current_buffer.insert_text("\n")
+
+        self._session = PromptSession[str](
+            [("bold", "> ")],
+            prompt_continuation="  ",
+            history=InMemoryHistory(history),
+            completer=_Commands(commands),
+            complete_while_typing=False,
+            complete_style=CompleteStyle.READLINE_LIKE,
+            key_bindings=keys,
+            enable_suspend=True,
+            interrupt_exception=_Cleared,
+            output=create_output(sys.stderr),
+        )
+
+    async def read(self) -> str | None:
+        """The next turn, or `None` for Ctrl-D. Cancelling it puts the terminal back as it was."""
+        while True:
+            try:
+                # The library runs on asyncio, and Trio must go on serving MCP servers meanwhile.
+                return await trio.to_thread.run_sync(self._prompt)
+            except _Cleared:
+                if not self._session.default_buffer.text:
+                    say("Ctrl-D leaves.")
+            except (EOFError, OSError):
+                return None
+
+    def _prompt(self) -> str:
+        app = self._session.app
+
+        def watch() -> None:
+            app.create_background_task(self._leave_if_cancelled())
+
+        return self._session.prompt(handle_sigint=False, set_exception_handler=False, pre_run=watch)
+
+    async def _leave_if_cancelled(self) -> None:
+        while not self._session.app.is_done:
+            try:
+                trio.from_thread.check_cancelled()
+            except trio.Cancelled:
+                self._session.app.exit(exception=EOFError())
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+class _Cleared(Exception):
+    """Ctrl-C at the prompt."""
+
+
+class _Commands(Completer):
+    def __init__(self, commands: Iterable[str]) -> None:
+        self._commands = list(commands)
+        self._paths = PathCompleter(expanduser=True)
+
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
+        typed = document.text_before_cursor
+        command, space, rest = typed.partition(" ")
+        if command == "/attach" and space:
+            yield from self._paths.get_completions(Document(rest.lstrip()), event)
+        elif typed.startswith("/"):
+            for name in self._commands:
+                if name.startswith(typed):
+                    yield Completion(name, -len(typed))

@@ -1,0 +1,71 @@
+"""Finds the conversation that `chat` goes on from. Each turn is a stored run, after the last."""
+
+import os
+import re
+from contextlib import aclosing, suppress
+from typing import Any, NamedTuple
+
+from .._data.errors import ConfigError, RunInUse
+from .._data.result import Result
+from .._durable.store import InspectableStore
+from .._run.wording import is_request
+from ._stores import pages_of
+
+_TURN_ID = re.compile(r"chat-[0-9a-f]{16}")
+
+
+class Past(NamedTuple):
+    """`typed` is for the line editor's history. The rest is set if the conversation goes on."""
+
+    typed: list[str]
+    last: Result[Any] | None = None
+    # The flags that the last turn was saved with.
+    notes: dict[str, Any] | None = None
+
+
+NO_PAST = Past([])
+
+
+def new_turn_id() -> str:
+    return f"chat-{os.urandom(8).hex()}"
+
+
+def is_refused(turn: Result[Any]) -> bool:
+    """Whether the model would not take a message with attachments, and so no later one either."""
+    is_final = turn.stop_reason == "model_error" and turn.error and not turn.error.retryable
+    return bool(is_final and is_request(turn.messages[-1]) and turn.messages[-1].attachments)
+
+
+async def read_past(store: InspectableStore, agent: str, follows: str | bool | None) -> Past:
+    """`follows` is a run's id, true for the last conversation, or nothing for a new one."""
+    async with store:
+        if follows:
+            run_id = follows if isinstance(follows, str) else await _last_turn(store, agent)
+            return NO_PAST if run_id is None else await _past(store, run_id)
+        # A new conversation does without the history if that is far back, in use or damaged.
+        with suppress(ConfigError, RunInUse):
+            if run_id := await _last_turn(store, agent, only_recent=True):
+                return Past((await _past(store, run_id)).typed)
+    return NO_PAST
+
+
+async def _last_turn(
+    store: InspectableStore, agent: str, *, only_recent: bool = False
+) -> str | None:
+    async with aclosing(pages_of(store, None)) as pages:
+        async for page in pages:
+            for run in page:
+                if run.agent == agent and _TURN_ID.fullmatch(run.run_id):
+                    return run.run_id
+            if only_recent:
+                break
+    return None
+
+
+async def _past(store: InspectableStore, run_id: str) -> Past:
+    saved = await store.saved(run_id)
+    turn, notes = saved.result(), saved.request().notes or {}
+    typed = [message.content for message in turn.messages if is_request(message)]
+    if not is_refused(turn):
+        return Past(typed, turn, notes)
+    return Past(typed, await store.result(saved.row.after) if saved.row.after else None, notes)

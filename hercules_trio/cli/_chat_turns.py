@@ -1,0 +1,145 @@
+"""The turns of one conversation. Each is a stored request that goes on from the one before."""
+
+import argparse
+import signal
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any, Protocol
+
+import trio
+
+from .._data.attachment import Attachment
+from .._data.errors import StoreError
+from .._data.result import Result, total_tokens
+from .._data.text import counted
+from .._run.audience import together
+from .._tool.policy import Decision
+from ..events import Listener
+from ._chat_past import is_refused, new_turn_id
+from ._console import say
+from ._driver import Driver
+from ._flags import options_from
+from ._report import note_trouble
+from ._signals import on_interrupt
+
+# Nothing in the transcript says so, and the model would see a request that is still to be done.
+_DROPPED = "The user stopped their previous request. Go on with it only if their last message asks."
+
+_Start = Callable[..., Awaitable[Result[Any]]]
+
+
+class View(Protocol):
+    def showing(self) -> AbstractContextManager[Listener | None]: ...
+
+    def answer(self, text: str) -> None: ...
+
+    def aside(self, text: str) -> None: ...
+
+
+class Turns:
+    """With `is_live`, a person is typing, and their Ctrl-C stops only the turn."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        arguments: argparse.Namespace,
+        view: View,
+        last: Result[Any] | None,
+        *,
+        is_live: bool,
+    ) -> None:
+        self._driver = driver
+        self._handle = partial(
+            driver.agent.handle, options=options_from(arguments), skill=arguments.skill
+        )
+        self._view = view
+        self._is_live = is_live
+        self.last = last
+        # The cost of each turn since the command began, by its run's id.
+        self._costs: dict[str | None, float] = {}
+
+    def start_anew(self) -> None:
+        self.last = None
+
+    async def ask(self, text: str | None, attachments: Sequence[Attachment] = ()) -> Result[Any]:
+        """A turn that is still paused is cancelled by the next."""
+        is_dropped = self.last and self.last.stop_reason in ("cancelled", "paused")
+        start = partial(
+            self._handle,
+            text,
+            after=self.last,
+            instructions=_DROPPED if text and is_dropped else None,
+            attachments=attachments,
+            run_id=new_turn_id(),
+        )
+        return await self._take(start)
+
+    async def go_on(self) -> Result[Any] | None:
+        """Put a paused turn's calls to the user again, or give a stopped one a fresh budget."""
+        if self.last and self.last.pending:
+            return await self._take(partial(self._driver.agent.resume, self.last.run_id or ""))
+        return await self.ask(None) if self.last and not self.last.complete else None
+
+    async def _take(self, start: _Start) -> Result[Any]:
+        driver, stopped, scopes = self._driver, trio.Event(), list[trio.CancelScope]()
+
+        def stop() -> None:
+            stopped.set()
+            for scope in scopes:
+                scope.cancel()
+
+        async def stretch(start: _Start) -> Result[Any]:
+            scopes.append(trio.CancelScope())
+            if stopped.is_set():
+                stop()
+            with self._view.showing() as shown:
+                turn = await start(
+                    on_event=together(shown, driver.tracing), cancel_scope=scopes[-1]
+                )
+            if not is_refused(turn):
+                self.last = turn
+            return turn
+
+        async def resume(paused: Result[Any], decisions: dict[str, Decision]) -> Result[Any]:
+            return await stretch(partial(driver.agent.resume, paused.run_id or "", decisions))
+
+        with on_interrupt(stop, [signal.SIGINT]) if self._is_live else nullcontext():
+            turn = await stretch(start)
+            turn = await driver.approvals.see_through(turn, resume, stopped, driver.interrupted)
+            if turn.pending and stopped.is_set():
+                turn = self.last = await self._cancelled(turn)
+        self._conclude(turn)
+        return turn
+
+    async def _cancelled(self, paused: Result[Any]) -> Result[Any]:
+        store = self._driver.agent.inventory.store
+        assert store and paused.run_id
+        with suppress(StoreError):
+            await store.cancel(paused.run_id)
+            return await store.result(paused.run_id)
+        return paused
+
+    def _conclude(self, turn: Result[Any]) -> None:
+        self._view.answer(turn.answer)
+        note_trouble(turn, lambda flags: f"/continue goes on, and {flags} allows more")
+        if is_refused(turn):
+            say("note: that message and its attachments are left out of the conversation")
+        elif turn.stop_reason == "account_exhausted":
+            say("note: an account has too little left; `hercules-trio accounts` shows which")
+        elif turn.pending and self._is_live:
+            say("note: /continue asks again, and a new message drops the call")
+        elif turn.stop_reason != "answered" and not turn.exhausted and self._is_live:
+            say("note: /continue goes on")
+        self._view.aside(self._spend(turn))
+
+    def _spend(self, turn: Result[Any]) -> str:
+        usage = turn.usage
+        parts = [f"{turn.elapsed_seconds:.1f} s", f"{total_tokens(usage):,} tokens"]
+        if usage.tool_calls:
+            parts.append(counted(usage.tool_calls, "tool call"))
+        if usage.cost_usd is not None:
+            self._costs[turn.run_id] = usage.cost_usd
+            so_far = f", ${sum(self._costs.values()):.4f} so far" if len(self._costs) > 1 else ""
+            parts.append(f"${usage.cost_usd:.4f}{so_far}")
+        return " · ".join(parts)

@@ -1,0 +1,149 @@
+"""A live region at the foot of a terminal, which other output passes above."""
+
+import io
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
+from typing import NamedTuple, TextIO
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from .._data.secrets import redact
+from .._data.text import printable
+from ..events import Event, RunFinished, StepFinished, StepStarted
+
+_FRAME_SECONDS = 0.1
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+
+
+class Frame(NamedTuple):
+    """`live` replaces the last frame's. `settled` is printed above it once, and stays."""
+
+    live: RenderableType
+    settled: Sequence[RenderableType] = ()
+
+
+def console_on(terminal: TextIO) -> Console:
+    return Console(file=terminal, highlight=False, markup=False, emoji=False)
+
+
+def spinner(seconds: float) -> tuple[str, str]:
+    return _SPINNER[int(seconds * 10) % len(_SPINNER)], "cyan"
+
+
+class Display(io.TextIOBase):
+    """A thread draws it, so a slow terminal delays nothing.
+
+    It stands in for standard output and error, and puts what tools and logs print above itself as
+    plain text. When a policy or a tool asks the user something, it gives way until that step ends.
+    """
+
+    def __init__(self, console: Console, draw: Callable[[], Frame]) -> None:
+        self._console = console
+        self._draw = draw
+        self._lock = threading.RLock()
+        self._live: Live | None = None
+        self._partial = ""
+        self._is_line_open = False
+        # The running steps, with whether each is a policy's. It is replaced, and never changed.
+        self._steps: dict[int | None, bool] = {}
+        # Those of them that may be waiting for the user.
+        self._askers: set[int | None] = set()
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, StepStarted) and event.kind != "model":
+            # A step that waits for one within it is not the one that asks.
+            others = {step: it for step, it in self._steps.items() if step != event.parent}
+            self._steps = others | {event.step: event.kind == "approval"}
+        elif isinstance(event, StepFinished):
+            self._steps = {step: it for step, it in self._steps.items() if step != event.step}
+        elif isinstance(event, RunFinished) and event.step is None:
+            self._steps = {}
+
+    @contextmanager
+    def showing(self, *, stays: bool) -> Iterator[None]:
+        """With `stays`, the last frame is left on the screen."""
+        closed = threading.Event()
+
+        def keep_drawing() -> None:
+            while not closed.wait(_FRAME_SECONDS):
+                self._refresh()
+
+        thread = threading.Thread(target=keep_drawing, name="display", daemon=True)
+        with redirect_stdout(self), redirect_stderr(self):
+            thread.start()
+            try:
+                yield
+            finally:
+                closed.set()
+                thread.join()
+                with self._lock:
+                    self._steps = {}
+                    if self._partial:
+                        self.write("\n")
+                    self._refresh()
+                    self._withdraw(stays=stays)
+
+    def write(self, text: str) -> int:
+        with self._lock:
+            whole, newline, self._partial = (self._partial + text).rpartition("\n")
+            if newline:
+                self._print(whole + newline)
+        return len(text)
+
+    def flush(self) -> None:
+        """`input` ends with this, after it has written its question without a line end."""
+        with self._lock:
+            steps = self._steps
+            is_question = self._partial and "\r" not in self._partial
+            if steps and (is_question or any(steps.values())):
+                self._refresh()
+                self._withdraw(stays=False)
+                self._askers = {step for step in steps if steps[step]} or set(steps)
+                question, self._partial = self._partial, ""
+                if question:
+                    self._print(question)
+
+    def fileno(self) -> int:
+        return 2
+
+    @property
+    def buffer(self) -> object:
+        return self._console.file.buffer  # type: ignore[attr-defined]
+
+    def _print(self, text: str) -> None:
+        self._console.print(Text(printable(redact(text))), soft_wrap=True, end="")
+        self._is_line_open = not text.endswith("\n")
+
+    def _refresh(self) -> None:
+        with self._lock:
+            if self._askers & self._steps.keys():
+                return
+            self._askers = set()
+            if self._is_line_open:
+                self._print("\n")
+            if self._live is None:
+                self._live = Live(
+                    console=self._console,
+                    auto_refresh=False,
+                    redirect_stdout=False,
+                    redirect_stderr=False,
+                )
+                self._live.start()
+            frame = self._draw()
+            self._live.update(frame.live, refresh=True)
+            for block in frame.settled:
+                self._console.print(block)
+
+    def _withdraw(self, *, stays: bool) -> None:
+        if self._live is not None:
+            self._live.transient = not stays
+            self._live.stop()
+            self._live = None
+
+
+def live_line(terminal: TextIO, line: Callable[[], str]) -> AbstractContextManager[None]:
+    """Keeps one line up to date, and wipes it at the end."""
+    return Display(console_on(terminal), lambda: Frame(Text(line()))).showing(stays=False)
