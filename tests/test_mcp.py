@@ -197,6 +197,28 @@ async def test_a_server_that_dies_of_an_unknown_method_works(raw):
     assert len(raw.pids()) == 1
 
 
+async def test_a_server_that_dies_of_a_cancellation_fails_no_later_call(raw):
+    raw.command.append("old")
+    async with raw.agent() as agent:
+        await interrupt(agent, call("hang"), lambda: raw.received("tools/call"))
+        await until(lambda: raw.received("notifications/cancelled"))
+        assert (await observe(agent, call("echo", text="hi")))[0].content == "echo hi"
+    assert len(raw.pids()) == 2
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+async def test_binary_data_in_structured_content_is_never_text(raw, is_repeated):
+    data = b64encode(picture().data).decode()
+    image = {"type": "image", "mimeType": "image/png", "data": data}
+    structured = {"shot": image, "file": {"uri": "file:///a.bin", "blob": "AAEC/w=="}}
+    blocks = [{"type": "text", "text": json.dumps(structured)}] * is_repeated
+    reply = json.dumps({"result": {"content": blocks, "structuredContent": structured}})
+    async with raw.agent() as agent:
+        (seen,) = await observe(agent, call("reply", json=reply))
+    assert data not in seen.content and "AAEC" not in seen.content
+    assert "a.bin not shown" in seen.content and seen.attachments[0].data == picture().data
+
+
 async def test_a_server_without_the_older_handshake_works():
     modern = MCPServer("new", [sys.executable, "-S", str(RAW.with_name("mcp_modern_server.py"))])
     async with Agent(Caller(), [modern]) as agent:

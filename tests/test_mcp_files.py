@@ -11,6 +11,7 @@ from provider import completion, tool_call
 from support import command_line
 
 from hercules_trio import ConfigError
+from hercules_trio._data.secrets import redact
 from hercules_trio.config import _mcp_servers, load_agent
 
 RAW = Path(__file__).parent / "fixtures" / "mcp_raw_server.py"
@@ -64,7 +65,7 @@ def test_a_clean_file(load, tmp_path):
         CLEAN.replace('"3"}', '"3",},').replace('"é"]', '"é", /* more */ ]'),
         '// Servers, and a " quote.\n' + CLEAN + "/* The\nend. */ // Really.",
         CLEAN.replace("mcpServers", "servers").replace('"command"', '"type": "stdio", "command"'),
-        '{"editor.tabSize": 2, "mcp": ' + CLEAN.replace("mcpServers", "servers") + "}",
+        '{"a": 1, "a": 2, "mcp": ' + CLEAN.replace("mcpServers", "servers") + "}",
         CLEAN.replace('"3"', '3, "GONE": null').replace('"env"', '"autoApprove": [], "env"'),
         CLEAN.replace('"files"', '"//": "a note", "//": "another", "files"'),
         CLEAN.replace('"files"', '"a": {"disabled": true, "url": "${UNSET}"}, "files"'),
@@ -79,11 +80,18 @@ def test_variables(load, tmp_path, monkeypatch):
     monkeypatch.setenv("ONE", "${TWO}")
     monkeypatch.setenv("SOME_TOKEN", "t0ken-of-a-file")
     (tmp_path / ".env").write_text("# Mine.\nexport A='1 2'\nB=2\n")
-    words = ["${ONE}", "${env:ONE}", "${UNSET:-x}", "${workspaceFolder}${/}a", "$ONE"]
+    words = ["${ONE}", "${env:ONE}", "${UNSET:-x${ONE}}", "${workspaceFolder}${/}a", "$ONE"]
     local = {"command": "a", "args": words, "envFile": "${workspaceFolder}/.env", "env": {"B": "3"}}
     web = {"url": "https://example.invalid/mcp", "headers": {"X": "Bearer ${env:SOME_TOKEN}"}}
     made = load({"my local/1": local, "web": web}, name=".vscode/mcp.json")
-    assert made["my_local_1"]["command"] == ("a", "${TWO}", "${TWO}", "x", f"{tmp_path}/a", "$ONE")
+    assert made["my_local_1"]["command"] == (
+        "a",
+        "${TWO}",
+        "${TWO}",
+        "x${TWO}",
+        f"{tmp_path}/a",
+        "$ONE",
+    )
     assert made["my_local_1"]["env"] == {"A": "1 2", "B": "3"}
     assert made["web"]["headers"] == {"X": "Bearer t0ken-of-a-file"}
 
@@ -128,6 +136,8 @@ def test_a_table_adds_to_a_server_or_replaces_it_or_turns_it_off(load):
         (CLEAN.replace("npx", r"C:\Program Files\node"), "line 4.*each backslash twice"),
         (CLEAN.replace('"npx"', "“npx”"), "line 4.*straight quotes"),
         (CLEAN.replace('"files"', '"files": {}, "files"'), "'files' is given twice"),
+        (CLEAN.replace("{", '{"servers": {"files": {}},', 1), "'files' is given twice"),
+        ({"a": {"command": "x", "needsApproval": "all"}}, "must be a list of names, or true"),
         (CLEAN + "/* open", "line 10.*not closed"),
         (CLEAN.replace("mcpServers", "mcp_servers"), 'needs "mcpServers" or "servers"'),
         ("// Nothing yet.", "empty"),
@@ -167,3 +177,33 @@ def test_check_shows_what_the_tools_take_and_what_needs_approval(provider, tmp_p
     )
     assert 256 < tokens < 512 and share == round(tokens / 5.12)
     assert "over half of the window" in done.stderr
+
+
+def test_exclusions_and_approvals_add_up_however_they_are_spelt(load):
+    guards = {"exclude_tools": ["a"], "disabledTools": ["b"], "excludeTools": []}
+    guards |= {"needsApproval": ["c"], "require_approval": ["d"], "needs_approval": False}
+    (made,) = load({"s": {"command": "x", **guards}}, "[mcp.gone]\ndisabled = true").values()
+    assert (made["exclude_tools"], made["needs_approval"]) == (("a", "b"), ("c", "d"))
+
+
+def test_only_keys_are_masked(load, monkeypatch):
+    monkeypatch.setenv("FORGE_PAT", "personal-0123456789")
+    env = {"GIT_AUTHOR_EMAIL": "someone@example.invalid", "KEYSPACE": "a-name-of-a-keyspace"}
+    load({"s": {"command": "x", "args": ["${FORGE_PAT}"], "env": env}})
+    assert [redact(value) for value in env.values()] == list(env.values())
+    assert redact("personal-0123456789") == "[redacted]"
+
+
+@linux_only
+@pytest.mark.parametrize("name", [".cursor/mcp.json", ".config/Code/User/mcp.json"])
+def test_a_users_own_file_has_the_folder_where_the_run_began(provider, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    raw = {"command": sys.executable, "args": [str(RAW), "log"], "needs_approval": True}
+    for folder in (path := tmp_path / name).parent, tmp_path / "one", tmp_path / "two":
+        folder.mkdir(parents=True)
+    path.write_text(json.dumps({"servers": {"raw": raw}}))
+    server = provider(completion(None, tool_call("run", {"command": "pwd"})), completion("done"))
+    flags = "--mcp-config", f"~/{name}", "--base-url", server.url, "--model", "m", "--run-id", "r"
+    command_line("run", "go", "--store", "../db", *flags, cwd=tmp_path / "one")
+    command_line("resume", "r", "--store", "../db", "--approve", "all", cwd=tmp_path / "two")
+    assert server.bodies[1]["messages"][-1]["content"].startswith(f"{tmp_path}/one")

@@ -109,3 +109,11 @@ async def test_an_oversized_reply_fails_its_own_call_alone(web, path, monkeypatc
         flood, other = await observe(agent, call("flood"), call("add", a=1, b=2))
         (later,) = await observe(agent, call("add", a=1, b=3))
     assert (flood.is_error, other.content, later.content) == (True, "3", "4")
+
+
+async def test_a_server_that_refuses_pings_keeps_its_session(web):
+    async with web.agent("/old-deaf") as agent:
+        web.log.write_text("")
+        for _ in range(2):
+            assert (await observe(agent, call("add", a=1, b=2)))[0].content == "3"
+    assert web.log.read_text() == ""

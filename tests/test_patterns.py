@@ -27,6 +27,7 @@ async def accepts(schema, value):
         (r"^(?<year>\d{4})-\k<year>$", "2020-2020", "2020-2021"),
         (r"^[\w-.]+$", "a-b.c", "a b"),
         (r"^\u{1F600}$", "😀", "u"),
+        (r"\A\pL+\z", "abc", "pL1"),
         (r"(?i)^(?P<word>abc)\Z", "ABC", "abcd"),
     ],
 )
@@ -47,7 +48,7 @@ async def test_patterns_of_keys_at_any_depth():
     assert not await accepts(schema, {"é": {"ü": 1}})
 
 
-@pytest.mark.parametrize("pattern", ["(", r"\p{NoSuchClass}"])
+@pytest.mark.parametrize("pattern", ["(", r"\p{NoSuchClass}", r"\h+"])
 async def test_what_is_no_pattern_is_refused(pattern):
     with pytest.raises(ConfigError, match="is not a 'regex'"):
         await accepts({"pattern": pattern}, "")

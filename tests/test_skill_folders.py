@@ -202,9 +202,10 @@ def test_a_plain_description_over_several_lines_may_hold_a_colon(load, written):
     assert skill.allowed_tools == ("shell",)
 
 
-def test_a_list_of_tools_that_is_indented_by_mistake_is_not_taken_for_prose(load):
+@pytest.mark.parametrize("key", ["allowed-tools", "Allowed_Tools", "triggers", "max_tool_calls"])
+def test_a_key_that_is_indented_by_mistake_is_not_taken_for_prose(load, key):
     with pytest.raises(ConfigError, match="line 4: not valid YAML"):
-        load("---\ndescription: Use: forms\n  and more\n  allowed-tools: shell\n---\n")
+        load(f"---\ndescription: Use: forms\n  and more\n  {key}: shell\n---\n")
 
 
 async def test_of_two_folders_with_one_name_the_first_wins(tmp_path, caplog):

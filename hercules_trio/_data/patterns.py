@@ -6,10 +6,13 @@ rest, such as those with `\\p{L}`, go to an ECMAScript engine.
 
 import re
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from .text import encodable
+
+_ESCAPE = re.compile(r"\\([pP][A-Z]|.)")
 
 
 def is_pythons(pattern: str) -> bool:
@@ -28,20 +31,28 @@ def searcher(pattern: str) -> Callable[[str], object]:
     from regress import Regex, RegressError
 
     # Unicode mode is strict, and refuses the needless escapes that many schemas have.
-    tidied = re.sub(r"\\(.)", _without_needless_escape, pattern)
-    for source, flags in (tidied, "u"), (pattern, ""):
-        try:
-            find = Regex(source, flags).find
-        except RegressError:
-            continue
-        # Only Unicode mode knows `\p`, and the other would read it as the letter.
-        if flags or not re.search(r"\\[pP]\{", pattern):
-            return lambda text, find=find: find(encodable(text))  # type: ignore[misc]
+    readings = [(_ESCAPE.sub(_for_unicode_mode, pattern), "u")]
+    # The other mode is lenient, and would read an escape that it does not know as the letter.
+    if not any(e.isalpha() and e not in "bBcdDfknrsStuvwWx" for e in _ESCAPE.findall(pattern)):
+        readings.append((pattern, ""))
+    for source, flags in readings:
+        with suppress(RegressError):
+            return partial(_find, Regex(source, flags).find)
     raise ValueError(f"{pattern!r} is not a regular expression")
 
 
-def _without_needless_escape(found: re.Match[str]) -> str:
-    return found[0] if found[1].isalnum() else f"\\u{{{ord(found[1]):x}}}"
+def _find(find: Callable[[str], object], text: str) -> object:
+    return find(encodable(text))
+
+
+def _for_unicode_mode(found: re.Match[str]) -> str:
+    """Servers in Go and Rust also write `\\pL`, `\\A` and `\\z`."""
+    escaped = found[1]
+    if len(escaped) == 2:
+        return f"\\{escaped[0]}{{{escaped[1]}}}"
+    if escaped.isalnum():
+        return {"A": "^", "z": "$", "Z": "$"}.get(escaped, found[0])
+    return f"\\u{{{ord(escaped):x}}}"
 
 
 @cache

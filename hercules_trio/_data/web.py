@@ -5,7 +5,11 @@ from urllib.parse import SplitResult, urlsplit
 
 HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 # Of a header, a variable or a query parameter whose value must not show.
-SECRET_NAME = re.compile("auth|key|token|secret|passw|cookie|credential", re.IGNORECASE)
+SECRET_NAME = re.compile(
+    "auth(?!or(?!i[sz]))|key(?!space|cloak|board|word)|token(?!i[sz]er)|secret|passw|cookie"
+    "|credential|(?<![a-z])pat$",
+    re.IGNORECASE,
+)
 NO_SSE = (
     "The SSE transport is not supported: use the server's streamable HTTP address, which mostly "
     "ends in /mcp"

@@ -43,6 +43,8 @@ def add_store_flags(parser: argparse.ArgumentParser) -> None:
 def add_agent_flags(parser: argparse.ArgumentParser, *, shows_limits: bool = True) -> None:
     add_store_flags(parser)
     add = parser.add_argument
+    # No flag sets this. A stored run remembers it.
+    parser.set_defaults(began_in=None)
     add("-v", "--verbose", action="store_true", help="log more, and tracebacks of tools")
 
     add = parser.add_argument_group("limits (zero means zero, never unlimited)").add_argument
@@ -62,7 +64,12 @@ def add_agent_flags(parser: argparse.ArgumentParser, *, shows_limits: bool = Tru
         metavar="NAME",
         help="add calculator, read_file, list_files, delegate, shell or module:attribute",
     )
-    add("--mcp-config", metavar="FILE", help="add the MCP servers of another client's JSON file")
+    add(
+        "--mcp-config",
+        type=os.path.expanduser,
+        metavar="FILE",
+        help="add the MCP servers of another client's JSON file",
+    )
     add("--root", metavar="FOLDER", help="where the file tools and the shell work")
     add("--instructions", metavar="TEXT", help="the system text")
 
@@ -109,14 +116,17 @@ def configuration_from(arguments: argparse.Namespace) -> Configuration:
         root=agent.root if arguments.root is None else os.path.abspath(arguments.root),
         mcp_config=agent.mcp_config
         if arguments.mcp_config is None
-        else os.path.abspath(os.path.expanduser(arguments.mcp_config)),
+        else os.path.abspath(arguments.mcp_config),
         instructions=agent.instructions
         if arguments.instructions is None
         else arguments.instructions,
         **{CONFIG_NAMES.get(name, name): value for name, value in limits.items()},
     )
     model = model_from(configuration.tables.model, arguments)
-    return configuration._replace(tables=replace(configuration.tables, agent=agent, model=model))
+    return configuration._replace(
+        tables=replace(configuration.tables, agent=agent, model=model),
+        working_folder=arguments.began_in and Path(arguments.began_in),
+    )
 
 
 def model_from(model: FirstModelSection, arguments: argparse.Namespace) -> FirstModelSection:

@@ -30,7 +30,7 @@ def to_remember(arguments: argparse.Namespace) -> dict[str, Any]:
             flags[name] = os.path.abspath(flags[name])
     if holds_a_secret(flags.get("base_url", "")):
         flags["base_url"] = MASK
-    notes = flags | {"folder": os.getcwd()}
+    notes = flags | {"folder": arguments.began_in or os.getcwd()}
     # A name that is no Unicode cannot be saved, and the run must not fail for it.
     return {name: value for name, value in notes.items() if _is_unicode(value)}
 
@@ -48,6 +48,7 @@ def with_remembered(
     for name in (*_MODEL_FLAGS, *_OTHER_FLAGS):
         if flags[name] is None:
             flags[name] = notes.get(name)
+    flags["began_in"] = notes.get("folder")
     flags["tool"] = list(dict.fromkeys([*notes.get("tool", ()), *arguments.tool]))
     if flags["base_url"] == MASK:
         raise ConfigError("the run's --base-url held a secret, so it was not saved: give it again")

@@ -103,8 +103,8 @@ async def _resume(saved: "Saved", decisions: Mapping[str, Decision], driver: Dri
     approving = {name for name, decision in decisions.items() if decision is True}
     if lacking := saved.tools_approved(approving) - known:
         raise ConfigError(
-            f"this agent has no tool {min(lacking)!r} for an approved call; give its --config "
-            "or --tool, resume the run where it began, deny the call, or cancel the run"
+            f"this agent has no tool {min(lacking)!r} for an approved call; give its --config, "
+            "--tool or --mcp-config, resume the run where it began, deny the call, or cancel it"
         )
     schema = saved.request().output_schema
     start = partial(driver.agent.resume, saved.row.run_id, decisions, output_type=schema)

@@ -24,6 +24,8 @@ class Configuration(NamedTuple):
     path: Path | None = None
     # The keys that the file sets under [agent].
     agent_keys: frozenset[str] = frozenset()
+    # For a stored run that goes on, the folder in which it began.
+    working_folder: Path | None = None
 
     def locate(self, path: str) -> Path:
         return self.folder / os.path.expanduser(path)

@@ -11,11 +11,16 @@ from .._data.errors import ConfigError
 MAX_CHARS = 64_000
 
 _PARTS = re.compile(r"(\s*---[ \t]*\n)(.*?)^---[ \t]*$\n?(.*)", re.DOTALL | re.MULTILINE)
+# "Triggers:" and "Tools:" with a capital are common in prose.
+_OUR_KEYS = (
+    r"(?i:allowed.?tools|disable.model.invocation|metadata)|name|tools|triggers|answer"
+    r"|max_\w+|\w+_seconds"
+)
 # Published skills have prose here that other agents accept, although YAML does not.
 _LOOSE_PROSE = re.compile(
     r"""^(description|compatibility|when_to_use):(?:[ \t]+|\n+[ \t]+(?!- ))([^\s"'|>\[{].*"""
     # It goes on over indented lines, unless one is a key of ours that was indented by mistake.
-    r"(?:\n+[ \t]+(?!\s|#|(?:name|allowed-tools|disable-model-invocation|metadata):).*)*)"
+    rf"(?:\n+[ \t]+(?!\s|#|(?:{_OUR_KEYS}):).*)*)"
     r"|^(argument-hint):[ \t]+(.+)",
     re.MULTILINE,
 )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,14 @@ _COMMENT = re.compile(rf"{_STRING}|//[^\n]*+|/\*(?:.*?\*/|(.*))", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[\]}}])")
 
 
-def read_jsonc(path: Path) -> Any:
+def read_jsonc(path: Path, make_object: Callable[[list[tuple[str, Any]]], Any]) -> Any:
+    """`make_object` is given each object's members, and may raise `ValueError`."""
     text = read_text(path, MAX_BYTES)
     plain = _TRAILING_COMMA.sub(_blanked, _COMMENT.sub(_blanked, text))
     if not plain.strip():
         raise ConfigError(f"{path}: the file is empty")
     try:
-        return json.loads(plain, object_pairs_hook=_without_twins)
+        return json.loads(plain, object_pairs_hook=make_object)
     except json.JSONDecodeError as error:
         advice = advice_on(plain.split("\n")[error.lineno - 1], "write each backslash twice")
         problem = "a comment is not closed" if plain.startswith("/*", error.pos) else error.msg
@@ -35,17 +37,3 @@ def read_jsonc(path: Path) -> Any:
 def _blanked(found: re.Match[str]) -> str:
     """A string stays, and so does a comment that is not closed, for the parser to refuse."""
     return found[0] if found.lastindex else re.sub("[^\n]", " ", found[0])
-
-
-def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A server that was pasted twice would otherwise replace the first in silence."""
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        # A key such as "//" or "_comment" is how people write comments in plain JSON.
-        if table.setdefault(key, value) != value and not is_comment(key):
-            raise ValueError(f"{key[:80]!r} is given twice")
-    return table
-
-
-def is_comment(key: str) -> bool:
-    return key.startswith(("//", "_comment", "$comment"))

@@ -19,7 +19,7 @@ from .._data.tool_names import MAX_NAME_CHARS, cleaned
 from .._data.user_files import read_text
 from .._data.web import NO_SSE
 from ._file import MAX_BYTES
-from ._jsonc import is_comment, read_jsonc
+from ._jsonc import read_jsonc
 from ._mcp_variables import expanded
 from ._sections import MCPSection
 
@@ -34,9 +34,11 @@ _OTHER_NAMES = {
     "transport": "type",
     "transportType": "type",
     "includeTools": "tools",
-    "excludeTools": "exclude_tools",
-    "disabledTools": "exclude_tools",
 }
+# To pass over one of these for its spelling would let a tool run that was meant not to.
+_EXCLUDES = re.compile("(?:excluded?|disabled?|blocked)[-_ ]?tools", re.IGNORECASE)
+_GATES = re.compile("(?:needs?|requires?)[-_ ]?approval", re.IGNORECASE)
+_TABLES = ("mcpServers", "servers")
 
 
 class _Entry(Struct, frozen=True):
@@ -51,22 +53,21 @@ class _Entry(Struct, frozen=True):
     url: str | None = None
     headers: dict[str, _Value] = {}
     tools: tuple[str, ...] | None = None
-    exclude_tools: tuple[str, ...] = ()
-    needs_approval: bool | tuple[str, ...] = False
 
 
 class ServersFile:
     """A server is looked at only when it is asked for, so a disabled one can have any fault."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, working_folder: Path) -> None:
         self.path = path
-        self._workspace = _workspace_of(path)
+        self._workspace = _project_of(path) or working_folder
         self._entries: dict[str, Any] = {}
-        for given, entry in _servers_in(read_jsonc(path), path).items():
+        for given, entry in _servers_in(read_jsonc(path, _without_twins), path).items():
             name = cleaned(given.strip())[-MAX_NAME_CHARS:]
             while name in self._entries:
                 name = f"{name[: MAX_NAME_CHARS - 5]}_{len(self._entries)}"
-            if not is_comment(given):
+            # Such keys are how people write comments in plain JSON.
+            if not given.startswith(("//", "_comment", "$comment")):
                 self._entries[name] = entry
         self.names = list(self._entries)
         if not self.names:
@@ -87,14 +88,10 @@ class ServersFile:
             raise ConfigError('it must be an object, like {"command": "npx", "args": ["…"]}')
         if _is_on(given.get("disabled"), False) or not _is_on(given.get("enabled"), True):
             return MCPSection(disabled=True)
-        known = {_OTHER_NAMES.get(k, k): v for k, v in given.items() if v not in (None, "")}
+        known = {_OTHER_NAMES.get(k, str(k)): v for k, v in given.items() if v not in (None, "")}
         entry = msgspec.convert(known, _Entry)
-        table = replace(
-            table,
-            tools=entry.tools if table.tools is None else table.tools,
-            exclude_tools=(*entry.exclude_tools, *table.exclude_tools),
-            needs_approval=_either(entry.needs_approval, table.needs_approval),
-        )
+        table = _with_guards(known, table)
+        table = replace(table, tools=entry.tools if table.tools is None else table.tools)
         if _is_http(entry):
             headers = {name: self._text(value) for name, value in entry.headers.items()}
             url = self._text(entry.url or "").strip()
@@ -137,26 +134,46 @@ class ServersFile:
         return expanded(value, self._workspace) if isinstance(value, str) else json.dumps(value)
 
 
-def _workspace_of(path: Path) -> Path:
-    """The project that the file belongs to. One that is the user's own has the working folder."""
-    folder = path.absolute().parent
-    if folder.name in (".vscode", ".cursor"):
-        folder = folder.parent
-    return Path.cwd() if str(folder) == os.path.expanduser("~") else folder
+def _project_of(path: Path) -> Path | None:
+    """The project that the file belongs to. One among the user's own settings has none."""
+    folder, home = Path(os.path.abspath(path)).parent, os.path.expanduser("~")
+    is_in_editors_folder = folder.name in (".vscode", ".cursor")
+    project = folder.parent if is_in_editors_folder else folder
+    if not project.is_relative_to(home):
+        return project
+    first, *_ = project.relative_to(home).parts or [""]
+    is_among_settings = first.startswith(".") or first in ("Library", "AppData")
+    return None if not first or (is_among_settings and not is_in_editors_folder) else project
+
+
+def _without_twins(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A server that was pasted twice would otherwise replace the first in silence."""
+    table: dict[str, Any] = {}
+    for key, value in members:
+        earlier = table.get(key, value)
+        if earlier != value and (key in _TABLES or _is_server(earlier) or _is_server(value)):
+            raise ValueError(f"{key[:80]!r} is given twice")
+        table[key] = value
+    return table
+
+
+def _is_server(value: object) -> bool:
+    return isinstance(value, dict) and ("command" in value or "url" in value)
 
 
 def _servers_in(document: Any, path: Path) -> dict[str, Any]:
     top = document if isinstance(document, dict) else {}
     # VS Code's settings.json has them one level down.
     inner = top["mcp"] if isinstance(top.get("mcp"), dict) else {}
-    tables = [
-        table[key] for table in (top, inner) for key in ("mcpServers", "servers") if key in table
-    ]
+    tables = [table[key] for table in (top, inner) for key in _TABLES if key in table]
     if not tables or not all(isinstance(table, dict) for table in tables):
         raise ConfigError(
             f'{path}: it needs "mcpServers" or "servers", an object with each server under its name'
         )
-    return {name: entry for table in tables for name, entry in table.items()}
+    try:
+        return _without_twins([member for table in tables for member in table.items()])
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
 
 
 def _is_on(value: object, default: bool) -> bool:
@@ -178,8 +195,21 @@ def _is_http(entry: _Entry) -> bool:
     return is_http
 
 
-def _either(one: bool | tuple[str, ...], other: bool | tuple[str, ...]) -> bool | tuple[str, ...]:
-    return True if one is True or other is True else (*(one or ()), *(other or ()))
+def _with_guards(given: dict[str, Any], table: MCPSection) -> MCPSection:
+    """Exclusions and approvals add up, wherever and however they are written."""
+    excluded, gated = table.exclude_tools, table.needs_approval
+    for key, value in given.items():
+        if _EXCLUDES.fullmatch(key):
+            excluded += _names(key, value)
+        elif _GATES.fullmatch(key) and value is not False:
+            gated = value is True or gated is True or (*(gated or ()), *_names(key, value))
+    return replace(table, exclude_tools=excluded, needs_approval=gated)
+
+
+def _names(key: str, value: object) -> tuple[str, ...]:
+    if not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
+        raise ConfigError(f"{key} must be a list of names{', or true' * bool(_GATES.match(key))}")
+    return tuple(value)
 
 
 def _split(line: str) -> list[str]:

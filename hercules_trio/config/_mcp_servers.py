@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from .._data.errors import ConfigError, suggest
 from ..tools import MCPServer
@@ -23,9 +24,9 @@ def _sections(configuration: Configuration) -> Iterator[tuple[str, MCPSection]]:
     if path is not None:
         from ._mcp_file import ServersFile
 
-        file = ServersFile(configuration.locate(path))
+        file = ServersFile(configuration.locate(path), configuration.working_folder or Path.cwd())
         for name, table in tables.items():
-            if not _is_whole(table) and name not in file.names:
+            if not (_is_whole(table) or table.disabled) and name not in file.names:
                 raise ConfigError(
                     f"[mcp.{name}] has no command or url, and {file.path} has no server of that "
                     f"name{suggest(name, file.names)}"

@@ -8,7 +8,7 @@ from .._data.errors import ConfigError
 from .._data.secrets import remember
 from .._data.web import SECRET_NAME
 
-_REFERENCE = re.compile(r"\$\{([^{}]*)\}")
+_REFERENCE = re.compile(r"\$\{((?:[^{}]|\{[^{}]*+\})*+)\}")
 _VARIABLE = re.compile(r"(?:env:)?(\w+)(?::-(.*))?", re.ASCII | re.DOTALL)
 
 
@@ -22,10 +22,12 @@ def expanded(text: str, workspace: Path) -> str:
         "pathSeparator": os.sep,
         "/": os.sep,
     }
-    return _REFERENCE.sub(lambda found: editors.get(found[1]) or _from_environment(found[1]), text)
+    return _REFERENCE.sub(
+        lambda found: editors.get(found[1]) or _from_environment(found[1], workspace), text
+    )
 
 
-def _from_environment(reference: str) -> str:
+def _from_environment(reference: str, workspace: Path) -> str:
     if not (found := _VARIABLE.fullmatch(reference)):
         raise ConfigError(
             f"only its editor can fill in ${{{reference[:80]}}}; "
@@ -34,7 +36,7 @@ def _from_environment(reference: str) -> str:
     name, default = found.groups()
     value = os.environ.get(name)
     if not value and default is not None:
-        return default
+        return expanded(default, workspace)
     if value is None:
         raise ConfigError(f"the environment variable {name} is not set")
     if SECRET_NAME.search(name) and not os.path.exists(value):

@@ -35,11 +35,15 @@ def observation_of(result: types.CallToolResult) -> str | list[str | Attachment]
     """The result's text and attachments. One that the server marked as an error is raised."""
     parts = [_part_of(block) for block in result.content]
     has_text = any(isinstance(block, types.TextContent) and block.text for block in result.content)
+    found: dict[str, str | Attachment] = {}
+    structured = _with_notes(result.structured_content, found)
     # Servers are asked to repeat structured content as text, so it is seldom needed.
-    if result.structured_content is not None and not has_text:
-        found: list[Attachment] = []
-        parts.append(json.dumps(_with_notes(result.structured_content, found), ensure_ascii=False))
-        parts += [item for item in found if item not in parts]
+    if structured is not None and not has_text:
+        parts.append(json.dumps(structured, ensure_ascii=False))
+    for data, part in found.items() if has_text else ():
+        quoted, note = f'"{data}"', json.dumps(_note_for(part), ensure_ascii=False)
+        parts = [text.replace(quoted, note) if isinstance(text, str) else text for text in parts]
+    parts += [part for part in found.values() if isinstance(part, Attachment) and part not in parts]
     text = "\n".join(part if isinstance(part, str) else not_shown(part) for part in parts)
     if result.is_error:
         raise ToolError(text or "the tool failed, and its server gave no reason")
@@ -69,21 +73,28 @@ def _part_of(block: types.ContentBlock) -> str | Attachment:
     resource = block.resource
     if isinstance(resource, types.TextResourceContents):
         return f"[resource {resource.uri}]\n{resource.text}"
-    uri = str(resource.uri)
-    return _attached(f"resource {uri}", resource.mime_type, resource.blob, uri.rpartition("/")[2])
+    return _resource(str(resource.uri), resource.mime_type, resource.blob)
 
 
-def _with_notes(value: Any, found: list[Attachment]) -> Any:
+def _resource(uri: str, mime_type: str | None, encoded: str) -> str | Attachment:
+    return _attached(f"resource {uri}", mime_type, encoded, uri.rpartition("/")[2])
+
+
+def _note_for(part: str | Attachment) -> str:
+    return part if isinstance(part, str) else f"[attached: {label_of(part)}]"
+
+
+def _with_notes(value: Any, found: dict[str, str | Attachment]) -> Any:
     """Structured content with a note for each block of binary data, which would be no use as text.
 
-    Those that can be shown are added to `found`.
+    What becomes of each is added to `found`, under its base64.
     """
     match value:
         case {"type": "image" | "audio" as kind, "data": str(data), "mimeType": str(mime_type)}:
-            if isinstance(part := _attached(kind, mime_type, data), str):
-                return part
-            found.append(part)
-            return f"[attached: {label_of(part)}]"
+            return _note_for(found.setdefault(data, _attached(kind, mime_type, data)))
+        case {"uri": str(uri), "blob": str(data)}:
+            part = _resource(uri, str(value.get("mimeType") or ""), data)
+            return _note_for(found.setdefault(data, part))
         case dict():
             return {key: _with_notes(item, found) for key, item in value.items()}
         case list():

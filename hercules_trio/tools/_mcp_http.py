@@ -80,7 +80,7 @@ class HTTP:
             self._status = response.status_code
             self._has_session = "mcp-session-id" in response.request.headers
             # The protocol says 404 for a forgotten session, but many servers say 400.
-            if response.status_code == 400 and self._has_session and _is_ping(response.request):
+            if response.status_code == 400 and self._has_session and _only_asks(response.request):
                 response.status_code = 404
         is_events = response.headers.get("content-type", "").lower().startswith("text/event-stream")
         if not is_events and isinstance(response.stream, httpx2.AsyncByteStream):
@@ -91,5 +91,5 @@ class _Sent(msgspec.Struct):
     method: str = ""
 
 
-def _is_ping(request: httpx2.Request) -> bool:
-    return msgspec.json.decode(request.read(), type=_Sent).method == "ping"
+def _only_asks(request: httpx2.Request) -> bool:
+    return msgspec.json.decode(request.read(), type=_Sent).method in ("ping", "tools/list")

@@ -21,7 +21,7 @@ MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 MAX_TOOLS = 10_000
 # How long a closing connection stays up after a cancel, so that the cancel gets out.
 _CANCEL_FLUSH_SECONDS = 0.05
-_PING_SECONDS = 2.0
+_PROBE_SECONDS = 2.0
 _MAX_PAGES = 10_000
 
 # The SDK's names: `initialize` alone, or `server/discover` and then `initialize` if that fails.
@@ -60,7 +60,7 @@ class _Connection:
         self.client: Client | None = None
         self.offer = Offer([], "")
         self.wants_newer_handshake = False
-        self.answers_pings = True
+        self.had_a_cancel = False
         self.failure = "the connection closed"
         self.calls = 0
         self.retired = False  # It takes no more calls, and closes after its last.
@@ -142,7 +142,7 @@ class Link:
             return await client.call_tool(name, arguments)
 
         try:
-            await self._retire_if_forgotten(await self._connect())
+            await self._retire_if_gone(await self._connect())
             connection = await self._connect()
             outcome = await self._send(connection, send)
             if isinstance(outcome, SessionNotFoundError):
@@ -166,16 +166,17 @@ class Link:
             )
         raise ToolError(f"the tool's server gave an error: {_describe(outcome)}")
 
-    async def _retire_if_forgotten(self, connection: _Connection) -> None:
-        """Find out before a call whether the server has restarted.
+    async def _retire_if_gone(self, connection: _Connection) -> None:
+        """Find out by a probe what a call could find out only at the price of an unknown outcome.
 
-        Many servers answer a forgotten session with 400, and a call that gets a 400 may have run,
-        so it cannot be sent again. A ping can.
+        Many servers answer a forgotten session with 400, and a call that gets a 400 may have run.
+        Servers on old SDKs die of a cancellation, some only when they read their next line.
         """
-        if connection.transport.has_session() and connection.answers_pings:
-            with trio.move_on_after(_PING_SECONDS) as waiting:
-                await self._send(connection, lambda client: client.session.send_ping())
-            connection.answers_pings = not waiting.cancelled_caught
+        if connection.transport.has_session() or connection.had_a_cancel:
+            # A server that is only busy gets the call all the same.
+            with trio.move_on_after(_PROBE_SECONDS):
+                await self._send(connection, _probe, is_cancellable=False)
+                connection.had_a_cancel = False
 
     async def _connect(self) -> _Connection:
         if not self._connections or self._connections[-1].retired:
@@ -193,7 +194,11 @@ class Link:
         return connection
 
     async def _send(
-        self, connection: _Connection, request: Callable[[Client], Awaitable[T]]
+        self,
+        connection: _Connection,
+        request: Callable[[Client], Awaitable[T]],
+        *,
+        is_cancellable: bool = True,
     ) -> T | Exception:
         """Call from another task: the SDK shields its cancel message, for seconds if need be."""
         outcome: list[T | Exception] = []
@@ -219,8 +224,10 @@ class Link:
         try:
             await done.wait()
         except BaseException:
-            scope.cancel()
-            connection.quiet_at = trio.current_time() + _CANCEL_FLUSH_SECONDS
+            if is_cancellable:
+                scope.cancel()
+                connection.had_a_cancel = True
+                connection.quiet_at = trio.current_time() + _CANCEL_FLUSH_SECONDS
             raise
         return outcome[0] if outcome else ToolError("the connection closed")
 
@@ -237,6 +244,14 @@ async def open_link(
             yield link
         finally:
             link.close()
+
+
+async def _probe(client: Client) -> None:
+    try:
+        await client.session.send_ping()
+    except MCPError:
+        # Some servers refuse pings, and do so in the same way as a session that they lack.
+        await client.list_tools()
 
 
 async def _list_tools(client: Client) -> list[types.Tool]:

@@ -10,7 +10,7 @@ from .._data.secrets import MASK, remember
 from .._data.web import SECRET_NAME
 
 # Stricter than `SECRET_NAME`, which would take `--auth-mode` and `--token-file` too.
-_NAME = r"[\w.-]*(?:key|token|secret|password|passwd|pwd|authorization)"
+_NAME = r"[\w.-]*(?:key|token|secret|password|passwd|pwd|authorization|(?<![a-z])pat)"
 _FLAG = re.compile(f"--?{_NAME}", re.IGNORECASE)
 _ASSIGNED = re.compile(
     rf"""(?<![\w.-]){_NAME}"?\s*[=:]\s*"?(?:(?:Bearer|Basic|Token)\s+)?([^\s&;"]+)""", re.IGNORECASE
