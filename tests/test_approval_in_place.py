@@ -14,7 +14,17 @@ pytestmark = linux_only
 
 TOOLS = """
 import os, time
-from hercules_trio import Pause
+from hercules_trio import Pause, tool
+
+def shout(text: str) -> None:
+    print(text)
+
+@tool(isolation="process")
+def shout_apart(text: str) -> None:
+    print(text)
+
+def shout_raw(text: str) -> None:
+    os.write(2, text.encode())
 
 def pay(to: str = "", note: str = "") -> str:
     with open("paid", "a") as file:
@@ -142,3 +152,14 @@ def test_without_a_terminal_input_decides_nothing(provider, paid, tmp_path):
     model = "--base-url", provider(paying("a")).url, "--model", "m"
     done = command_line("run", "go", *model, cwd=tmp_path, input="y\n")
     assert (done.returncode, paid()) == (4, [])
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-progress",)])
+@pytest.mark.parametrize("tool", ["shout", "shout_apart", "shout_raw"])
+def test_what_a_tool_prints_cannot_hide_the_question(terminal, provider, paid, tool, flags):
+    shout = completion(None, tool_call(tool, {"text": "\x1b[8m\x1b(0"}))
+    run = terminal(provider(shout, paying("a")), "run", "go", "--tool", f"mine:{tool}", *flags)
+    run.shows(r"Approve pay\?$")
+    _, raw, rest = run.raw.rpartition(b"\x1b[8m\x1b(0")
+    assert bool(raw) == (tool == "shout_raw")
+    assert b"\x1b[0m\x1b(B" in rest.partition(b"pay needs approval")[0]

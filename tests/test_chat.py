@@ -201,6 +201,7 @@ def test_a_refused_attachment_does_not_spoil_the_conversation(provider, tmp_path
     [
         ("a\0\n", (), 2, "line 1 of the input is not UTF-8"),
         ("/attach none\nb\n", (), 2, "cannot attach none"),
+        ("/attach /dev/zero\n", (), 2, "not a regular file"),
         ("", ("--continue",), 0, "no conversation to continue"),
         ("", ("--continue", "other"), 2, "there is no store"),
     ],
@@ -208,3 +209,46 @@ def test_a_refused_attachment_does_not_spoil_the_conversation(provider, tmp_path
 def test_a_fault_is_named(provider, tmp_path, lines, flags, status, cause):
     done = piped(server := provider(), tmp_path, lines, *flags)
     assert (done.returncode, cause in done.stderr, server.bodies) == (status, True, [])
+
+
+ASKING = """
+def name() -> str:
+    return input("Name? ")
+
+def policy(call, ctx):
+    return input("Name? ") == "yes"
+"""
+
+
+@pytest.mark.parametrize("policy", ["", 'policy = "mine:policy"'])
+def test_ctrl_c_at_a_tools_own_question_frees_the_keyboard(terminal, provider, tmp_path, policy):
+    (tmp_path / "mine.py").write_text(ASKING)
+    (tmp_path / "hercules.toml").write_text(f'[agent]\ntools = ["mine:name"]\n{policy}')
+    server = provider(completion(None, tool_call("name", {})), completion("Kept."))
+    chat = terminal(server, "chat")
+    chat.send("Go.")
+    chat.shows(r"Name\?$")
+    chat.type(CTRL_C)
+    chat.shows("cancelled")
+    chat.send("do not delete the files")
+    chat.shows("Kept")
+    assert said(server.bodies[-1])[-1] == "do not delete the files"
+
+
+@pytest.mark.parametrize(("flags", "is_kept"), [((), True), (("--drop-skill",), False)])
+def test_going_on_from_a_run_keeps_its_skill(provider, tmp_path, flags, is_kept):
+    (tmp_path / "safe").mkdir()
+    (tmp_path / "safe/SKILL.md").write_text("---\ndescription: d\nallowed-tools: []\n---\nCare.")
+    (tmp_path / "hercules.toml").write_text('[agent]\nskills = ["safe"]')
+    model = "--base-url", (server := provider(completion("Hi."))).url, "--model", "m"
+    command_line("run", "a", "--skill", "safe", "--run-id", "r", *model, cwd=tmp_path)
+    piped(None, tmp_path, "b\n", "--continue", "r", *flags)
+    piped(None, tmp_path, "c\n", "--continue")
+    assert ["tools" not in body for body in server.bodies] == [True, is_kept, is_kept]
+
+
+def test_a_refused_key_loses_no_attachment(provider, tmp_path):
+    (tmp_path / "a.txt").write_text("marmalade")
+    server = provider(failure(401, "Wrong key."), completion("Read."))
+    assert piped(server, tmp_path, "/attach a.txt\na\n/continue\n").stdout.endswith("Read.\n")
+    assert "marmalade" in str(said(server.bodies[1]))

@@ -55,3 +55,12 @@ def test_a_bad_schema_is_refused(run, tmp_path, text):
     (tmp_path / "n.json").write_text(text)
     done = run([], "--schema", "n.json")
     assert (done.returncode, "n.json is not a JSON Schema" in done.stderr) == (2, True)
+
+
+def test_a_stored_run_keeps_the_schema_that_it_began_with(run):
+    script = [completion('So: {"n": 42}')]
+    run(script, "--schema", "n.json", "--run-id", "typed")
+    assert run(script, "--run-id", "typed").stdout == '{"n":42}\n'
+    run(script, "--run-id", "plain")
+    done = run(script, "--schema", "n.json", "--run-id", "plain")
+    assert (done.returncode, "did not begin with that --schema" in done.stderr) == (2, True)

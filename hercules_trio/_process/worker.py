@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import trio
 
 from .._bounds.inherited import process_limits
+from .._data import safe_prints
 from .._data.errors import ToolError
 from .importing import load_main, resolve
 from .protocol import HEADER_BYTES, Call, Reply, Setup, frame, pack
@@ -26,6 +27,8 @@ def main() -> None:
     null = os.open(os.devnull, os.O_RDONLY)
     os.dup2(null, 0)
     os.close(null)
+    if safe_prints.VARIABLE in os.environ:
+        sys.stdout = sys.stderr = safe_prints.SafePrints(sys.stderr)
     adopt_orphans()  # So that `_has_children` sees detached ones too.
     pid = os.getpid()
     with open(channel, "rb") as incoming, open(channel, "wb", closefd=False) as outgoing:

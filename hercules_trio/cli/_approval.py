@@ -16,7 +16,7 @@ from .._tool.policy import Decision, Deny
 from ._console import prompt, say, say_whole
 from ._pending import rows_of
 from ._signals import unless_stopped
-from ._terminal import can_ask, forget_typed_ahead, read_answer, size
+from ._terminal import can_ask, forget_typed_ahead, put_right, read_answer, size
 
 _REFUSAL = re.compile(r"no?(?:[\s,:;.]+(.*))?", re.IGNORECASE | re.DOTALL)
 # The rows of a question that are not its arguments.
@@ -68,6 +68,7 @@ class Approvals:
         lines = ["", f"{asker}{call.name} needs approval{place}:", *rows]
         if len(rows) > height - _OTHER_ROWS:
             lines.append(f"These are {len(rows):,} rows. Scroll up to read them all.")
+        put_right()
         say_whole("\n".join(lines))
         while True:
             forget_typed_ahead()

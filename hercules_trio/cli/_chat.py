@@ -22,6 +22,7 @@ from ._console import Output, log_to_stderr, say
 from ._driver import Driver
 from ._flags import add_agent_flags, configuration_from
 from ._remembered import to_remember, with_remembered
+from ._saved import Conversation
 from ._stores import existing_store
 from ._terminal import can_ask
 
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="pick up the last conversation, or go on from any stored run, with its flags",
     )
     add("--skill", metavar="NAME", help="force a skill for every turn")
+    add("--drop-skill", action="store_true", help="do not keep the skill that was forced before")
     add("--no-progress", action="store_true", help="print plain lines, even on a terminal")
     add_agent_flags(parser)
 
@@ -56,11 +58,15 @@ def main(arguments: argparse.Namespace) -> int:
         say("note: there is no conversation to continue, so this is a new one")
     elif follows:
         arguments = with_remembered(arguments, past.notes)
-        arguments.skill = arguments.skill or (past.notes or {}).get("skill")
         configuration = configuration_from(arguments)
     agent = build_agent(configuration, store=store)
+    skills = agent.inventory.skills
+    if past.last and arguments.skill is None and not arguments.drop_skill:
+        arguments.skill = Conversation.of_run(past.last, past.notes or {}).skill_in_force(
+            "", skills
+        )
     agent.save_with_runs(to_remember(arguments) | {"skill": arguments.skill})
     # This finds a wrong name before the model has taken its time to start.
-    agent.inventory.skills.choose(arguments.skill, "")
+    skills.choose(arguments.skill, "")
     session = Session(Driver(agent, arguments, output), arguments, output, past)
     return session.hold()

@@ -12,6 +12,7 @@ from .._run.wording import is_request
 from ._stores import pages_of
 
 _TURN_ID = re.compile(r"chat-[0-9a-f]{16}")
+_REFUSALS = ("bad_request", "refused", "context_overflow")
 
 
 class Past(NamedTuple):
@@ -32,8 +33,9 @@ def new_turn_id() -> str:
 
 def is_refused(turn: Result[Any]) -> bool:
     """Whether the model would not take a message with attachments, and so no later one either."""
-    is_final = turn.stop_reason == "model_error" and turn.error and not turn.error.retryable
-    return bool(is_final and is_request(turn.messages[-1]) and turn.messages[-1].attachments)
+    if not (turn.error and turn.error.kind in _REFUSALS and turn.error.status != 404):
+        return False
+    return is_request(turn.messages[-1]) and bool(turn.messages[-1].attachments)
 
 
 async def read_past(store: InspectableStore, agent: str, follows: str | bool | None) -> Past:

@@ -1,18 +1,22 @@
 """One turn of `chat` where nothing can be drawn: answers on standard output, exactly."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ..events import Event, Listener, StepStarted
 from ._console import Output, say, say_whole
 from ._step_log import title_of
+from ._terminal import without_display
 
 
 class PlainView:
     def __init__(self, output: Output) -> None:
         self._output = output
 
-    def showing(self) -> AbstractContextManager[Listener | None]:
-        return nullcontext(_name_call)
+    @contextmanager
+    def showing(self) -> Iterator[Listener | None]:
+        with without_display():
+            yield _name_call
 
     def answer(self, text: str) -> None:
         self._output.text(text)

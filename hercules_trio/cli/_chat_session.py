@@ -142,9 +142,16 @@ class Session:
     def _attach(self, given: str) -> None:
         if not given:
             raise ConfigError("name a file, as in /attach notes.txt")
-        added = [Attachment.from_path(os.path.expanduser(path)) for path in _paths(given)]
+        added = [_read(os.path.expanduser(path)) for path in _paths(given)]
         self._attached = checked_attachments([*self._attached, *added])
         self._view.aside(f"With the next turn: {', '.join(map(label_of, self._attached))}")
+
+
+def _read(path: str) -> Attachment:
+    # A pipe or a device could keep the conversation waiting for ever.
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ConfigError(f"cannot attach {path}: it is not a regular file")
+    return Attachment.from_path(path)
 
 
 def _paths(given: str) -> list[str]:

@@ -123,13 +123,17 @@ class Turns:
     def _conclude(self, turn: Result[Any]) -> None:
         self._view.answer(turn.answer)
         note_trouble(turn, lambda flags: f"/continue goes on, and {flags} allows more")
+        if turn.abandoned:
+            say(f"note: could not be stopped, and may still run: {', '.join(turn.abandoned)}")
         if is_refused(turn):
             say("note: that message and its attachments are left out of the conversation")
         elif turn.stop_reason == "account_exhausted":
             say("note: an account has too little left; `hercules-trio accounts` shows which")
         elif turn.pending and self._is_live:
             say("note: /continue asks again, and a new message drops the call")
-        elif turn.stop_reason != "answered" and not turn.exhausted and self._is_live:
+        elif (
+            turn.stop_reason != "answered" and (turn.error or not turn.exhausted) and self._is_live
+        ):
             say("note: /continue goes on")
         self._view.aside(self._spend(turn))
 

@@ -11,7 +11,6 @@ from rich.segment import Segment, Segments
 from rich.text import Text
 
 from .._data.text import one_line, printable
-from .._run.audience import together
 from .._run.wording import HAD_WRITTEN
 from ..events import (
     Compacted,
@@ -27,7 +26,8 @@ from ..events import (
 )
 from ._display import Display, Frame, console_on, spinner
 from ._live import mark_of
-from ._markdown import rendered, split_finished
+from ._markdown import rendered
+from ._markdown_tokens import split_finished
 from ._step_log import title_of, what_was_compacted
 
 _MOST_RUNNING = 5
@@ -46,7 +46,7 @@ class TerminalView:
         stretch = _Stretch(self._console)
         display = Display(self._console, stretch.draw)
         with display.showing(stays=False):
-            yield together(stretch.hear, display.hear)
+            yield stretch.hear
         self._shown = stretch.last_reply
 
     def answer(self, text: str) -> None:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from .._data.secrets import redact
 from .._data.text import printable
-from ..events import Event, RunFinished, StepFinished, StepStarted
+from ._keyboard import KEYBOARD
 
 _FRAME_SECONDS = 0.1
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -37,7 +37,7 @@ class Display(io.TextIOBase):
     """A thread draws it, so a slow terminal delays nothing.
 
     It stands in for standard output and error, and puts what tools and logs print above itself as
-    plain text. When a policy or a tool asks the user something, it gives way until that step ends.
+    plain text. When a policy or a tool asks the user something, it gives way until they answer.
     """
 
     def __init__(self, console: Console, draw: Callable[[], Frame]) -> None:
@@ -47,20 +47,9 @@ class Display(io.TextIOBase):
         self._live: Live | None = None
         self._partial = ""
         self._is_line_open = False
-        # The running steps, with whether each is a policy's. It is replaced, and never changed.
-        self._steps: dict[int | None, bool] = {}
-        # Those of them that may be waiting for the user.
-        self._askers: set[int | None] = set()
-
-    def hear(self, event: Event) -> None:
-        if isinstance(event, StepStarted) and event.kind != "model":
-            # A step that waits for one within it is not the one that asks.
-            others = {step: it for step, it in self._steps.items() if step != event.parent}
-            self._steps = others | {event.step: event.kind == "approval"}
-        elif isinstance(event, StepFinished):
-            self._steps = {step: it for step, it in self._steps.items() if step != event.step}
-        elif isinstance(event, RunFinished) and event.step is None:
-            self._steps = {}
+        # How many are waiting for the user to type.
+        self._readers = 0
+        self._is_over = False
 
     @contextmanager
     def showing(self, *, stays: bool) -> Iterator[None]:
@@ -75,16 +64,18 @@ class Display(io.TextIOBase):
         with redirect_stdout(self), redirect_stderr(self):
             thread.start()
             try:
-                yield
+                with KEYBOARD.lent(self._giving_way):
+                    yield
             finally:
                 closed.set()
                 thread.join()
                 with self._lock:
-                    self._steps = {}
+                    self._readers = 0
                     if self._partial:
                         self.write("\n")
                     self._refresh()
                     self._withdraw(stays=stays)
+                    self._is_over = True
 
     def write(self, text: str) -> int:
         with self._lock:
@@ -93,18 +84,21 @@ class Display(io.TextIOBase):
                 self._print(whole + newline)
         return len(text)
 
-    def flush(self) -> None:
-        """`input` ends with this, after it has written its question without a line end."""
+    @contextmanager
+    def _giving_way(self) -> Iterator[None]:
+        """`input` has written its question by now, without a line end."""
         with self._lock:
-            steps = self._steps
-            is_question = self._partial and "\r" not in self._partial
-            if steps and (is_question or any(steps.values())):
-                self._refresh()
-                self._withdraw(stays=False)
-                self._askers = {step for step in steps if steps[step]} or set(steps)
-                question, self._partial = self._partial, ""
-                if question:
-                    self._print(question)
+            self._refresh()
+            self._withdraw(stays=False)
+            self._readers += 1
+            question, self._partial = self._partial, ""
+            if question:
+                self._print(question)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._readers = max(0, self._readers - 1)
 
     def fileno(self) -> int:
         return 2
@@ -119,9 +113,8 @@ class Display(io.TextIOBase):
 
     def _refresh(self) -> None:
         with self._lock:
-            if self._askers & self._steps.keys():
+            if self._readers or self._is_over:
                 return
-            self._askers = set()
             if self._is_line_open:
                 self._print("\n")
             if self._live is None:

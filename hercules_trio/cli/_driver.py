@@ -1,9 +1,10 @@
 """Opens an agent for a command, and sees its requests through signals to their reports."""
 
 import argparse
+import os
 import sys
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from .._agent.agent import InspectableAgent
+from .._data import safe_prints
 from .._data.result import Result
 from .._run.audience import together
 from .._tool.policy import Decision
@@ -20,10 +22,11 @@ from ._advice import advise
 from ._approval import Approvals
 from ._console import Output, Status, say
 from ._export import tracing_from_environment
+from ._keyboard import KEYBOARD
 from ._report import note_ignored_limits, report
 from ._signals import on_interrupt
 from ._step_log import StepLog
-from ._terminal import can_ask, can_draw
+from ._terminal import can_ask, can_draw, without_display
 
 _INTERRUPTIONS = ("cancelled", "model_error", "store_error", "account_exhausted")
 
@@ -64,6 +67,8 @@ class Driver:
 
     def drive(self, work: Callable[["Driver"], Awaitable[int]]) -> int:
         """Call `work` while the agent is open, and give its exit status."""
+        if os.isatty(2):
+            os.environ[safe_prints.VARIABLE] = "1"
         with tracing_from_environment() as self.tracing:
             return trio.run(self._drive, work)
 
@@ -81,7 +86,8 @@ class Driver:
             try:
                 if not self.is_interrupted:
                     # Closing the agent can take a while, so the user gets the answer first.
-                    return await work(self)
+                    with KEYBOARD.installed():
+                        return await work(self)
             finally:
                 if not starting.cancelled_caught:
                     await self.agent.__aexit__(None, None, None)
@@ -108,6 +114,8 @@ class Driver:
         result = await self.approvals.see_through(result, go_on, self.interrupted)
         if not self._saves_runs:
             result = replace(result, run_id=None)
+            if result.pending:
+                say("note: nothing was saved, so this run cannot go on; --run-id saves a run")
         # A stored run has its skill, but does not say whether that was forced.
         is_known = earlier is None or forced_skill == result.skill
         skill = forced_skill if is_known else UNSET
@@ -124,10 +132,14 @@ class Driver:
         with self._progress(earlier) as progress:
             return await start(on_event=together(progress, self.tracing))
 
-    def _progress(self, earlier: Result[Any] | None) -> AbstractContextManager[Listener | None]:
+    @contextmanager
+    def _progress(self, earlier: Result[Any] | None) -> Iterator[Listener | None]:
         arguments = self._arguments
         if can_draw() and not arguments.no_progress:
             from ._live import live_progress
 
-            return live_progress(sys.stderr, earlier)
-        return nullcontext(StepLog(is_resumed=earlier is not None) if arguments.verbose else None)
+            with live_progress(sys.stderr, earlier) as progress:
+                yield progress
+        else:
+            with without_display():
+                yield StepLog(is_resumed=earlier is not None) if arguments.verbose else None

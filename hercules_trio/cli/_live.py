@@ -12,7 +12,6 @@ from rich.text import Text
 from .._data.limits import Limits
 from .._data.result import Outcome, Result, total_tokens
 from .._data.text import one_line, printable
-from .._run.audience import together
 from ..events import (
     Compacted,
     Event,
@@ -172,10 +171,10 @@ def _step_line(row: _Row, now: float) -> Text:
 
 
 @contextmanager
-def live_progress(terminal: TextIO, earlier: Result[Any] | None) -> Iterator[Listener | None]:
+def live_progress(terminal: TextIO, earlier: Result[Any] | None) -> Iterator[Listener]:
     """The last frame stays on the screen, without the answer, which goes to standard output."""
     console = console_on(terminal)
     progress = Progress(console, earlier)
     display = Display(console, lambda: Frame(progress.draw()))
     with display.showing(stays=True):
-        yield together(progress, display.hear)
+        yield progress

@@ -1,9 +1,9 @@
-"""A model's Markdown on a terminal: block by block as it streams, and with nothing lost."""
+"""Draws a model's Markdown on a terminal."""
 
 from collections.abc import Iterator
 from typing import ClassVar
 
-from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from rich import markdown
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.segment import Segment
@@ -12,17 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from .._data.text import printable
-
-# Rendering takes the interpreter from the request, so a longer block is shown as it was written.
-_LONGEST_RENDERED = 100_000
-
-# Rich drops HTML and images' addresses, so `List<String>` would lose a word. An entity could spell
-# a control character, and a reference may be defined in a block that has not come yet.
-_parser = (
-    MarkdownIt("commonmark", {"html": False})
-    .enable(["strikethrough", "table"])
-    .disable(["entity", "image", "reference"])
-)
+from ._markdown_tokens import tokens_of
 
 
 class _Code(markdown.CodeBlock):
@@ -49,14 +39,10 @@ class _Markdown(markdown.Markdown):
         "table_open": _Table,
     }
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, tokens: list[Token]) -> None:
         # A hyperlink would hide where it leads.
         super().__init__("", code_theme="ansi_dark", hyperlinks=False)
-        self.parsed = _parser.parse(text)
-        for token in self.parsed:
-            for inline in token.children or ():
-                # Models mean a line end as one, in an address or a poem.
-                inline.type = "hardbreak" if inline.type == "softbreak" else inline.type
+        self.parsed = tokens
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
         segments: list[Segment] = []
@@ -83,21 +69,5 @@ def _trimmed(line: list[Segment]) -> list[Segment]:
 
 def rendered(text: str) -> _Markdown | Text:
     text = printable(text)
-    if len(text) <= _LONGEST_RENDERED:
-        shown = _Markdown(text)
-        # The parser drops what is nested too deeply.
-        if all(token.level < _parser.options["maxNesting"] - 2 for token in shown.parsed):
-            return shown
-    return Text(text)
-
-
-def split_finished(text: str) -> tuple[str, str]:
-    """The blocks that no further text can change, and the rest."""
-    whole_lines = text.split("\n")[:-1]
-    if len(text) > _LONGEST_RENDERED:
-        return "", text
-    # The parser would count a lone carriage return as a line end.
-    tokens = _parser.parse("\n".join(whole_lines).replace("\r", " "))
-    starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
-    cut = sum(len(line) + 1 for line in whole_lines[: starts[-1]]) if len(starts) > 1 else 0
-    return text[:cut], text[cut:]
+    tokens = tokens_of(text)
+    return Text(text.strip("\n")) if tokens is None else _Markdown(tokens)

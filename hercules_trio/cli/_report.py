@@ -69,6 +69,8 @@ def report(
             say_whole(result.answer)
     where = ", in a new run" if result.run_id else ""
     note_trouble(result, lambda flags: f"{flags} allows more{where}")
+    if result.abandoned:
+        say(f"note: still running, and ended at exit: {', '.join(result.abandoned)}")
     if arguments.strict and result.stop_reason == "answered" and not result.complete:
         return Status.LIMIT
     return status_of(result)
@@ -87,5 +89,3 @@ def note_trouble(result: Result[Any], remedy: Callable[[str], str]) -> None:
         say(f"note: ran out of {', '.join(limits)}; {remedy(flags)}")
     elif result.stop_reason == "max_output_tokens":
         say("note: the answer was cut off; max_output_tokens in [model] allows more")
-    if result.abandoned:
-        say(f"note: still running, and ended at exit: {', '.join(result.abandoned)}")

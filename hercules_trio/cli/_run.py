@@ -15,8 +15,9 @@ examples:
 import argparse
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from .._data.errors import ConfigError
 from ..config._build import build_agent
 from ..config._file import Configuration
 from ..config._store import build_store
@@ -27,10 +28,11 @@ from ._input import attachments_from, note_unread_input, prompt_from, read_schem
 from ._remembered import to_remember
 from ._report import add_report_flags, check_report_flags
 from ._saved import Conversation, read_conversation, sole_writer
-from ._stores import result_so_far
+from ._stores import saved_so_far
 from ._terminal import can_ask
 
 if TYPE_CHECKING:
+    from .._durable.saved import Saved
     from .._durable.store import Store
 
 
@@ -66,17 +68,19 @@ def main(arguments: argparse.Namespace) -> int:
         output, configuration = Output(), configuration_from(arguments)
         store = earlier = None
         if run_id is not None:
-            store, earlier = build_store(configuration), result_so_far(configuration, run_id)
+            store = build_store(configuration)
+            if saved := saved_so_far(configuration, run_id):
+                earlier, schema = saved.result(), _schema_of(saved, schema)
         spare = _store_for_questions(configuration)
         agent = build_agent(
             configuration, store=store, spare_store=spare, starts_model=may_call_the_model(earlier)
         )
-        agent.save_with_runs(to_remember(arguments))
         skills, skill = agent.inventory.skills, arguments.skill
         if skill is None and not arguments.drop_skill:
             skill = conversation.skill_in_force(text, skills)
         # This finds a wrong name before the model has taken its time to start.
         skills.choose(skill, "")
+        agent.save_with_runs(to_remember(arguments) | {"skill": skill})
         start = partial(
             agent.handle,
             text,
@@ -93,6 +97,16 @@ def main(arguments: argparse.Namespace) -> int:
         )
     note_unread_input(arguments)
     return status
+
+
+def _schema_of(saved: "Saved", given: dict[str, Any] | None) -> dict[str, Any] | None:
+    schema = saved.request().output_schema
+    if given not in (None, schema):
+        raise ConfigError(
+            f"the run {saved.row.run_id!r} did not begin with that --schema: "
+            "give this one its own id"
+        )
+    return schema
 
 
 def _store_for_questions(configuration: Configuration) -> "Store | None":

@@ -41,6 +41,11 @@ class Conversation(NamedTuple):
     # The whole result, if it has a view that is worth going on with.
     result: Result[Any] | None = None
 
+    @classmethod
+    def of_run(cls, result: Result[Any], notes: dict[str, Any]) -> "Conversation":
+        """Of a stored run. The commands note which skill they forced, and programs do not."""
+        return cls(result.messages, _Skills(result.skill, notes.get("skill", UNSET)))
+
     def as_arguments(self) -> dict[str, Any]:
         """For `handle`. Only `after` reuses a summary, and it must not finish a stored run."""
         if self.result is None:

@@ -10,6 +10,8 @@ import trio
 
 from .._data.nursery import open_plain_nursery
 from ._console import Status
+from ._keyboard import KEYBOARD
+from ._terminal import put_right
 
 T = TypeVar("T")
 
@@ -29,9 +31,11 @@ def on_interrupt(
     def handle(number: int, frame: object) -> None:
         if not first_at:
             first_at.append(now())
+            KEYBOARD.take_back()
             token.run_sync_soon(stop)
         # A wrapper such as `timeout` passes on a signal that the terminal has also delivered.
         elif number == signal.SIGINT and now() - first_at[0] > 0.2:
+            put_right()
             os._exit(Status.INTERRUPTED)
 
     with _handling(numbers, handle):

@@ -12,6 +12,7 @@ from ..config._store import build_store, is_absent, store_url
 from ._console import say
 
 if TYPE_CHECKING:
+    from .._durable.saved import Saved
     from .._durable.store import InspectableStore, RunInfo, Store
 
 
@@ -34,6 +35,11 @@ def store_to_list(configuration: Configuration, *, must_exist: bool) -> "Inspect
 
 
 def result_so_far(configuration: Configuration, run_id: str) -> Result[Any] | None:
+    saved = saved_so_far(configuration, run_id)
+    return None if saved is None else saved.result()
+
+
+def saved_so_far(configuration: Configuration, run_id: str) -> "Saved | None":
     """`None` if there is no such run yet. Raises `RunInUse` if it is running."""
     from .._durable.store import check_run_id
 
@@ -42,7 +48,7 @@ def result_so_far(configuration: Configuration, run_id: str) -> Result[Any] | No
         return None
     store = build_store(configuration)
     try:
-        return trio.run(store.result, run_id)
+        return trio.run(store.saved, run_id)
     except StoreError:
         raise
     except ConfigError:

@@ -2,9 +2,21 @@
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any
 
 import trio
+
+from .._data.safe_prints import SafePrints
+from ._keyboard import KEYBOARD
+
+_USUAL_MODES = (
+    b"\x18"  # End any sequence that is still open.
+    b"\x1b7\x1b[r\x1b8"  # Scroll the whole screen, and keep the cursor where it is.
+    b"\x1b[0m\x1b(B\x0f"  # Plain text, in the usual character set.
+    b"\x1b[?7h\x1b[?25h"  # Wrap long lines, and show the cursor.
+)
 
 
 def can_draw() -> bool:
@@ -27,6 +39,21 @@ def size() -> os.terminal_size:
         if all(found := os.get_terminal_size(2)):
             return found
     return os.terminal_size((80, 24))
+
+
+def put_right() -> None:
+    """Undo what a program that a tool started may have left set, and what a live display has."""
+    if can_draw():
+        with suppress(OSError):
+            os.write(2, _USUAL_MODES)
+
+
+@contextmanager
+def without_display() -> Iterator[None]:
+    """While a request runs with no live display: tools may read, and print only plain text."""
+    safe: Any = SafePrints(sys.stderr) if os.isatty(2) else sys.stderr
+    with KEYBOARD.lent(), redirect_stdout(safe), redirect_stderr(safe):
+        yield
 
 
 def forget_typed_ahead() -> None:
