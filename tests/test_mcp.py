@@ -210,13 +210,30 @@ async def test_a_server_that_dies_of_a_cancellation_fails_no_later_call(raw):
 async def test_binary_data_in_structured_content_is_never_text(raw, is_repeated):
     data = b64encode(picture().data).decode()
     image = {"type": "image", "mimeType": "image/png", "data": data}
-    structured = {"shot": image, "file": {"uri": "file:///a.bin", "blob": "AAEC/w=="}}
+    structured = {"shot": image, "file": {"uri": "file:///a.bin", "blob": "AAEC" * 20}, "next": ""}
+    structured["others"] = [{"uri": "empty", "blob": ""}, {"uri": "git", "blob": "ab12" * 10}]
     blocks = [{"type": "text", "text": json.dumps(structured)}] * is_repeated
     reply = json.dumps({"result": {"content": blocks, "structuredContent": structured}})
     async with raw.agent() as agent:
         (seen,) = await observe(agent, call("reply", json=reply))
     assert data not in seen.content and "AAEC" not in seen.content
-    assert "a.bin not shown" in seen.content and seen.attachments[0].data == picture().data
+    read = json.loads(seen.content)
+    assert read["file"] == {
+        "uri": "file:///a.bin",
+        "blob": "[resource not shown: binary, 60 bytes]",
+    }
+    assert (read["next"], read["others"]) == ("", structured["others"])
+    assert [one.data for one in seen.attachments] == [picture().data]
+
+
+async def test_a_server_that_ignores_pings_is_waited_for_once(raw, monkeypatch):
+    monkeypatch.setattr("hercules_trio.tools._mcp_link._PROBE_SECONDS", 0.01)
+    raw.command.append("pingless")
+    async with raw.agent() as agent:
+        await interrupt(agent, call("hang"), lambda: raw.received("tools/call"))
+        for _ in range(3):
+            assert not (await observe(agent, call("echo")))[0].is_error
+    assert len(raw.received("ping")) == 1
 
 
 async def test_a_server_without_the_older_handshake_works():

@@ -117,7 +117,8 @@ def test_a_table_adds_to_a_server_or_replaces_it_or_turns_it_off(load):
     assert (a["command"], a["tools"], a["exclude_tools"]) == (("a",), ("git_*",), ("x",))
     assert (a["needs_approval"], b["command"], b["exclude_tools"]) == (True, ("mine",), ())
     with pytest.raises(ConfigError, match="has no server of that name; did you mean 'a'"):
-        load(servers, "[mcp.aa]\ntools = []")
+        load(servers, "[mcp.aa]\ndisabled = true")
+    assert load({"my.browser": {"command": "x"}}, '[mcp."my.browser"]\ndisabled = true') == {}
 
 
 @pytest.mark.parametrize(
@@ -138,6 +139,8 @@ def test_a_table_adds_to_a_server_or_replaces_it_or_turns_it_off(load):
         (CLEAN.replace('"files"', '"files": {}, "files"'), "'files' is given twice"),
         (CLEAN.replace("{", '{"servers": {"files": {}},', 1), "'files' is given twice"),
         ({"a": {"command": "x", "needsApproval": "all"}}, "must be a list of names, or true"),
+        (CLEAN.replace('"env"', '"disabled": true, "disabled": false, "env"'), "given twice"),
+        ({"a": {"command": "x", "include_tools": ["a"], "tools": ["*"]}}, "two different lists"),
         (CLEAN + "/* open", "line 10.*not closed"),
         (CLEAN.replace("mcpServers", "mcp_servers"), 'needs "mcpServers" or "servers"'),
         ("// Nothing yet.", "empty"),
@@ -182,7 +185,7 @@ def test_check_shows_what_the_tools_take_and_what_needs_approval(provider, tmp_p
 def test_exclusions_and_approvals_add_up_however_they_are_spelt(load):
     guards = {"exclude_tools": ["a"], "disabledTools": ["b"], "excludeTools": []}
     guards |= {"needsApproval": ["c"], "require_approval": ["d"], "needs_approval": False}
-    (made,) = load({"s": {"command": "x", **guards}}, "[mcp.gone]\ndisabled = true").values()
+    (made,) = load({"s": {"command": "x", **guards}}).values()
     assert (made["exclude_tools"], made["needs_approval"]) == (("a", "b"), ("c", "d"))
 
 

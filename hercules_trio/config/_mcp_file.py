@@ -33,11 +33,13 @@ _OTHER_NAMES = {
     "httpUrl": "url",
     "transport": "type",
     "transportType": "type",
-    "includeTools": "tools",
 }
 # To pass over one of these for its spelling would let a tool run that was meant not to.
 _EXCLUDES = re.compile("(?:excluded?|disabled?|blocked)[-_ ]?tools", re.IGNORECASE)
+_INCLUDES = re.compile("(?:included?|enabled?)?[-_ ]?tools", re.IGNORECASE)
 _GATES = re.compile("(?:needs?|requires?)[-_ ]?approval", re.IGNORECASE)
+# Such keys are how people write comments in plain JSON.
+_COMMENTS = ("//", "_comment", "$comment")
 _TABLES = ("mcpServers", "servers")
 
 
@@ -52,7 +54,6 @@ class _Entry(Struct, frozen=True):
     cwd: str | None = None
     url: str | None = None
     headers: dict[str, _Value] = {}
-    tools: tuple[str, ...] | None = None
 
 
 class ServersFile:
@@ -63,11 +64,10 @@ class ServersFile:
         self._workspace = _project_of(path) or working_folder
         self._entries: dict[str, Any] = {}
         for given, entry in _servers_in(read_jsonc(path, _without_twins), path).items():
-            name = cleaned(given.strip())[-MAX_NAME_CHARS:]
+            name = server_name(given)
             while name in self._entries:
                 name = f"{name[: MAX_NAME_CHARS - 5]}_{len(self._entries)}"
-            # Such keys are how people write comments in plain JSON.
-            if not given.startswith(("//", "_comment", "$comment")):
+            if not given.startswith(_COMMENTS):
                 self._entries[name] = entry
         self.names = list(self._entries)
         if not self.names:
@@ -91,7 +91,6 @@ class ServersFile:
         known = {_OTHER_NAMES.get(k, str(k)): v for k, v in given.items() if v not in (None, "")}
         entry = msgspec.convert(known, _Entry)
         table = _with_guards(known, table)
-        table = replace(table, tools=entry.tools if table.tools is None else table.tools)
         if _is_http(entry):
             headers = {name: self._text(value) for name, value in entry.headers.items()}
             url = self._text(entry.url or "").strip()
@@ -134,6 +133,10 @@ class ServersFile:
         return expanded(value, self._workspace) if isinstance(value, str) else json.dumps(value)
 
 
+def server_name(given: str) -> str:
+    return cleaned(given.strip())[-MAX_NAME_CHARS:]
+
+
 def _project_of(path: Path) -> Path | None:
     """The project that the file belongs to. One among the user's own settings has none."""
     folder, home = Path(os.path.abspath(path)).parent, os.path.expanduser("~")
@@ -147,18 +150,22 @@ def _project_of(path: Path) -> Path | None:
 
 
 def _without_twins(members: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A server that was pasted twice would otherwise replace the first in silence."""
+    """A second server of a name, or a second setting of one, would otherwise win in silence."""
     table: dict[str, Any] = {}
+    is_server = _is_server(dict(members))
     for key, value in members:
         earlier = table.get(key, value)
-        if earlier != value and (key in _TABLES or _is_server(earlier) or _is_server(value)):
+        is_ours = is_server or key in _TABLES or _is_server(earlier) or _is_server(value)
+        if earlier != value and is_ours and not key.startswith(_COMMENTS):
             raise ValueError(f"{key[:80]!r} is given twice")
         table[key] = value
     return table
 
 
 def _is_server(value: object) -> bool:
-    return isinstance(value, dict) and ("command" in value or "url" in value)
+    return isinstance(value, dict) and any(
+        _OTHER_NAMES.get(key, key) in ("command", "url") for key in value
+    )
 
 
 def _servers_in(document: Any, path: Path) -> dict[str, Any]:
@@ -196,8 +203,13 @@ def _is_http(entry: _Entry) -> bool:
 
 
 def _with_guards(given: dict[str, Any], table: MCPSection) -> MCPSection:
-    """Exclusions and approvals add up, wherever and however they are written."""
+    """Exclusions and approvals add up, however they are written. The table's `tools` wins."""
     excluded, gated = table.exclude_tools, table.needs_approval
+    lists = {_names(key, value) for key, value in given.items() if _INCLUDES.fullmatch(key)}
+    if len(lists) > 1:
+        raise ConfigError("it has two different lists of the tools to use")
+    if lists and table.tools is None:
+        table = replace(table, tools=lists.pop())
     for key, value in given.items():
         if _EXCLUDES.fullmatch(key):
             excluded += _names(key, value)

@@ -22,11 +22,12 @@ def _sections(configuration: Configuration) -> Iterator[tuple[str, MCPSection]]:
     """A table with a command or a url replaces the file's server, and any other adds to it."""
     tables, path = dict(configuration.tables.mcp), configuration.tables.agent.mcp_config
     if path is not None:
-        from ._mcp_file import ServersFile
+        from ._mcp_file import ServersFile, server_name
 
         file = ServersFile(configuration.locate(path), configuration.working_folder or Path.cwd())
+        tables = {server_name(name): table for name, table in tables.items()}
         for name, table in tables.items():
-            if not (_is_whole(table) or table.disabled) and name not in file.names:
+            if not _is_whole(table) and name not in file.names:
                 raise ConfigError(
                     f"[mcp.{name}] has no command or url, and {file.path} has no server of that "
                     f"name{suggest(name, file.names)}"

@@ -12,6 +12,9 @@ from .._data.attachment import MAX_ATTACHMENTS, MAX_TOTAL_BYTES, Attachment, lab
 from .._data.errors import ToolError
 from .._data.tool_names import TOOL_NAME, cleaned
 
+# To git, a blob is the SHA of a file.
+_LONGEST_DIGEST = 64
+
 
 def acceptable_names(names: Collection[str]) -> dict[str, str]:
     """Give each tool a distinct name that providers accept. One that they accept is kept."""
@@ -43,7 +46,8 @@ def observation_of(result: types.CallToolResult) -> str | list[str | Attachment]
     for data, part in found.items() if has_text else ():
         quoted, note = f'"{data}"', json.dumps(_note_for(part), ensure_ascii=False)
         parts = [text.replace(quoted, note) if isinstance(text, str) else text for text in parts]
-    parts += [part for part in found.values() if isinstance(part, Attachment) and part not in parts]
+    shown = {part.data for part in parts if isinstance(part, Attachment)}
+    parts += [it for it in found.values() if isinstance(it, Attachment) and it.data not in shown]
     text = "\n".join(part if isinstance(part, str) else not_shown(part) for part in parts)
     if result.is_error:
         raise ToolError(text or "the tool failed, and its server gave no reason")
@@ -73,11 +77,8 @@ def _part_of(block: types.ContentBlock) -> str | Attachment:
     resource = block.resource
     if isinstance(resource, types.TextResourceContents):
         return f"[resource {resource.uri}]\n{resource.text}"
-    return _resource(str(resource.uri), resource.mime_type, resource.blob)
-
-
-def _resource(uri: str, mime_type: str | None, encoded: str) -> str | Attachment:
-    return _attached(f"resource {uri}", mime_type, encoded, uri.rpartition("/")[2])
+    uri = str(resource.uri)
+    return _attached(f"resource {uri}", resource.mime_type, resource.blob, uri.rpartition("/")[2])
 
 
 def _note_for(part: str | Attachment) -> str:
@@ -90,11 +91,14 @@ def _with_notes(value: Any, found: dict[str, str | Attachment]) -> Any:
     What becomes of each is added to `found`, under its base64.
     """
     match value:
-        case {"type": "image" | "audio" as kind, "data": str(data), "mimeType": str(mime_type)}:
+        case {"type": "image" | "audio" as kind, "data": str(data), "mimeType": str(mime_type)} if (
+            data
+        ):
             return _note_for(found.setdefault(data, _attached(kind, mime_type, data)))
-        case {"uri": str(uri), "blob": str(data)}:
-            part = _resource(uri, str(value.get("mimeType") or ""), data)
-            return _note_for(found.setdefault(data, part))
+        case {"uri": str(), "blob": str(data)} if len(data) > _LONGEST_DIGEST:
+            # The note does not name the resource, since two may have the same data.
+            part = _attached("resource", str(value.get("mimeType") or ""), data)
+            return value | {"blob": _note_for(found.setdefault(data, part))}
         case dict():
             return {key: _with_notes(item, found) for key, item in value.items()}
         case list():

@@ -60,7 +60,7 @@ class _Connection:
         self.client: Client | None = None
         self.offer = Offer([], "")
         self.wants_newer_handshake = False
-        self.had_a_cancel = False
+        self.had_a_cancel = self.owes_a_probe = False
         self.failure = "the connection closed"
         self.calls = 0
         self.retired = False  # It takes no more calls, and closes after its last.
@@ -172,11 +172,23 @@ class Link:
         Many servers answer a forgotten session with 400, and a call that gets a 400 may have run.
         Servers on old SDKs die of a cancellation, some only when they read their next line.
         """
-        if connection.transport.has_session() or connection.had_a_cancel:
-            # A server that is only busy gets the call all the same.
-            with trio.move_on_after(_PROBE_SECONDS):
-                await self._send(connection, _probe, is_cancellable=False)
-                connection.had_a_cancel = False
+        ended = trio.Event()
+
+        async def probe(client: Client) -> None:
+            try:
+                await _probe(client)
+            finally:
+                ended.set()
+                connection.had_a_cancel = connection.owes_a_probe = False
+
+        is_in_doubt = connection.transport.has_session() or connection.had_a_cancel
+        if is_in_doubt and not connection.owes_a_probe:
+            try:
+                with trio.move_on_after(_PROBE_SECONDS):
+                    await self._send(connection, probe, is_cancellable=False)
+            finally:
+                # A server that is busy, or ignores pings, is not waited for a second time.
+                connection.owes_a_probe = not ended.is_set()
 
     async def _connect(self) -> _Connection:
         if not self._connections or self._connections[-1].retired:
