@@ -13,7 +13,7 @@ from terminal import CTRL_C, CTRL_D
 pytestmark = linux_only
 
 TOOLS = """
-import os, time
+import os, select, time, tty
 from hercules_trio import Pause, tool
 
 def shout(text: str) -> None:
@@ -35,6 +35,14 @@ def slow() -> str:
     while not os.path.exists("go"):
         time.sleep(0.01)
     return "done"
+
+def spoil() -> None:
+    tty.setraw(0)
+
+def waits(call, ctx):
+    print("Allow it? ", end="", flush=True)
+    select.select([0], [], [])
+    return input() == "yes"
 
 def pauses(call, ctx):
     return Pause("it is a large sum")
@@ -137,6 +145,22 @@ def test_a_policy_can_pause_with_no_store_and_nothing_is_saved(
     run.answer("y")
     assert (run.status(), paid(), (tmp_path / ".hercules").exists()) == (0, ["a"], False)
     assert json.loads((tmp_path / "r.json").read_text())["run_id"] is None
+
+
+def test_a_terminal_that_a_tool_left_raw_can_answer(terminal, provider, paid):
+    spoil = completion(None, tool_call("spoil", {}))
+    server = provider(spoil, paying("a"), spoil, completion("Done."))
+    run = terminal(server, "run", "go", "--tool", "mine:spoil")
+    run.answer("y")
+    assert (run.status(), paid(), run.has_echo) == (0, ["a"], True)
+
+
+def test_a_question_that_waits_in_another_way_is_seen(terminal, provider, configure, paid):
+    configure('policy = "mine:waits"')
+    run = terminal(provider(paying("a"), completion("Done.")), "run", "go")
+    run.shows(r"Allow it\?")
+    run.type("yes\r")
+    assert (run.status(), paid()) == (0, ["a"])
 
 
 def test_a_policys_own_question_is_not_hidden(terminal, provider, configure, paid):

@@ -212,8 +212,12 @@ def test_a_fault_is_named(provider, tmp_path, lines, flags, status, cause):
 
 
 ASKING = """
+import sys
+
 def name() -> str:
-    return input("Name? ")
+    print("Name? ", end="", flush=True)
+    sys.stdin.readline()
+    open("answered", "w").close()
 
 def policy(call, ctx):
     return input("Name? ") == "yes"
@@ -233,6 +237,7 @@ def test_ctrl_c_at_a_tools_own_question_frees_the_keyboard(terminal, provider, t
     chat.send("do not delete the files")
     chat.shows("Kept")
     assert said(server.bodies[-1])[-1] == "do not delete the files"
+    assert not (tmp_path / "answered").exists()
 
 
 @pytest.mark.parametrize(("flags", "is_kept"), [((), True), (("--drop-skill",), False)])

@@ -20,6 +20,7 @@ from ._chat_past import is_refused, new_turn_id
 from ._console import say
 from ._driver import Driver
 from ._flags import options_from
+from ._keyboard import KEYBOARD
 from ._report import note_trouble
 from ._signals import on_interrupt
 
@@ -109,6 +110,8 @@ class Turns:
             turn = await driver.approvals.see_through(turn, resume, stopped, driver.interrupted)
             if turn.pending and stopped.is_set():
                 turn = self.last = await self._cancelled(turn)
+        if self._is_live:
+            KEYBOARD.restore_modes()
         self._conclude(turn)
         return turn
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
 from typing import NamedTuple, TextIO
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
@@ -15,6 +15,7 @@ from .._data.text import printable
 from ._keyboard import KEYBOARD
 
 _FRAME_SECONDS = 0.1
+_UNENDED_CHARS = 200
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
 
@@ -126,7 +127,10 @@ class Display(io.TextIOBase):
                 )
                 self._live.start()
             frame = self._draw()
-            self._live.update(frame.live, refresh=True)
+            # A line that is not ended yet may be a progress bar, or a question asked another way.
+            unended = printable(redact(self._partial).rpartition("\r")[2][-_UNENDED_CHARS:])
+            live = Group(Text(unended), frame.live) if unended else frame.live
+            self._live.update(live, refresh=True)
             for block in frame.settled:
                 self._console.print(block)
 

@@ -89,6 +89,9 @@ class Driver:
                     with KEYBOARD.installed():
                         return await work(self)
             finally:
+                # In a pipeline, a pager may have set modes of its own.
+                if self._output.is_terminal:
+                    KEYBOARD.restore_modes()
                 if not starting.cancelled_caught:
                     await self.agent.__aexit__(None, None, None)
             say("interrupted before the request began")

@@ -9,9 +9,13 @@ import os
 import select
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
 
 import trio
+
+if sys.platform != "win32":
+    import termios
 
 _POLL_SECONDS = 0.05
 
@@ -22,12 +26,14 @@ class Keyboard(io.RawIOBase):
     def __init__(self) -> None:
         # For as long as it is lent: what makes room for a question.
         self._give_way: GiveWay | None = None
+        self._modes: list[Any] | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         before = sys.stdin
         if os.isatty(0) and sys.platform != "win32":
             sys.stdin = io.TextIOWrapper(io.BufferedReader(self), before.encoding, before.errors)
+            self._modes = termios.tcgetattr(0)
         try:
             yield
         finally:
@@ -45,14 +51,22 @@ class Keyboard(io.RawIOBase):
         """A signal's handler may call this, which frees a policy that blocks the event loop."""
         self._give_way = None
 
+    def restore_modes(self) -> None:
+        """A program that was killed, or a `getpass` that was left, may have turned echo off."""
+        if self._modes is not None:
+            # A job in the background would be stopped for trying.
+            with suppress(OSError, termios.error):
+                if os.tcgetpgrp(0) == os.getpgrp():
+                    termios.tcsetattr(0, termios.TCSANOW, self._modes)
+
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        if (give_way := self._give_way) is None:
-            return 0
-        with give_way():
-            while self._give_way is give_way and not _is_abandoned():
-                if select.select([0], [], [], _POLL_SECONDS)[0] and self._give_way is give_way:
-                    return os.readv(0, [buffer])
-        return 0
+        if (give_way := self._give_way) is not None:
+            with give_way():
+                while self._give_way is give_way and not _is_abandoned():
+                    if select.select([0], [], [], _POLL_SECONDS)[0] and self._give_way is give_way:
+                        return os.readv(0, [buffer])
+        # An empty read would pass for an answer, which to "Delete? [Y/n]" is yes.
+        raise EOFError("the call was stopped while it waited for an answer")
 
     def readable(self) -> bool:
         return True

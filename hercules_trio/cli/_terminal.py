@@ -43,6 +43,7 @@ def size() -> os.terminal_size:
 
 def put_right() -> None:
     """Undo what a program that a tool started may have left set, and what a live display has."""
+    KEYBOARD.restore_modes()
     if can_draw():
         with suppress(OSError):
             os.write(2, _USUAL_MODES)
