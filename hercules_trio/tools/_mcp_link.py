@@ -14,15 +14,14 @@ from .._data.log import logger
 from .._data.nursery import open_plain_nursery
 from .._data.secrets import redact
 from .._data.text import one_line
+from ._mcp_listing import list_all_tools
 
 T = TypeVar("T")
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
-MAX_TOOLS = 10_000
 # How long a closing connection stays up after a cancel, so that the cancel gets out.
 _CANCEL_FLUSH_SECONDS = 0.05
 _PROBE_SECONDS = 2.0
-_MAX_PAGES = 10_000
 
 # The SDK's names: `initialize` alone, or `server/discover` and then `initialize` if that fails.
 Handshake = Literal["legacy", "auto"]
@@ -86,7 +85,7 @@ class _Connection:
                 async with Client(
                     streams, mode=self.handshake, cache=None, validate_tool_results=False
                 ) as client:
-                    self.offer = Offer(await _list_tools(client), client.instructions or "")
+                    self.offer = Offer(await list_all_tools(client), client.instructions or "")
                     self._starting.deadline = math.inf
                     self.client = client
                     self.settled.set()
@@ -264,35 +263,6 @@ async def _probe(client: Client) -> None:
     except MCPError:
         # Some servers refuse pings, and do so in the same way as a session that they lack.
         await client.list_tools()
-
-
-async def _list_tools(client: Client) -> list[types.Tool]:
-    tools: list[types.Tool] = []
-    cursor = None
-    seen: set[str] = set()
-    while len(seen) < _MAX_PAGES:
-        try:
-            page = await client.list_tools(cursor=cursor)
-        except MCPError as error:
-            if error.code == types.METHOD_NOT_FOUND and client.server_capabilities.tools is None:
-                return []  # A server of prompts or resources only.
-            if cursor == "" and not isinstance(error, ConnectionClosedError):
-                return tools
-            raise
-        # An empty cursor is a cursor like any other. Yet some servers mean the end by it, and when
-        # they are given it, they refuse it or start again.
-        if cursor == "" and {t.name for t in page.tools} <= {t.name for t in tools} and page.tools:
-            return tools
-        tools += page.tools
-        if len(tools) > MAX_TOOLS:
-            raise ConfigError(f"it lists more than {MAX_TOOLS} tools")
-        cursor = page.next_cursor
-        if cursor is None or (cursor == "" and cursor in seen):
-            return tools
-        if cursor in seen:
-            raise ConfigError("its list of tools repeats a page without end")
-        seen.add(cursor)
-    raise ConfigError(f"its list of tools has more than {_MAX_PAGES} pages")
 
 
 def _describe(error: BaseException) -> str:
