@@ -1,5 +1,6 @@
 """What is particular to the plain agent."""
 
+import _thread
 import asyncio
 import os
 import signal
@@ -115,6 +116,24 @@ def test_ctrl_c_ends_a_script_and_its_process_tool(tmp_path):
     assert errors.endswith("KeyboardInterrupt\n")
     with pytest.raises(ProcessLookupError):
         os.kill(worker, 0)
+
+
+def test_a_ctrl_c_that_does_not_wake_the_waiting_thread_still_cancels():
+    """`interrupt_main` leaves what a signal does that lands just before the thread blocks."""
+
+    async def step(request):
+        await trio.sleep(0.2)
+        _thread.interrupt_main()
+        await hang(request)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        agent = sync.Agent(ScriptedModel([step]))
+        with pytest.raises(KeyboardInterrupt), agent.stream("Go.") as stream:
+            list(stream)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert stream.result.stop_reason == "cancelled"
 
 
 FORKING = """

@@ -12,6 +12,9 @@ from .trio_thread import trio_thread
 
 T = TypeVar("T")
 
+# A Ctrl-C that lands just before a wait begins does not end it, and is raised only after it.
+_LONGEST_WAIT_SECONDS = 0.1
+
 
 def _refuse_the_trio_thread() -> None:
     if trio_thread.is_current():
@@ -61,7 +64,8 @@ class ThreadCaller:
             if not self._is_over:
                 # The garbage collector can close a stream in any thread.
                 _refuse_the_trio_thread()
-                self._posted.get()()
+                with suppress(Empty):
+                    self._posted.get(timeout=_LONGEST_WAIT_SECONDS)()
 
     def attend(self, errand: Errand[Any], until: Callable[[], object] = never) -> None:
         """Start the errand and `wait`, passing a Ctrl-C on. A second does not wait for clean-up."""
