@@ -22,10 +22,15 @@ from .events import Event
 
 if TYPE_CHECKING:
     from ._durable.store import RunInfo, Store
+    from ._fleet.fleet import Fleet
 else:
 
     def __getattr__(name: str) -> object:
-        """A program that has no store does not pay for importing one."""
+        """A program that has no store or fleet does not pay for importing one."""
+        if name == "Fleet":
+            from ._fleet.fleet import Fleet
+
+            return Fleet
         if name not in ("RunInfo", "Store"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from ._durable import store
@@ -45,6 +50,7 @@ __all__ = [
     "ErrorInfo",
     "Event",
     "EventStream",
+    "Fleet",
     "Limits",
     "LoopContext",
     "Message",

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self
 
+from ._agent.runner import DRAIN_SECONDS
 from ._bounds.context import DepsT
 from ._bridge.from_asyncio import LoopCaller
 from ._data.account import Account, Spent
@@ -67,6 +68,7 @@ class Agent(Door[DepsT]):
         after: Result[Any] | str | None = None,
         accounts: Iterable[Account] = (),
         attachments: Iterable[Attachment] = (),
+        wait: bool = True,
         output_type: type[OutputT] | dict[str, Any] | None = None,
     ) -> Result[OutputT]:
         """Answer `text` within the limits, as `hercules_trio.Agent.handle` does."""
@@ -84,10 +86,29 @@ class Agent(Door[DepsT]):
         on_event: Listener | None = None,
         cancel_scope: CancelScope | None = None,
         accounts: Iterable[Account] = (),
+        wait: bool = True,
     ) -> Result[OutputT]:
         """Go on with a stored run, as `hercules_trio.Agent.resume` does."""
         given, caller = dict(locals()), LoopCaller()
         return await caller.run(self._request(self._core.resume, given, caller))
+
+    async def wait_for(
+        self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None
+    ) -> Result[OutputT]:
+        """The result of a run of the fleet, as `hercules_trio.Agent.wait_for` gives it."""
+        return await LoopCaller().run(partial(self._core.wait_for, run_id, output_type=output_type))
+
+    async def work(
+        self,
+        *,
+        concurrency: int | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | None = None,
+        drain_seconds: float = DRAIN_SECONDS,
+    ) -> None:
+        """Be a worker of the agent's fleet, as `hercules_trio.Agent.work` is."""
+        given, caller = dict(locals()), LoopCaller()
+        await caller.run(self._work(given, caller))
 
     def stream(
         self,

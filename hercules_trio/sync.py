@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self
 
+from ._agent.runner import DRAIN_SECONDS
 from ._bounds.context import DepsT, LoopContext
 from ._bridge.from_thread import ThreadCaller
 from ._data.account import Account, Spent
@@ -65,6 +66,7 @@ class Agent(Door[DepsT]):
         after: Result[Any] | str | None = None,
         accounts: Iterable[Account] = (),
         attachments: Iterable[Attachment] = (),
+        wait: bool = True,
         output_type: type[OutputT] | dict[str, Any] | None = None,
     ) -> Result[OutputT]:
         """Answer `text` within the limits, as `hercules_trio.Agent.handle` does."""
@@ -82,10 +84,29 @@ class Agent(Door[DepsT]):
         on_event: Listener | None = None,
         cancel_scope: CancelScope | None = None,
         accounts: Iterable[Account] = (),
+        wait: bool = True,
     ) -> Result[OutputT]:
         """Go on with a stored run, as `hercules_trio.Agent.resume` does."""
         given, caller = dict(locals()), ThreadCaller()
         return caller.run(self._request(self._core.resume, given, caller))
+
+    def wait_for(
+        self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None
+    ) -> Result[OutputT]:
+        """The result of a run of the fleet, as `hercules_trio.Agent.wait_for` gives it."""
+        return ThreadCaller().run(partial(self._core.wait_for, run_id, output_type=output_type))
+
+    def work(
+        self,
+        *,
+        concurrency: int | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | None = None,
+        drain_seconds: float = DRAIN_SECONDS,
+    ) -> None:
+        """Be a worker of the agent's fleet, as `hercules_trio.Agent.work` is."""
+        given, caller = dict(locals()), ThreadCaller()
+        caller.run(self._work(given, caller))
 
     def stream(
         self,

@@ -2,6 +2,7 @@ import pytest
 from fixtures.launcher import launcher
 from hypothesis import HealthCheck, settings
 from provider import Provider
+from servers import new_database, programs
 
 settings.register_profile(
     "seeded",
@@ -25,6 +26,24 @@ def provider():
     yield start
     for server in started:
         server.close()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with programs("postgres", "psycopg", "initdb").PostgreSQL() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """An empty database."""
+    return new_database(postgres)
+
+
+@pytest.fixture(scope="session")
+def temporal():
+    with programs("temporal", "temporalio", "temporal").Temporal() as server:
+        yield server
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ LAYERS = [
     "_bounds",
     "_model _process",
     "_tool",
-    "_store",
+    "_store _fleet",
     "_run",
     "_skills _durable",
     "_agent",
@@ -36,7 +36,8 @@ RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split(
 PUBLIC = {
     "": """Account Agent AgentConfig AssistantMessage Attachment
         BoundedExecutionOptions ConfigError Deny ErrorInfo
-        Event EventStream Limits LoopContext Message Model ModelError ModelReply ModelRequest Pause
+        Event EventStream Fleet Limits LoopContext Message Model ModelError ModelReply
+        ModelRequest Pause
         PendingCall Policy Prices Result RunInUse RunInfo Skill Step StopReason Store TokenUsage
         Tool ToolCall ToolError ToolMessage ToolSpec Toolset Usage UserMessage dump_history
         load_history tool""",
@@ -53,7 +54,7 @@ PUBLIC = {
         run_command shell shell_tool""",
 }
 MEMBERS = {
-    "Agent": "as_tool evaluate_skill handle process_message resume stream",
+    "Agent": "as_tool evaluate_skill handle process_message resume stream wait_for work",
     "LoopContext": """call_id call_tool cancellation_requested deps elapsed idempotency_key initial
         is_recursion_exceeded is_wall_clock_expired max_iterations max_recursion_depth
         recursion_depth remaining_cost_usd remaining_iterations remaining_seconds remaining_tokens
@@ -62,6 +63,7 @@ MEMBERS = {
     "Result": """abandoned answer breaks compactions complete elapsed_seconds error exhausted limits
         messages output pending run_id skill steps stop_reason usage version view""",
     "Store": "attach cancel prune result runs spent",
+    "Fleet": "attach",
 }
 
 
@@ -88,6 +90,7 @@ def test_the_arguments_of_handle():
         "after",
         "accounts",
         "attachments",
+        "wait",
         "output_type",
     ]
 
@@ -193,6 +196,6 @@ def test_heavy_libraries_are_imported_only_when_used():
     heavy = {"httpx2", "jsonschema", "mcp", "numpy", "opentelemetry", "rich", "xllamacpp", "yaml"}
     heavy |= {"genai_prices", "httpcore2", "sqlite3", "pypdf", "imagesize", "filetype", "chardet"}
     heavy |= {"asyncio", "pydantic", "pydantic_core", "hercules_trio._data.typed.parts"}
-    heavy |= {"prompt_toolkit", "markdown_it", "regress", "dotenv"}
+    heavy |= {"prompt_toolkit", "markdown_it", "regress", "dotenv", "psycopg", "temporalio"}
     assert "trio" in loaded
     assert heavy.isdisjoint(loaded)

@@ -1,5 +1,9 @@
 """The contract of `Books`, which every kind of database must meet."""
 
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from test_database import add, connect, database, shared  # noqa: F401
 
@@ -34,6 +38,32 @@ def test_a_hold_is_settled_once_on_each_of_its_pages(database):
     assert books.totals(TODAY) == Totals(Spent(7, 0.25), Spent(50, 0.5))
     assert books.totals(OTHER) == Totals(Spent(7, 0.25), Spent())
     assert books.totals(TOMORROW) == NOTHING
+
+
+def test_the_longest_name_and_tokens_in_floats(database):
+    chance = random.Random(1)
+    name = "".join(chr(chance.randrange(0x4E00, 0x9FA5)) for _ in range(5000))
+    known, page = Known(Account(name, max_cost_usd=1), 3), Page(name, "")
+    database.books.note(known)
+    database.books.hold(ONE, page, Spent(10**15, 1))
+    assert database.books.settle(ONE, Spent(7.0, 0)) == [name]
+    assert (database.books.known(name), database.books.totals(page).settled) == (known, Spent(7))
+
+
+@shared
+def test_accounts_that_a_writer_has_looked_up_are_its_own_in_any_order(connect):
+    def count(database, names):
+        for _ in range(5):
+            with database.transaction(writes=True):
+                for name in names:
+                    known = database.books.known(name) or Known(Account(name, max_cost_usd=1), 0)
+                    time.sleep(0.002)
+                    database.books.note(known._replace(usual=known.usual + 1))
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(count, [database := connect(), connect()], ["ab", "ba"]))
+    with database.transaction(writes=False):
+        assert [known.usual for known in database.books.all_known()] == [10, 10]
 
 
 def test_rounding_leaves_nothing_held(database):

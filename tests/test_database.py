@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 
 import pytest
 
@@ -10,9 +11,8 @@ from hercules_trio._data.errors import StoreError
 from hercules_trio._store.database import Batch, Claim, Progress
 from hercules_trio._store.sqlite import SQLite
 
-# How to connect to each kind, given a folder of the test's own. All but memory can be shared.
-SHARED = {"sqlite": lambda folder: SQLite(str(folder / "runs.db"))}
-KINDS = SHARED | {"memory": lambda folder: SQLite(":memory:")}
+SHARED = ["sqlite", pytest.param("postgres", marks=pytest.mark.servers)]
+KINDS = [*SHARED, "memory"]
 
 FIRST, SECOND = Claim("run", "first", 1), Claim("run", "second", 1)
 GOING = Progress("interrupted", b"summary", 1.5)
@@ -28,8 +28,15 @@ ALL_LIVE = Everything()
 
 @pytest.fixture(params=KINDS)
 def connect(request, tmp_path):
+    if request.param == "postgres":
+        url = request.getfixturevalue("postgres_url")
+        from hercules_trio._store.postgres import Postgres
+
+        make = partial(Postgres, url, "test")
+    else:
+        make = partial(SQLite, ":memory:" if request.param == "memory" else f"{tmp_path}/runs.db")
     with ExitStack() as stack:
-        yield lambda: stack.enter_context(closing(KINDS[request.param](tmp_path)))
+        yield lambda: stack.enter_context(closing(make()))
 
 
 shared = pytest.mark.parametrize("connect", SHARED, indirect=True)
@@ -310,6 +317,17 @@ def test_a_run_is_removed_with_its_batches_once_none_needs_it(database):
     assert database.remove_unless_needed(first)
     assert database.batches(first) == database.batches(second) == []
     assert contents(database) == [(other, [batch(0, b"other")])]
+
+
+def test_a_file_is_kept_once_for_as_long_as_a_run_has_it(database):
+    rows = [add(database, run_id, is_owned=True) for run_id in "ab"]
+    for run_id in "aab":
+        files = (("shared", b"\0\xff"), (run_id, b"own"))
+        database.append(Claim(run_id, "first", 1), [batch(1)._replace(files=files)], GOING)
+    database.remove_unless_needed(rows[0])
+    assert [database.file(name) for name in ("shared", "a", "b")] == [b"\0\xff", None, b"own"]
+    database.remove_unless_needed(rows[1])
+    assert database.file("shared") is None
 
 
 # Transactions

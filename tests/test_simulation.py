@@ -25,7 +25,7 @@ STORED_CASES = int(os.environ.get("SIMULATION_CASES", "200"))
 ACCOUNT_CASES = int(os.environ.get("SIMULATION_CASES", "100"))
 WINDOW_CASES = int(os.environ.get("SIMULATION_CASES", "60"))
 SEED = int(os.environ.get("SIMULATION_SEED", "0"))
-STORED_ONLY = {"paused", "store_error", "account_exhausted"}
+STORED_ONLY = {"paused", "store_error", "account_exhausted", "queued"}
 
 
 def _features(switches):

@@ -167,7 +167,7 @@ async def test_a_run_id_needs_a_store_and_a_request_of_its_own(store):
         assert observations(await agent.handle("go")) == ["inner"]
 
 
-@pytest.mark.parametrize("url", ["", None, "postgresql://me:hunter2@db/runs", "a\0b"])
+@pytest.mark.parametrize("url", ["", None, "mysql://me:hunter2@db/runs", "a\0b"])
 def test_a_store_is_a_path(url):
     with pytest.raises(ConfigError, match="path of an SQLite file") as caught:
         Store(url)

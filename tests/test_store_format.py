@@ -10,6 +10,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 from typing import get_args
+from unittest import mock
 
 import pytest
 import trio
@@ -20,6 +21,7 @@ from hercules_trio import (
     Agent,
     AgentConfig,
     Attachment,
+    Fleet,
     LoopContext,
     ModelError,
     Prices,
@@ -27,6 +29,7 @@ from hercules_trio import (
     Store,
     tool,
 )
+from hercules_trio._fleet.engine import Engine
 from hercules_trio._run.records import Record
 from hercules_trio._store import sqlite_file
 from hercules_trio.testing import ScriptedModel, call
@@ -55,7 +58,7 @@ def down(request):
     raise ModelError("down", retryable=True, retry_after=0)
 
 
-def desk(store):
+def desk(store, fleet=None):
     prices = Prices(input=1, output=2)
     clerks = [
         [call("refund", euros=1), call("refund", euros=2)],
@@ -75,6 +78,7 @@ def desk(store):
         config=AgentConfig(pause_timeout_seconds=1e12),
         store=store,
         accounts=[ACCOUNT],
+        fleet=fleet,
     )
 
 
@@ -84,6 +88,9 @@ async def write_sample():
             await agent.handle("When are you open?", run_id="first", attachments=[RECEIPT])
             paused = await agent.handle("Refund me.", run_id="second", after="first")
             await agent.resume("second", {paused.pending[0].id: {"euros": 10}})
+        with mock.patch.object(Engine, "connect"), mock.patch.object(Engine, "hand_over"):
+            async with desk(Store(f"{folder}/runs.db"), Fleet()) as agent:
+                await agent.handle("Are you open?", run_id="queued", accounts=[ACCOUNT], wait=False)
         with closing(sqlite3.connect(f"{folder}/runs.db")) as connection:
             lines = [
                 f"PRAGMA application_id = {sqlite_file.APPLICATION_ID};",
@@ -110,7 +117,11 @@ def restore(version, path):
 @pytest.mark.parametrize("version", VERSIONS)
 async def test_a_store_of_each_version_goes_on(version, tmp_path):
     store = restore(version, tmp_path / "runs.db")
-    second, first = await store.runs()
+    *queued, second, first = await store.runs()
+    assert [run.status for run in queued] == ["queued"] * (version > 2)
+    for run in queued:
+        await store.cancel(run.run_id)
+        assert (await store.result(run.run_id)).messages[0].content == "Are you open?"
     assert (first.status, (await store.result("first")).answer) == ("finished", "From nine.")
     assert [(p.name, p.arguments, p.depth) for p in second.pending] == [("refund", {"euros": 2}, 1)]
     assert (await store.result("second")).usage == second.usage
@@ -135,7 +146,7 @@ async def test_an_older_store_is_migrated_when_it_opens(tmp_path, monkeypatch):
     store = restore(VERSIONS[-1], tmp_path / "runs.db")
     later = [*sqlite_file.MIGRATIONS, ["UPDATE runs SET created_at = 7"]]
     monkeypatch.setattr(sqlite_file, "MIGRATIONS", later)
-    assert [run.created_at for run in await store.runs()] == [7, 7]
+    assert [run.created_at for run in await store.runs()] == [7, 7, 7]
 
 
 def test_the_fields_of_records_keep_their_order():

@@ -10,9 +10,11 @@ from . import (
     batch,
     bounds,
     cap,
+    chaos,
     context,
     costs,
     deadlines,
+    fleet,
     http,
     imports,
     loop,
@@ -47,9 +49,13 @@ SEPARATE: dict[str, tuple[Contestant, ...]] = {
     "context": (),
     "asyncio": (PYDANTIC_AI,),
     "reading": (),
+    "fleet": (),
+    "chaos": (),
 }
-# These need git history or the local model, so they run only when they are named.
+# These need git history, the local model or servers, so they run only when they are named.
 ON_REQUEST: dict[str, Callable[[Plan], Section]] = {
     "release": release.measure,
     "reading": reading.measure,
+    "fleet": fleet.measure,
+    "chaos": chaos.measure,
 }

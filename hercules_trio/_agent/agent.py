@@ -24,6 +24,7 @@ from .._model.model import Model
 from .._model.output import output_format
 from .._run.host import host_of
 from .._run.journal import Journal
+from .._run.state import Request
 from .._skills.skill import Skill
 from .._tool.function_tool import is_async
 from .._tool.policy import Decision, Policy
@@ -32,11 +33,13 @@ from .._tool.tool import Tool, Toolset
 from ..events import Listener
 from .inventory import Inventory
 from .live import LiveRuns
-from .runner import Order, Runner
+from .runner import DRAIN_SECONDS, Order, Runner
 from .stream import EventStream, Feed, open_stream
 
 if TYPE_CHECKING:
     from .._durable.store import Store
+    from .._fleet.fleet import Fleet
+    from .remote import Remote
 
 T = TypeVar("T")
 
@@ -60,6 +63,7 @@ class Agent(Resource, Generic[DepsT]):
         store: Saves every request, so that it can pause and be resumed.
         needs_approval: The names of tools whose calls wait for a decision, at any depth.
         accounts: Caps that every request counts against. They need a store.
+        fleet: Its workers run the requests, in place of this process. It needs a store.
     """
 
     def __init__(
@@ -77,6 +81,7 @@ class Agent(Resource, Generic[DepsT]):
         store: "Store | None" = None,
         needs_approval: Iterable[str] = (),
         accounts: Iterable[Account] = (),
+        fleet: "Fleet | None" = None,
     ) -> None:
         self.config = config = config or AgentConfig()
         if not isinstance(config, AgentConfig):
@@ -96,6 +101,7 @@ class Agent(Resource, Generic[DepsT]):
             needs_approval=needs_approval,
             store=store,
             accounts=accounts,
+            fleet=fleet,
         )
         self._suits_many_threads = not self._inventory.needs_opening
         self._runner = Runner(self._inventory, LiveRuns())
@@ -118,6 +124,7 @@ class Agent(Resource, Generic[DepsT]):
         after: Result[Any] | str | None = None,
         accounts: Iterable[Account] = (),
         attachments: Iterable[Attachment] = (),
+        wait: bool = True,
         output_type: type[T],
     ) -> Result[T]: ...
 
@@ -139,6 +146,7 @@ class Agent(Resource, Generic[DepsT]):
         after: Result[Any] | str | None = None,
         accounts: Iterable[Account] = (),
         attachments: Iterable[Attachment] = (),
+        wait: bool = True,
         output_type: dict[str, Any] | None = None,
     ) -> Result[Any]: ...
 
@@ -159,6 +167,7 @@ class Agent(Resource, Generic[DepsT]):
         after: Result[Any] | str | None = None,
         accounts: Iterable[Account] = (),
         attachments: Iterable[Attachment] = (),
+        wait: bool = True,
         output_type: Any = None,
     ) -> Result[Any]:
         """Answer `text` within the limits. Every stop gives a `Result`.
@@ -180,6 +189,7 @@ class Agent(Resource, Generic[DepsT]):
             after: A result or a run id to take the history from. That run is finished first.
             accounts: Caps to count against, beside the agent's. Of two of a name, the lower counts.
             attachments: Pictures, PDFs and text files that go with `text`.
+            wait: With a fleet, `False` returns once the run is handed over, as `queued`.
             output_type: A type, or a JSON Schema, that the answer is validated as.
         """
         self._check_call(on_event)
@@ -217,6 +227,8 @@ class Agent(Resource, Generic[DepsT]):
             parent=parent,
             accounts=checked_accounts(accounts) if accounts else (),
         )
+        if not wait or (inventory.engine is not None and outer is None):
+            return await self._remote(order).handle(run_id=run_id, after=after, wait=wait)
         if inventory.session is not None and outer is None:
             from .stored import handle_stored
 
@@ -250,6 +262,7 @@ class Agent(Resource, Generic[DepsT]):
         on_event: Listener | None = None,
         cancel_scope: trio.CancelScope | None = None,
         accounts: Iterable[Account] = (),
+        wait: bool = True,
     ) -> Result[OutputT]:
         """Go on with a stored run, on what is left of its limits. A finished one gives its result.
 
@@ -279,9 +292,42 @@ class Agent(Resource, Generic[DepsT]):
             accounts=given,
             lifted=given,
         )
+        if not wait or self._inventory.engine is not None:
+            return await self._remote(order).resume(run_id, decisions, wait=wait)
         return await resume_stored(
             self._runner, session(), order, run_id=run_id, decisions=decisions
         )
+
+    async def wait_for(
+        self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None
+    ) -> Result[OutputT]:
+        """The result of a run, once the fleet is done with it. Cancelling this leaves it going."""
+        self._check_call(None)
+        output = None if output_type is None else output_format(output_type)
+        return await self._remote(Order(history=[], output=output)).wait_for(run_id)
+
+    async def work(
+        self,
+        *,
+        concurrency: int | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | None = None,
+        drain_seconds: float = DRAIN_SECONDS,
+    ) -> None:
+        """Be a worker of the agent's fleet, until this is cancelled or the agent is closed.
+
+        Once cancelled it takes nothing new, and hands each run on as soon as it has no call in
+        flight. Closing hands them on at once, and cuts their calls off.
+
+        Args:
+            concurrency: How many runs at once: by default 20, or fewer if the model takes fewer.
+            drain_seconds: How long calls in flight may take once this is cancelled.
+        """
+        self._check_call(on_event)
+        from .shift import work
+
+        order = Order(history=[], deps=deps, listener=on_event)
+        await work(self._runner, order, concurrency=concurrency, drain_seconds=drain_seconds)
 
     def stream(
         self,
@@ -361,6 +407,11 @@ class Agent(Resource, Generic[DepsT]):
         employs = self, self._inventory
         return TaskTool(name, description, handle, employs=employs, timeout_seconds=timeout_seconds)
 
+    def _remote(self, order: Order) -> "Remote":
+        from .remote import Remote
+
+        return Remote(self._runner, *self._inventory.fleet_and_store(), order)
+
     def _check_call(self, on_event: Listener | None) -> None:
         require_trio(self)
         if self._inventory.needs_opening and not self._is_open_here():
@@ -389,6 +440,10 @@ class InspectableAgent(Agent[Any]):
     def save_with_runs(self, notes: dict[str, Any]) -> None:
         """Save `notes`, which must be JSON, with each run that begins from now on."""
         self._runner = replace(self._runner, notes=notes)
+
+    def check_runs_with(self, check: Callable[[Request], None]) -> None:
+        """As a worker, refuse each run for whose request `check` raises `ConfigError`."""
+        self._runner = replace(self._runner, check=check)
 
     def interrupt(self, only: trio.CancelScope | None = None) -> None:
         """Cancel the live requests as closing would, which leaves stored ones open to resuming.

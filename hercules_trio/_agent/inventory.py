@@ -26,6 +26,9 @@ from .tailor import Asked, by_name, tailor
 
 if TYPE_CHECKING:
     from .._durable.store import Store
+    from .._fleet.engine import Engine
+    from .._fleet.fleet import Fleet
+    from .._store.session import Session
 
 
 class Inventory:
@@ -50,6 +53,7 @@ class Inventory:
         needs_approval: Iterable[str],
         store: "Store | None",
         accounts: Iterable[Account],
+        fleet: "Fleet | None",
     ) -> None:
         self.name = name
         self._instructions = instructions
@@ -71,8 +75,14 @@ class Inventory:
             raise ConfigError("store must be a Store, as in store=Store('runs.db')")
         # Gives the open store, if the agent has one.
         self.session = store.attach(owner) if store else None
+        if fleet is not None and not isinstance(fleet, Resource):
+            raise ConfigError("fleet must be a Fleet, as in fleet=Fleet('127.0.0.1:7233')")
+        if fleet is not None and store is None:
+            raise ConfigError("a fleet needs a store, which its workers share")
+        # Gives the open fleet, if the agent has one.
+        self.engine = fleet.attach(owner) if fleet else None
         self.accounts = checked_accounts(accounts)
-        self.store = store
+        self.store, self.fleet = store, fleet
         texts = [instructions, *sorted(skill.instructions for skill in self.skills.skills)]
         self.instructions_checksum = crc32(encodable("".join(texts)).encode()) if store else 0
 
@@ -148,6 +158,20 @@ class Inventory:
     def _own_tools(self) -> dict[str, Tool]:
         of_skills = (item for loaded in self.skills.loaded.values() for item in loaded.own_tools)
         return {item.name: item for item in of_skills} | self._base.tools
+
+    def calls_at_once(self) -> int | None:
+        """How many the first model takes, if it says. A run that waits for it spends its time."""
+        return getattr(self.models[0].model, "max_concurrency", None)
+
+    def fleet_and_store(self) -> "tuple[Engine, Session]":
+        if self.engine is None or self.session is None:
+            raise ConfigError(
+                "only an agent with a fleet can hand runs over, wait for them or work on them: "
+                "give it one, as in Agent(..., fleet=Fleet('127.0.0.1:7233'))"
+            )
+        if self.session().is_in_memory:
+            raise ConfigError("a fleet's workers cannot share a store that is in memory")
+        return self.engine(), self.session()
 
     def require_prices(self) -> None:
         if self.unpriced:

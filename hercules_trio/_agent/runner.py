@@ -1,12 +1,14 @@
 """Turns the checked arguments of `handle` or `resume` into a run, and sees it to its end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import trio
 from msgspec import Struct
 
 from .._bounds.place import Place
+from .._bounds.run_scope import RunScope
 from .._data.account import Account
 from .._data.attachment import Attachment
 from .._data.limits import BoundedExecutionOptions
@@ -27,6 +29,12 @@ from .live import LiveRuns
 from .stream import Witness
 from .tailor import Asked
 
+# The most runs that a batch or a worker may have at once.
+MAX_CONCURRENCY = 10_000
+# A worker's defaults.
+WORKER_CONCURRENCY = 20
+DRAIN_SECONDS = 5.0
+
 
 class Order(Struct, frozen=True, kw_only=True):
     """What a caller asked for. `parent` is the place that the run joins, if any."""
@@ -39,13 +47,13 @@ class Order(Struct, frozen=True, kw_only=True):
     last_view: LastView | None = None
     skill: str | None = None
     instructions: str | None = None
-    deps: Any
-    listener: Listener | None
-    cancel_scope: trio.CancelScope | None
-    tools: Sequence[Tool]
-    output: OutputFormat | None
-    parent: Place | None
-    accounts: tuple[Account, ...]
+    deps: Any = None
+    listener: Listener | None = None
+    cancel_scope: trio.CancelScope | None = None
+    tools: Sequence[Tool] = ()
+    output: OutputFormat | None = None
+    parent: Place | None = None
+    accounts: tuple[Account, ...] = ()
     # Those that take the place of any agent's of the same names, and may so lift their caps.
     lifted: tuple[Account, ...] = ()
 
@@ -55,6 +63,8 @@ class Runner(Struct, frozen=True, eq=False):
     live: LiveRuns
     # What is saved with each new run, for the program that resumes it.
     notes: dict[str, Any] | None = None
+    # Raises `ConfigError` for a queued run that this program, as a worker, must not take.
+    check: Callable[[Request], None] | None = None
 
     def setup_for(self, order: Order, earlier: RunState | None) -> Setup:
         """`earlier` is the state of a run that goes on. What was saved of its request wins."""
@@ -108,7 +118,7 @@ class Runner(Struct, frozen=True, eq=False):
         return start_run(
             setup,
             journal,
-            earlier or self._request(order, setup),
+            earlier or self.request_for(order, setup),
             parent=order.parent,
             deps=order.deps,
             listener=order.listener,
@@ -128,7 +138,31 @@ class Runner(Struct, frozen=True, eq=False):
             self.live.remove(run.scope)
         return run.hand_over()
 
-    def _request(self, order: Order, setup: Setup) -> Request:
+    @contextmanager
+    def stand_in(self, order: Order, setup: Setup) -> Iterator[RunScope]:
+        """A scope for work that is no run, or none yet. Closing the agent stops it, and waits."""
+        scope = RunScope.under(
+            order.parent.scope if order.parent else None,
+            setup.limits,
+            began_at=None,
+            grace_seconds=setup.config.grace_seconds,
+            is_nested=False,
+            callers_scope=order.cancel_scope,
+        )
+        self.live.add(scope)
+        try:
+            yield scope
+        finally:
+            self.live.remove(scope)
+
+    @contextmanager
+    def until_closing(self, order: Order) -> Iterator[trio.CancelScope]:
+        """Gives a scope to enter, which is cancelled when the agent is closed or interrupted."""
+        with self.stand_in(order, self.inventory.plain_setup(None)) as scope:
+            scope.take_over(closing := trio.CancelScope())
+            yield closing
+
+    def request_for(self, order: Order, setup: Setup) -> Request:
         window = last = None
         if setup.config.compaction != "off":
             model, window = setup.models[0].name, setup.models[0].context_tokens()

@@ -10,11 +10,12 @@ from .._data.secrets import redact
 from .._durable.decisions import read_decisions
 from .._durable.saved import Saved
 from .._durable.store import check_run_id
+from .._run.state import Decided
 from .._store import rules
 from .._store.session import Session
 from .._tool.policy import Decision
 from .runner import Order, Runner
-from .visit import id_of, open_visit
+from .visit import G, LocalVisit, Visit, id_of, open_visit
 
 
 async def handle_stored(
@@ -25,30 +26,11 @@ async def handle_stored(
     run_id: str | None,
     after: Result[Any] | str | None,
 ) -> Result[Any]:
-    if (earlier_id := id_of(after)) is not None:
-        check_run_id(earlier_id)
     is_fresh = run_id is None
     async with open_visit(
-        runner, session, order, run_id=os.urandom(8).hex() if run_id is None else run_id
+        runner, session, order, run_id=new_run_id() if run_id is None else run_id, kind=LocalVisit
     ) as visit:
-        try:
-            await visit.check_accounts()
-        except StoreError as error:
-            return await visit.result_of_failure(error)
-        if is_fresh and earlier_id is None:
-            return await visit.begin_uncontested()
-        while True:
-            try:
-                own = None if is_fresh else await visit.load(visit.lease.claim.run_id)
-                if own is not None:
-                    _check_is_same_request(own, order, after)
-                    result = await visit.go_on(own, {})
-                else:
-                    result = await visit.begin(after)
-            except StoreError as error:
-                return await visit.result_of_failure(error)
-            if result is not None:
-                return result
+        return await begin_or_go_on(visit, after=after, is_fresh=is_fresh)
 
 
 async def resume_stored(
@@ -60,17 +42,46 @@ async def resume_stored(
     decisions: Mapping[str, Decision] | None,
 ) -> Result[Any]:
     decided = read_decisions(decisions)
-    async with open_visit(runner, session, order, run_id=run_id) as visit:
+    async with open_visit(runner, session, order, run_id=run_id, kind=LocalVisit) as visit:
+        return await go_on_with(visit, decided)
+
+
+def new_run_id() -> str:
+    return os.urandom(8).hex()
+
+
+async def begin_or_go_on(
+    visit: Visit[G], *, after: Result[Any] | str | None, is_fresh: bool = False
+) -> Result[Any] | G:
+    """`is_fresh` says that the run's id has only just been made, so that no store can have it."""
+    if (earlier_id := id_of(after)) is not None:
+        check_run_id(earlier_id)
+    try:
+        await visit.check_accounts()
+        if is_fresh and earlier_id is None:
+            return await visit.begin_uncontested()
         while True:
-            try:
-                await visit.check_accounts()
-                if (saved := await visit.load(run_id)) is None:
-                    raise rules.unknown(run_id)
-                result = await visit.go_on(saved, decided)
-            except StoreError as error:
-                return await visit.result_of_failure(error)
-            if result is not None:
-                return result
+            if (own := None if is_fresh else await visit.load_own()) is not None:
+                _check_is_same_request(own, visit.order, after)
+                outcome = await visit.go_on(own, {})
+            else:
+                outcome = await visit.begin(after)
+            if outcome is not None:
+                return outcome
+    except StoreError as error:
+        return await visit.result_of_failure(error)
+
+
+async def go_on_with(visit: Visit[G], decisions: Mapping[str, Decided]) -> Result[Any] | G:
+    try:
+        while True:
+            await visit.check_accounts()
+            if (saved := await visit.load_own()) is None:
+                raise rules.unknown(visit.lease.claim.run_id)
+            if (outcome := await visit.go_on(saved, decisions)) is not None:
+                return outcome
+    except StoreError as error:
+        return await visit.result_of_failure(error)
 
 
 def _check_is_same_request(saved: Saved, order: Order, after: Result[Any] | str | None) -> None:

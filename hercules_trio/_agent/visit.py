@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,6 +19,7 @@ from .._durable.decisions import check_against_earlier, records_of
 from .._durable.lease_keeper import LeaseKeeper
 from .._durable.saved import Saved, load
 from .._durable.store import check_run_id
+from .._model.output import OutputFormat
 from .._run.journal import Journal, new_key
 from .._run.records.of_runs import Restarted
 from .._run.restart import closing_of_lost_steps
@@ -31,14 +32,20 @@ from .._store.session import Session
 from .runner import Order, Runner
 
 T = TypeVar("T")
+# What comes of setting a run going.
+G = TypeVar("G")
+V = TypeVar("V", bound="Visit[Any]")
 
 
-class Visit(Struct, eq=False):
+class Visit(Struct, Generic[G], eq=False):
     """One call of `handle` or `resume`, from before it owns its run until it has let go.
 
     The run is read and checked before it is claimed, so a refusal changes nothing. `begin` and
     `go_on` give `None` if someone changed it in between, and it must then be read again.
     """
+
+    # Whether it is part of a fleet, and so may have a run that is queued.
+    takes_queued: ClassVar[bool] = False
 
     runner: Runner
     session: Session
@@ -49,8 +56,8 @@ class Visit(Struct, eq=False):
     # Never entered. It stands for the run until that has a scope, and knows when to stop waiting.
     waiting: RunScope
 
-    async def load(self, run_id: str) -> Saved | None:
-        return await self._ask(partial(load, run_id=run_id), writes=False, by=self.waiting.deadline)
+    async def load_own(self) -> Saved | None:
+        return await self._load(self.lease.claim.run_id, even_queued=self.takes_queued)
 
     async def check_accounts(self) -> None:
         """Refuse a period that the store does not have for that name, before anything is saved."""
@@ -61,16 +68,16 @@ class Visit(Struct, eq=False):
     async def result_of_failure(self, error: StoreError) -> Result[Any]:
         """A run that saves nothing and stops at once gives the caller a result like any other."""
         self.lease.fail(str(error))
-        return await self._run_anew(self.order, self.setup, key="")
+        return await self._run(self.order, self.setup, self._new_journal(key=""), None)
 
-    async def begin_uncontested(self) -> Result[Any]:
+    async def begin_uncontested(self) -> G:
         claim, key = self.lease.claim, new_key()
         self.lease.hold_unasked(lambda database: database.create(claim, key, None))
-        return await self._run_anew(self.order, self.setup, key=key)
+        return await self._set_going(self.order, self.setup, self._new_journal(key), None)
 
-    async def begin(self, after: Result[Any] | str | None) -> Result[Any] | None:
+    async def begin(self, after: Result[Any] | str | None) -> G | None:
         order, setup, key, earlier_id = self.order, self.setup, new_key(), id_of(after)
-        follows = None if earlier_id is None else await self.load(earlier_id)
+        follows = None if earlier_id is None else await self._load(earlier_id)
         if follows is None and isinstance(after, str):
             raise rules.unknown(after)
         earlier = follows.result() if follows else None
@@ -79,7 +86,7 @@ class Visit(Struct, eq=False):
             follows = None
         if follows and earlier:
             if follows.row.rest != "finished":
-                self._check_is_ours(follows)
+                check_is_of(follows, self.runner.inventory.name)
             skill = earlier.skill if order.skill is None and order.text is None else order.skill
             history = valid_history(earlier.messages)
             order = replace(order, history=history, last_view=earlier.view, skill=skill)
@@ -89,15 +96,16 @@ class Visit(Struct, eq=False):
         )
         if not await self._claim(create, batches=0, by=self.waiting.deadline):
             return None
-        return await self._run_anew(order, setup, key=key, refers_to_history=follows is not None)
+        journal = self._new_journal(key, refers_to_history=follows is not None)
+        return await self._set_going(order, setup, journal, None)
 
-    async def go_on(self, saved: Saved, decisions: Mapping[str, Decided]) -> Result[Any] | None:
+    async def go_on(self, saved: Saved, decisions: Mapping[str, Decided]) -> Result[Any] | G | None:
         tree, order, inventory = saved.tree, self.order, self.runner.inventory
         root = tree.runs[0]
-        self._check_is_ours(saved)
+        check_is_of(saved, inventory.name)
         check_against_earlier(decisions, tree)
         if saved.row.rest == "finished":
-            return saved.result(self._output_of(root))
+            return saved.result(output_of(root, order.output))
         decided = records_of(
             decisions,
             tree,
@@ -118,12 +126,23 @@ class Visit(Struct, eq=False):
             # The run then stops at once, and its result has all that it had done before.
             self.lease.fail(str(error))
             decided = []
-        keeper = LeaseKeeper(self.lease, self.session.teller, tree, key=saved.row.key)
-        journal = Journal(tree, keeper, origin)
-        journal.commit(root, Restarted(saved.time(), saved.waited))
+        journal = Journal(tree, self._keeper(tree, saved.row.key), origin)
+        if not tree.is_queued:
+            journal.commit(root, Restarted(saved.time(), saved.waited))
         for number, record in closing_of_lost_steps(tree) + decided:
             journal.commit(tree.runs[number], record)
-        return await self._run(order, setup, journal, root)
+        if self.lease.failure is not None:
+            return await self._run(order, setup, journal, root)
+        return await self._set_going(order, setup, journal, root)
+
+    async def _set_going(
+        self, order: Order, setup: Setup, journal: Journal, earlier: RunState | None
+    ) -> G:
+        raise NotImplementedError
+
+    async def _load(self, run_id: str, *, even_queued: bool = False) -> Saved | None:
+        read = partial(load, run_id=run_id, even_queued=even_queued)
+        return await self._ask(read, writes=False, by=self.waiting.deadline)
 
     async def _claim(self, work: Callable[[Database], bool], *, batches: int, by: float) -> bool:
         self.lease.expect_claim()
@@ -131,14 +150,19 @@ class Visit(Struct, eq=False):
             self.lease.hold(batches)
         return is_granted
 
-    async def _run_anew(
-        self, order: Order, setup: Setup, *, key: str, refers_to_history: bool = False
-    ) -> Result[Any]:
-        tree = TreeState()
-        keeper = LeaseKeeper(
-            self.lease, self.session.teller, tree, key=key, refers_to_history=refers_to_history
+    def _new_journal(self, key: str, *, refers_to_history: bool = False) -> Journal:
+        keeper = self._keeper(tree := TreeState(), key, refers_to_history=refers_to_history)
+        return Journal(tree, keeper, self.waiting.start)
+
+    def _keeper(self, tree: TreeState, key: str, *, refers_to_history: bool = False) -> LeaseKeeper:
+        return LeaseKeeper(
+            self.lease,
+            self.session.teller,
+            tree,
+            key=key,
+            refers_to_history=refers_to_history,
+            is_the_fleets=self.takes_queued,
         )
-        return await self._run(order, setup, Journal(tree, keeper, self.waiting.start), None)
 
     async def _run(
         self, order: Order, setup: Setup, journal: Journal, earlier: RunState | None
@@ -154,46 +178,43 @@ class Visit(Struct, eq=False):
 
         return await self.session.ask(work, writes=writes, by=by, is_stopped=is_stopped)
 
-    def _check_is_ours(self, saved: Saved) -> None:
-        its, ours = saved.tree.runs[0].request.agent, self.runner.inventory.name
-        if its != ours:
-            raise ConfigError(
-                f"the run {saved.row.run_id!r} is of the agent {its!r}, and this one is {ours!r}"
-            )
 
-    def _output_of(self, root: RunState) -> Any:
-        ending, output = root.ending, self.order.output
-        if output is None or ending is None or ending.reason != "answered":
-            return None
-        try:
-            return output.read(ending.answer)
-        except ValueError as error:
-            raise ConfigError(
-                f"the run's saved answer is not of that output_type: {error}"
-            ) from None
+class LocalVisit(Visit[Result[Any]]):
+    """Runs the run in this process."""
+
+    async def _set_going(
+        self, order: Order, setup: Setup, journal: Journal, earlier: RunState | None
+    ) -> Result[Any]:
+        return await self._run(order, setup, journal, earlier)
+
+
+def check_is_of(saved: Saved, agent: str) -> None:
+    if (its := saved.request().agent) not in (agent, redact(agent)):
+        raise ConfigError(
+            f"the run {saved.row.run_id!r} is of the agent {its!r}, and this one is {agent!r}"
+        )
+
+
+def output_of(root: RunState, output: OutputFormat | None) -> Any:
+    ending = root.ending
+    if output is None or ending is None or ending.reason != "answered":
+        return None
+    try:
+        return output.read(ending.answer)
+    except ValueError as error:
+        raise ConfigError(f"the run's saved answer is not of that output_type: {error}") from None
 
 
 @asynccontextmanager
 async def open_visit(
-    runner: Runner, session: Session, order: Order, *, run_id: str
-) -> AsyncIterator[Visit]:
+    runner: Runner, session: Session, order: Order, *, run_id: str, kind: Callable[..., V]
+) -> AsyncIterator[V]:
     check_run_id(run_id)
     # This finds the caller's mistakes before anything in the store has changed.
     setup = runner.setup_for(order, None)
-    waiting = RunScope.under(
-        order.parent.scope if order.parent else None,
-        setup.limits,
-        began_at=None,
-        grace_seconds=setup.config.grace_seconds,
-        is_nested=False,
-        callers_scope=order.cancel_scope,
-    )
-    runner.live.add(waiting)
-    try:
+    with runner.stand_in(order, setup) as waiting:
         async with session.lease(run_id) as lease:
-            yield Visit(runner, session, order, setup, lease, waiting=waiting)
-    finally:
-        runner.live.remove(waiting)
+            yield kind(runner, session, order, setup, lease, waiting=waiting)
 
 
 def _without_accounts_of_sub_agents(order: Order, tree: TreeState) -> Order:

@@ -15,8 +15,12 @@ class StoreError(ConfigError):
     """A store could not be opened, read or written. A request turns this into `store_error`."""
 
 
+class FleetError(ConfigError):
+    """Temporal could not be reached, or the workers would not take a run."""
+
+
 class RunInUse(Exception):
-    """The run has a live owner, in this process or in another. Try again once it has stopped."""
+    """The run has a live owner, or is queued for a fleet. Try again once it has stopped."""
 
 
 class ToolError(Exception):

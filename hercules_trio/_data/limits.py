@@ -23,6 +23,7 @@ StopReason = Literal[
     "paused",
     "store_error",
     "account_exhausted",
+    "queued",
 ]
 
 CompactionMode = Literal["summarize", "trim", "off"]

@@ -24,6 +24,7 @@ from .streaming import Streaming
 
 if TYPE_CHECKING:
     from .._durable.store import Store
+    from .._fleet.fleet import Fleet
 
 # A method's `locals()` at its start. Each door spells out the core's arguments for type checkers
 # and readers, and passes them on in this form.
@@ -46,6 +47,7 @@ class Door(ABC, Generic[DepsT]):
         store: "Store | None" = None,
         needs_approval: Iterable[str] = (),
         accounts: Iterable[Account] = (),
+        fleet: "Fleet | None" = None,
     ) -> None:
         # By identity, so that a tool that is given twice is still one tool. The original is kept
         # so that its id is not used again.
@@ -63,6 +65,7 @@ class Door(ABC, Generic[DepsT]):
             store=store,
             needs_approval=needs_approval,
             accounts=accounts,
+            fleet=fleet,
         )
         self.config, self.name = self._core.config, name
         self._store = store
@@ -109,6 +112,13 @@ class Door(ABC, Generic[DepsT]):
             )
         relay = None if listener is None else Relay(caller, listener, None)
         return partial(_call, method, arguments, relay, scope)
+
+    def _work(self, given: Arguments, caller: Caller) -> Callable[[], Awaitable[None]]:
+        """The Trio function that makes the core a worker for `caller`."""
+        arguments = {name: value for name, value in given.items() if name != "self"}
+        check_listener(listener := arguments.pop("on_event"))
+        relay = None if listener is None else Relay(caller, listener, None)
+        return partial(self._core.work, **arguments, on_event=relay)
 
     def _streaming(self, given: Arguments, caller: Caller) -> Streaming[Any]:
         arguments = self._for_the_core(given)

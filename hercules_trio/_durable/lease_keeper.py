@@ -1,5 +1,6 @@
 """Saves a request's records under its lease."""
 
+import math
 from typing import Any
 
 import msgspec
@@ -46,6 +47,7 @@ class LeaseKeeper:
 
     Args:
         refers_to_history: Whether the store has the request's history, as the runs before it.
+        is_the_fleets: Whether a worker must take the run up if its owner dies or stops.
     """
 
     def __init__(
@@ -56,10 +58,12 @@ class LeaseKeeper:
         *,
         key: str,
         refers_to_history: bool = False,
+        is_the_fleets: bool = False,
     ) -> None:
         self.run_id = lease.claim.run_id
         self._lease, self._teller, self._tree, self._key = lease, teller, tree, key
         self._refers_to_history = refers_to_history
+        self._if_cut_off: Rest = "queued" if is_the_fleets else "interrupted"
         # Why a record could not be encoded. None after it may be saved, since each builds on all.
         self._gap: str | None = None
 
@@ -75,7 +79,7 @@ class LeaseKeeper:
                 scope.flag()
             scope.cancel(scope.now())
 
-        self._lease.report_to(stop, lambda: self._progress("interrupted"))
+        self._lease.report_to(stop, lambda: self._progress(self._if_cut_off))
 
     def hold_in(self, accounts: tuple[Account, ...], slot: Slot) -> StoredHold:
         return StoredHold(self._teller, self._lease, accounts, slot)
@@ -107,13 +111,20 @@ class LeaseKeeper:
 
     async def finish(self, ended: RunEnded, *, by: float) -> str | None:
         self.keep((0, ended))
-        rest: Rest = "interrupted"
+        rest = self._if_cut_off
         if self._gap is None and ended.ending.is_final:
             rest = "finished"
         elif self._gap is None and ended.ending.reason == "paused":
             rest = "paused"
+        elif self._gap is None and ended.ending.reason in ("model_error", "account_exhausted"):
+            rest = "interrupted"
         failure = await self._lease.release(self._progress(rest), by=by)
         return self._gap or failure
+
+    async def leave_queued(self) -> str | None:
+        """Save all the records and let go of the run, for a worker. Gives the failure, if any."""
+        progress = None if self._gap else self._progress("queued")
+        return await self._lease.release(progress, by=math.inf) or self._gap
 
     def _progress(self, rest: Rest) -> Progress:
         tree, root = self._tree, self._tree.runs[0]

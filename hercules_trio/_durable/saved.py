@@ -49,15 +49,37 @@ class Saved(NamedTuple):
 
     def result(self, output: Any = None) -> Result[Any]:
         """The state is of no use for resuming afterwards."""
+        if self.row.rest == "queued":
+            return result_so_far(self.tree, self.row.run_id)
         _conclude(self.row, self.tree)
         root, run_id = self.tree.runs[0], self.row.run_id
         return result_of(root, self.tree, run_id=run_id, output=output, abandoned=[])
 
 
-def load(database: Database, run_id: str) -> Saved | None:
-    """The run, if the store has it. Raises `RunInUse` if it has a live owner."""
-    if find(database, run_id) is None:
-        return None
+def result_so_far(tree: TreeState, run_id: str) -> Result[Any]:
+    """For a run that the fleet has. Its steps in flight stay open."""
+    fold([(0, RunEnded(Ending(tree.time, "queued", wording.GOES_ON, (), is_final=False)))], tree)
+    return result_of(tree.runs[0], tree, run_id=run_id, output=None, abandoned=[])
+
+
+def load(database: Database, run_id: str, *, even_queued: bool = False) -> Saved | None:
+    """The run, if the store has it. Raises `RunInUse` if it has a live owner, or waits for one."""
+    return _read(database, run_id) if find(database, run_id, even_queued=even_queued) else None
+
+
+def peek(database: Database, run_id: str) -> Saved | None:
+    """The run as far as it has been saved, whoever has it."""
+    row = database.row(run_id)
+    return _read(database, run_id) if row and row.batches else None
+
+
+def in_the_fleet(database: Database, run_id: str) -> Result[Any] | None:
+    """The result so far of a run that the fleet has, and `None` for any other."""
+    row = database.row(run_id)
+    return _read(database, run_id).result() if row and row.rest == "queued" else None
+
+
+def _read(database: Database, run_id: str) -> Saved:
     *earlier, own = lineage(database, run_id)
     read = cache(partial(file, database, run_id))
     history: list[Message] = []
@@ -90,7 +112,7 @@ def _fold(raw: RawRun, history: list[Message], read: Callable[[str], bytes]) -> 
 
 def _time(row: Row, tree: TreeState) -> float:
     """A crash is charged the heartbeat that it cut short, so that even quick ones add up."""
-    if tree.runs[0].ending is not None:
+    if tree.runs[0].ending is not None or tree.is_queued:
         return tree.time
     seen = max(tree.time, row.seconds)
     return max(seen, min(seen + HEARTBEAT_SECONDS, tree.runs[0].request.limits.timeout_seconds))

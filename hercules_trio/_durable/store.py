@@ -19,13 +19,14 @@ from .._data.secrets import redact
 from .._store import ledger, rules
 from .._store.database import Database, Row
 from .._store.patience import SILENCE_SECONDS, SILENT
+from .._store.postgres_url import conceal, is_postgres
 from .._store.rules import RunStatus
 from .._store.session import Session
 from .._store.sqlite import SQLite
 from .._store.sqlite_file import MEMORY
 from .._tool.tool import Owner
 from .lease_keeper import Summary
-from .saved import Saved, load
+from .saved import Saved, load, peek
 
 T = TypeVar("T")
 
@@ -57,21 +58,29 @@ class Store(Resource):
     be opened, read or written raises `ConfigError`, except during a request.
 
     Args:
-        url: The path of an SQLite file, which is made if it is absent. `":memory:"` keeps runs
-            for as long as this object lives.
+        url: The path of an SQLite file, which is made if it is absent, or a `postgresql://` URL.
+            `":memory:"` keeps runs for as long as this object lives.
     """
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
         path = os.fspath(url) if isinstance(url, str | os.PathLike) else None
-        # The value is not repeated, since a URL may hold a password.
-        if not isinstance(path, str) or not path.strip() or "://" in path or "\0" in path:
-            raise ConfigError(f'a store is the path of an SQLite file, or "{MEMORY}"')
-        self._path = path if path == MEMORY else os.path.abspath(os.path.expanduser(path))
+        self._connect: Callable[[], Database]
+        if isinstance(path, str) and is_postgres(path):
+            self._name = conceal(path)
+            self._connect = partial(_postgres, path, self._name)
+        elif isinstance(path, str) and path.strip() and "://" not in path and "\0" not in path:
+            self._name = path if path == MEMORY else os.path.abspath(os.path.expanduser(path))
+            self._connect = partial(SQLite, self._name)
+        else:
+            # The value is not repeated, since a URL may hold a password.
+            raise ConfigError(
+                f'a store is the path of an SQLite file, a postgresql:// URL or "{MEMORY}"'
+            )
         self._memory: Database | None = None
         self._session: Session | None = None
 
     def __repr__(self) -> str:
-        return f"Store({self._path!r})"
+        return f"Store({self._name!r})"
 
     async def runs(
         self, status: RunStatus | None = None, *, limit: int = 1000, before: RunInfo | None = None
@@ -92,7 +101,7 @@ class Store(Resource):
         return await self._ask(page, writes=False)
 
     async def result(self, run_id: str) -> Result[Any]:
-        """The result of a run, as far as it has got. One that is running raises `RunInUse`.
+        """The result of a run, as far as it has got. One that is in use raises `RunInUse`.
 
         `output` is `None`, since a store holds no types. `Agent.resume` can give it.
         """
@@ -129,9 +138,9 @@ class Store(Resource):
         owner.hold(self)
         return self._open_session
 
-    async def _saved(self, run_id: str) -> Saved:
+    async def _saved(self, run_id: str, read: Callable[..., Saved | None] = load) -> Saved:
         check_run_id(run_id)
-        if (saved := await self._ask(partial(load, run_id=run_id), writes=False)) is None:
+        if (saved := await self._ask(partial(read, run_id=run_id), writes=False)) is None:
             raise rules.unknown(run_id)
         return saved
 
@@ -145,8 +154,8 @@ class Store(Resource):
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[None]:
-        database = self._in_memory() if self._path == MEMORY else await self._on_disk()
-        session = self._session = Session(database, is_in_memory=self._path == MEMORY)
+        database = self._in_memory() if self._name == MEMORY else await self._connected()
+        session = self._session = Session(database, is_in_memory=self._name == MEMORY)
         try:
             yield
         finally:
@@ -155,13 +164,13 @@ class Store(Resource):
 
     def _in_memory(self) -> Database:
         if self._memory is None:
-            self._memory = SQLite(MEMORY)
+            self._memory = self._connect()
         return self._memory
 
-    async def _on_disk(self) -> Database:
+    async def _connected(self) -> Database:
         with trio.move_on_after(SILENCE_SECONDS):
-            return await trio.to_thread.run_sync(SQLite, self._path, abandon_on_cancel=True)
-        raise StoreError(f"cannot open the store {self._path}: {SILENT}")
+            return await trio.to_thread.run_sync(self._connect, abandon_on_cancel=True)
+        raise StoreError(f"cannot open the store {self._name}: {SILENT}")
 
 
 class InspectableStore(Store):
@@ -170,10 +179,24 @@ class InspectableStore(Store):
     async def saved(self, run_id: str) -> Saved:
         return await self._saved(run_id)
 
+    async def peek(self, run_id: str) -> Saved:
+        """A run as far as it has been saved, even if it is in use."""
+        return await self._saved(run_id, peek)
+
     async def accounts(self) -> list[Account]:
         """Each account that a model call has asked for room in, with the caps that it last had."""
         known = await self._ask(lambda database: database.books.all_known(), writes=False)
         return [account for account, _ in known]
+
+
+def _postgres(url: str, name: str) -> Database:
+    try:
+        from .._store.postgres import Postgres
+    except ImportError:
+        raise StoreError(
+            'a PostgreSQL store needs the extra `postgres`: in a clone, pip install ".[postgres]"'
+        ) from None
+    return Postgres(url, name)
 
 
 def check_run_id(run_id: object) -> None:

@@ -17,7 +17,7 @@ _ANSWER = "Stopped because its row was edited or removed, or its batch was resta
 
 def withdraw(database: Database, run_id: str) -> None:
     """One transaction's work. Raises `RunInUse` if the run has a live owner."""
-    saved = load(database, run_id)
+    saved = load(database, run_id, even_queued=True)
     if saved is None or saved.row.rest == "finished":
         return
     saved.tree.time = time = saved.time()

@@ -349,6 +349,12 @@ class TreeState(Struct):
     # All that were ever asked, by their ids.
     questions: dict[str, Question] = field(default_factory=dict)
     breaks: list[Break] = field(default_factory=list)
+    # Whether it has been left for the fleet, and no worker has begun on it since.
+    is_queued: bool = False
+    # The accounts of the call that left it so, and of that call's agent. No worker's lift them.
+    callers_accounts: tuple[Account, ...] = ()
+    lifted: tuple[Account, ...] = ()
+    callers_gated: frozenset[str] = frozenset()
 
     def step(self, step: int) -> Step:
         """Ids count from 1, and the outermost run has every step in that order."""

@@ -5,12 +5,28 @@ from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple, Protocol
 
 from .._data.account import Account, Spent
+from .._data.errors import StoreError
 
 # How long the store may take to answer before it counts as failed.
 PATIENCE_SECONDS = 5.0
+# "HTRI", which tells our files and locks from those of other programs.
+APPLICATION_ID = 0x48545249
 
 # What a run is while nobody owns it. A "new" one has no records yet, and so counts as absent.
-Rest = Literal["new", "paused", "interrupted", "finished"]
+# One that is "queued" is the fleet's, so a worker that dies leaves it so.
+Rest = Literal["new", "queued", "paused", "interrupted", "finished"]
+
+
+class Undone(StoreError):
+    """A transaction certainly changed nothing, and may well succeed if it is tried again."""
+
+
+def check_format(version: int, latest: int) -> None:
+    if version > latest:
+        raise StoreError(
+            f"the store has format version {version}, and this release reads up to {latest}; "
+            "upgrade hercules-trio"
+        )
 
 
 class Row(NamedTuple):

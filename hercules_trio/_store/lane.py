@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 import trio
@@ -12,11 +13,13 @@ from msgspec import Struct
 
 from .._data.errors import ConfigError, RunInUse, StoreError
 from .._data.log import logger
-from .database import Database
+from .database import Database, Undone
 
 HEARTBEAT_SECONDS = 0.25
 # How often a job that is owed is tried again.
 _DEBT_SECONDS = 1.0
+# How often a write that the database has undone is tried in all.
+_TRIES = 3
 
 
 class Job(Struct, eq=False, kw_only=True):
@@ -51,6 +54,7 @@ def _perform(
     *,
     writes: bool,
     on_progress: Callable[[], None] = lambda: None,
+    tries: int = _TRIES,
 ) -> bool:
     """One transaction does all the jobs, so that they share a flush. Says whether it succeeded."""
     try:
@@ -64,12 +68,28 @@ def _perform(
                     job.error = refusal
                 on_progress()
     except Exception as error:
+        # A job that reads may count what it finds as it goes, so it cannot be done twice.
+        if isinstance(error, Undone) and writes and tries > 1:
+            again = partial(
+                _perform, database, writes=True, on_progress=on_progress, tries=tries - 1
+            )
+            return _one_by_one(jobs, again)
         if not isinstance(error, StoreError):
             logger.info("the store failed", exc_info=error)
             error = StoreError(f"the store may be damaged: {type(error).__name__}: {error}")
         for job in jobs:
             job.error = error
         return False
+    return True
+
+
+def _one_by_one(jobs: Sequence[Job], perform: Callable[[Sequence[Job]], bool]) -> bool:
+    """Together they lock many runs in no order, and might meet the same deadlock again."""
+    for index, job in enumerate(jobs):
+        if not perform([job]):
+            for later in jobs[index:]:
+                later.error = job.error
+            return False
     return True
 
 

@@ -13,7 +13,7 @@ MOMENT_SECONDS = 0.5
 # The database's own complaint says more than silence does, so it gets time to arrive.
 SILENCE_SECONDS = PATIENCE_SECONDS + 1
 
-SILENT = "the store did not answer in time: it may be locked, or its disk may hang"
+SILENT = "the store did not answer in time: it may be locked, or its disk or server may hang"
 
 
 def is_stalled(lane: Lane) -> bool:

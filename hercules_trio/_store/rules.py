@@ -8,10 +8,14 @@ from .._data.errors import ConfigError, RunInUse, StoreError
 from .database import Claim, Database, Rest, Row
 from .owner import is_in_use
 
-RunStatus = Literal["running", "paused", "interrupted", "finished"]
+RunStatus = Literal["running", "queued", "paused", "interrupted", "finished"]
 
 # Pruning takes this many runs at a time, so that it keeps no live run waiting for long.
 _PRUNED_AT_ONCE = 200
+
+
+class Damaged(StoreError):
+    """A fault of one run, which no waiting will mend."""
 
 
 class RawRun(NamedTuple):
@@ -22,6 +26,11 @@ class RawRun(NamedTuple):
 
 def unknown(run_id: str) -> ConfigError:
     return ConfigError(f"the store has no run {run_id!r}")
+
+
+def in_use(run_id: str, status: RunStatus) -> RunInUse:
+    how = "in use" if status == "running" else "in use, queued for the fleet"
+    return RunInUse(f"the run {run_id!r} is {how}: wait for it to stop, or cancel it")
 
 
 def status_of(database: Database, row: Row) -> RunStatus | None:
@@ -35,12 +44,12 @@ def status_of(database: Database, row: Row) -> RunStatus | None:
     return row.rest
 
 
-def find(database: Database, run_id: str) -> Row | None:
-    """The run, if there is one. Raises `RunInUse` if it has a live owner."""
+def find(database: Database, run_id: str, *, even_queued: bool = False) -> Row | None:
+    """The run, if there is one. Raises `RunInUse` if it has a live owner, or waits for one."""
     row = database.row(run_id)
     status = status_of(database, row) if row else None
-    if status == "running":
-        raise RunInUse(f"the run {run_id!r} is in use: wait for it to stop, or cancel it")
+    if status == "running" or (status == "queued" and not even_queued):
+        raise in_use(run_id, status)
     return row if status else None
 
 
@@ -57,7 +66,8 @@ def create(database: Database, claim: Claim, key: str, after: Row | None) -> boo
 
     It is not if someone else has made the one, or changed the other, in the meantime.
     """
-    if find(database, claim.run_id) or (after and not _is_as_seen(database, after)):
+    is_taken = find(database, claim.run_id, even_queued=True)
+    if is_taken or (after and not _is_as_seen(database, after)):
         return False
     # Even a finished run may have an owner, frozen, who must add nothing when it wakes.
     if after and (after.rest != "finished" or after.owner):
@@ -67,7 +77,7 @@ def create(database: Database, claim: Claim, key: str, after: Row | None) -> boo
 
 
 def _is_as_seen(database: Database, seen: Row) -> bool:
-    row = find(database, seen.run_id)
+    row = find(database, seen.run_id, even_queued=True)
     return bool(
         row and (row.number, row.batches, row.rest) == (seen.number, seen.batches, seen.rest)
     )
@@ -110,8 +120,8 @@ def file(database: Database, run_id: str, digest: str) -> bytes:
     return data
 
 
-def damaged(run_id: str, how: object) -> StoreError:
-    return StoreError(f"the stored run {run_id!r} is damaged: {how}")
+def damaged(run_id: str, how: object) -> Damaged:
+    return Damaged(f"the stored run {run_id!r} is damaged: {how}")
 
 
 def listed(

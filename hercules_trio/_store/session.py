@@ -24,15 +24,18 @@ _CLOSING_SECONDS = 1.0
 
 class Session:
     def __init__(self, database: Database, *, is_in_memory: bool) -> None:
+        self.is_in_memory = is_in_memory
+        self._is_closed = False
         self._owner = new_owner()
         self._numbers = itertools.count(1)
         self._leases: dict[Claim, Lease] = {}
         self._lane: Lane = (
             DirectLane(database) if is_in_memory else ThreadLane(database, self._heartbeat)
         )
-        self.teller = Teller(partial(self.ask, writes=True), self._owe)
+        self.teller = Teller(partial(self.ask, writes=True), self.owe)
 
     async def close(self) -> None:
+        self._is_closed = True
         with trio.move_on_after(_CLOSING_SECONDS, shield=True):
             await self._lane.close()
 
@@ -49,6 +52,8 @@ class Session:
         So does one that has not answered `by` then or when it `is_stopped`, after a moment's wait.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
+        if self._is_closed:
+            raise StoreError("the store has been closed")
         done, by = trio.Event(), max(by, trio.current_time() + MOMENT_SECONDS)
         job = Job(work=work, writes=writes, on_done=lambda job: done.set())
         self._lane.submit(job)
@@ -80,7 +85,8 @@ class Session:
             if claim.run_id == run_id:
                 lease.hear("finished")
 
-    def _owe(self, work: Callable[[Database], None]) -> None:
+    def owe(self, work: Callable[[Database], object]) -> None:
+        """Do `work` unwatched, trying for as long as the store is open."""
         self._lane.submit(Job(work=work, writes=True, on_done=lambda job: None, is_owed=True))
 
     def _heartbeat(self) -> Job | None:

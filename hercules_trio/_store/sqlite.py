@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from .._data.errors import StoreError
 from .database import Batch, Claim, Progress, Rest, Row
 from .sqlite_books import SQLiteBooks
-from .sqlite_file import check_format, connect
+from .sqlite_file import check_version, connect
 
 _ROWS = f"SELECT {', '.join(Row._fields)} FROM runs"
 _CLAIMED = "run_id = ? AND owner = ? AND claim = ?"
@@ -36,7 +36,7 @@ class SQLite:
             with self._connection:
                 self._run("BEGIN IMMEDIATE" if writes else "BEGIN")
                 # A newer release may have migrated it since it was opened.
-                check_format(self._run("PRAGMA user_version").fetchone()[0])
+                check_version(self._run("PRAGMA user_version").fetchone()[0])
                 yield
         except sqlite3.Error as error:
             verb = "write to" if writes else "read"

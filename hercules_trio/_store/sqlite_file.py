@@ -8,11 +8,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from .._data.errors import StoreError
-from .database import PATIENCE_SECONDS
+from .database import APPLICATION_ID, PATIENCE_SECONDS, check_format
 
 MEMORY = ":memory:"
-# "HTRI", in the header field that SQLite keeps for telling whose file it is.
-APPLICATION_ID = 0x48545249
 
 # The statements that lead to each format version from the one before. Released ones never change.
 MIGRATIONS: list[list[str]] = [
@@ -81,6 +79,8 @@ MIGRATIONS: list[list[str]] = [
         ) WITHOUT ROWID""",
         "CREATE INDEX file_uses_by_digest ON file_uses (digest)",
     ],
+    # No table changes. Earlier releases would take a queued run for their own, or for damaged.
+    [],
 ]
 
 # Closing any descriptor of a file drops the whole process's locks on it, so no thread may connect
@@ -133,16 +133,12 @@ def _version(connection: sqlite3.Connection, path: str) -> int:
     is_stray_byte = not pages and path != MEMORY and os.path.getsize(path) == 1
     if application != APPLICATION_ID and (application or version or tables or is_stray_byte):
         raise StoreError("it is not a store of runs")
-    check_format(version)
+    check_version(version)
     return int(version)
 
 
-def check_format(version: int) -> None:
-    if version > len(MIGRATIONS):
-        raise StoreError(
-            f"the store has format version {version}, and this release reads up to "
-            f"{len(MIGRATIONS)}; upgrade hercules-trio"
-        )
+def check_version(version: int) -> None:
+    check_format(version, len(MIGRATIONS))
 
 
 def _migrate(connection: sqlite3.Connection, path: str) -> None:

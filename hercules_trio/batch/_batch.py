@@ -101,8 +101,10 @@ async def run_batch(
         )
         crew = Crew(
             orders=orders,
-            door=Door() if accounts or inventory.accounts else None,
+            door=Door() if (accounts or inventory.accounts) and not inventory.engine else None,
             store=store,
+            session=inventory.session(),
+            has_fleet=inventory.fleet is not None,
             sheet=sheet,
             brake=Brake(concurrency),
             concurrency=concurrency,

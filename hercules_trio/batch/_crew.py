@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import trio
@@ -9,11 +10,13 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from .._agent.agent import MAX_TEXT_CHARS
-from .._data.errors import ConfigError, RunInUse, StoreError
+from .._data.errors import ConfigError, FleetError, RunInUse, StoreError
 from .._data.log import logger
 from .._data.nursery import open_plain_nursery
 from .._data.result import Result
+from .._durable.saved import in_the_fleet
 from .._durable.store import Store
+from .._store.session import Session
 from ._brake import Brake
 from ._door import Door
 from ._orders import Orders
@@ -30,9 +33,11 @@ class Crew(Struct, kw_only=True):
     """A row is handed to the agent only when it can start, so its clock never runs in a queue."""
 
     orders: Orders
-    # Only a batch that has accounts needs one.
+    # Only a batch that has accounts needs one. A fleet sends none of the events that it goes by.
     door: Door | None
     store: Store
+    session: Session
+    has_fleet: bool
     sheet: Sheet
     brake: Brake
     concurrency: int
@@ -73,9 +78,14 @@ class Crew(Struct, kw_only=True):
                 return await self.orders.ask(entry.row, entry.run_id, None)
         except StoreError:
             raise
-        except (ConfigError, RunInUse):
+        except RunInUse:
+            return await self._in_the_fleet(entry)
+        except ConfigError:
             return None
         return result
+
+    async def _in_the_fleet(self, entry: Entry) -> Result[Any] | None:
+        return await self.session.ask(partial(in_the_fleet, run_id=entry.run_id), writes=False)
 
     async def _take_rows(self, waiting: Iterator[tuple[Turn, Entry]]) -> None:
         for turn, entry in waiting:
@@ -84,7 +94,7 @@ class Crew(Struct, kw_only=True):
             try:
                 result = await self._result(entry)
             except ConfigError as error:
-                if not _could_be_to_blame(entry.row):
+                if isinstance(error, FleetError) or not _could_be_to_blame(entry.row):
                     raise
                 self._settle(entry, Outcome(str(error)))
             else:
@@ -109,6 +119,9 @@ class Crew(Struct, kw_only=True):
                     logger.warning("waiting for line %d, whose run is in use", entry.row.line)
                 has_waited = True
                 await trio.sleep(_IN_USE_SECONDS)
+                with suppress(StoreError):
+                    if self.has_fleet and await self._in_the_fleet(entry):
+                        await self.orders.agent.wait_for(entry.run_id)
                 continue
             # Crashes used up its retries, which is no fault of the row's. They now start afresh.
             if has_retried or not (result.error and result.error.kind == "lost"):

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from .._agent.agent import Agent
 from .._agent.inventory import Inventory
+from .._agent.runner import MAX_CONCURRENCY
 from .._data.account import Account
 from .._data.errors import ConfigError
 from .._data.limits import BoundedExecutionOptions, check_amount, check_count, settings_of
@@ -18,7 +19,6 @@ from ..events import Listener
 from ._row import Row
 
 DEFAULT_CONCURRENCY = 8
-MAX_CONCURRENCY = 10_000
 
 
 class Orders(Struct, frozen=True, kw_only=True):
@@ -71,11 +71,13 @@ def inventory_of(agent: Agent[Any]) -> Inventory:
 
 def concurrency_for(inventory: Inventory, asked: int | None) -> int:
     """Never more rows than the model takes calls, since a row's clock would run in its queue."""
-    model = inventory.models[0]
-    most: int | None = getattr(model.model, "max_concurrency", None)
+    model, most = inventory.models[0], inventory.calls_at_once()
     if asked is None:
         return min(most or DEFAULT_CONCURRENCY, MAX_CONCURRENCY)
     check_count("concurrency", asked, least=1, most=MAX_CONCURRENCY)
+    if inventory.engine is not None:
+        # In a fleet's queue no clock runs, and each worker has a model of its own.
+        return asked
     if most and asked > most:
         logger.warning("%s takes %d at once, so the concurrency is not %d", model.name, most, asked)
     return min(asked, most or asked)

@@ -13,7 +13,7 @@ from .._data.errors import ConfigError, RunInUse, StoreError
 from .._data.log import logger
 from .._data.result import Result, Usage
 from .._data.text import counted
-from .._durable.saved import Saved, load
+from .._durable.saved import Saved, in_the_fleet, load
 from .._durable.withdrawal import was_withdrawn, withdraw
 from .._model.output import OutputFormat, output_format
 from .._store import rules
@@ -75,7 +75,7 @@ class Survey:
 
     async def cancel_strays(self) -> None:
         """Nobody must approve or resume a request that the batch no longer makes."""
-        statuses: tuple[rules.RunStatus, ...] = ("running", "paused", "interrupted")
+        statuses: tuple[rules.RunStatus, ...] = ("running", "queued", "paused", "interrupted")
         for status in statuses if self._names.is_known else ():
             before = None
             while page := await self._session.ask(
@@ -118,7 +118,7 @@ class Survey:
                 self._count_if_outside_the_total(saved, usage)
                 run_id = successor_of(run_id)
         except RunInUse:
-            return run_id, Turn.LAST, None
+            return _in_use(database, run_id)
         except StoreError as damage:
             # A fault of the database itself is no `StoreError` until its transaction has ended.
             return run_id, Turn.NEVER, Outcome(str(damage))
@@ -158,6 +158,14 @@ class Survey:
             self._of_other_models += all(replied[-1] != model.name for model in inventory.models)
             checksum = saved.request().instructions_checksum
             self._of_other_instructions += checksum != inventory.instructions_checksum
+
+
+def _in_use(database: Database, run_id: str) -> _Found:
+    try:
+        so_far = in_the_fleet(database, run_id)
+    except StoreError as damage:
+        return run_id, Turn.NEVER, Outcome(str(damage))
+    return run_id, Turn.LAST, Outcome.of(so_far) if so_far else None
 
 
 def _was_kept_waiting(saved: Saved) -> bool:

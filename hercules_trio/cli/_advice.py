@@ -11,6 +11,8 @@ from typing import Any
 from .._data.result import PendingCall, Result
 from .._data.secrets import MASK, redact
 from .._data.text import counted
+from .._store.postgres_url import is_postgres
+from ..config._store import without_password
 from ._console import say_whole
 from ._pending import reason_for, spelt_out
 from ._remembered import holds_a_secret
@@ -24,7 +26,11 @@ _CARRIED = (
 
 def advise(result: Result[Any], arguments: argparse.Namespace, *, was_signalled: bool) -> None:
     if result.run_id is not None:
-        for line in _advice(result, result.run_id, arguments, was_signalled):
+        lines = list(_advice(result, result.run_id, arguments, was_signalled))
+        url = getattr(arguments, "store", None) or ""
+        if len(lines) > 1 and is_postgres(url) and redact(url) != url:
+            lines.append("The store's password is left out: add it, or set PGPASSWORD.")
+        for line in lines:
             say_whole(line)
 
 
@@ -35,8 +41,11 @@ def _advice(
         words = [*flags, *_carried_flags(arguments, _CARRIED)]
         if arguments.stream is not None:
             words.append("--stream" if arguments.stream else "--no-stream")
-        words = [*words, "--", run_id] if run_id.startswith("-") else [run_id, *words]
-        return _command("resume", *words)
+        return on_the_run("resume", *words)
+
+    def on_the_run(command: str, *words: str) -> str:
+        is_like_a_flag = run_id.startswith("-")
+        return _command(command, *((*words, "--", run_id) if is_like_a_flag else (run_id, *words)))
 
     reason = result.stop_reason
     if reason == "paused":
@@ -48,6 +57,10 @@ def _advice(
         yield "To approve or deny, from this folder:"
         for flag in ("--approve", "--deny"):
             yield resume(*(word for call in result.pending for word in (flag, call.id)))
+    elif reason == "queued":
+        yield f"The run {run_id!r} goes on. To wait for it again, or to cancel it:"
+        yield resume("--wait")
+        yield on_the_run("cancel", *_carried_flags(arguments, ("config", "store")))
     elif reason == "cancelled" and not was_signalled:
         yield f"The run {run_id!r} was cancelled, and cannot go on."
     elif reason == "store_error":
@@ -87,6 +100,7 @@ def _carried_flags(arguments: argparse.Namespace, names: tuple[str, ...]) -> Ite
                 # Left in, this is refused before anything is decided.
                 yield from [flag, MASK]
             elif value is not None:
+                value = without_password(value) if name == "store" else value
                 yield from [f"{flag}={value}"] if value.startswith("-") else [flag, value]
 
 

@@ -24,7 +24,7 @@ from ..config._file import DEFAULT_NAME
 from ..config._store import build_store, store_url
 from ._console import Status, log_to_stderr, say
 from ._export import tracing_from_environment
-from ._flags import add_agent_flags, configuration_from, options_from
+from ._flags import add_agent_flags, configuration_from, has_fleet, options_from
 from ._input import read_schema
 from ._remembered import to_remember
 from ._signals import on_interrupt
@@ -64,7 +64,13 @@ def main(arguments: argparse.Namespace) -> int:
         if path:
             check_is_other_file(arguments.out, path, what)
     schema = None if arguments.schema is None else read_schema(Path(arguments.schema))
-    agent = build_agent(configuration, store=build_store(configuration))
+    in_fleet = has_fleet(configuration, arguments)
+    agent = build_agent(
+        configuration,
+        store=build_store(configuration),
+        starts_model=not in_fleet,
+        joins_fleet=in_fleet,
+    )
     agent.save_with_runs(to_remember(arguments))
     meter = Meter()
     with tracing_from_environment() as tracing, showing(meter, is_wanted=not arguments.no_progress):
@@ -80,7 +86,7 @@ def main(arguments: argparse.Namespace) -> int:
             total_cost_usd=arguments.total_cost_usd,
             restart=arguments.restart,
             encoding=arguments.encoding,
-            on_event=tracing,
+            on_event=None if in_fleet else tracing,
             on_progress=meter.note,
         )
         trio.run(_until_interrupted, batch)

@@ -62,6 +62,8 @@ def _notes(
         )
     if "timeout" in counts:
         notes.append("note: a row that timed out with nothing from the model runs again next time")
+    if "queued" in counts:
+        notes.append("note: rows that are queued go on in the fleet; `cancel RUN_ID` ends one")
     if report.error is not None:
         notes += [f"error: {report.error}", f"The batch stopped. Once that is put right, {again}."]
     elif report.stopped_by == "account_exhausted":

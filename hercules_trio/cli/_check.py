@@ -32,7 +32,7 @@ from .._skills.skill import Skill
 from .._window.sizes import estimate_tokens
 from ..config._build import build_agent
 from ..config._file import Configuration
-from ..config._store import default_path, is_absent, store_url
+from ..config._store import default_path, is_absent, store_url, without_password
 from ..models import LocalModel
 from ._console import Output, log_to_stderr, say
 from ._flags import LIMIT_FLAGS, add_agent_flags, configuration_from, options_from
@@ -48,7 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
     log_to_stderr(verbose=arguments.verbose)
     output = Output()
     configuration = configuration_from(arguments)
-    inventory = build_agent(configuration).inventory
+    inventory = build_agent(configuration, joins_fleet=True).inventory
     ceiling = configuration.tables.serve.ceiling
     if ceiling and ceiling.max_cost_usd is not None:
         inventory.require_prices()
@@ -69,6 +69,8 @@ async def _try_tools(inventory: Inventory, configuration: Configuration) -> None
         _check_store_can_be_made(configuration)
         others = [resource for resource in others if not isinstance(resource, Store)]
     async with all_open(others):
+        if inventory.engine:
+            await inventory.engine().connect()
         if inventory.has_toolsets:
             inventory.settle_tools(are_all_known=True)
         if inventory.session and inventory.accounts and not is_absent(configuration):
@@ -99,9 +101,11 @@ def _report(
             yield f"context window of {entry.name}: {window:,} tokens"
         yield from _prices(entry)
     if inventory.session:
-        yield f"store: {store_url(configuration)}"
+        yield f"store: {without_password(store_url(configuration))}"
     else:
         yield f"store: none needed; chat, batch and --run-id use {store_url(configuration)}"
+    if inventory.fleet:
+        yield f"fleet: {inventory.fleet!r}"
     for account in inventory.accounts:
         yield f"account {account.name}: {_caps(account)}"
     if not inventory.accounts:

@@ -23,7 +23,7 @@ from ._approval import Approvals
 from ._console import Output, Status, say
 from ._export import tracing_from_environment
 from ._keyboard import KEYBOARD
-from ._report import note_ignored_limits, report
+from ._report import note_ignored_limits, report, report_detached
 from ._signals import on_interrupt
 from ._step_log import StepLog
 from ._terminal import can_ask, can_draw, without_display
@@ -43,7 +43,10 @@ def may_call_the_model(earlier: Result[Any] | None, decided: Collection[str] = (
 
 
 class Driver:
-    """`saves_runs` is false if the agent's store only lets a run pause for a question."""
+    """`saves_runs` is false if the agent's store only lets a run pause for a question.
+
+    Without `interrupts_requests`, a signal only sets `interrupted`.
+    """
 
     def __init__(
         self,
@@ -52,14 +55,16 @@ class Driver:
         output: Output,
         *,
         saves_runs: bool = True,
+        interrupts_requests: bool = True,
     ) -> None:
         self.agent = agent
         self.approvals = Approvals(agent.inventory.tool_names)
         self.interrupted = trio.Event()
         self.tracing: Listener | None = None
-        self._arguments = arguments
+        self.arguments = arguments
         self._output = output
         self._saves_runs = saves_runs
+        self._interrupts_requests = interrupts_requests
 
     @property
     def is_interrupted(self) -> bool:
@@ -78,7 +83,8 @@ class Driver:
         def interrupt() -> None:
             self.interrupted.set()
             starting.cancel()
-            self.agent.interrupt()
+            if self._interrupts_requests:
+                self.agent.interrupt()
 
         with on_interrupt(interrupt):
             with starting:
@@ -107,13 +113,15 @@ class Driver:
     ) -> int:
         """Make one request and report it. `earlier` is what the store already has of it."""
         if earlier is not None:
-            note_ignored_limits(earlier, self._arguments)
+            note_ignored_limits(earlier, self.arguments)
 
         async def go_on(paused: Result[Any], decisions: dict[str, Decision]) -> Result[Any]:
             resume = partial(self.agent.resume, paused.run_id or "", decisions, output_type=schema)
             return await self._shown(resume, paused)
 
         result = await self._shown(start, earlier)
+        if self.arguments.detach and result.stop_reason != "store_error":
+            return report_detached(result, self.arguments, self._output)
         result = await self.approvals.see_through(result, go_on, self.interrupted)
         if not self._saves_runs:
             result = replace(result, run_id=None)
@@ -124,20 +132,22 @@ class Driver:
         skill = forced_skill if is_known else UNSET
         try:
             status = report(
-                result, skill, self._arguments, self._output, is_typed=schema is not None
+                result, skill, self.arguments, self._output, is_typed=schema is not None
             )
         finally:
             # Even if the result could not be written, the user must learn how to go on.
-            advise(result, self._arguments, was_signalled=self.is_interrupted)
+            advise(result, self.arguments, was_signalled=self.is_interrupted)
         return Status.INTERRUPTED if result.pending and self.is_interrupted else status
 
     async def _shown(self, start: _Start, earlier: Result[Any] | None) -> Result[Any]:
+        if self.agent.inventory.engine is not None:
+            return await start(on_event=None)
         with self._progress(earlier) as progress:
             return await start(on_event=together(progress, self.tracing))
 
     @contextmanager
     def _progress(self, earlier: Result[Any] | None) -> Iterator[Listener | None]:
-        arguments = self._arguments
+        arguments = self.arguments
         if can_draw() and not arguments.no_progress:
             from ._live import live_progress
 

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
+from .._data.errors import ConfigError
 from .._data.limits import (
     CONFIG_NAMES,
     AgentConfig,
@@ -37,7 +38,7 @@ LIMIT_FLAGS: dict[str, tuple[str, type, str]] = {
 def add_store_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--config", metavar="FILE", help="default: hercules.toml, if the working folder has one")
-    add("--store", metavar="FILE", help="where runs are kept (default: .hercules/runs.db)")
+    add("--store", metavar="URL", help="a file or postgresql://… (default: .hercules/runs.db)")
 
 
 def add_agent_flags(parser: argparse.ArgumentParser, *, shows_limits: bool = True) -> None:
@@ -127,6 +128,14 @@ def configuration_from(arguments: argparse.Namespace) -> Configuration:
         tables=replace(configuration.tables, agent=agent, model=model),
         working_folder=arguments.began_in and Path(arguments.began_in),
     )
+
+
+def has_fleet(configuration: Configuration, arguments: argparse.Namespace) -> bool:
+    """Raises `ConfigError` if it has none, and a flag needs one."""
+    for name in ("detach", "wait") if configuration.tables.temporal is None else ():
+        if getattr(arguments, name, False):
+            raise ConfigError(f"--{name} needs a fleet: add [temporal] to the configuration")
+    return configuration.tables.temporal is not None
 
 
 def model_from(model: FirstModelSection, arguments: argparse.Namespace) -> FirstModelSection:

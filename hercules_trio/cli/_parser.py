@@ -5,7 +5,19 @@ import re
 from typing import Any, NoReturn
 
 from .._data.errors import ConfigError
-from . import _accounts, _batch, _cancel, _chat, _check, _resume, _run, _runs, _serve, _show
+from . import (
+    _accounts,
+    _batch,
+    _cancel,
+    _chat,
+    _check,
+    _resume,
+    _run,
+    _runs,
+    _serve,
+    _show,
+    _worker,
+)
 
 _COMMANDS = {
     "run": _run,
@@ -18,6 +30,7 @@ _COMMANDS = {
     "check": _check,
     "show": _show,
     "serve": _serve,
+    "worker": _worker,
 }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import UnsetType
 
+from .._data.errors import ConfigError
 from .._data.limits import settings_of
 from .._data.result import Result
 from .._data.user_files import save
@@ -23,6 +24,7 @@ _STATUS = {
     "paused": Status.PAUSED,
     "timeout": Status.TIMEOUT,
     "cancelled": Status.INTERRUPTED,
+    "queued": Status.INTERRUPTED,
 }
 
 
@@ -32,9 +34,12 @@ def add_report_flags(parser: argparse.ArgumentParser) -> None:
     add("--save", metavar="FILE", help="save the result, with its transcript")
     add("--strict", action="store_true", help="exit with 3 if a limit ran out, even with an answer")
     add("--no-progress", action="store_true", help="show no live progress on a terminal")
+    add("--detach", action="store_true", help="hand the run to the fleet, and print only its id")
 
 
 def check_report_flags(arguments: argparse.Namespace) -> None:
+    if arguments.detach and arguments.save is not None:
+        raise ConfigError("--detach leaves no result for --save: give that to `resume --wait`")
     if arguments.save is not None:
         check_writable(Path(arguments.save))
 
@@ -60,7 +65,7 @@ def report(
     finally:
         if arguments.json:
             output.json(encoded)
-        elif not is_typed:
+        elif not is_typed and result.stop_reason != "queued":
             output.text(result.answer)
         elif result.stop_reason == "answered":
             output.json(msgspec.json.encode(result.output))
@@ -74,6 +79,14 @@ def report(
     if arguments.strict and result.stop_reason == "answered" and not result.complete:
         return Status.LIMIT
     return status_of(result)
+
+
+def report_detached(result: Result[Any], arguments: argparse.Namespace, output: Output) -> int:
+    if arguments.json:
+        output.json(encode_result(result, msgspec.UNSET))
+    else:
+        output.text(result.run_id or "")
+    return Status.ANSWERED
 
 
 def status_of(result: Result[Any]) -> Status:

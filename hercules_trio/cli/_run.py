@@ -23,7 +23,7 @@ from ..config._file import Configuration
 from ..config._store import build_store
 from ._console import Output, log_to_stderr
 from ._driver import Driver, may_call_the_model
-from ._flags import add_agent_flags, configuration_from, options_from
+from ._flags import add_agent_flags, configuration_from, has_fleet, options_from
 from ._input import attachments_from, note_unread_input, prompt_from, read_schema
 from ._remembered import to_remember
 from ._report import add_report_flags, check_report_flags
@@ -67,13 +67,18 @@ def main(arguments: argparse.Namespace) -> int:
             conversation = read_conversation(Path(arguments.history))
         output, configuration = Output(), configuration_from(arguments)
         store = earlier = None
+        in_fleet = has_fleet(configuration, arguments)
         if run_id is not None:
             store = build_store(configuration)
-            if saved := saved_so_far(configuration, run_id):
+            if saved := saved_so_far(configuration, run_id, even_in_use=in_fleet):
                 earlier, schema = saved.result(), _schema_of(saved, schema)
         spare = _store_for_questions(configuration)
         agent = build_agent(
-            configuration, store=store, spare_store=spare, starts_model=may_call_the_model(earlier)
+            configuration,
+            store=store,
+            spare_store=spare,
+            starts_model=not in_fleet and may_call_the_model(earlier),
+            joins_fleet=in_fleet,
         )
         skills, skill = agent.inventory.skills, arguments.skill
         if skill is None and not arguments.drop_skill:
@@ -89,6 +94,7 @@ def main(arguments: argparse.Namespace) -> int:
             skill=skill,
             run_id=run_id,
             output_type=schema,
+            wait=not arguments.detach,
             **conversation.as_arguments(),
         )
         driver = Driver(agent, arguments, output, saves_runs=agent.inventory.store is not spare)

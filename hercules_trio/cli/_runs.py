@@ -32,7 +32,7 @@ _WIDEST_COLUMN = 40
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--status", metavar="STATUS", help="only running, paused, interrupted or finished")
+    add("--status", metavar="STATUS", help="only running, queued, paused, interrupted or finished")
     add("--json", action="store_true", help="print one object a line")
     add("--prune", type=float, metavar="DAYS", help="remove runs that finished that long ago")
     add_store_flags(parser)

@@ -39,8 +39,10 @@ def result_so_far(configuration: Configuration, run_id: str) -> Result[Any] | No
     return None if saved is None else saved.result()
 
 
-def saved_so_far(configuration: Configuration, run_id: str) -> "Saved | None":
-    """`None` if there is no such run yet. Raises `RunInUse` if it is running."""
+def saved_so_far(
+    configuration: Configuration, run_id: str, *, even_in_use: bool = False
+) -> "Saved | None":
+    """`None` if there is no such run yet. One that is in use otherwise raises `RunInUse`."""
     from .._durable.store import check_run_id
 
     check_run_id(run_id)
@@ -48,7 +50,7 @@ def saved_so_far(configuration: Configuration, run_id: str) -> "Saved | None":
         return None
     store = build_store(configuration)
     try:
-        return trio.run(store.saved, run_id)
+        return trio.run(store.peek if even_in_use else store.saved, run_id)
     except StoreError:
         raise
     except ConfigError:

@@ -21,7 +21,11 @@ _NOTE_WIDTH = 24
 _COLOURS = {"model": "blue", "tool": "green", "approval": "magenta", "handler": "cyan"}
 _NOTES = {"timeout": "cut off", "cancelled": "cancelled", "overran": "overran", "error": "failed"}
 _BREAKS = {"paused": "paused for approval", "crash": "crashed", "cancelled": "interrupted"}
-_ENDINGS = {"answered": "Answered", "paused": "Paused for approval"}
+_ENDINGS = {
+    "queued": "Going on in the fleet",
+    "answered": "Answered",
+    "paused": "Paused for approval",
+}
 _WAITING = "bold magenta"
 
 

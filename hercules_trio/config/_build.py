@@ -4,11 +4,15 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from msgspec.structs import asdict
+
 from .._agent.agent import Agent, InspectableAgent
 from .._data.errors import ConfigError
 from .._data.limits import AgentConfig, BoundedExecutionOptions
+from ..models._settings import key_from
 from ._file import Configuration, read_configuration
 from ._models import build_model, on_demand
+from ._sections import TemporalSection
 from ._skills import load_skills
 from ._store import build_store, needs_store
 from ._tools import build_tools, import_object
@@ -16,6 +20,7 @@ from ._tools import build_tools, import_object
 if TYPE_CHECKING:
     from .. import aio, sync
     from .._durable.store import Store
+    from .._fleet.fleet import Fleet
 
 A = TypeVar("A")
 
@@ -44,7 +49,10 @@ def load_agent(
     With no path: `hercules.toml` in the working folder, or else the defaults. `into` is the class
     to make, such as `aio.Agent`.
     """
-    return _build(into, read_configuration(path), None, store=None, spare=None, starts_model=True)
+    configuration = read_configuration(path)
+    return _build(
+        into, configuration, None, store=None, spare=None, starts_model=True, joins_fleet=True
+    )
 
 
 def build_agent(
@@ -54,10 +62,12 @@ def build_agent(
     store: "Store | None" = None,
     spare_store: "Store | None" = None,
     starts_model: bool = True,
+    joins_fleet: bool = False,
 ) -> InspectableAgent:
     """Without `store`, it has the one that the configuration names or needs, else the spare.
 
-    Without `starts_model`, a local model starts only if it is called.
+    Without `starts_model`, a local model starts only if it is called. Without `joins_fleet`, it
+    runs its requests itself even if there is a fleet.
     """
     return _build(
         InspectableAgent,
@@ -66,6 +76,7 @@ def build_agent(
         store=store,
         spare=spare_store,
         starts_model=starts_model,
+        joins_fleet=joins_fleet,
     )
 
 
@@ -77,6 +88,7 @@ def _build(
     store: "Store | None",
     spare: "Store | None",
     starts_model: bool,
+    joins_fleet: bool,
 ) -> A:
     agent, model = configuration.tables.agent, configuration.tables.model
     policy = import_object(agent.policy, configuration.folder) if agent.policy else None
@@ -85,8 +97,12 @@ def _build(
     models = [build_model(section, configuration) for section in (model, *model.fallbacks)]
     first_model, *fallbacks = models if starts_model else map(on_demand, models)
     tools = build_tools(configuration)
+    temporal = configuration.tables.temporal if joins_fleet else None
     if store is None:
-        store = build_store(configuration) if needs_store(configuration, tools) else spare
+        is_needed = temporal is not None or needs_store(configuration, tools)
+        store = build_store(configuration) if is_needed else spare
+    # A class whose constructor was written without it must not be given it.
+    fleet = {} if temporal is None else {"fleet": _fleet(temporal)}
     return make(
         first_model,
         tools,
@@ -102,4 +118,16 @@ def _build(
         store=store,
         needs_approval=agent.needs_approval,
         accounts=configuration.tables.named_accounts(),
+        **fleet,
     )
+
+
+def _fleet(section: TemporalSection) -> "Fleet":
+    from .._fleet.fleet import Fleet
+
+    given = {name: value for name, value in asdict(section).items() if value is not None}
+    try:
+        key = key_from(None, given.pop("api_key_env", None))
+        return Fleet(**given, api_key=key)
+    except ConfigError as error:
+        raise ConfigError(f"[temporal]: {error}") from None

@@ -21,6 +21,7 @@ from ._sections import (
     ModelSection,
     ServeSection,
     StoreSection,
+    TemporalSection,
 )
 
 # Names that mean the same elsewhere, here or in other programs, and are no near spelling.
@@ -36,6 +37,9 @@ _SYNONYMS = (
     ("path", "file", "database", "db", "dsn", "url"),
     ("approval", "approve", "require_approval", "requires_approval", "needs_approval"),
     ("provider", "api"),
+    ("host", "server", "target", "url", "endpoint", "address"),
+    ("queue", "taskqueue", "task_queue"),
+    ("fleet", "temporal"),
     ("args", "command"),
     ("include_tools", "includetools", "allowed_tools", "tools"),
     ("excludetools", "disabled_tools", "exclude_tools"),
@@ -58,6 +62,7 @@ _HOMES: dict[str, type[Struct]] = {
     "[mcp.NAME]": MCPSection,
     "[store]": StoreSection,
     "[accounts.NAME]": AccountSection,
+    "[temporal]": TemporalSection,
 }
 
 
@@ -94,9 +99,13 @@ def _tables(document: dict[str, Any]) -> Iterator[tuple[str, Any, type[Struct]]]
         if not isinstance(server, dict):
             raise ConfigError(f"{name} belongs in a table of its server's own, [mcp.NAME]")
         yield f"in [mcp.{name}]", server, MCPSection
-    if isinstance(store := get(document, "store"), str):
-        raise ConfigError("store is a table: write [store], and url = … on the next line")
-    yield "in [store]", store, StoreSection
+    for name, key, kind in (
+        ("store", "url", StoreSection),
+        ("temporal", "address", TemporalSection),
+    ):
+        if isinstance(table := get(document, name), str):
+            raise ConfigError(f"{name} is a table: write [{name}], and {key} = … on the next line")
+        yield f"in [{name}]", table, kind
     yield from _accounts(document.get("accounts", {}))
     yield "in [serve]", serve, ServeSection
     yield "in [serve.ceiling]", get(serve, "ceiling"), BoundedExecutionOptions

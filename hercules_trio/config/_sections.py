@@ -98,6 +98,16 @@ class StoreSection(_Table, frozen=True, kw_only=True):
             raise ValueError("[store] takes either url or url_env")
 
 
+class TemporalSection(_Table, frozen=True, kw_only=True):
+    """`None` leaves a setting to `Fleet`."""
+
+    address: str | None = None
+    namespace: str | None = None
+    task_queue: str | None = None
+    api_key_env: str | None = None
+    tls: bool | None = None
+
+
 class AccountSection(_Table, frozen=True, kw_only=True):
     max_cost_usd: float | None = None
     max_total_tokens: int | None = None
@@ -117,6 +127,7 @@ class ConfigFile(_Table, frozen=True, kw_only=True):
     serve: ServeSection = field(default_factory=ServeSection)
     store: StoreSection | None = None
     accounts: dict[str, AccountSection] = {}
+    temporal: TemporalSection | None = None
 
     def __post_init__(self) -> None:
         # A bad account is a mistake in the file, even for a command that charges none.

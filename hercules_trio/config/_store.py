@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from .._agent.inventory import Inventory
 from .._data.errors import ConfigError
+from .._store.postgres_url import conceal, is_postgres
 from .._tool.subagent import SubAgentTool
 from .._tool.tool import Tool, Toolset
 from ._file import Configuration
@@ -39,7 +40,13 @@ def store_url(configuration: Configuration) -> str:
     if (section := configuration.tables.store) is None:
         return str(default_path(configuration))
     url = _variable(section.url_env or "") if section.url is None else section.url
+    if is_postgres(url):
+        conceal(url, section.url_env)
     return located(url, configuration.folder)
+
+
+def without_password(url: str) -> str:
+    return conceal(url) if is_postgres(url) else url
 
 
 def is_absent(configuration: Configuration) -> bool:
@@ -54,7 +61,7 @@ def default_path(configuration: Configuration) -> Path:
 
 def located(url: str, folder: Path) -> str:
     """A path as seen from `folder`. What is no path stays as it is, for `Store` to judge."""
-    is_path = url.strip() and url != ":memory:" and "://" not in url
+    is_path = url.strip() and url != ":memory:" and "://" not in url and not is_postgres(url)
     return str(folder / os.path.expanduser(url)) if is_path else url
 
 

@@ -30,7 +30,7 @@ EXCEPTIONS = [
         "test_architecture.py::test_the_public_members[Agent]",
         "'resume'",
         Kind.NEW_NAME,
-        "`Agent` has `resume`.",
+        "`Agent` has `resume`, `wait_for` and `work`.",
     ),
     Excepted(
         "test_architecture.py::test_the_public_members[LoopContext]",
@@ -48,7 +48,7 @@ EXCEPTIONS = [
         "test_architecture.py::test_the_arguments_of_handle",
         "'run_id'",
         Kind.NEW_NAME,
-        "`handle` takes the keywords `run_id`, `after`, `accounts` and `attachments`.",
+        "`handle` takes the keywords `run_id`, `after`, `accounts`, `attachments` and `wait`.",
     ),
     *(
         Excepted(

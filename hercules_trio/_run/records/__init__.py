@@ -9,6 +9,7 @@ from .of_runs import (
     DepthReached,
     Flagged,
     HandlerAnswered,
+    Queued,
     Restarted,
     RoundBegan,
     RoundEnded,
@@ -35,6 +36,7 @@ from .of_work import (
 
 Record = (
     Restarted
+    | Queued
     | RunResumed
     | HandlerAnswered
     | SkillAnswered

@@ -79,6 +79,23 @@ class Restarted(Change, frozen=True):
             run.stage = "plan"
 
 
+class Queued(Change, frozen=True):
+    """A life of the request is ready, and waits for a worker. That wait is no running time."""
+
+    # What the caller, with its own agent, would have held the run to.
+    limits: Limits
+    needs_approval: frozenset[str]
+    accounts: tuple[Account, ...]
+    lifted: tuple[Account, ...]
+    # The tools that need approval anywhere in the caller's agent, sub-agents included.
+    gated: frozenset[str]
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        run.request = replace(run.request, limits=self.limits, needs_approval=self.needs_approval)
+        tree.is_queued, tree.callers_accounts, tree.lifted = True, self.accounts, self.lifted
+        tree.callers_gated = self.gated
+
+
 class RunResumed(Change, frozen=True):
     """The agent that goes on may have a lower ceiling, other caps, fewer models or more gates."""
 
@@ -98,6 +115,7 @@ class RunResumed(Change, frozen=True):
             accounts=self.accounts,
         )
         run.conversation.model = self.model
+        tree.is_queued = False
         if self.reopens_view:
             run.reopen_view()
         # The turn in hand began under the old ceiling, and may now have to be the last.

@@ -1,0 +1,1 @@
+"""A fleet of real processes on real servers, to time and to mistreat."""

@@ -1,0 +1,165 @@
+"""A store's one connection to PostgreSQL: its transactions, its clock, and connecting again."""
+
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from .._data.errors import StoreError
+from .._data.secrets import redact
+from .._data.text import one_line
+from .database import APPLICATION_ID, PATIENCE_SECONDS, Undone
+from .postgres_schema import check_version, is_up_to_date, migrate
+
+T = TypeVar("T")
+
+# The server ends a write whose process has gone quiet for this long, and so frees its locks.
+FROZEN_SECONDS = 2
+
+# The URL may set these otherwise. Without them, a network that drops packets would hold the
+# store's thread for a quarter of an hour.
+_DEFAULTS = {
+    "application_name": "hercules-trio",
+    "connect_timeout": 4,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "tcp_user_timeout": 10_000,
+}
+# Settings last for one transaction, so nothing is left on a connection that a pooler shares.
+_BEGIN_WRITING = (
+    "BEGIN ISOLATION LEVEL READ COMMITTED;"
+    f" SET LOCAL idle_in_transaction_session_timeout = '{FROZEN_SECONDS}s';"
+    f" SET LOCAL lock_timeout = '{PATIENCE_SECONDS:g}s';"
+    # That timeout does not cover a process that froze halfway through sending or reading.
+    " SET LOCAL tcp_user_timeout = '10s';"
+    " SELECT set_config('transaction_timeout', '60s', true)"
+    " WHERE current_setting('transaction_timeout', true) IS NOT NULL;"
+    " SELECT set_config('synchronous_commit', 'on', true)"
+    " WHERE current_setting('synchronous_commit') = 'off'"
+)
+_BEGIN_READING = (
+    "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
+    f" SET LOCAL lock_timeout = '{PATIENCE_SECONDS:g}s'"
+)
+_LOOK = "SELECT version, extract(epoch FROM clock_timestamp())::float8 FROM hercules_format"
+
+
+class Link:
+    """`name` is the URL as it may be shown."""
+
+    def __init__(self, url: str, name: str) -> None:
+        self._name = name
+        try:
+            self._settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
+        except (psycopg.Error, UnicodeError):
+            # libpq's own message quotes the URL.
+            raise StoreError(
+                f"cannot open the store {name}: its URL has an unknown setting or a bad escape; "
+                "in a password, write % as %25 and a space as %20"
+            ) from None
+        self._settings.update(client_encoding="UTF8", autocommit=True)
+        self.is_writing = self._has_the_lock = self._is_closed = False
+        # The database's clock, less this process's steady one.
+        self._offset = 0.0
+        try:
+            self._connect()
+            try:
+                # Apart, since to look is to hold a lock that a rival's migration waits for.
+                if not self._alone(is_up_to_date):
+                    self._alone(migrate)
+            except BaseException:
+                self.close()
+                raise
+        except (psycopg.Error, StoreError) as error:
+            raise StoreError(f"cannot open the store {name}: {_cause(error)}") from None
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._hang_up()
+
+    def now(self) -> float:
+        """The database's time, which is read as each transaction begins."""
+        return time.monotonic() + self._offset
+
+    def run(
+        self, query: str, values: Sequence[object] | Mapping[str, object] = ()
+    ) -> list[tuple[Any, ...]]:
+        cursor = self._connection.execute(query, values, binary=True)
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+    def lock_what_is_shared(self) -> None:
+        """In a write, keep others from all that is no one run's: accounts, files and unused ids.
+
+        A transaction does the jobs of many runs, in any order. With a lock for each account, two
+        processes would often wait for each other.
+        """
+        if self.is_writing and not self._has_the_lock:
+            key = "'hercules_format'::regclass::oid::integer"
+            self.run(f"SELECT 1 FROM pg_advisory_xact_lock({APPLICATION_ID}, {key})")
+            self._has_the_lock = True
+
+    @contextmanager
+    def transaction(self, *, writes: bool) -> Iterator[None]:
+        self.is_writing, self._has_the_lock = writes, False
+        may_be_committed = True
+        try:
+            self._begin_even_after_a_restart()
+            may_be_committed = False
+            yield
+            may_be_committed = True
+            self._connection.execute("COMMIT", prepare=False)
+        except BaseException as error:
+            was_lost = self._connection.closed
+            with suppress(psycopg.Error):
+                self._connection.rollback()
+            if not isinstance(error, psycopg.Error):
+                raise
+            is_passing = was_lost or isinstance(error, psycopg.errors.DeadlockDetected)
+            was_frozen = isinstance(error, psycopg.errors.IdleInTransactionSessionTimeout)
+            kind = Undone if was_frozen or (is_passing and not may_be_committed) else StoreError
+            verb = "write to" if writes else "read"
+            raise kind(f"cannot {verb} the store {self._name}: {_cause(error)}") from None
+
+    def _alone(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
+        """A transaction of its own, for before there are tables to look at."""
+        self._connection.execute(_BEGIN_WRITING)
+        value = work(self._connection)
+        self._connection.execute("COMMIT")
+        return value
+
+    def _begin_even_after_a_restart(self) -> None:
+        give_up_at = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            try:
+                if self._connection.closed and not self._is_closed:
+                    self._hang_up()
+                    self._connect()
+                return self._begin()
+            except psycopg.Error:
+                if self._is_closed or not self._connection.closed or time.monotonic() > give_up_at:
+                    raise
+            time.sleep(0.1)
+
+    def _begin(self) -> None:
+        begin = _BEGIN_WRITING if self.is_writing else _BEGIN_READING
+        cursor = self._connection.execute(f"{begin}; {_LOOK}", prepare=False)
+        while cursor.nextset():
+            pass
+        [(version, now)] = cursor.fetchall()
+        self._offset = now - time.monotonic()
+        # A newer release may have migrated it since it was opened.
+        check_version(version)
+
+    def _connect(self) -> None:
+        self._connection: psycopg.Connection[Any] = psycopg.connect(**self._settings)
+        # An opening that was cancelled has nobody to close it.
+        self._hang_up = weakref.finalize(self, self._connection.close)
+        self._hang_up.atexit = False
+
+
+def _cause(error: Exception) -> str:
+    return one_line(redact(str(error).partition("\n")[0]), 500)

@@ -1,0 +1,122 @@
+"""Take runs from the fleet of [temporal], until stopped.
+
+On SIGTERM or Ctrl-C it takes nothing new, lets the calls in flight end, hands its
+runs on to other workers, and exits with 0.
+
+examples:
+  hercules-trio worker --concurrency 50
+  hercules-trio worker --config fleet.toml --deps services:connect
+"""
+
+import argparse
+import inspect
+import os
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
+from functools import partial
+from typing import Any
+
+from .._agent.runner import DRAIN_SECONDS, WORKER_CONCURRENCY
+from .._data.errors import ConfigError
+from .._data.limits import check_amount, check_count
+from .._data.log import logger
+from .._data.secrets import MASK
+from .._run.state import Request
+from ..config._build import build_agent
+from ..config._file import Configuration
+from ..config._models import api_of
+from ..config._store import store_url, without_password
+from ..config._tools import import_object
+from ._console import Output, log_to_stderr, say
+from ._driver import Driver
+from ._flags import add_agent_flags, configuration_from
+from ._signals import unless_stopped
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--concurrency", type=int, metavar="N", help=f"runs at once (default: {WORKER_CONCURRENCY})"
+    )
+    add(
+        "--drain-seconds",
+        type=float,
+        default=DRAIN_SECONDS,
+        metavar="N",
+        help="how long calls in flight may take once it is stopped (default: %(default)g)",
+    )
+    add("--deps", metavar="MODULE:FUNCTION", help="makes what tools read as ctx.deps")
+    add_agent_flags(parser, shows_limits=False)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    log_to_stderr(verbose=arguments.verbose)
+    if arguments.concurrency is not None:
+        check_count("--concurrency", arguments.concurrency, least=1)
+    check_amount("--drain-seconds", arguments.drain_seconds)
+    output, configuration = Output(), configuration_from(arguments)
+    if configuration.tables.temporal is None:
+        raise ConfigError(
+            'a worker needs [temporal] in its configuration, with address = "HOST:PORT"'
+        )
+    make_deps = arguments.deps and import_object(arguments.deps, configuration.folder)
+    if arguments.deps and not callable(make_deps):
+        raise ConfigError(f"--deps {arguments.deps} is not a function")
+    agent = build_agent(configuration, joins_fleet=True)
+    agent.check_runs_with(partial(_check_flags, configuration))
+
+    async def work(driver: Driver) -> int:
+        engine, _ = agent.inventory.fleet_and_store()
+        await engine.connect()
+        async with AsyncExitStack() as stack:
+            serve = partial(
+                agent.work,
+                concurrency=arguments.concurrency,
+                deps=await _made(make_deps, stack) if make_deps else None,
+                on_event=driver.tracing,
+                drain_seconds=arguments.drain_seconds,
+            )
+            say(
+                f"ready: the agent {agent.name!r} takes runs from {engine.settings.task_queue!r} "
+                f"at {engine.settings.address}, in {without_password(store_url(configuration))}"
+            )
+            await unless_stopped(serve, driver.interrupted)
+            say("stopped")
+        return 0
+
+    Driver(agent, arguments, output, interrupts_requests=False).drive(work)
+    return 0
+
+
+async def _made(make: Callable[[], Any], stack: AsyncExitStack) -> Any:
+    try:
+        if isinstance(value := make(), AbstractAsyncContextManager):
+            return await stack.enter_async_context(value)
+        if isinstance(value, AbstractContextManager):
+            return stack.enter_context(value)
+        return await value if inspect.isawaitable(value) else value
+    except Exception as error:
+        logger.info("its traceback", exc_info=error)
+        raise ConfigError(f"--deps failed: {type(error).__name__}: {error}") from None
+
+
+def _check_flags(configuration: Configuration, request: Request) -> None:
+    """A run that was begun with flags for another model or other tools must not get these."""
+    agent, model, asked = (
+        configuration.tables.agent,
+        configuration.tables.model,
+        request.notes or {},
+    )
+    own = {
+        "api": api_of(model),
+        "model": model.name,
+        "base_url": model.base_url,
+        "instructions": agent.instructions,
+        "root": os.path.abspath(configuration.locate(agent.root)),
+        "mcp_config": agent.mcp_config and os.path.abspath(configuration.locate(agent.mcp_config)),
+    }
+    differing = [name for name, value in own.items() if asked.get(name, value) not in (value, MASK)]
+    differing += ["tool"] if set(asked.get("tool", ())) - set(agent.tools) else []
+    if differing:
+        flag = f"--{differing[0].replace('_', '-')}"
+        raise ConfigError(f"the worker has another agent: the run was begun with another {flag}")
