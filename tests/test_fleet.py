@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import socket
 import sqlite3
 import subprocess
 import threading
@@ -615,4 +616,19 @@ async def test_an_unknown_namespace_is_named_and_nothing_is_saved(office):
         for use in (partial(client.handle, "go"), client.work):
             with pytest.raises(ConfigError, match=r"Temporal at .* absent is not found"):
                 await use()
+    assert await office.statuses() == []
+
+
+async def test_closing_while_temporal_is_silent_gives_an_error_of_ours(office, monkeypatch):
+    monkeypatch.setattr("hercules_trio._agent.live._UNWIND_SECONDS", 0)
+
+    async def ask(agent):
+        with pytest.raises(ConfigError, match="closed before Temporal answered"):
+            await agent.handle("Add.")
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        fleet = Fleet(f"127.0.0.1:{silent.getsockname()[1]}")
+        async with trio.open_nursery() as nursery, office.agent(fleet=fleet) as agent:
+            nursery.start_soon(ask, agent)
+            await trio.lowlevel.wait_readable(silent)
     assert await office.statuses() == []

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import trio
 
+from .._data.errors import FleetError
+
 T = TypeVar("T")
 
 _CLOSING_SECONDS = 2.0
@@ -57,4 +59,6 @@ async def outcome_of(future: Future[T]) -> T:
     done, post = trio.Event(), into_trio()
     future.add_done_callback(lambda _: post(done.set))
     await done.wait()
+    if future.cancelled():
+        raise FleetError("the agent was closed before Temporal answered")
     return future.result()
