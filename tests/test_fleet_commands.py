@@ -206,9 +206,9 @@ def test_a_run_is_never_given_another_model_or_tools_than_its_flags_ask_for(rig,
 
 def test_a_worker_makes_its_deps_once_and_closes_them(rig, do):
     (rig.folder / "own.py").write_text(
-        "import contextlib\nfrom hercules_trio import LoopContext\n"
+        "import contextlib, trio\nfrom hercules_trio import LoopContext\n"
         "@contextlib.asynccontextmanager\nasync def connect():\n"
-        "    yield 'the pool'\n    print('closed')\n"
+        "    yield 'the pool'\n    await trio.sleep(0)\n    print('closed')\n"
         "async def peek(run: str, order: str, seconds: float, ctx: LoopContext) -> str:\n"
         "    return ctx.deps\n"
     )
@@ -216,6 +216,17 @@ def test_a_worker_makes_its_deps_once_and_closes_them(rig, do):
     assert '"content":"the pool"' in do("run", "a 0 peek", "--json").stdout
     worker.send_signal(signal.SIGINT)
     assert (worker.wait(), rig.log_of(worker).count("closed")) == (0, 1)
+
+
+def test_a_worker_stops_while_its_deps_are_still_being_made(rig):
+    (rig.folder / "own.py").write_text(
+        "import sys, trio\nasync def connect():\n"
+        "    print('connecting', file=sys.stderr, flush=True)\n    await trio.sleep_forever()\n"
+    )
+    worker = rig.start_worker("--deps", "own:connect")
+    until(lambda: "connecting" in rig.log_of(worker))
+    worker.terminate()
+    assert (worker.wait(30), rig.log_of(worker).split()) == (0, ["connecting", "stopped"])
 
 
 def test_a_server_out_of_reach_is_named(rig, do, temporal, postgres):

@@ -11,15 +11,23 @@ examples:
 import argparse
 import inspect
 import os
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
+from collections.abc import AsyncIterator, Callable
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+)
 from functools import partial
 from typing import Any
+
+import trio
 
 from .._agent.runner import DRAIN_SECONDS, WORKER_CONCURRENCY
 from .._data.errors import ConfigError
 from .._data.limits import check_amount, check_count
 from .._data.log import logger
+from .._data.nursery import open_plain_nursery
 from .._data.secrets import MASK
 from .._run.state import Request
 from ..config._build import build_agent
@@ -67,8 +75,8 @@ def main(arguments: argparse.Namespace) -> int:
 
     async def work(driver: Driver) -> int:
         engine, _ = agent.inventory.fleet_and_store()
-        await engine.connect()
-        async with AsyncExitStack() as stack:
+        async with _stoppable_start(driver.interrupted) as started, AsyncExitStack() as stack:
+            await engine.connect()
             serve = partial(
                 agent.work,
                 concurrency=arguments.concurrency,
@@ -76,16 +84,35 @@ def main(arguments: argparse.Namespace) -> int:
                 on_event=driver.tracing,
                 drain_seconds=arguments.drain_seconds,
             )
+            started.set()
             say(
                 f"ready: the agent {agent.name!r} takes runs from {engine.settings.task_queue!r} "
                 f"at {engine.settings.address}, in {without_password(store_url(configuration))}"
             )
             await unless_stopped(serve, driver.interrupted)
-            say("stopped")
+        say("stopped")
         return 0
 
     Driver(agent, arguments, output, interrupts_requests=False).drive(work)
     return 0
+
+
+@asynccontextmanager
+async def _stoppable_start(stop: trio.Event) -> AsyncIterator[trio.Event]:
+    """`stop` cancels the body until it sets the event, so `deps` are later closed in peace."""
+    started = trio.Event()
+    async with open_plain_nursery() as nursery:
+
+        async def watch() -> None:
+            await stop.wait()
+            if not started.is_set():
+                nursery.cancel_scope.cancel()
+
+        nursery.start_soon(watch)
+        try:
+            yield started
+        finally:
+            nursery.cancel_scope.cancel()
 
 
 async def _made(make: Callable[[], Any], stack: AsyncExitStack) -> Any:
