@@ -13,6 +13,7 @@ from provider import HANG, completion, failure, tool_call
 from support import COMMAND, add, command_line, hang
 
 from hercules_trio import Agent, Store, tool
+from hercules_trio.batch import run_batch
 from hercules_trio.config._models import on_demand
 from hercules_trio.models import LocalModel
 from hercules_trio.testing import ScriptedModel, call
@@ -280,6 +281,15 @@ def test_listing_cancelling_and_pruning_load_no_tool_or_model(cli, tmp_path):
     assert cli("runs", "--prune", 1).stdout == "Removed 0 finished runs.\n"
     assert json.loads(cli("runs", "--prune", 0, "--json").stdout) == {"removed": 2}
     assert list(listed(cli)) == ["third", "second", "foreign", "first"]
+
+
+async def test_the_rows_of_a_batch_are_listed_under_their_headings(cli, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"id": 1, "input": "go"}\n')
+    agent = Agent(ScriptedModel(["hi"]), store=Store(tmp_path / "s.db"))
+    async with agent:
+        await run_batch(agent, tmp_path / "rows.jsonl", out=tmp_path / "out.jsonl")
+    heading, row = cli("runs", "--store", "s.db").stdout.splitlines()
+    assert row.index("finished") == heading.index("STATUS")
 
 
 async def test_a_listing_has_every_page(cli, tmp_path):

@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from .._durable.store import RunInfo, Store
 
 _HEADINGS = ("RUN", "STATUS", "AGENT", "UPDATED", "CALLS", "TOKENS", "PENDING")
-_WIDEST_COLUMN = 40
+_WIDEST_AGENT = 40
+# The id of a batch's row fits. A longer one shifts its own line, and not every other.
+_WIDEST_COLUMN = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,7 +77,7 @@ def _cells(run: "RunInfo") -> tuple[str, ...]:
     return (
         printable(run.run_id),
         run.status,
-        one_line(run.agent, _WIDEST_COLUMN),
+        one_line(run.agent, _WIDEST_AGENT),
         time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.updated_at)),
         str(run.usage.tool_calls),
         str(total_tokens(run.usage)),
