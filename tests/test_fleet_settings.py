@@ -109,7 +109,8 @@ def test_a_url_is_shown_without_its_password(url, shown):
 
 
 @pytest.mark.parametrize(
-    "path", ["postgres//r.db", "postgres_10:30.db", "postgres/a@b", "user=1/r"]
+    "path",
+    ["postgres//r.db", "postgres_10:30.db", "postgres/a@b", "user=1/r", "at10:30@x.db", "./ab:c@d"],
 )
 def test_a_path_that_only_looks_like_a_url_is_a_path(path):
     assert repr(Store(path)) == f"Store({os.path.abspath(path)!r})"
@@ -128,6 +129,9 @@ def test_a_path_that_only_looks_like_a_url_is_a_path(path):
         "postgresql:/me:hunter2@db/runs",
         "postgresql//me:hunter2@db/runs",
         '"postgresql://me:hunter2@db/runs"',
+        "me:hunter2@db:5432/runs",
+        "me:hunter2@db",
+        "//me:hunter2@db/runs",
         "port=5432 host=db dbname=runs",
         "host=db user=me password=hunter2",
     ],

@@ -15,10 +15,11 @@ _URL = re.compile(
     r"(?P<scheme>\w+://)(?:(?P<user>[^@/:]*)(?::(?P<password>[^@/]*))?@)?"
     r"(?P<place>(?:\[[^]@]*+]|[^@?/:[]|:\d++(?![^,/?]))*+(?:/[^@?]*+)?)(?:\?(?P<query>[^@]*))?"
 )
-# The URL, even mistyped, or libpq's other form, "host=… password=…". Taken for a path, either
-# would name a file after the password.
+# The URL, even mistyped or with no scheme, or libpq's other form, "host=… password=…". Taken for
+# a path, each would name a file after the password.
 _MEANT = re.compile(
     r"(?i)^\W{0,9}postgres(?:ql)?[\w+]{0,20}+(?:://|[:/]{1,3}+[^/:]*+:.*@)"
+    r"|^(?://|[\"'])?\w[\w.%-]++:(?!//)[^@]++@(?!.*\.(?:db|sqlite3?)$)"
     r"|^(?=\w++=\S*+ \w++=).*\b(?:host|dbname|user)=|(?:^|\s)password="
 )
 # The settings that tell one store from another. Others may be secret.
