@@ -455,6 +455,24 @@ async def test_a_batch_that_is_run_again_hears_of_refusals_and_skips_damage(offi
         assert (await batch()).counts == {"answered": 1, "error": 1}
 
 
+async def test_a_batch_that_is_run_again_counts_the_rows_under_way(office, tmp_path, caplog):
+    (tmp_path / "rows.csv").write_text("text\na\nb\nc\nd\n")
+    files = tmp_path / "rows.csv", tmp_path / "out"
+    batch = partial(run_batch, office.agent(), *files, prompt="{text}", concurrency=2)
+
+    async def is_waiting_for_both():
+        return caplog.text.count("whose run is in use") == 2
+
+    for is_so in (partial(office.until, "queued", "queued"), partial(until, is_waiting_for_both)):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(batch)
+            await is_so()
+            nursery.cancel_scope.cancel()
+    assert await office.statuses() == ["queued", "queued"]
+    async with office.worker():
+        assert (await batch()).counts == {"answered": 4}
+
+
 async def test_closing_a_worker_ends_its_work_and_hands_its_runs_on(office):
     slow, starts, _ = gate()
     async with trio.open_nursery() as nursery, office.agent([call("slow")], [slow]) as agent:

@@ -46,7 +46,7 @@ class Crew(Struct, kw_only=True):
 
     async def work(self) -> None:
         """Cancelling this interrupts the rows in flight."""
-        turns = (Turn.FIRST, Turn.LAST)
+        turns = (Turn.UNDER_WAY, Turn.FIRST, Turn.LAST)
         waiting = ((turn, entry) for turn in turns for entry in self.sheet.waiting(turn))
         self.tell(report := self.sheet.report())
         try:

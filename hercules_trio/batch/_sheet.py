@@ -33,8 +33,10 @@ class Turn(IntEnum):
     """When a row runs. Those that failed before go last, so that they can never block the rest."""
 
     NEVER = 0
-    FIRST = 1
-    LAST = 2
+    # A fleet is already running it, so it must have a place before any other row starts.
+    UNDER_WAY = 1
+    FIRST = 2
+    LAST = 3
 
 
 class Entry(NamedTuple):

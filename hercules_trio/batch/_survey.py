@@ -165,7 +165,7 @@ def _in_use(database: Database, run_id: str) -> _Found:
         so_far = in_the_fleet(database, run_id)
     except StoreError as damage:
         return run_id, Turn.NEVER, Outcome(str(damage))
-    return run_id, Turn.LAST, Outcome.of(so_far) if so_far else None
+    return (run_id, Turn.UNDER_WAY, Outcome.of(so_far)) if so_far else (run_id, Turn.LAST, None)
 
 
 def _was_kept_waiting(saved: Saved) -> bool:
