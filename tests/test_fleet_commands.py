@@ -100,7 +100,8 @@ def test_detaching_waiting_and_ctrl_c(rig, do, start):
     detached = do("run", "a 0 pay", "--detach")
     run_id = detached.stdout.strip()
     assert (detached.returncode, detached.stderr, statuses(do)) == (0, "", ["queued"])
-    assert do("resume", run_id).returncode == 5
+    in_use = do("resume", run_id)
+    assert (in_use.returncode, "`resume ID --wait`" in in_use.stderr) == (5, True)
 
     client = start("run", "b 0 pay")
     assert "no worker has the run" in client.stderr.readline()
@@ -202,6 +203,29 @@ def test_a_run_is_never_given_another_model_or_tools_than_its_flags_ask_for(rig,
     refused = do("run", "b 0", "--model", "better")
     assert (refused.returncode, rig.model.billed["b"]) == (2, 0)
     assert "the run was begun with another --model" in refused.stderr
+
+
+def test_flags_that_come_too_late_for_a_worker_are_named(rig, do):
+    rig.ready_worker()
+    run = ["run", "a 0 refund", "--run-id", "a"]
+    assert do(*run, "--model", "obedient").returncode == 4
+    assert "reach the fleet" not in do("resume", "a", "--model", "obedient").stderr
+    assert "--model does not reach the fleet" in do(*run, "--model", "better").stderr
+    done = do("resume", "a", "--approve", "all", "--tool", "calculator")
+    assert (done.returncode, "--tool does not reach the fleet" in done.stderr) == (0, True)
+
+
+def test_a_worker_that_cannot_start_names_the_cause_and_is_never_ready(rig, do):
+    (rig.folder / "own.py").write_text(
+        "import trio\nasync def connect():\n"
+        "    async with trio.open_nursery():\n        raise OSError('no pool')\n"
+    )
+    for flags, words in (
+        (["--deps", "own:connect"], "--deps failed: OSError: no pool"),
+        (["--concurrency", "10001"], "--concurrency must be at most"),
+    ):
+        done = do("worker", *flags)
+        assert (done.returncode, words in done.stderr, "ready" in done.stderr) == (2, True, False)
 
 
 def test_a_worker_makes_its_deps_once_and_closes_them(rig, do):

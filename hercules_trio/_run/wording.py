@@ -18,7 +18,7 @@ LAST_TURN = "[No more tools can run. Answer now, with what you have.]"
 ANSWER_NOW = "[Your reply was empty. Answer the request, using the tools' results.]"
 STOPPED = "[The request stopped here. Continuing starts a fresh budget.]"
 
-GOES_ON = "The run goes on in the fleet, and has no answer yet."
+GOES_ON = "The run was queued for the fleet, and has no answer yet."
 
 SHORTEN_THE_REQUEST = (
     "Shorten it, attach less, offer fewer tools, or use a model with a larger window."

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from .._agent.agent import InspectableAgent
 from .._data import safe_prints
+from .._data.errors import RunInUse
 from .._data.result import Result
 from .._run.audience import together
 from .._tool.policy import Decision
@@ -141,7 +142,10 @@ class Driver:
 
     async def _shown(self, start: _Start, earlier: Result[Any] | None) -> Result[Any]:
         if self.agent.inventory.engine is not None:
-            return await start(on_event=None)
+            try:
+                return await start(on_event=None)
+            except RunInUse as error:
+                raise RunInUse(f"{error}; `resume ID --wait` waits for it") from None
         with self._progress(earlier) as progress:
             return await start(on_event=together(progress, self.tracing))
 

@@ -13,6 +13,7 @@ from .._data.secrets import MASK, redact
 from .._data.text import encodable
 from .._data.web import SECRET_NAME
 from ..config._file import DEFAULT_NAME
+from ._console import say
 
 _MODEL_FLAGS = ("api", "model", "base_url", "api_key_env", "tool_calls", "stream", "context_tokens")
 _OTHER_FLAGS = ("config", "mcp_config", "root", "instructions")
@@ -59,6 +60,14 @@ def with_remembered(
         elif flags["root"] is None and os.path.isdir(folder):
             flags["root"] = folder
     return argparse.Namespace(**flags)
+
+
+def note_ignored_by_the_fleet(arguments: argparse.Namespace, notes: dict[str, Any] | None) -> None:
+    """A worker is held to the flags that a run began with, and never hears of later ones."""
+    for name, value in to_remember(arguments).items():
+        if name not in ("config", "folder") and value != (notes or {}).get(name):
+            flag = f"--{name.replace('_', '-')}"
+            say(f"note: {flag} does not reach the fleet: the run gets its worker's model and tools")
 
 
 def _is_unicode(value: object) -> bool:

@@ -12,7 +12,7 @@ from ..config._build import build_agent
 from ..events import Listener
 from ._driver import Driver
 from ._flags import configuration_from, has_fleet
-from ._remembered import with_remembered
+from ._remembered import note_ignored_by_the_fleet, with_remembered
 
 if TYPE_CHECKING:
     from .._durable.saved import Saved
@@ -28,6 +28,8 @@ def agent_for(
 ) -> InspectableAgent:
     configuration = configuration_from(with_remembered(arguments, notes))
     in_fleet = has_fleet(configuration, arguments)
+    if in_fleet:
+        note_ignored_by_the_fleet(arguments, notes)
     return build_agent(
         configuration, store=store, starts_model=starts_model and not in_fleet, joins_fleet=in_fleet
     )

@@ -25,7 +25,7 @@ from ._console import Output, log_to_stderr
 from ._driver import Driver, may_call_the_model
 from ._flags import add_agent_flags, configuration_from, has_fleet, options_from
 from ._input import attachments_from, note_unread_input, prompt_from, read_schema
-from ._remembered import to_remember
+from ._remembered import note_ignored_by_the_fleet, to_remember
 from ._report import add_report_flags, check_report_flags
 from ._saved import Conversation, read_conversation, sole_writer
 from ._stores import saved_so_far
@@ -72,6 +72,8 @@ def main(arguments: argparse.Namespace) -> int:
             store = build_store(configuration)
             if saved := saved_so_far(configuration, run_id, even_in_use=in_fleet):
                 earlier, schema = saved.result(), _schema_of(saved, schema)
+                if in_fleet:
+                    note_ignored_by_the_fleet(arguments, saved.request().notes)
         spare = _store_for_questions(configuration)
         agent = build_agent(
             configuration,

@@ -23,8 +23,8 @@ from typing import Any
 
 import trio
 
-from .._agent.runner import DRAIN_SECONDS, WORKER_CONCURRENCY
-from .._data.errors import ConfigError
+from .._agent.runner import DRAIN_SECONDS, MAX_CONCURRENCY, WORKER_CONCURRENCY
+from .._data.errors import ConfigError, main_error
 from .._data.limits import check_amount, check_count
 from .._data.log import logger
 from .._data.nursery import open_plain_nursery
@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     log_to_stderr(verbose=arguments.verbose)
     if arguments.concurrency is not None:
-        check_count("--concurrency", arguments.concurrency, least=1)
+        check_count("--concurrency", arguments.concurrency, least=1, most=MAX_CONCURRENCY)
     check_amount("--drain-seconds", arguments.drain_seconds)
     output, configuration = Output(), configuration_from(arguments)
     if configuration.tables.temporal is None:
@@ -124,7 +124,8 @@ async def _made(make: Callable[[], Any], stack: AsyncExitStack) -> Any:
         return await value if inspect.isawaitable(value) else value
     except Exception as error:
         logger.info("its traceback", exc_info=error)
-        raise ConfigError(f"--deps failed: {type(error).__name__}: {error}") from None
+        cause = main_error(error)
+        raise ConfigError(f"--deps failed: {type(cause).__name__}: {cause}") from None
 
 
 def _check_flags(configuration: Configuration, request: Request) -> None:
