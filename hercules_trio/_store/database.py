@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from .._data.account import Account, Spent
 from .._data.errors import StoreError
@@ -83,6 +83,15 @@ class Known(NamedTuple):
     account: Account
     # How many tokens its replies tend to have.
     usual: float | None
+
+    @classmethod
+    def of(cls, columns: Sequence[Any]) -> "Known":
+        name, cost, tokens, period, usual = columns
+        return cls(Account(name, max_cost_usd=cost, max_total_tokens=tokens, period=period), usual)
+
+    def columns(self) -> tuple[object, ...]:
+        its = self.account
+        return its.name, its.max_cost_usd, its.max_total_tokens, its.period, self.usual
 
 
 class Page(NamedTuple):

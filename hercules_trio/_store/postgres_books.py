@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from .._data.account import Account, Spent
+from .._data.account import Spent
 from .database import Holder, HoldId, Known, Page, Row, Totals
 from .postgres_link import Link
 
@@ -43,20 +43,18 @@ class PostgresBooks:
 
     def known(self, name: str) -> Known | None:
         found = self._run(f"{_ACCOUNTS} WHERE account = %s", _key(name))
-        return _known(*found[0]) if found else None
+        return Known.of(found[0]) if found else None
 
     def all_known(self) -> list[Known]:
-        return [_known(*found) for found in self._run(f"{_ACCOUNTS} ORDER BY name")]
+        return [Known.of(found) for found in self._run(f"{_ACCOUNTS} ORDER BY name")]
 
     def note(self, known: Known) -> None:
-        its = known.account
-        values = its.name, its.max_cost_usd, its.max_total_tokens, its.period, known.usual
         self._run(
             "INSERT INTO hercules_accounts VALUES (%s, %s, %s, %s, %s, %s)"
             " ON CONFLICT (account) DO UPDATE SET period = excluded.period, usual = excluded.usual,"
             " max_cost_usd = excluded.max_cost_usd, max_total_tokens = excluded.max_total_tokens",
-            _key(its.name),
-            *values,
+            _key(known.account.name),
+            *known.columns(),
         )
 
     def totals(self, page: Page) -> Totals:
@@ -86,7 +84,3 @@ class PostgresBooks:
 
 def _key(name: str) -> bytes:
     return hashlib.sha256(name.encode()).digest()
-
-
-def _known(name: str, cost: float | None, tokens: int | None, period: Any, usual: Any) -> Known:
-    return Known(Account(name, max_cost_usd=cost, max_total_tokens=tokens, period=period), usual)

@@ -2,7 +2,7 @@
 
 import sqlite3
 
-from .._data.account import Account, Spent
+from .._data.account import Spent
 from .database import Holder, HoldId, Known, Page, Row, Totals
 
 _ACCOUNTS = "SELECT name, max_cost_usd, max_total_tokens, period, usual FROM accounts"
@@ -22,11 +22,7 @@ class SQLiteBooks:
         return self._known(f"{_ACCOUNTS} ORDER BY name")
 
     def note(self, known: Known) -> None:
-        its = known.account
-        self._run(
-            "INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?)",
-            (its.name, its.max_cost_usd, its.max_total_tokens, its.period, known.usual),
-        )
+        self._run("INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?)", known.columns())
 
     def totals(self, page: Page) -> Totals:
         query = f"SELECT tokens, cost, held_tokens, held_cost FROM spending WHERE {_PAGE}"
@@ -75,7 +71,4 @@ class SQLiteBooks:
         return [account for _, _, account, _ in found]
 
     def _known(self, query: str, *values: str) -> list[Known]:
-        return [
-            Known(Account(name, max_cost_usd=cost, max_total_tokens=tokens, period=period), usual)
-            for name, cost, tokens, period, usual in self._run(query, values)
-        ]
+        return [Known.of(found) for found in self._run(query, values)]
