@@ -15,7 +15,7 @@ from .._data.errors import ConfigError, FleetError, StoreError
 from .._data.log import logger
 from .._data.result import Result
 from .._durable.decisions import read_decisions
-from .._durable.saved import Saved, peek, result_so_far
+from .._durable.saved import Saved, peek, queued_result
 from .._durable.store import check_run_id
 from .._fleet.engine import Engine
 from .._fleet.ticket import Ticket
@@ -90,12 +90,12 @@ class Remote(Struct, frozen=True):
                 await self._hand_over(queued)
                 if wait:
                     return await self._wait(queued.ticket)
-                return result_so_far(queued.tree, run_id)
+                return queued_result(queued.tree, run_id)
         finally:
             is_cancelled = self._is_called_off() and await self._cancel(run_id)
         if is_cancelled:
             return await self._wait(queued.ticket)
-        return result_so_far(queued.tree, run_id)
+        return queued_result(queued.tree, run_id)
 
     async def _cancel(self, run_id: str) -> bool:
         """Says whether that has been done. It is shielded, and the store's patience bounds it."""
@@ -141,7 +141,7 @@ class Remote(Struct, frozen=True):
         try:
             return self._result(await self._peek(run_id, by=0.0))
         except StoreError:
-            return result_so_far(known, run_id)
+            return queued_result(known, run_id)
 
     async def _peek(self, run_id: str, *, by: float) -> Saved:
         saved = await self.session.ask(partial(peek, run_id=run_id), writes=False, by=by)

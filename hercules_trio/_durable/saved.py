@@ -50,13 +50,13 @@ class Saved(NamedTuple):
     def result(self, output: Any = None) -> Result[Any]:
         """The state is of no use for resuming afterwards."""
         if self.row.rest == "queued":
-            return result_so_far(self.tree, self.row.run_id)
+            return queued_result(self.tree, self.row.run_id)
         _conclude(self.row, self.tree)
         root, run_id = self.tree.runs[0], self.row.run_id
         return result_of(root, self.tree, run_id=run_id, output=output, abandoned=[])
 
 
-def result_so_far(tree: TreeState, run_id: str) -> Result[Any]:
+def queued_result(tree: TreeState, run_id: str) -> Result[Any]:
     """For a run that the fleet has. Its steps in flight stay open."""
     fold([(0, RunEnded(Ending(tree.time, "queued", wording.GOES_ON, (), is_final=False)))], tree)
     return result_of(tree.runs[0], tree, run_id=run_id, output=None, abandoned=[])
