@@ -14,7 +14,7 @@ from hercules_trio.testing import ScriptedModel
 
 @pytest.fixture(autouse=True)
 def forget_secrets(monkeypatch):
-    monkeypatch.setattr(secrets, "_values", [])
+    monkeypatch.setattr(secrets, "_registry", secrets._Registry())
 
 
 @pytest.fixture

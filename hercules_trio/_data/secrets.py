@@ -1,7 +1,11 @@
 """Knows which values are keys, so that they stay out of output and out of child processes."""
 
 import re
-from collections.abc import Mapping
+import threading
+import weakref
+from bisect import bisect_left, insort
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
 MASK = "[redacted]"
@@ -13,37 +17,106 @@ _KEY_VARIABLE = re.compile(
     r"|HF_TOKEN|HUGGING_?FACE_HUB_TOKEN|AWS_BEARER_TOKEN_BEDROCK|REPLICATE_API_TOKEN|YC_IAM_TOKEN",
     re.IGNORECASE,
 )
+# Up to this many, each secret is searched for in turn, and none is forgotten.
+_FEW = 64
+# With more, a text is sampled. These two are such that any secret's end holds a whole sample.
+_SAMPLE = 6
+_STRIDE = _SHORTEST_SECRET - _SAMPLE + 1
 
-_values: list[str] = []
+
+class Holder:
+    """Stands for an object with keys. Once it is gone, they may be forgotten.
+
+    A service may make an agent for each customer's key, and those must not pile up.
+    """
+
+
+class _Registry:
+    """Any thread may read it without the lock, so readers take each thing in one step."""
+
+    def __init__(self) -> None:
+        self.in_order: list[str] = []
+        self.longest = 0
+        self._holders = Counter[str]()
+        self._by_sample: dict[str, set[str]] = {}
+        # A collection can strike anywhere, so it only leaves a note here.
+        self._released = deque[str]()
+        self._lock = threading.Lock()
+
+    def add(self, secret: str, holder: Holder | None) -> None:
+        with self._lock:
+            self._holders[secret] += 1
+            if self._holders[secret] == 1:
+                insort(self.in_order, secret)
+                self.longest = max(self.longest, len(secret))
+                for sample in _samples_of(secret):
+                    self._by_sample.setdefault(sample, set()).add(secret)
+            while len(self._released) > _FEW // 2:
+                self._release(self._released.popleft())
+        if holder is not None:
+            weakref.finalize(holder, self._released.append, secret).atexit = False
+
+    def candidates(self, text: str) -> Iterable[str]:
+        """Some secrets, among them all that are in `text`."""
+        if len(self.in_order) <= _FEW:
+            return tuple(self.in_order)
+        samples = (text[at : at + _SAMPLE] for at in range(0, len(text), _STRIDE))
+        groups = {id(group): group for group in map(self._by_sample.get, samples) if group}
+        return set[str]().union(*groups.values())
+
+    def _release(self, secret: str) -> None:
+        self._holders[secret] -= 1
+        if self._holders[secret]:
+            return
+        del self._holders[secret], self.in_order[bisect_left(self.in_order, secret)]
+        for sample in _samples_of(secret):
+            self._by_sample[sample].remove(secret)
+            if not self._by_sample[sample]:
+                del self._by_sample[sample]
+
+
+def _samples_of(secret: str) -> set[str]:
+    """From its end, since keys of one provider begin alike."""
+    end = secret[-_SHORTEST_SECRET:]
+    return {end[at : at + _SAMPLE] for at in range(_STRIDE)}
+
+
+_registry = _Registry()
 _variables: set[str] = set()
 
 
-def remember(value: str, variable: str | None = None) -> None:
-    """Treat `value`, and the environment variable that it came from, as secret from now on."""
+def remember(value: str, variable: str | None = None, *, holder: Holder | None = None) -> None:
+    """Treat `value`, and the environment variable that it came from, as secret.
+
+    That lasts for good, unless it has a `holder` and no `variable`.
+    """
     if variable:
         _variables.add(variable)
-    if len(value) >= _SHORTEST_SECRET and value not in _values:
+    if len(value) >= _SHORTEST_SECRET:
         # As it is, and as a URL or JSON may spell it.
-        forms = {value, quote(value, safe="", errors="replace"), value.replace("/", "\\/")}
-        _values[:] = sorted({*_values, *forms}, key=len, reverse=True)
+        for form in {value, quote(value, safe="", errors="replace"), value.replace("/", "\\/")}:
+            _registry.add(form, None if variable else holder)
 
 
 def redact(text: str) -> str:
-    for value in _values:
-        text = text.replace(value, MASK)
+    if not _registry.longest:
+        return text
+    found = [secret for secret in _registry.candidates(text) if secret in text]
+    for secret in sorted(found, key=len, reverse=True):
+        text = text.replace(secret, MASK)
     return text
 
 
 def unfinished_secret(text: str) -> int:
     """How many characters at the end of streamed `text` may be the start of a secret."""
-    longest = 0
-    for value in _values:
-        start = text.find(value[0], max(0, len(text) - len(value) + 1))
-        while start >= 0 and not value.startswith(text[start:]):
-            start = text.find(value[0], start + 1)
-        if start >= 0:
-            longest = max(longest, len(text) - start)
-    return longest
+    secrets = _registry.in_order
+    for size in range(min(len(text), _registry.longest - 1), 0, -1):
+        end = text[-size:]
+        # This is the place of the first secret that is longer than `end` and might begin with it.
+        place = bisect_left(secrets, end + "\0")
+        if any(secret.startswith(end) for secret in secrets[place : place + 1]):
+            return size
+    return 0
 
 
 def without_secrets(environ: Mapping[str, str]) -> dict[str, str]:
