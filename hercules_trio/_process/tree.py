@@ -14,12 +14,17 @@ import trio
 
 from .._data.errors import ConfigError
 from .._data.log import logger
+from .._data.per_run import PerRun
 
 # How long past the grace to wait for killed processes to vanish. The kernel can be slow to
 # take one down (a dead network mount), and that must not hold a request for ever.
 _PATIENCE_SECONDS = 1.0
 _SUPERVISOR = os.path.join(os.path.dirname(os.path.abspath(__file__)), "supervisor.py")
 _INTERPRETER_NEEDS = ("PYTHONHOME", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+# A supervisor takes some 15 ms of CPU to start. A hundred at once would leave this process none,
+# so they take turns. One that is stuck gives up its turn, and goes on.
+_starting = PerRun(lambda: trio.CapacityLimiter(os.cpu_count() or 1))
+_LONGEST_TURN_SECONDS = 0.5
 
 Folder = str | os.PathLike[str]
 
@@ -110,7 +115,7 @@ class Tree:
             trio.lowlevel.spawn_system_task(self._collect_later)
 
     async def launch(self, message: bytes) -> None:
-        """Tell the supervisor what to run, and wait until it runs. Raises `OSError` if not."""
+        """Tell the supervisor what to run."""
         unsent = memoryview(len(message).to_bytes(8, "big") + message)
         try:
             while unsent:
@@ -118,12 +123,15 @@ class Tree:
                 with suppress(BlockingIOError):
                     unsent = unsent[self._control.send(unsent) :]
         except ConnectionError:
-            pass  # The supervisor died at birth, which the lack of a report shows below.
+            pass  # The supervisor died at birth, which the lack of a report will show.
         except BaseException:
             # The supervisor starts nothing if its input ends before the message is complete.
             with suppress(OSError):
                 self._control.shutdown(socket.SHUT_WR)
             raise
+
+    async def wait_for_start(self) -> None:
+        """Raises `OSError` if the command could not be started."""
         while not self._reports and not self._closed:
             await self._receive()
         if (errno := self._reported(b"failed")) is not None:
@@ -180,13 +188,28 @@ async def open_tree(
     `grace_seconds` too when it acts alone, because the command exited or the runtime died.
     """
     require_posix("Running a process")
-    message = marshal.dumps((_encode_arguments(argv), _encode_environment(env), grace_seconds))
-    await trio.lowlevel.checkpoint()
+    arguments, tree = _encode_arguments(argv), None
+    try:
+        async with _starting.get():
+            await trio.lowlevel.checkpoint_if_cancelled()
+            message = marshal.dumps((arguments, _encode_environment(env), grace_seconds))
+            tree = _spawn(argv[0], cwd, stdin=stdin, stdout=stdout, stderr=stderr)
+            await tree.launch(message)
+            with trio.move_on_after(_LONGEST_TURN_SECONDS):
+                await tree.wait_for_start()
+        await tree.wait_for_start()
+        yield tree
+    finally:
+        if tree is not None:
+            await tree.close(grace_deadline or (lambda: trio.current_time() + grace_seconds))
+
+
+def _spawn(program: str, cwd: Folder | None, *, stdin: int, stdout: int, stderr: int) -> Tree:
     control, theirs = socket.socketpair()
     with theirs:
         try:
             # Not Trio's `open_process`: it takes a thread, and cannot be cancelled meanwhile.
-            guard = subprocess.Popen(  # noqa: ASYNC220
+            guard = subprocess.Popen(
                 [sys.executable, "-SP", _SUPERVISOR, str(theirs.fileno()), str(os.getpid())],
                 stdin=stdin,
                 stdout=stdout,
@@ -200,12 +223,7 @@ async def open_tree(
             control.close()
             raise
     control.setblocking(False)
-    tree = Tree(argv[0], guard, control)
-    try:
-        await tree.launch(message)
-        yield tree
-    finally:
-        await tree.close(grace_deadline or (lambda: trio.current_time() + grace_seconds))
+    return Tree(program, guard, control)
 
 
 def check_environment(env: Mapping[str, str], owner: str) -> None:
