@@ -1,8 +1,12 @@
+import compileall
+
 import pytest
 from fixtures.launcher import launcher
 from hypothesis import HealthCheck, settings
 from provider import Provider
 from servers import new_database, programs
+
+import hercules_trio
 
 settings.register_profile(
     "seeded",
@@ -12,6 +16,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    """Under PYTHONDONTWRITEBYTECODE, each of hundreds of commands would compile the package."""
+    if not hasattr(session.config, "workerinput"):
+        compileall.compile_dir(hercules_trio.__path__[0], quiet=1)
 
 
 @pytest.fixture
