@@ -196,6 +196,14 @@ def test_heavy_libraries_are_imported_only_when_used():
     heavy = {"httpx2", "jsonschema", "mcp", "numpy", "opentelemetry", "rich", "xllamacpp", "yaml"}
     heavy |= {"genai_prices", "httpcore2", "sqlite3", "pypdf", "imagesize", "filetype", "chardet"}
     heavy |= {"asyncio", "pydantic", "pydantic_core", "hercules_trio._data.typed.parts"}
-    heavy |= {"prompt_toolkit", "markdown_it", "regress", "dotenv", "psycopg", "temporalio"}
+    heavy |= {
+        "prompt_toolkit",
+        "markdown_it",
+        "regex",
+        "jsonschema_rs",
+        "dotenv",
+        "psycopg",
+        "temporalio",
+    }
     assert "trio" in loaded
     assert heavy.isdisjoint(loaded)

@@ -28,6 +28,10 @@ async def accepts(schema, value):
         (r"^[\w-.]+$", "a-b.c", "a b"),
         (r"^\u{1F600}$", "😀", "u"),
         (r"\A\pL+\z", "abc", "pL1"),
+        (r"(?x) ^ \d{2} [ #] b $  # A comment.", "12 b", "12b"),
+        (r"^a[^]b\cJ", "a\nb\n", "ab\n"),
+        (r"^a{e<=1} #$", "a{e<=1} #", "b #"),
+        (r"^(?=.*\d)\w{2,}$", "é1", "éé"),
         (r"(?i)^(?P<word>abc)\Z", "ABC", "abcd"),
     ],
 )
@@ -48,9 +52,24 @@ async def test_patterns_of_keys_at_any_depth():
     assert not await accepts(schema, {"é": {"ü": 1}})
 
 
-@pytest.mark.parametrize("pattern", ["(", r"\p{NoSuchClass}", r"\h+"])
+@pytest.mark.parametrize("pattern", ["(", r"\p{NoSuchClass}", r"\q+", "[a"])
 async def test_what_is_no_pattern_is_refused(pattern):
     with pytest.raises(ConfigError, match="is not a 'regex'"):
+        await accepts({"pattern": pattern}, "")
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "((a{999}){999}){999}",
+        "(" * 30 + "a" + ")+" * 30,
+        "(?x)(a{999} #)\n) {999}",
+        "(a{999})(?#){000000000999}",
+        r"(a{999}[)\]]){999}",
+    ],
+)
+async def test_a_pattern_that_would_fill_the_memory_is_refused(pattern):
+    with pytest.raises(ConfigError, match="repeats more than 20000 items"):
         await accepts({"pattern": pattern}, "")
 
 

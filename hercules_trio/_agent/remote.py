@@ -77,7 +77,7 @@ class Remote(Struct, frozen=True):
                 queued = await self._save(run_id, save)
             if isinstance(queued, Result):
                 if queued.pending and self._is_called_off() and await self._cancel(run_id):
-                    return self._result(await self._peek(run_id, by=math.inf))
+                    return await self._result(await self._peek(run_id, by=math.inf))
                 return queued
             with closing:
                 return await self._see_through(queued, wait=wait)
@@ -131,7 +131,7 @@ class Remote(Struct, frozen=True):
             raise
 
     async def _wait(self, ticket: Ticket) -> Result[Any]:
-        return self._result(await Vigil(self.session, self.engine, ticket).keep())
+        return await self._result(await Vigil(self.session, self.engine, ticket).keep())
 
     def _is_called_off(self) -> bool:
         return self.order.cancel_scope is not None and self.order.cancel_scope.cancel_called
@@ -139,7 +139,7 @@ class Remote(Struct, frozen=True):
     async def _parting_result(self, run_id: str, known: TreeState) -> Result[Any]:
         """The agent is closing, so a store that does not answer at once is not waited for."""
         try:
-            return self._result(await self._peek(run_id, by=0.0))
+            return await self._result(await self._peek(run_id, by=0.0))
         except StoreError:
             return queued_result(known, run_id)
 
@@ -149,8 +149,8 @@ class Remote(Struct, frozen=True):
             raise rules.unknown(run_id)
         return saved
 
-    def _result(self, saved: Saved) -> Result[Any]:
-        return saved.result(output_of(saved.tree.runs[0], self.order.output))
+    async def _result(self, saved: Saved) -> Result[Any]:
+        return saved.result(await output_of(saved.tree.runs[0], self.order.output))
 
 
 def _check_can_travel(order: Order) -> None:

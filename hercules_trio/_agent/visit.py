@@ -13,6 +13,7 @@ from .._bounds.scope import NEVER
 from .._data.errors import ConfigError, StoreError
 from .._data.history import valid_history
 from .._data.messages import UserMessage
+from .._data.pacing import paced
 from .._data.result import Result
 from .._data.secrets import redact
 from .._durable.decisions import check_against_earlier, records_of
@@ -105,8 +106,8 @@ class Visit(Struct, Generic[G], eq=False):
         check_is_of(saved, inventory.name)
         check_against_earlier(decisions, tree)
         if saved.row.rest == "finished":
-            return saved.result(output_of(root, order.output))
-        decided = records_of(
+            return saved.result(await output_of(root, order.output))
+        decided = await records_of(
             decisions,
             tree,
             pause_timeout_seconds=self.setup.config.pause_timeout_seconds,
@@ -195,12 +196,12 @@ def check_is_of(saved: Saved, agent: str) -> None:
         )
 
 
-def output_of(root: RunState, output: OutputFormat | None) -> Any:
+async def output_of(root: RunState, output: OutputFormat | None) -> Any:
     ending = root.ending
     if output is None or ending is None or ending.reason != "answered":
         return None
     try:
-        return output.read(ending.answer)
+        return await paced(output.read, ending.answer)
     except ValueError as error:
         raise ConfigError(f"the run's saved answer is not of that output_type: {error}") from None
 

@@ -1,18 +1,40 @@
-"""The regular expressions of JSON Schema, which are ECMAScript's.
+"""The regular expressions of JSON Schema, matched in bounded time.
 
-Many schemas are written for Python's `re`, so a pattern that `re` can read keeps that meaning. The
-rest, such as those with `\\p{L}`, go to an ECMAScript engine.
+They are ECMAScript's in name, but many are written for Python, Go or Rust. The `regex` package
+reads nearly all of those, with the lookaheads and back references that a linear-time engine would
+refuse. Unlike `re`, it takes a time limit, and lets other threads run while it matches.
 """
 
 import re
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, lru_cache, partial
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
-from .text import encodable
+from .pacing import IN_PLACE_SECONDS, breathe, expect_long
+from .text import one_line
 
-_ESCAPE = re.compile(r"\\([pP][A-Z]|.)")
+if TYPE_CHECKING:
+    import regex
+
+MAX_PATTERN_CHARS = 100_000
+# The engine writes a counted repeat out in full, so `((a{999}){999}){999}` would fill the memory.
+MAX_REPEATED_ITEMS = 20_000
+MAX_MATCH_SECONDS = 1.0
+# Compiling takes some ten microseconds for each character.
+QUICK_PATTERN_CHARS = 1_000
+
+_ESCAPE = r"\\[pPN]\{[A-Za-z^][\w =^.&-]*+\}|\\u\{[0-9A-Fa-f]{1,6}\}|\\k<\w++>|\\c[A-Za-z]|\\."
+_CLASS = r"\[\^?+\]?+(?:[^\]\\]|\\.)*+\]|\[\^?\]|\[.*+"
+_COUNT = r"\{(?=[0-9,])(?P<least>[0-9]*+)(?:,[0-9]*+)?\}"
+_COMMENT = r"\(\?#[^)]*+\)?"
+_ITEM = re.compile(f"(?P<comment>{_COMMENT})|{_ESCAPE}|{_CLASS}|{_COUNT}|.", re.DOTALL)
+_VERBOSE_ITEM = re.compile(_ITEM.pattern.replace(_COMMENT, _COMMENT + r"|\s|#[^\n]*+"), re.DOTALL)
+_IS_VERBOSE = re.compile(r"\(\?[a-wyz]*+x[a-z]*+\)")
+_IN_A_CLASS = re.compile(rf"{_ESCAPE}|\[", re.DOTALL)
+
+
+class PatternError(ValueError):
+    pass
 
 
 def is_pythons(pattern: str) -> bool:
@@ -23,74 +45,73 @@ def is_pythons(pattern: str) -> bool:
     return True
 
 
-@lru_cache(maxsize=256)
-def searcher(pattern: str) -> Callable[[str], object]:
-    """A function that finds `pattern` in a text. Raises `ValueError` if it is no pattern."""
-    if is_pythons(pattern):
-        return re.compile(pattern).search
-    from regress import Regex, RegressError
-
-    # Unicode mode is strict, and refuses the needless escapes that many schemas have.
-    readings = [(_ESCAPE.sub(_for_unicode_mode, pattern), "u")]
-    # The other mode is lenient, and would read an escape that it does not know as the letter.
-    if not any(e.isalpha() and e not in "bBcdDfknrsStuvwWx" for e in _ESCAPE.findall(pattern)):
-        readings.append((pattern, ""))
-    for source, flags in readings:
-        with suppress(RegressError):
-            return partial(_find, Regex(source, flags).find)
-    raise ValueError(f"{pattern!r} is not a regular expression")
+def matches(pattern: str, text: str) -> bool:
+    """Whether `pattern` is found in `text`. Raises `PatternError` if that cannot be told."""
+    breathe()
+    search = compiled(pattern).search
+    with suppress(TimeoutError):
+        return search(text, concurrent=False, timeout=IN_PLACE_SECONDS) is not None
+    expect_long()
+    try:
+        return search(text, concurrent=True, timeout=MAX_MATCH_SECONDS) is not None
+    except TimeoutError:
+        problem = f"takes over {MAX_MATCH_SECONDS:g} s on {one_line(text, 80)!r}"
+        raise PatternError(f"the pattern {one_line(pattern, 80)!r} {problem}") from None
 
 
-def _find(find: Callable[[str], object], text: str) -> object:
-    return find(encodable(text))
+@lru_cache(maxsize=128)
+def compiled(pattern: str) -> "regex.Pattern[str]":
+    """Raises `PatternError` if it is no pattern, or too large a one."""
+    import regex
+
+    shown = repr(one_line(pattern, 80))
+    if len(pattern) > MAX_PATTERN_CHARS:
+        raise PatternError(f"the pattern {shown} has more than {MAX_PATTERN_CHARS} characters")
+    if len(pattern) > QUICK_PATTERN_CHARS:
+        expect_long()
+    reader = _VERBOSE_ITEM if _IS_VERBOSE.match(pattern) else _ITEM
+    items = [item for item in reader.finditer(pattern) if not item["comment"]]
+    if _size_written_out(items) > len(items) + MAX_REPEATED_ITEMS:
+        raise PatternError(f"the pattern {shown} repeats more than {MAX_REPEATED_ITEMS} items")
+    try:
+        return regex.compile("".join(map(_respelt, items)), cache_pattern=False)
+    except (regex.error, ValueError, OverflowError, RecursionError):
+        raise PatternError(f"{shown} is not a 'regex'") from None
 
 
-def _for_unicode_mode(found: re.Match[str]) -> str:
-    """Servers in Go and Rust also write `\\pL`, `\\A` and `\\z`."""
-    escaped = found[1]
-    if len(escaped) == 2:
-        return f"\\{escaped[0]}{{{escaped[1]}}}"
-    if escaped.isalnum():
-        return {"A": "^", "z": "$", "Z": "$"}.get(escaped, found[0])
-    return f"\\u{{{ord(escaped):x}}}"
+def _respelt(item: re.Match[str]) -> str:
+    """What only ECMAScript has is translated, and what only `regex` has is made literal.
+
+    So the engine finds no groups and repeats but those that `_size_written_out` has seen.
+    """
+    text = item[0]
+    if text in ("[]", "[^]"):
+        return "(?!)" if text == "[]" else r"[\s\S]"
+    if len(text) == 1:
+        return f"\\{text}" if text in "{#[" or text.isspace() else text
+    if text[0] == "[":
+        return "[" + _IN_A_CLASS.sub(_respelt, text[1:])
+    if text.startswith("\\k<"):
+        return f"(?P={text[3:-1]})"
+    if text.startswith("\\u{"):
+        return f"\\U{int(text[3:-1], 16):08x}"
+    return f"\\x{ord(text[2]) % 32:02x}" if len(text) == 3 and text[:2] == "\\c" else text
 
 
-@cache
-def with_patterns(kind: Any) -> tuple[Any, Any]:
-    """A jsonschema validator class that reads both kinds, and a format checker for its schemas."""
-    import jsonschema
-
-    def pattern(validator: Any, source: str, value: Any, schema: Any) -> Iterator[Exception]:
-        if isinstance(value, str) and not searcher(source)(value):
-            yield jsonschema.ValidationError(f"{value!r} does not match {source!r}")
-
-    def pattern_properties(validator: Any, by_pattern: Any, value: Any, schema: Any) -> Any:
-        literal = _by_name(by_pattern, value)
-        return kind.VALIDATORS["patternProperties"](validator, literal, value, schema)
-
-    def additional_properties(validator: Any, others: Any, value: Any, schema: Any) -> Any:
-        if "patternProperties" in schema:
-            schema = {**schema, "patternProperties": _by_name(schema["patternProperties"], value)}
-        return kind.VALIDATORS["additionalProperties"](validator, others, value, schema)
-
-    formats = jsonschema.FormatChecker(())
-    formats.checkers = dict(kind.FORMAT_CHECKER.checkers)
-    formats.checks("regex", ValueError)(lambda it: not isinstance(it, str) or bool(searcher(it)))
-    keywords = {
-        "pattern": pattern,
-        "patternProperties": pattern_properties,
-        "additionalProperties": additional_properties,
-    }
-    return jsonschema.validators.extend(kind, keywords), formats  # type: ignore[no-untyped-call]
-
-
-def _by_name(by_pattern: dict[str, Any], value: Any) -> dict[str, Any]:
-    """Each pattern that `re` cannot read, as one that lists the keys of `value` that it matches."""
-    readable = {}
-    for number, (source, schema) in enumerate(by_pattern.items()):
-        if not is_pythons(source):
-            names = filter(searcher(source), value if isinstance(value, dict) else ())
-            # The comment keeps apart two patterns that match the same keys.
-            source = rf"^(?#{number})(?:{'|'.join(map(re.escape, names)) or '(?!)'})\Z"
-        readable[source] = schema
-    return readable
+def _size_written_out(items: list[re.Match[str]]) -> int:
+    """How many items there are once each repeat is replaced by the copies that it needs."""
+    # The size so far of each group that is open, and that of the item that a repeat would apply to.
+    open_groups, last = [0], 0
+    for item in items:
+        if item[0] == "(":
+            open_groups.append(0)
+            continue
+        if (least := "1" if item[0] == "+" else item["least"]) is not None:
+            added = min(last * int(least.lstrip("0")[:9] or 0), 2**40)
+            last += added
+        elif item[0] == ")" and len(open_groups) > 1:
+            added = last = open_groups.pop()
+        else:
+            added = last = 1
+        open_groups[-1] += added
+    return sum(open_groups)

@@ -1,14 +1,13 @@
 """JSON Schemas, applied to values."""
 
-import re
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
 import msgspec
 
 from .errors import ConfigError
+from .patterns import QUICK_PATTERN_CHARS, compiled
 from .text import one_line
 
 MAX_SCHEMA_BYTES = 2**20
@@ -27,41 +26,42 @@ def referred_to(reference: str, root: dict[str, Any]) -> Any:
 
 
 def checker_for(schema: dict[str, Any], owner: str) -> Callable[[Any], str | None]:
-    """A function that says what is wrong with a value, if anything. It never fetches a `$ref`."""
+    """A function that says what is wrong with a value, if anything. Call it through `paced`."""
+    from .validation import Checker, draft_of
+
     try:
         encoded = msgspec.json.encode(schema)
         if len(encoded) <= MAX_SCHEMA_BYTES:
-            return _checker(encoded)
+            schema = msgspec.json.decode(encoded)
+            _check_schema(schema, draft_of(schema))
+            return Checker(encoded)
     except (ValueError, RecursionError, TypeError, AttributeError) as error:
         raise ConfigError(f"{owner} is not a JSON Schema: {one_line(str(error))}") from None
     raise ConfigError(f"{owner} is larger than {MAX_SCHEMA_BYTES >> 20} MiB")
 
 
-# Checking a schema is slow, and requests bring the same ones again and again.
-@lru_cache(maxsize=16)
-def _checker(encoded: bytes) -> Callable[[Any], str | None]:
-    import jsonschema
-    import referencing
-    from referencing.exceptions import Unresolvable
+def _check_schema(schema: dict[str, Any], draft: Any) -> None:
+    """Raise `ValueError` if `schema` breaks the rules of its draft.
 
-    from .patterns import with_patterns
+    This runs in constructors, where nothing can be awaited, so it uses jsonschema-rs: that takes
+    milliseconds where jsonschema takes seconds. Values do not go to it, since it cannot be stopped.
+    """
+    import jsonschema_rs
 
-    schema = msgspec.json.decode(encoded)
-    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    kind, formats = with_patterns(kind)
+    # It has no draft 3. A fault in such a schema shows when the schema is applied.
+    if "draft-03" in draft.META_SCHEMA["$schema"]:
+        return
+    patterns: dict[str, bool] = {}
+    formats = dict.fromkeys(("uri", "uri-reference"), lambda _: True)
+    formats["regex"] = lambda pattern: patterns.setdefault(pattern, True)
+    rules = jsonschema_rs.validator_for(draft.META_SCHEMA, validate_formats=True, formats=formats)
     try:
-        kind.check_schema(schema, format_checker=formats)
-    except jsonschema.SchemaError as error:
-        raise ValueError(error.message) from None
-    # A `$ref` to a schema that names its draft would lead back to the draft's plain validator.
-    schema.pop("$schema", None)
-    validator = kind(schema, registry=referencing.Registry())
-
-    def check(value: Any) -> str | None:
-        try:
-            error = jsonschema.exceptions.best_match(validator.iter_errors(value))
-        except (Unresolvable, RecursionError, re.error) as failure:
-            return f"the schema cannot be applied: {one_line(str(failure))}"
-        return f"{one_line(error.message, 500)} - at `{error.json_path}`" if error else None
-
-    return check
+        rules.validate(schema)
+    except jsonschema_rs.ValidationError as error:
+        path = "".join(f".{key}" for key in error.instance_path)
+        raise ValueError(f"{one_line(error.message, 120)} - at `${path}`") from None
+    # Compiling is slow, so of very many patterns the later ones wait until they are needed.
+    room = QUICK_PATTERN_CHARS
+    for pattern in patterns:
+        if (room := room - len(pattern) - 10) >= 0:
+            compiled(pattern)

@@ -9,6 +9,7 @@ import msgspec
 from .._data.errors import ConfigError, ToolError
 from .._data.log import logger
 from .._data.messages import ToolCall
+from .._data.pacing import paced
 from .._data.secrets import redact
 from .._data.text import encodable, one_line
 from .._data.typed.forms import as_arguments
@@ -73,7 +74,7 @@ def check_against_earlier(decisions: Mapping[str, Decided], tree: TreeState) -> 
             raise ConfigError(f"the call {name} has already been approved, with other arguments")
 
 
-def records_of(
+async def records_of(
     decisions: Mapping[str, Decided],
     tree: TreeState,
     *,
@@ -94,7 +95,7 @@ def records_of(
         elif decided.verdict == "approved":
             tool = tool_at(waiting.route)
             if decided.arguments is not None:
-                _validate(decided.arguments, waiting, tool)
+                await _validate(decided.arguments, waiting, tool)
             if tool is None:
                 logger.warning(
                     "%s is approved, but there is no tool %s", question.id, waiting.route[-1]
@@ -103,7 +104,7 @@ def records_of(
     return records
 
 
-def _validate(arguments: dict[str, Any], waiting: Waiting, tool: Tool | None) -> None:
+async def _validate(arguments: dict[str, Any], waiting: Waiting, tool: Tool | None) -> None:
     """If the tool has gone there is nothing to check by, and the call will fail as unknown."""
     name = waiting.question.id
     # It would run again under the same idempotency key, and a service would take it for the same.
@@ -111,7 +112,7 @@ def _validate(arguments: dict[str, Any], waiting: Waiting, tool: Tool | None) ->
         raise ConfigError(f"the call {name} has started before, so its arguments cannot change")
     try:
         if tool is not None:
-            tool.bind(arguments)
+            await paced(tool.bind, arguments)
     except Exception as error:
         problem = redact(str(error))
         raise ConfigError(

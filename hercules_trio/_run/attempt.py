@@ -1,6 +1,6 @@
 """One model call from its start: made, recorded, and charged however it ends."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
@@ -73,7 +73,7 @@ class Attempt(Struct, eq=False, kw_only=True):
             reply = await self.entry.model.complete(request)
             if isinstance(request, AccountedRequest) and isinstance(reply, ModelReply):
                 self.bill = bill_of_reply(request, reply)
-            reply = self._cleaned(reply)
+            reply = await self._cleaned(reply)
         except BaseException as error:
             if isinstance(error, StaleConnection) and self.may_be_dropped:
                 self._drop()
@@ -91,7 +91,7 @@ class Attempt(Struct, eq=False, kw_only=True):
         else:
             self._record_reply(reply)
 
-    def _cleaned(self, reply: ModelReply) -> ModelReply:
+    def _cleaned(self, reply: ModelReply) -> Awaitable[ModelReply]:
         return cleaned(reply, self.setup)
 
     def _estimate_input(self) -> int:

@@ -13,6 +13,7 @@ from .._bounds.place import Place, outside_a_call
 from .._bounds.run_scope import RunScope
 from .._data.errors import ToolError, suggest
 from .._data.messages import NOT_RUN, ToolCall
+from .._data.pacing import paced
 from .._data.secrets import redact
 from .._data.text import encodable, one_line
 from .._data.typed.forms import as_arguments
@@ -61,7 +62,7 @@ class Dispatcher(Struct, eq=False):
             if call.depth > (most := scope.max_depth):
                 raise ToolError(f"{name} was not run: max_recursion_depth = {most} is reached")
             try:
-                if self.validate(call) and await self.approve(call) and self.reserve(call):
+                if await self.admit(call):
                     await self.start(call)
             finally:
                 self.release(call)
@@ -69,7 +70,17 @@ class Dispatcher(Struct, eq=False):
             raise call.error or ToolError(f"{name}: {call.text}")
         return call.value
 
-    def validate(self, call: Call) -> bool:
+    async def admit(self, call: Call) -> bool:
+        """Whether the call is valid, approved and reserved. If not, it has been refused."""
+        if not await self._validate(call):
+            return False
+        if self.approver and (objection := await self.approver.objection_to(call)):
+            return self._refuse(call, objection)
+        # For `start` to spend, or `release` to give back.
+        call.is_reserved = self.budget.take_call()
+        return call.is_reserved or self._refuse(call, CALLS_USED_UP)
+
+    async def _validate(self, call: Call) -> bool:
         """Find the call's tool and bind its arguments, or refuse it."""
         setup, request = self.setup, call.request
         tool = setup.tools.get(request.name)
@@ -83,21 +94,11 @@ class Dispatcher(Struct, eq=False):
         if setup.allowed_tools is not None and tool.name not in setup.allowed_tools:
             return self._refuse(call, f"the skill does not allow the tool {tool.name}")
         try:
-            call.tool, call.bound = tool, tool.bind(request.arguments)
+            call.tool, call.bound = tool, await paced(tool.bind, request.arguments)
         except Exception as error:
             expose = setup.config.expose_tool_errors
             return self._refuse(call, as_tool_error(error, f"tool {tool.name}", expose))
         return True
-
-    async def approve(self, call: Call) -> bool:
-        """Whether the call may run, at once or else after a decision, which makes it pending."""
-        objection = self.approver and await self.approver.objection_to(call)
-        return not objection or self._refuse(call, objection)
-
-    def reserve(self, call: Call) -> bool:
-        """Take a tool call from the budget, for `start` to spend or `release` to give back."""
-        call.is_reserved = self.budget.take_call()
-        return call.is_reserved or self._refuse(call, CALLS_USED_UP)
 
     def release(self, call: Call) -> None:
         if call.is_reserved:
@@ -132,7 +133,7 @@ class Dispatcher(Struct, eq=False):
         tool = self.setup.tools.get(call.request.name)
         if tool is not None and not isinstance(tool, SubAgentTool):
             self._refuse(call, "it has started before")
-        elif self.validate(call):
+        elif await self._validate(call):
             opening = WorkResumed(self.journal.time(), step, call.slot)
             self.journal.commit(self.state, opening)
             await self._invoke(call, opening)

@@ -5,6 +5,7 @@ import trio
 from .._bounds.call_key import CallKey
 from .._bounds.context import LoopContext
 from .._bounds.place import Place
+from .._data.pacing import paced
 from .host import RunHost
 from .records.of_runs import HandlerAnswered, SkillAnswered, SkillPassed
 from .records.of_work import WorkBegan
@@ -50,7 +51,7 @@ async def try_skill(host: RunHost, nursery: trio.Nursery) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         raise Stop(reason)
     answer = state.draft or setup.fixed_answer
-    if answer and (setup.output is None or setup.output.accepts(answer)):
+    if answer and (setup.output is None or await paced(setup.output.accepts, answer)):
         journal.commit(state, SkillAnswered(answer))
     else:
         journal.commit(state, SkillPassed())

@@ -38,6 +38,12 @@ async def save_last(
     by = 0.0 if ending.reason == "cancelled" else scope.deadline
     if failure := await keeper.finish(ended, by=by):
         return failed(failure)
+    if ending.reason == "answered" and scope.now() >= scope.deadline:
+        # The store has the answer, which was in time, but this caller gets it late.
+        said = wording.summary(state, "timeout", tools, is_own=False)
+        exhausted = tuple(dict.fromkeys((*ending.exhausted, "timeout")))
+        late = replace(ending, reason="timeout", answer=said, exhausted=exhausted)
+        return replace(ended, ending=late)
     if scope.is_flagged() and not ended.ending.is_final:
         # Someone cancelled it in the store just as it stopped.
         said = wording.summary(state, "cancelled", tools, is_own=True)

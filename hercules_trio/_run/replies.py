@@ -1,11 +1,14 @@
 """Makes any model's reply fit to join a transcript."""
 
+from functools import partial
+
 import msgspec
 
 from .._data.calls.in_text import calls_in_text
 from .._data.calls.repair import Names, are_plainly_right, mend
 from .._data.log import logger
 from .._data.messages import ToolCall
+from .._data.pacing import paced
 from .._data.secrets import redact
 from .._data.text import encodable, one_line
 from .._model.model import ModelError, ModelReply, PausedReply, StatedAnswer
@@ -19,7 +22,7 @@ _CUT_OFF = "your reply reached its cap on output and was cut off; make fewer or 
 _encode = msgspec.json.Encoder().encode
 
 
-def cleaned(reply: ModelReply, setup: Setup) -> ModelReply:
+async def cleaned(reply: ModelReply, setup: Setup) -> ModelReply:
     """`reply`, encodable, without secrets, and with its calls found and mended."""
     if not isinstance(reply, ModelReply):
         raise TypeError(f"complete() must return a ModelReply, not {type(reply).__name__}")
@@ -28,8 +31,7 @@ def cleaned(reply: ModelReply, setup: Setup) -> ModelReply:
     if not calls:
         reads_markup = repair and not isinstance(reply, StatedAnswer)
         written = calls_in_text(text, setup.tools, repair=reads_markup) if text else None
-        # A typed answer may look just like a call.
-        if written and not (setup.output and setup.output.accepts(text, among_prose=False)):
+        if written and not await _is_typed_answer(text, setup):
             calls, text = written
             logger.info("read the text of the reply as a call")
         elif not (text.strip() or reply.truncated or isinstance(reply, PausedReply)):
@@ -38,17 +40,23 @@ def cleaned(reply: ModelReply, setup: Setup) -> ModelReply:
         # What arrived may parse and still be only a part of what the model meant.
         calls = tuple(ToolCall(call.id, call.name, {}, _CUT_OFF) for call in calls)
     elif calls and repair and not are_plainly_right(calls, setup.tools):
-        calls = _mended(calls, setup)
+        calls = await _mended(calls, setup)
     if not calls:
         return reply if text is reply.text else msgspec.structs.replace(reply, text=text)
     calls = tuple(map(storable, calls))
     return ModelReply(text, calls, reply.usage, reply.truncated, reply.provider_state)
 
 
-def _mended(calls: tuple[ToolCall, ...], setup: Setup) -> tuple[ToolCall, ...]:
+async def _is_typed_answer(text: str, setup: Setup) -> bool:
+    """A typed answer may look just like a call."""
+    output = setup.output
+    return output is not None and await paced(partial(output.accepts, among_prose=False), text)
+
+
+async def _mended(calls: tuple[ToolCall, ...], setup: Setup) -> tuple[ToolCall, ...]:
     names, mended = Names(setup.tools), []
     for written in calls:
-        call, repairs = mend(written, setup.tools, names)
+        call, repairs = await paced(mend, written, setup.tools, names)
         mended.append(call)
         if repairs:
             logger.info("repaired a call of %s (%s)", call.name, one_line("; ".join(repairs), 500))

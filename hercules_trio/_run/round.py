@@ -73,11 +73,7 @@ class Round(Struct, eq=False):
             call = dispatcher.call_in(slot, self._under)
             if state.starts and not dispatcher.may_repeat(call):
                 self._admitted.append(call)
-            elif (
-                dispatcher.validate(call)
-                and await dispatcher.approve(call)
-                and dispatcher.reserve(call)
-            ):
+            elif await dispatcher.admit(call):
                 waits = state.stage == "pending" or (self._held and call.tool.sequential)
                 (self._held if waits else self._admitted).append(call)
 

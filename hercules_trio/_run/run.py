@@ -12,6 +12,7 @@ from .._bounds.run_scope import RunScope
 from .._data.errors import main_error
 from .._data.limits import StopReason
 from .._data.log import logger
+from .._data.pacing import paced
 from .._data.result import Result
 from . import wording
 from .fast_path import try_skill
@@ -58,7 +59,7 @@ class Run(Struct, eq=False, kw_only=True):
                 case "plan":
                     await self._plan()
                 case "judge":
-                    if self._judge():
+                    if await self._judge():
                         return
                 case "act":
                     await self._act(nursery)
@@ -98,7 +99,7 @@ class Run(Struct, eq=False, kw_only=True):
             reasons += ("repeated_calls",)
         return reasons
 
-    def _judge(self) -> bool:
+    async def _judge(self) -> bool:
         """Take the reply as the answer and say so, or else act on it or send it back."""
         state, scope = self.state, self.scope
         if scope.now() >= scope.deadline:
@@ -115,17 +116,18 @@ class Run(Struct, eq=False, kw_only=True):
             self._send_back(correction=None)
         elif state.reply_end == "truncated":
             raise Stop(state.conversation.narrowed_by or "max_output_tokens", state.reply)
-        elif problem := self._read_output(state.reply):
+        elif self.setup.output and (problem := await self._read_output(state.reply)):
             self._send_back(wording.correction(problem))
         else:
             self._answer = state.reply
             return True
         return False
 
-    def _read_output(self, answer: str) -> str | None:
+    async def _read_output(self, answer: str) -> str | None:
         """Read a typed answer's value. Gives what is wrong with it, if anything is."""
+        assert self.setup.output is not None
         try:
-            self._output = self.setup.output.read(answer) if self.setup.output else None
+            self._output = await paced(self.setup.output.read, answer)
         except ValueError as error:
             return str(error) or "it is not valid"
         return None
@@ -169,8 +171,8 @@ class Run(Struct, eq=False, kw_only=True):
         A cancellation from outside passes through, after clean-up. There is a result even then.
         """
         if (ending := self.state.ending) is not None:
-            if ending.reason == "answered":
-                self._read_output(ending.answer)
+            if ending.reason == "answered" and self.setup.output:
+                await self._read_output(ending.answer)
             return
         try:
             if self.scope.callers_scope is None:
@@ -236,6 +238,9 @@ class Run(Struct, eq=False, kw_only=True):
         if self._round is not None:
             self._round.release()
         scope.close()
+        # Checking the answer, or other tasks, may have used up the last of the time.
+        if self._reason == "answered" and scope.ended_at >= scope.deadline:
+            self._reason, self._answer = "timeout", ""
         ended = RunEnded(self._ending(is_aborted), is_aborted)
         try:
             if journal.keeper is not None and self.outer is None:

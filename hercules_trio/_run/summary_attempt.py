@@ -25,7 +25,7 @@ class SummaryAttempt(Attempt, eq=False, kw_only=True):
     timer: trio.CancelScope
     error: ModelError | None = None
 
-    def _cleaned(self, reply: ModelReply) -> ModelReply:
+    async def _cleaned(self, reply: ModelReply) -> ModelReply:
         if reply.tool_calls or not reply.text.strip():
             raise ModelError("the model wrote no summary", kind="empty_reply")
         # It would take the place of the notes so far. Reasoning may have used up the cap.

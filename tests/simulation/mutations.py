@@ -212,7 +212,9 @@ OF_LIVES = [
         "run.conversation.model = self.model",
         'run.conversation.model, run.draft = self.model, ""',
     ),
-    Mutation("resume: a typed answer is lost", VISIT, "output_of(root, order.output)", "None"),
+    Mutation(
+        "resume: a typed answer is lost", VISIT, "await output_of(root, order.output)", "None"
+    ),
     Mutation(
         "key: new for a repetition",
         DISPATCH,

@@ -1,0 +1,168 @@
+"""No schema or value holds the event loop. How late a neighbour is, is for the benchmark."""
+
+import json
+import random
+import threading
+
+import jsonschema
+import pytest
+import trio
+from support import observations
+
+from hercules_trio import Agent, ConfigError
+from hercules_trio import BoundedExecutionOptions as Options
+from hercules_trio._data import pacing, patterns
+from hercules_trio._data.schema import checker_for
+from hercules_trio._tool.tool import SchemaTool
+from hercules_trio.testing import ScriptedModel, call
+
+TREE = {
+    "oneOf": [
+        {"type": "array", "items": {"$ref": "#"}},
+        {"type": "array", "items": {"$ref": "#"}, "minItems": 2},
+    ]
+}
+# No verdict under a dynamic reference can be used again, so this one would take years.
+ENDLESS = json.loads(json.dumps(TREE).replace('"$ref": "#"', '"$dynamicRef": "#tree"'))
+ENDLESS |= {"$dynamicAnchor": "tree"}
+BACKTRACKS = "^(a|a)*$"
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+
+
+def nested(leaf, depth=50):
+    return json.loads("[" * depth + leaf + "]" * depth)
+
+
+class Remote(SchemaTool):
+    async def invoke(self, bound, ctx):
+        return "ran"
+
+
+def as_answer(schema, value, **settings):
+    agent = Agent(ScriptedModel([json.dumps(value)]))
+    return agent.handle("go", Options(max_iterations=0), output_type=schema, **settings)
+
+
+def as_arguments(schema, value, extra=None, **settings):
+    """With `extra`, the call is also repaired, which validates it too."""
+    properties = {"it": schema | {"$id": "urn:it"}, "extra": {"type": "integer"}}
+    tool = Remote("f", "", {"type": "object", "properties": properties})
+    script = [call("f", it=value, extra=extra or 0), "done"]
+    return Agent(ScriptedModel(script), [tool]).handle("go", **settings)
+
+
+def as_repaired_arguments(schema, value, **settings):
+    return as_arguments(schema, value, "12", **settings)
+
+
+def paced_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "paced"]
+
+
+async def test_a_recursive_schema_gets_its_verdict():
+    assert (await as_answer(TREE, nested(""))).output == nested("")
+    assert (await as_answer(TREE, nested("1"))).stop_reason == "max_iterations"
+    assert "not valid under any" in observations(await as_arguments(TREE, nested("1")))[0]
+
+
+async def test_a_long_check_gets_its_verdict_on_the_virtual_clock(autojump_clock):
+    rows = [{"id": number} for number in range(5000)]
+    assert (await as_answer({"uniqueItems": True}, rows)).output == rows
+    result = await as_arguments({"uniqueItems": True}, [*rows, {"id": 7.0}])
+    assert observations(result)[0].endswith("at `$.it`")
+
+
+@pytest.mark.parametrize("ask", [as_answer, as_arguments, as_repaired_arguments])
+@pytest.mark.parametrize("reason", ["timeout", "cancelled"])
+async def test_an_endless_check_lets_others_run_and_is_stopped(ask, reason, mock_clock):
+    scope = trio.CancelScope()
+
+    async def neighbour():
+        while not paced_threads():
+            await trio.lowlevel.checkpoint()
+        assert (await Agent(ScriptedModel(["hi"])).handle("go")).answer == "hi"
+        scope.cancel() if reason == "cancelled" else mock_clock.jump(121)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(neighbour)
+        result = await ask(ENDLESS, nested("1"), cancel_scope=scope)
+    assert (result.stop_reason, result.usage.tool_calls) == (reason, 0)
+    for thread in paced_threads():
+        thread.join(30)
+    assert not paced_threads()
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"propertyNames": {"pattern": BACKTRACKS}},
+        {"propertyNames": {"$schema": DRAFT_7, "allOf": [{"pattern": BACKTRACKS}]}},
+        {"patternProperties": {BACKTRACKS: {}}},
+        {"additionalProperties": False, "patternProperties": {BACKTRACKS: {}}},
+        {"unevaluatedProperties": False, "allOf": [{"patternProperties": {BACKTRACKS: {}}}]},
+    ],
+)
+async def test_a_pattern_that_backtracks_refuses_the_call(schema, monkeypatch):
+    monkeypatch.setattr(patterns, "MAX_MATCH_SECONDS", 0.02)
+    (said,) = observations(await as_arguments(schema, {"a" * 60 + "!": 1}))
+    assert f"the pattern '{BACKTRACKS}' takes over 0.02 s" in said
+
+
+async def test_a_fault_deep_in_a_large_schema_is_named():
+    properties = {f"p{number}": {"type": "string"} for number in range(20_000)}
+    assert (await as_answer({"properties": properties}, {"p1": "a"})).output == {"p1": "a"}
+    with pytest.raises(ConfigError, match=r"at `\$.properties.last.required`"):
+        await as_answer({"properties": properties | {"last": {"required": "a"}}}, {})
+
+
+async def test_an_error_of_long_work_reaches_its_caller():
+    def work():
+        pacing.expect_long()
+        raise KeyError("k")
+
+    with pytest.raises(KeyError):
+        await pacing.paced(work)
+
+
+def some_value(rng, depth=2):
+    if depth and (kind := rng.random()) < 0.6:
+        items = [some_value(rng, depth - 1) for _ in range(rng.randrange(4))]
+        return items if kind < 0.3 else dict(zip(rng.sample("abc", 3), items, strict=False))
+    return rng.choice([None, True, False, 0, 1, 1.0, 1.5, "1", "a", "ab", "True"])
+
+
+def some_schema(rng, depth=3):
+    if not depth:
+        return rng.choice([True, False, {"type": "string"}, {"type": "array"}])
+
+    def inner():
+        return rng.choice([some_schema(rng, depth - 1), {"$ref": "#"}])
+
+    choices = {
+        "items": inner,
+        "uniqueItems": lambda: True,
+        "pattern": lambda: "^a",
+        "properties": lambda: {"a": inner()},
+        "patternProperties": lambda: {"[ab]": inner(), "^b": inner()},
+        "additionalProperties": inner,
+        "unevaluatedProperties": inner,
+        "not": lambda: some_schema(rng, depth - 1),
+        "oneOf": lambda: [some_schema(rng, depth - 1) for _ in range(2)],
+    }
+    return {key: choices[key]() for key in rng.sample(sorted(choices), 2)}
+
+
+def test_verdicts_are_those_of_the_plain_library():
+    rng, verdicts = random.Random(1), set()
+    for _ in range(150):
+        schema = some_schema(rng)
+        check, plain = checker_for(schema, "it"), jsonschema.Draft202012Validator(schema)
+        for value in [some_value(rng) for _ in range(8)]:
+            verdicts.add(is_valid := plain.is_valid(value))
+            assert (check(value) is None) == is_valid, (schema, value)
+    assert verdicts == {True, False}
+
+
+def test_a_fault_under_a_reference_keeps_its_path():
+    schema = {"items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"items": {"type": "string"}}}}
+    assert checker_for(schema, "it")([[], ["a", 2]]) == "2 is not of type 'string' - at `$[1][1]`"
