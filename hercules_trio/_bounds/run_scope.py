@@ -89,7 +89,8 @@ class RunScope(Scope, eq=False, kw_only=True):
 
     def is_called_off(self) -> bool:
         """Whether the run was cancelled on purpose, and not just caught up in a wider stop."""
-        return self.is_flagged() or bool(self.callers_scope and self.callers_scope.cancel_called)
+        caller = self.callers_scope
+        return self.is_flagged() or (caller is not None and caller.cancel_called)
 
     def interruption(self) -> StopReason | None:
         """Why nothing new may start, if that is so. A cancellation is never called a timeout."""

@@ -12,7 +12,7 @@ fight the loop for the GIL, and Trio's virtual clock would take the wait for idl
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from time import perf_counter
 from typing import Generic, Protocol, TypeVar, TypeVarTuple
 
@@ -37,32 +37,36 @@ class _Pace(Protocol):
     def expect_long(self) -> None: ...
 
 
-_pace: ContextVar[_Pace | None] = ContextVar("hercules_trio.pace", default=None)
+class _OfThisThread(threading.local):
+    pace: _Pace | None = None
+
+
+_current = _OfThisThread()
 # Long computations take turns, so that a turn of the loop has one slice however many there are.
 _turns = PerRun(trio.Lock)
 
 
 def breathe() -> None:
     """Let the event loop turn if it is due to, and leave the computation if that was cancelled."""
-    if (pace := _pace.get()) is not None:
+    if (pace := _current.pace) is not None:
         pace.breathe()
 
 
 def expect_long() -> None:
     """Call this before a long stretch with no `breathe`. It must be Python, or release the GIL."""
-    if (pace := _pace.get()) is not None:
+    if (pace := _current.pace) is not None:
         pace.expect_long()
 
 
 async def paced(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """`function(*arguments)`, which may be begun twice. It is a checkpoint only if it is long."""
-    token = _pace.set(_InPlace())
+    _current.pace = _InPlace()
     try:
         return function(*arguments)
     except _Unwind:
         pass
     finally:
-        _pace.reset(token)
+        _current.pace = None
     return await _Sliced(lambda: function(*arguments)).finish()
 
 
@@ -117,7 +121,7 @@ class _Sliced(Generic[T]):
         self.breathe()
 
     def _work(self) -> None:
-        _pace.set(self)
+        _current.pace = self
         try:
             self.breathe()
             self._outcome.set_result(self._function())

@@ -304,11 +304,11 @@ class RunState(Struct, kw_only=True):
 
     def with_unique_ids(self, calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
         """`calls`, with new ids in place of those that are missing or already taken."""
+        taken, number = self.call_ids, 0
         unique: dict[str, ToolCall] = {}
         for call in calls:
-            number = len(self.call_ids) + len(unique)
-            while not call.id or call.id in self.call_ids or call.id in unique:
-                number += 1
+            while not call.id or call.id in taken or call.id in unique:
+                number = max(number, len(taken) + len(unique)) + 1
                 call = ToolCall(f"call_{number}", call.name, call.arguments, call.error)
             unique[call.id] = call
         return tuple(unique.values())

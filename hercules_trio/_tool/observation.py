@@ -30,6 +30,10 @@ class Observed(msgspec.Struct):
 
 def observed(value: Any) -> tuple[str, tuple[Attachment, ...]]:
     """A tool's value as text, and the attachments that it is or lists."""
+    if type(value) is str:
+        return encodable(value), ()
+    if type(value) is int and value.bit_length() < 64:
+        return str(value), ()
     if not isinstance(value, (Attachment, list, tuple)):
         return render(value), ()
     items = (value,) if isinstance(value, Attachment) else value

@@ -31,7 +31,7 @@ def size_of(value: object) -> int:
 
 
 def estimate_tokens(value: object) -> int:
-    return size_of(value) // BYTES_PER_TOKEN + 1
+    return len(_encode(value)) // BYTES_PER_TOKEN + 1
 
 
 def estimate_of(messages: Sequence[Message]) -> int:

@@ -46,11 +46,12 @@ class ModelCallEnded(Change, frozen=True, kw_only=True):
     tokens: TokenUsage
     cost: float | None
 
-    def _charge(self, run: RunState, tree: TreeState) -> None:
-        tree.close_step(self.step, self.time, self.outcome)
+    def _charge(self, run: RunState, tree: TreeState) -> Step:
+        closed = tree.close_step(self.step, self.time, self.outcome)
         run.tally.add_model_call(self.tokens, self.cost)
         for outer in run.enclosing:
             outer.tally.add_model_call(self.tokens, self.cost)
+        return closed.step
 
 
 class ModelReplied(ModelCallEnded, frozen=True, kw_only=True):
@@ -58,12 +59,12 @@ class ModelReplied(ModelCallEnded, frozen=True, kw_only=True):
     end: ReplyEnd
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        self._charge(run, tree)
+        step = self._charge(run, tree)
         conversation, message = run.conversation, self.message
         conversation.end_turn()
         conversation.known_tokens = self.tokens.input_tokens
         conversation.known_messages = len(run.messages)
-        conversation.counted_by = tree.step(self.step).name
+        conversation.counted_by = step.name
         # Providers refuse an empty message, unless it carries the state of a turn they paused.
         is_resumable = self.end == "paused" and message.provider_state
         if message.content or message.tool_calls or is_resumable:
