@@ -22,6 +22,8 @@ class Target(Struct):
     # It depends on the machine and on the size of the run, so a quick run does not judge it.
     timed: bool = True
     met: bool | None = None
+    # Of the samples, where the value is their median.
+    range: tuple[float, float] | None = None
 
     def judge(self, *, quick: bool) -> None:
         holds = self.value >= self.limit if self.at_least else self.value <= self.limit
@@ -32,6 +34,8 @@ class Target(Struct):
         verdict = {True: "met", False: "MISSED", None: "not judged"}[self.met]
         limit = f"{self.limit:g}" if round(self.limit, 1) == self.limit else number(self.limit)
         value = f"{number(self.value)} {self.unit}".strip()
+        if self.range:
+            value += f" ({number(self.range[0])} to {number(self.range[1])})"
         return [self.measure, value, f"{bound} {limit} {self.unit}".strip(), verdict]
 
 

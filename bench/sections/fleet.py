@@ -16,6 +16,7 @@ from ..fleet.rig import Rig, own_servers
 from ..plan import Plan
 from ..report import Section, Table, Target, number
 from ..roster import BenchmarkError
+from ..spread import spread
 
 _REQUEST = "run 0 pay pay pay"
 _AT_ONCE = 60
@@ -125,19 +126,16 @@ def measure(plan: Plan) -> Section:
         for name in plan.interleaved(blows, rounds, "recovery"):
             recoveries[name].append(trio.run(_recovery, rig, blows[name]))
 
-    def spread(values: list[float]) -> str:
-        return f"{number(median(values))} ({number(min(values))} to {number(max(values))})"
-
     speeds = Table(
         ["median (range)", "ms for one run alone", "runs a second"],
-        [[name, spread(row["ms"]), spread(row["rate"])] for name, row in samples.items()],
+        [[name, str(spread(row["ms"])), str(spread(row["rate"]))] for name, row in samples.items()],
     )
     one = samples["fleet, one worker"]
     costs = Table(
         ["for each run", "median (range)"],
         [
-            ["ms of CPU in the worker", spread(one["worker"])],
-            ["ms of CPU in Temporal", spread(one["Temporal"])],
+            ["ms of CPU in the worker", str(spread(one["worker"]))],
+            ["ms of CPU in Temporal", str(spread(one["Temporal"]))],
             ["kB in PostgreSQL, with indexes", number(size / 1000)],
         ],
     )

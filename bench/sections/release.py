@@ -4,14 +4,14 @@ import compileall
 import shutil
 import tempfile
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from .. import release
 from ..plan import Plan
 from ..processes import workers
-from ..report import Section, Table, Target, number
+from ..report import Section, Table
 from ..roster import FEATURES, ROOT, BenchmarkError, Contestant
+from ..spread import ratio, spread
 from .imports import milliseconds
 
 OLD, NEW = f"release {release.COMMIT}", "working tree"
@@ -73,12 +73,8 @@ def _check_source(side: Contestant, package_file: str) -> None:
 def summarise(samples: Samples, method: str) -> Section:
     rows, targets = [], []
     for label, costs in samples.items():
-        ratio = median(new / old for old, new in zip(costs[OLD], costs[NEW], strict=True))
-        rows.append([label, _spread(costs[OLD]), _spread(costs[NEW]), f"{ratio:.2f}"])
-        targets.append(Target(f"{label.split(',')[0]}, over the release", ratio, _MOST, "times"))
-    table = Table(["", OLD, NEW, "ratio"], rows)
+        change = ratio(costs[NEW], costs[OLD])
+        rows.append([label, str(spread(costs[OLD])), str(spread(costs[NEW]))])
+        targets.append(change.target(f"{label.split(',')[0]}, over the release", _MOST, "times"))
+    table = Table(["", OLD, NEW], rows)
     return Section("Beside the last release", method, [table], targets, samples)
-
-
-def _spread(costs: list[float]) -> str:
-    return f"{number(median(costs))} ({number(min(costs))} to {number(max(costs))})"
