@@ -136,3 +136,10 @@ async def test_asyncios_cancellation_is_a_failure_like_any_other():
     denied = await agent_of([call("add", a=1, b=2), "done"], policy=cancelled).handle("go")
     assert (denied.answer, denied.usage.tool_calls) == ("done", 0)
     assert (await agent_of([cancelled]).handle("go")).error.kind == "internal"
+
+
+async def test_a_reply_with_too_many_calls_is_sent_back():
+    script = [[call("add", a=1, b=2)] * 10_001, "Done."]
+    result = await agent_of(script).handle("go")
+    assert (result.answer, result.usage.tool_calls) == ("Done.", 0)
+    assert "it has 10001 calls, and a reply may have 10000" in result.messages[1].content

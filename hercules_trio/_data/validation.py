@@ -26,6 +26,9 @@ from .text import one_line
 _SMALL_SCHEMA_BYTES = 32 * 1024
 _SMALL_VALUE_BYTES = 2 * 1024
 
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_OF_A_FAULT = ("message", "validator", "validator_value", "instance", "schema")
+
 Errors = Iterable[ValidationError]
 # By the ids of a schema with a `$ref` and of a value: that value, and its fault under the `$ref`.
 Verdicts = dict[tuple[int, int], tuple[Any, ValidationError | None]]
@@ -84,7 +87,7 @@ def _validator_of(schema: dict[str, Any]) -> Any:
 @cache
 def _with_breaths(draft: Any) -> Any:
     keywords = {
-        "$ref": _remembering(draft.VALIDATORS["$ref"]),
+        **{it: _remembering(draft.VALIDATORS[it]) for it in _REFERENCES if it in draft.VALIDATORS},
         "additionalProperties": _with_patterns(draft.VALIDATORS["additionalProperties"]),
         "pattern": _pattern,
         "patternProperties": _pattern_properties,
@@ -109,20 +112,18 @@ def _with_breaths(draft: Any) -> Any:
 
 
 def _remembering(plain: Callable[..., Errors]) -> Callable[..., Errors]:
-    """Each branch of a recursive `oneOf` would check all that is below it, at every level."""
+    """Each branch of a recursive `oneOf` would check all that is below it, and keep every fault."""
 
     def reference(validator: Any, target: str, value: Any, schema: Any) -> Errors:
         if (verdicts := _verdicts.get()) is None:
-            return plain(validator, target, value, schema)
+            verdicts = {}
         if (key := (id(schema), id(value))) not in verdicts:
             verdicts[key] = value, best_match(plain(validator, target, value, schema))
         if (fault := verdicts[key][1]) is None:
             return ()
         # The library adds to an error's path as it passes it up, so each use needs its own.
-        twin = ValidationError.create_from(fault)
-        twin.parent, twin.context = None, []
-        twin.path = twin.relative_path = fault.absolute_path.copy()  # type: ignore[attr-defined]
-        return [twin]
+        kept = {name: getattr(fault, name) for name in _OF_A_FAULT}
+        return [ValidationError(path=fault.absolute_path, **kept)]
 
     return reference
 

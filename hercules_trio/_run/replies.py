@@ -3,6 +3,7 @@
 from functools import partial
 
 import msgspec
+import trio
 
 from .._data.calls.in_text import calls_in_text
 from .._data.calls.repair import Names, are_plainly_right, mend
@@ -16,6 +17,10 @@ from .setup import Setup
 
 # Saving, sending and validating all recurse, and must not run out of stack on a model's whim.
 MAX_ARGUMENT_DEPTH = 64
+# Even a call that is refused needs an observation, and a turn's are recorded in one step.
+MAX_CALLS_IN_A_REPLY = 10_000
+# A call can take milliseconds to check, so other tasks get a turn after this many.
+CALLS_AT_A_STRETCH = 8
 
 _CUT_OFF = "your reply reached its cap on output and was cut off; make fewer or shorter calls"
 
@@ -36,6 +41,9 @@ async def cleaned(reply: ModelReply, setup: Setup) -> ModelReply:
             logger.info("read the text of the reply as a call")
         elif not (text.strip() or reply.truncated or isinstance(reply, PausedReply)):
             raise ModelError("the model's reply was empty", kind="empty_reply", retryable=True)
+    if len(calls) > MAX_CALLS_IN_A_REPLY:
+        problem = f"it has {len(calls)} calls, and a reply may have {MAX_CALLS_IN_A_REPLY}"
+        raise ModelError(problem, kind="bad_tool_call")
     if reply.truncated:
         # What arrived may parse and still be only a part of what the model meant.
         calls = tuple(ToolCall(call.id, call.name, {}, _CUT_OFF) for call in calls)
@@ -55,7 +63,9 @@ async def _is_typed_answer(text: str, setup: Setup) -> bool:
 
 async def _mended(calls: tuple[ToolCall, ...], setup: Setup) -> tuple[ToolCall, ...]:
     names, mended = Names(setup.tools), []
-    for written in calls:
+    for number, written in enumerate(calls, 1):
+        if number % CALLS_AT_A_STRETCH == 0:
+            await trio.lowlevel.checkpoint()
         call, repairs = await paced(mend, written, setup.tools, names)
         mended.append(call)
         if repairs:

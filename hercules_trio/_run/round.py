@@ -6,6 +6,7 @@ from msgspec import Struct, field
 from .._bounds.place import Place
 from .call import Call
 from .dispatch import Dispatcher
+from .replies import CALLS_AT_A_STRETCH
 from .state import CallState
 from .work import as_task
 
@@ -70,6 +71,8 @@ class Round(Struct, eq=False):
         for slot, state in enumerate(self._states):
             if state.stage == "settled":
                 continue
+            if slot and slot % CALLS_AT_A_STRETCH == 0:
+                await trio.lowlevel.checkpoint()
             call = dispatcher.call_in(slot, self._under)
             if state.starts and not dispatcher.may_repeat(call):
                 self._admitted.append(call)

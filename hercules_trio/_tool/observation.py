@@ -37,7 +37,7 @@ def observed(value: Any) -> tuple[str, tuple[Attachment, ...]]:
     if not isinstance(value, (Attachment, list, tuple)):
         return render(value), ()
     items = (value,) if isinstance(value, Attachment) else value
-    if not any(isinstance(item, Attachment) for item in items):
+    if not any(issubclass(kind, Attachment) for kind in set(map(type, items))):
         return render(value), ()
     attachments = checked_attachments(item for item in items if isinstance(item, Attachment))
     said = "\n".join(render(item) for item in items if not isinstance(item, Attachment))
