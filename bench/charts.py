@@ -1,7 +1,9 @@
 """The manual's charts. They have no background, and colours that read on white and on black."""
 
 import math
+from itertools import cycle
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import matplotlib
@@ -13,7 +15,7 @@ from .roster import FLOOR, OURS
 from .sections.loop import CALLS
 
 _INK, _BLUE, _GREY = "#737d88", "#2f7de1", "#8b949e"
-_LINES = ("#c9761a", "#2f9a5d", "#d1578a", "#9a6fdc", "#1a97a3")
+_LINES = ("#c9761a", "#2f9a5d", "#d1578a", "#9a6fdc", "#1a97a3", "#a08c1a")
 _STYLE: dict[Any, Any] = {
     "font.size": 11,
     "axes.titlesize": 11,
@@ -27,14 +29,18 @@ _STYLE: dict[Any, Any] = {
 )
 
 
+def _medians(report: Report, section: str, column: str) -> dict[str, float]:
+    return {name: median(costs) for name, costs in report.samples(section, column).items()}
+
+
 def overhead(report: Report, path: Path) -> None:
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(9, 3.3), layout="constrained")
+        figure = Figure(figsize=(9, 3.7), layout="constrained")
         left, right = figure.subplots(1, 2)
-        title = "CPU for a request with three tool calls (less is better)"
+        title = "Median CPU for a request with three tool calls (less is better)"
         figure.suptitle(title, x=0.006, ha="left", weight="bold")
-        _bars(left, "in-process model", report.best("loop", "3"))
-        _bars(right, "over loopback HTTP, one at a time", report.best("http", "1"))
+        _bars(left, "in-process model", _medians(report, "loop", "3"))
+        _bars(right, "over loopback HTTP, one at a time", _medians(report, "http", "1"))
         figure.savefig(path, metadata={"Date": None})
 
 
@@ -56,10 +62,10 @@ def _bars(axes: Axes, title: str, microseconds: dict[str, float]) -> None:
 
 
 def turns(report: Report, path: Path) -> None:
-    best = {calls: report.best("loop", str(calls)) for calls in CALLS}
-    lines = {name: [best[n][name] / (n + 1) for n in CALLS] for name in best[CALLS[0]]}
+    costs = {calls: _medians(report, "loop", str(calls)) for calls in CALLS}
+    lines = {name: [costs[n][name] / (n + 1) for n in CALLS] for name in costs[CALLS[0]]}
     peers = [name for name in lines if name not in (OURS.name, FLOOR.name)]
-    colours = {OURS.name: _BLUE, FLOOR.name: _INK} | dict(zip(peers, _LINES, strict=False))
+    colours = {OURS.name: _BLUE, FLOOR.name: _INK} | dict(zip(peers, cycle(_LINES)))
     places = [calls + 1 for calls in CALLS]
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(9, 4), layout="constrained")
@@ -70,7 +76,9 @@ def turns(report: Report, path: Path) -> None:
             axes.loglog(places, lines[name], "o-", color=colours[name], lw=width, markersize=4)
             label_height = max(lines[name][-1], label_height * 1.45)  # Clear of the one below.
             axes.text(places[-1] * 1.12, label_height, name, color=colours[name], va="center")
-        axes.set_title("CPU for each turn as a request grows (less is better)", weight="bold")
+        axes.set_title(
+            "Median CPU for each turn as a request grows (less is better)", weight="bold"
+        )
         axes.set(xlabel="tool calls in the request", ylabel="µs, on a log scale")
         axes.set_xticks(places, map(str, CALLS))
         axes.yaxis.set_major_formatter("{x:,.0f}")

@@ -6,6 +6,7 @@ from pathlib import Path
 from .report import Report, Section, Table, number
 from .roster import FLOOR, OURS, BenchmarkError
 from .sections import SEPARATE
+from .spread import cheapest, ratio, spread
 
 _MARK = "bench"
 _OVERHEAD = "![CPU for a request with three tool calls, for each runtime]({}bench-overhead.svg)"
@@ -58,13 +59,15 @@ def _figures_of(section: Section) -> list[str]:
 
 
 def headline(report: Report) -> str:
-    costs = report.best("loop", "3")
+    costs = report.samples("loop", "3")
     ours, floor = costs.pop(OURS.name), costs.pop(FLOOR.name)
-    fastest = min(costs, key=costs.__getitem__)
+    fastest = cheapest(costs)
     sentence = (
-        f"A request with three tool calls costs **{number(ours)} µs of CPU**, with an in-process "
-        f"model. That is {ours / floor:.2f} times a bare Trio loop; {fastest}, the fastest of "
-        f"{len(costs)} other runtimes, takes {costs[fastest] / ours:.1f} times as much. "
+        f"A request with three tool calls costs **{number(spread(ours).median)} µs of CPU**, with "
+        f"an in-process model. That is {ratio(ours, floor).with_unit('times')} a bare Trio loop. "
+        f"The fastest of {len(costs)} other runtimes, {fastest}, takes "
+        f"{ratio(costs[fastest], ours).with_unit('times')} as much. Each figure is the median of "
+        f"{len(ours)} interleaved rounds, with the range in brackets. "
         "[Benchmarks](docs/benchmarks.md) has the method and the machine, and shows whose "
         "bounds hold."
     )
@@ -72,7 +75,8 @@ def headline(report: Report) -> str:
 
 
 def _wrap(text: str) -> str:
-    return textwrap.fill(text, 100, break_on_hyphens=False, break_long_words=False)
+    wrapper = textwrap.TextWrapper(100, break_on_hyphens=False, break_long_words=False)
+    return "\n\n".join(map(wrapper.fill, text.split("\n\n")))
 
 
 def _markdown(table: Table) -> str:

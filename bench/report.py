@@ -34,7 +34,7 @@ class Target(Struct):
         verdict = {True: "met", False: "MISSED", None: "not judged"}[self.met]
         limit = f"{self.limit:g}" if round(self.limit, 1) == self.limit else number(self.limit)
         value = f"{number(self.value)} {self.unit}".strip()
-        if self.range:
+        if self.range and self.range[0] != self.range[1]:
             value += f" ({number(self.range[0])} to {number(self.range[1])})"
         return [self.measure, value, f"{bound} {limit} {self.unit}".strip(), verdict]
 
@@ -66,9 +66,9 @@ class Report(Struct):
         every = (target for section in self.sections.values() for target in section.targets)
         return [target for target in every if target.met is False]
 
-    def best(self, section: str, column: str) -> dict[str, float]:
-        """Each contestant's best batch, in one column of `loop` or `http`."""
-        return {name: min(row[column]) for name, row in self.sections[section].data.items()}
+    def samples(self, section: str, column: str) -> dict[str, list[float]]:
+        """Each contestant's batches, in one column of `loop` or `http`."""
+        return {name: row[column] for name, row in self.sections[section].data.items()}
 
     def provenance(self) -> str:
         return (
@@ -81,7 +81,8 @@ def number(value: float) -> str:
     """Three significant digits, or a whole number."""
     if isinstance(value, int) or not value or abs(value) >= 99.95:
         return f"{value:,.0f}"
-    return f"{value:.{min(3, 2 - math.floor(math.log10(abs(value))))}f}"
+    rounded = float(f"{value:.3g}")  # It may have reached the next power of ten.
+    return f"{value:.{min(3, 2 - math.floor(math.log10(abs(rounded))))}f}"
 
 
 def percentile(samples: Sequence[float], share: float) -> float:

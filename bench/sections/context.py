@@ -1,7 +1,6 @@
 """Work of fifty windows: whether it overflows, how stable its prompts are, and what it costs."""
 
 import time
-from statistics import median
 from typing import Any
 
 import trio
@@ -12,6 +11,7 @@ from hercules_trio.testing import call
 from ..plan import Plan
 from ..report import Section, Table, Target, number
 from ..roster import BenchmarkError
+from ..spread import ratio, spread
 
 _WINDOW, _CHARS_TO_A_TOKEN = 32_000, 4
 _PAGE = "Then more was said. " * (_WINDOW * _CHARS_TO_A_TOKEN // 6 // 20 + 1)
@@ -54,31 +54,37 @@ async def page(number: int) -> str:
 
 def measure(plan: Plan) -> Section:
     rounds, repeats = plan.size((300, 7), (60, 1))
+    cases = {
+        f"`{compaction}`, {window}": (compaction, window)
+        for compaction in ("summarize", "trim")
+        for window in (_KNOWN, _STATED, _UNSTATED)
+    }
+    requests: dict[str, list[_Model]] = {name: [] for name in cases}
+    for name in plan.interleaved(cases, repeats, "long requests"):
+        requests[name].append(trio.run(_read, *cases[name], rounds))
     rows, data = [], {}
-    for compaction in ("summarize", "trim"):
-        for window in (_KNOWN, _STATED, _UNSTATED):
-            plan.progress(name := f"`{compaction}`, {window}")
-            models = [trio.run(_read, compaction, window, rounds) for _ in range(repeats)]
-            first, last = (_microseconds(models, third) for third in (0, 2))
-            overflows, share = models[0].overflows, 100 * models[0].extending / rounds
-            rows.append([name, *map(number, (overflows, share, first, last))])
-            data[name] = {"overflows": overflows, "extending": share, "cpu": [first, last]}
+    for name, models in requests.items():
+        first, last = ([_microseconds(model, third) for model in models] for third in (0, 2))
+        overflows, share = models[0].overflows, 100 * models[0].extending / rounds
+        rows.append([name, number(overflows), number(share), str(spread(first)), str(spread(last))])
+        data[name] = {"overflows": overflows, "extending": share, "first": first, "last": last}
     known = sum(row["overflows"] for name, row in data.items() if name.endswith(_KNOWN))
     most = max(row["overflows"] for row in data.values())
     stable = min(row["extending"] for row in data.values())
-    growth = max(row["cpu"][1] / row["cpu"][0] for row in data.values())
+    growth = max(ratio(row["last"], row["first"]) for row in data.values())
     targets = [
         Target("overflows of a known window", known, 0, "", timed=False),
         Target("overflows of any other", most, 2, "", timed=False),
         Target("turns that only add to the prompt", stable, 66.7, "%", at_least=True, timed=False),
-        Target("CPU for a round, the last third over the first", growth, 1.2, "times"),
+        growth.target("CPU for a round, the last third over the first", 1.2, "times"),
     ]
     header = ["compaction, window", "overflows", "% of turns that only add"]
     header += ["µs a round, first third", "last third"]
     method = (
         f"One request of {rounds} rounds, each of which reads a sixth of a window of {_WINDOW:,} "
         f"tokens. The model is in the process, counts {_CHARS_TO_A_TOKEN} characters to a token, "
-        f"and writes the longest summaries that it may. CPU is the median of {repeats} requests."
+        f"and writes the longest summaries that it may. Each row times {repeats} requests, and "
+        "the target for CPU is on the worst row."
     )
     return Section("Long work in a small window", method, [Table(header, rows)], targets, data)
 
@@ -97,7 +103,6 @@ async def _read(compaction: Any, window: str, rounds: int) -> _Model:
     return model
 
 
-def _microseconds(models: list[_Model], third: int) -> float:
-    length = (len(models[0].clock) - 1) // 3
-    spans = (it.clock[(third + 1) * length] - it.clock[third * length] for it in models)
-    return 1e6 * median(spans) / length
+def _microseconds(model: _Model, third: int) -> float:
+    length = (len(model.clock) - 1) // 3
+    return 1e6 * (model.clock[(third + 1) * length] - model.clock[third * length]) / length

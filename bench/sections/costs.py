@@ -4,8 +4,9 @@ from typing import Any
 
 from ..plan import Plan
 from ..processes import worker
-from ..report import Section, Table, Target, number
+from ..report import Section, Table
 from ..roster import FEATURES
+from ..spread import difference, spread
 
 _SKILLS = 1000
 _BASE, _PROCESS = "a coroutine tool", "a warm process tool"
@@ -20,28 +21,28 @@ _JOBS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def measure(plan: Plan) -> Section:
-    rounds, seconds = plan.size((5, 0.1), (1, 0.01))
+    rounds, seconds = plan.size((9, 0.05), (1, 0.01))
     samples: dict[str, list[float]] = {label: [] for label in _JOBS}
     with worker(FEATURES) as ours:
         for label in plan.interleaved(_JOBS, rounds, "tools, nesting and routing"):
             job, settings = _JOBS[label]
             samples[label].append(ours.run(job, seconds=seconds, **settings))
-    best = {label: min(costs) for label, costs in samples.items()}
-    routed = best.pop(_ROUTED)
+    calls = {label: costs for label, costs in samples.items() if label != _ROUTED}
+    added = {label: difference(costs, samples[_BASE]) for label, costs in calls.items()}
     table = Table(
         ["µs, with one call of", "the request", "more than with a coroutine"],
         [
-            [label, number(cost), "" if label == _BASE else number(cost - best[_BASE])]
-            for label, cost in best.items()
+            [label, str(spread(costs)), "" if label == _BASE else str(added[label])]
+            for label, costs in calls.items()
         ],
     )
     targets = [
-        Target(f"{_PROCESS} adds", best[_PROCESS] - best[_BASE], 1000, "µs"),
-        Target(_ROUTED, routed, 1000, "µs"),
+        added[_PROCESS].target(f"{_PROCESS} adds", 1000, "µs"),
+        spread(samples[_ROUTED]).target(_ROUTED, 1000, "µs"),
     ]
     method = (
         "Wall-clock microseconds, so that threads and workers count, for a request to an "
-        f"in-process model: the best of {rounds} batches of {seconds} s. The tools do no work, "
+        f"in-process model, in {rounds} rounds of {seconds} s batches. The tools do no work, "
         "and the nested run answers directly. The routed request is a paragraph; each skill has "
         "two triggers and a fixed answer, and the figure is for the whole request."
     )

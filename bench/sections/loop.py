@@ -1,57 +1,71 @@
 """CPU for a request to an in-process model: the loop's own overhead."""
 
-import math
-from collections import Counter
-
 from ..plan import Plan
 from ..processes import workers
-from ..report import Section, Table, Target, number
+from ..report import Section, Table
 from ..roster import FLOOR, OURS
+from ..spread import cheapest, ratio, spread
 
-CALLS = (0, 3, 30, 300)
-_SLOW_SECONDS, _SLOW_EVERY = 0.2, 8
+_SHORT, _LONG = (0, 3), (30, 300)
+CALLS = (*_SHORT, *_LONG)
 
+# For each contestant and number of calls, its samples in the order of the rounds.
 Samples = dict[str, dict[str, list[float]]]
 
 
 def measure(plan: Plan) -> Section:
-    samples: Samples = {}
-    rounds, seconds = plan.size((24, 0.03), (1, 0.01))
-    turns: Counter[str] = Counter()
-    with workers([FLOOR, OURS, *plan.peers]) as running:
-        for name in plan.interleaved(running, rounds, "requests of each length"):
-            for calls in CALLS:
-                costs = samples.setdefault(name, {}).setdefault(str(calls), [])
-                if turns[name] % _SLOW_EVERY and min(costs) > _SLOW_SECONDS * 1e6:
-                    continue
-                settings = {"calls": calls, "seconds": seconds, "warm": calls < 300}
-                costs.append(running[name].run("in_process", **settings))
-            turns[name] += 1
+    sets, rounds, seconds = plan.size((3, 10, 0.03), (1, 1, 0.01))
+    contestants = [FLOOR, OURS, *plan.peers]
+    samples: Samples = {each.name: {str(calls): [] for calls in CALLS} for each in contestants}
+
+    def take(name: str, *lengths: int) -> None:
+        for calls in lengths:
+            cost = running[name].run("in_process", calls=calls, seconds=seconds, warm=calls < 300)
+            samples[name][str(calls)].append(cost)
+
+    # A process keeps the luck of its memory layout for life, so one set is not enough.
+    for number in range(1, sets + 1):
+        with workers(contestants) as running:
+            for calls in _SHORT:
+                for name in plan.interleaved(running, rounds, f"set {number}, {calls} calls"):
+                    take(name, calls)
+            for name in plan.interleaved([FLOOR.name, OURS.name], rounds, f"set {number}, long"):
+                take(name, *_LONG)
+            # A long request takes a peer seconds, and no target depends on it.
+            for peer in plan.peers:
+                plan.progress(f"set {number}, long, {peer.name}")
+                take(peer.name, *_LONG)
     method = (
         "CPU microseconds for one request. An in-process model asks for `add(a, b)` once in each "
         "turn, and then answers with the last result. The model and the tool each yield to the "
-        "event loop once in each call, except in smolagents, which has no event loop. Each figure "
-        f"is the best of {rounds} batches of {seconds} s. Where one request takes over "
-        f"{_SLOW_SECONDS} s, it is the best of {math.ceil(rounds / _SLOW_EVERY)} requests."
+        "event loop once in each call, except in smolagents, which has no event loop. There are "
+        f"{sets * rounds} rounds of {seconds} s batches, over {sets} fresh sets of processes. "
+        "Peers do the two long requests once in each set."
     )
     return summarise(samples, method)
 
 
 def summarise(samples: Samples, method: str) -> Section:
-    best = {name: {n: min(row[str(n)]) for n in CALLS} for name, row in samples.items()}
-    growth = {name: (row[300] / 301) / (row[30] / 31) for name, row in best.items()}
-    ours, floor = best[OURS.name], best[FLOOR.name]
+    growth = {
+        name: ratio((cost / 301 for cost in row["300"]), (cost / 31 for cost in row["30"]))
+        for name, row in samples.items()
+    }
+    ours, floor = samples[OURS.name], samples[FLOOR.name]
     targets = [
-        Target("direct answer, over the floor", ours[0] / floor[0], 1.5, "times"),
-        Target("3 calls, over the floor", ours[3] / floor[3], 1.5, "times"),
-        Target("growth of the cost of a turn", growth[OURS.name], 1.3, "times"),
+        ratio(ours["0"], floor["0"]).target("direct answer, over the floor", 1.5, "times"),
+        ratio(ours["3"], floor["3"]).target("3 calls, over the floor", 1.4, "times"),
+        growth[OURS.name].target("growth of the cost of a turn", 1.3, "times"),
     ]
-    if peers := best.keys() - {OURS.name, FLOOR.name}:
-        fastest = min(peers, key=lambda name: best[name][3])
+    peers = {name: row["3"] for name, row in samples.items() if name not in (OURS.name, FLOOR.name)}
+    if peers:
+        fastest = cheapest(peers)
         measure = f"3 calls, the fastest peer ({fastest}) over ours"
-        targets.append(Target(measure, best[fastest][3] / ours[3], 3.5, "times", at_least=True))
+        targets.append(ratio(peers[fastest], ours["3"]).target(measure, 4, "times", at_least=True))
     table = Table(
         ["µs", "direct answer", *(f"{n} calls" for n in CALLS[1:]), "a turn at 300 over one at 30"],
-        [[name, *map(number, row.values()), f"{growth[name]:.2f}"] for name, row in best.items()],
+        [
+            [name, *(str(spread(costs)) for costs in row.values()), str(growth[name])]
+            for name, row in samples.items()
+        ],
     )
     return Section("Loop overhead", method, [table], targets, samples)

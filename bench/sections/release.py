@@ -47,8 +47,7 @@ def measure(plan: Plan) -> Section:
     method = (
         f"CPU microseconds for a request to an in-process model, in {pairs * rounds} batches of "
         f"{seconds} s over {pairs} pairs of processes, and wall-clock milliseconds for the import, "
-        f"in {imports} fresh interpreters. Each figure is the median, with its range. The two "
-        "sides take turns, and the ratio is the median of the rounds' ratios."
+        f"in {imports} fresh interpreters."
     )
     return summarise(samples, method)
 

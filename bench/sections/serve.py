@@ -1,7 +1,6 @@
 """`serve`, as a client sees it through real pipes."""
 
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,18 +14,19 @@ from ..plan import Plan
 from ..processes import environment
 from ..report import Section, Table, Target, number
 from ..roster import BenchmarkError
+from ..spread import Spread, spread
 
 _FIXED = "A fixed answer."
 _SKILL = f"---\nname: fixed\ndescription: Answers.\nmetadata:\n  answer: {_FIXED}\n---\n"
 
 
-def _round_trips(count: int) -> dict[str, float]:
-    """Median microseconds from writing a request's line until its result is read."""
+def _round_trips(count: int) -> dict[str, Spread]:
+    """Microseconds from writing a request's line until its result is read."""
     cases = {
         "a round trip, with a fixed answer": ({"skill": "fixed"}, _FIXED),
         "a round trip, with one model call over HTTP": ({}, "Hello"),
     }
-    medians = {}
+    times: dict[str, list[float]] = {label: [] for label in cases}
     with tempfile.TemporaryDirectory() as folder, model_server() as model:
         Path(folder, "skills", "fixed").mkdir(parents=True)
         Path(folder, "skills", "fixed", "SKILL.md").write_text(_SKILL)
@@ -37,11 +37,11 @@ def _round_trips(count: int) -> dict[str, float]:
         with subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder, env=environment()
         ) as server:
-            for label, (fields, due) in cases.items():
-                times = [_round_trip(server, fields | {"id": n}, due) for n in range(count)]
-                medians[label] = statistics.median(times) * 1e6
+            for turn, label in enumerate(list(cases) * count):
+                fields, due = cases[label]
+                times[label].append(_round_trip(server, fields | {"id": turn}, due) * 1e6)
             server.communicate()
-    return medians
+    return {label: spread(each) for label, each in times.items()}
 
 
 def _round_trip(server: subprocess.Popen[bytes], fields: dict[str, Any], due: str) -> float:
@@ -66,11 +66,11 @@ def _checked(run: dict[str, Any]) -> dict[str, Any]:
 def measure(plan: Plan) -> Section:
     trips, requests, timeout = plan.size((500, 3000, 1.0), (10, 50, 1.5))
     plan.progress("round trips")
-    medians = _round_trips(trips)
+    round_trips = _round_trips(trips)
     plan.progress(f"{requests:,} requests at once")
     burst = _checked(serve_load.burst(requests, timeout))
-    data = {"round_trip_us": medians, "burst": burst}
-    rows = [[label, f"{number(cost)} µs"] for label, cost in medians.items()]
+    data = {"round_trip_us": round_trips, "burst": burst}
+    rows = [[label, cost.with_unit("µs")] for label, cost in round_trips.items()]
     rows += [
         ["burst: until the last result", f"{number(burst['seconds'])} s"],
         ["burst: the server's CPU for a request", f"{number(burst['cpu_ms_a_request'])} ms"],
@@ -85,7 +85,7 @@ def measure(plan: Plan) -> Section:
         Target("burst: peak memory", burst["peak_mib"], 150, "MiB"),
     ]
     method = (
-        f"A round trip is the median of {trips}, from writing a line to reading its result. The "
+        f"A round trip, of {trips}, is from writing a line to reading its result. The "
         f"burst is {requests:,} requests written at once to a server with default settings. The "
         f"loopback model hangs on one in five, and the timeout is {timeout:g} s. Overshoot is by "
         "the server's clock. With the pipes it is by the client's, less the time queued, and "
