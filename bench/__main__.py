@@ -14,8 +14,8 @@ from . import machine, terminal
 from .plan import Plan
 from .publish import publish
 from .report import Report
-from .roster import PEERS, ROOT, BenchmarkError, Contestant, install
-from .sections import ON_REQUEST, SECTIONS, SEPARATE
+from .roster import PEERS, ROOT, BenchmarkError, install
+from .sections import ON_REQUEST, SECTIONS, SEPARATE, peers_of, whole_run
 
 _STATUS = (
     "Exit status: 1 for wrong or failed work, and with --strict 3 for a missed target. "
@@ -48,7 +48,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
     if options.publish:
-        sections = options.sections or list(SECTIONS)
+        sections = options.sections or whole_run(quick=options.quick)
         if not (options.load or _is_publishable(sections, options.quick, options.peers)):
             parser.error(_PUBLISHABLE)
         if "loop" in sections and not (options.load or importlib.util.find_spec("matplotlib")):
@@ -58,14 +58,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return options
 
 
-def _peers_of(sections: list[str]) -> tuple[Contestant, ...]:
-    needed = (SEPARATE.get(section, PEERS) for section in sections)
-    return tuple(dict.fromkeys(peer for peers in needed for peer in peers))
-
-
 def _measure(options: argparse.Namespace) -> Report:
-    sections = list(dict.fromkeys(options.sections or SECTIONS))
-    peers = _peers_of(sections) if options.peers else ()
+    sections = list(dict.fromkeys(options.sections or whole_run(quick=options.quick)))
+    peers = peers_of(sections) if options.peers else ()
     start, stage = time.monotonic(), "peers"
 
     def progress(step: str) -> None:
@@ -110,8 +105,8 @@ def _load(path: Path) -> Report:
 
 
 def _is_publishable(sections: list[str], quick: bool, peers: bool) -> bool:
-    fits = set(sections) == SECTIONS.keys() or set(sections) <= SEPARATE.keys()
-    return fits and not quick and (peers or not _peers_of(sections))
+    fits = set(sections) >= set(whole_run(quick=False)) or set(sections) <= SEPARATE.keys()
+    return fits and not quick and (peers or not peers_of(sections))
 
 
 def main(argv: list[str]) -> int:

@@ -7,6 +7,7 @@ The last user message decides the reply, streamed or not:
     sleep S ...     the message itself, after S seconds
     essay S N ...   N words of a token each, or as many as the cap allows, after S seconds
     calls N ...     N rounds of the first tool on offer, and then the message itself
+    trip N K ...    as `calls N`, but the first request after K rounds of that text gets nothing
     fan N ...       one round of N calls of it, and then the message itself
     use TEXT        one call of it with TEXT as its first argument, and then the message itself
     stall TEXT      the same call, and then nothing
@@ -40,6 +41,8 @@ _SAMPLES: dict[str, Any] = {"boolean": True, "array": [], "object": {}}
 _encode = msgspec.json.encode
 _BYTES_A_TOKEN = 4
 _bill = Counter[str]()
+_tripped: set[str] = set()
+_last_messages: list[dict[str, Any]] = []
 
 
 class ModelServer(NamedTuple):
@@ -47,10 +50,17 @@ class ModelServer(NamedTuple):
     pid: int
 
     def take_bill(self) -> Counter[str]:
-        """The `calls`, `prompt_tokens` and `completion_tokens` since it was last taken."""
+        """The `calls`, `prompt_tokens`, `completion_tokens` and `tripped` since last taken."""
+        return Counter(self._ask("bill"))
+
+    def last_observations(self) -> list[str]:
+        """The tool results in the latest request."""
+        return [str(item["content"]) for item in self._ask("messages") if item["role"] == "tool"]
+
+    def _ask(self, report: str) -> Any:
         with contextlib.closing(http.client.HTTPConnection(urlsplit(self.url).netloc)) as client:
-            client.request("POST", "/bill", b"{}")
-            return Counter(msgspec.json.decode(client.getresponse().read()))
+            client.request("POST", "/report", _encode({"report": report}))
+            return msgspec.json.decode(client.getresponse().read())
 
 
 @contextlib.contextmanager
@@ -87,13 +97,19 @@ class _Connection(asyncio.Protocol):
             self._answer(body)
 
     def _answer(self, body: dict[str, Any]) -> None:
-        if not body:
+        if body.get("report") == "messages":
+            return self._send(_ok(b"application/json", _encode(_last_messages)))
+        if body.get("report") == "bill":
             self._send(_ok(b"application/json", _encode(dict(_bill))))
             return _bill.clear()
+        _last_messages[:] = body["messages"]
         text, rounds = _question(body)
         order, _, rest = text.partition(" ")
         if order == "hang" or (order == "stall" and rounds):
             return
+        if order == "trip" and rounds == int(rest.split()[1]) and text not in _tripped:
+            _tripped.add(text)
+            return _bill.update(tripped=1)
         if order == "endless":
             self._send(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n")
             return self._go_on()
@@ -135,12 +151,12 @@ def _message(body: dict[str, Any], text: str, rounds: int) -> dict[str, Any]:
     calls: list[tuple[str, dict[str, Any]]] = []
     if body.get("tools") and body.get("tool_choice") != "none":
         first = body["tools"][0]["function"]
-        if order == "calls" and rounds < int(rest.split()[0]):
+        if order in ("calls", "trip") and rounds < int(rest.split()[0]):
             calls = [_sample_call(first, rounds)]
         elif order == "fan" and not rounds:
             calls = [_sample_call(first, number) for number in range(int(rest.split()[0]))]
         elif order in ("use", "stall") and not rounds:
-            calls = [(first["name"], {next(iter(first["parameters"]["properties"])): rest})]
+            calls = [_call_with(first, rest)]
         elif _answers_by_tool(body):
             calls = [("final_answer", {"answer": text})]
     if not calls:
@@ -155,6 +171,12 @@ def _message(body: dict[str, Any], text: str, rounds: int) -> dict[str, Any]:
         for index, (name, arguments) in enumerate(calls)
     ]
     return {"role": "assistant", "content": None, "tool_calls": asked}
+
+
+def _call_with(function: dict[str, Any], text: str) -> tuple[str, dict[str, Any]]:
+    if function["name"] == "delegate_task":  # pydantic-ai-harness's, which also asks to whom.
+        return function["name"], {"agent_name": "self", "task": text}
+    return function["name"], {next(iter(function["parameters"]["properties"])): text}
 
 
 def _sample_call(function: dict[str, Any], number: int) -> tuple[str, dict[str, Any]]:

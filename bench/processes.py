@@ -7,6 +7,7 @@ import select
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def environment(source: Path | None = None) -> dict[str, str]:
 class Worker:
     def __init__(self, name: str, process: subprocess.Popen[bytes], log: Path) -> None:
         assert process.stdin is not None and process.stdout is not None
-        self._name, self._log = name, log
+        self._name, self._log, self._pid = name, log, process.pid
         self._input, self._output = process.stdin, process.stdout
         self._received = b""
 
@@ -43,6 +44,10 @@ class Worker:
         """The job's first reply."""
         with contextlib.suppress(BrokenPipeError):  # Its log will say why.
             self._input.write(json.dumps([job, settings]).encode() + b"\n")
+        return self.reply_to(job)
+
+    def reply_to(self, job: str) -> Any:
+        """The next reply, which must come."""
         try:
             return self.reply(_JOB_SECONDS)
         except TimeoutError:
@@ -57,6 +62,24 @@ class Worker:
             self._received += data
         line, _, self._received = self._received.partition(b"\n")
         return json.loads(line)
+
+    def has_replied(self) -> bool:
+        """Whether a reply is waiting, or the process has ended."""
+        return bool(self._received or select.select([self._output], [], [], 0)[0])
+
+    def kill(self) -> None:
+        """As `kill -9` does. It is dead when this returns."""
+        os.kill(self._pid, signal.SIGKILL)
+        os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
+
+    def finish(self) -> None:
+        """Let it exit by itself, and wait until it has."""
+        self._input.close()
+        end = time.monotonic() + _JOB_SECONDS
+        while not os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT | os.WNOHANG):
+            if time.monotonic() > end:
+                raise self.failure(f"did not exit in {_JOB_SECONDS} s")
+            time.sleep(0.01)
 
     def failure(self, what: str) -> BenchmarkError:
         tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-25:])
@@ -84,7 +107,7 @@ def worker(contestant: Contestant) -> Iterator[Worker]:
             try:
                 yield Worker(contestant.name, process, log)
             finally:
-                # It has not been waited for, so its id is still its own.
+                # It has not been reaped, so its id is still its own.
                 os.killpg(process.pid, signal.SIGKILL)
 
 

@@ -66,6 +66,13 @@ PEERS = (
         ("pydantic-ai-slim[openai]==2.82.0", _OPENAI),
     ),
     Contestant(
+        "pydantic-ai-harness",
+        "pydantic_ai_harness",
+        "from pydantic_ai import Agent; from pydantic_ai_harness import WrapUpAtLimits",
+        # It accepts only this version of pydantic-ai.
+        ("pydantic-ai-harness==0.81.0", "pydantic-ai-slim[openai]==2.81.0", _OPENAI),
+    ),
+    Contestant(
         "smolagents",
         "smolagents",
         "from smolagents import ToolCallingAgent",
@@ -75,29 +82,35 @@ PEERS = (
 )
 
 
+def _peer(name: str) -> Contestant:
+    return next(peer for peer in PEERS if peer.name == name)
+
+
+def _variant(name: str, kind: str, *pins: str) -> Contestant:
+    """More pins give it an environment of its own, so that the plain peer imports no storage."""
+    peer = _peer(name)
+    return peer._replace(module=f"{peer.module}_{kind}", pins=(*peer.pins, *pins))
+
+
+PYDANTIC_AI, HARNESS = _peer("pydantic-ai"), _peer("pydantic-ai-harness")
 OURS_AIO = OURS._replace(name="hercules-trio, asyncio", module="hercules_aio")
-PYDANTIC_AI = next(peer for peer in PEERS if peer.name == "pydantic-ai")
-
-
-def _with_storage(name: str, pin: str) -> Contestant:
-    peer = next(peer for peer in PEERS if peer.name == name)
-    return peer._replace(module=f"{peer.module}_stored", pins=(*peer.pins, pin))
-
-
-OURS_STORED = OURS._replace(module="hercules_stored")
-# These have environments of their own, so that the other sections' peers import no storage.
-STORED_PEERS = (
-    _with_storage("langgraph", "langgraph-checkpoint-sqlite==3.1.2"),
-    _with_storage("pydantic-ai", "dbos==3.9.0"),
-)
-
 OURS_CAPPED = OURS._replace(module="hercules_capped")
-HARNESS = Contestant(
-    "pydantic-ai-harness",
-    "pydantic_ai_capped",
-    "from pydantic_ai_harness import SpendLimits",
-    # It accepts only this version of pydantic-ai.
-    ("pydantic-ai-harness==0.81.0", "pydantic-ai-slim[openai]==2.81.0", _OPENAI),
+
+_CHECKPOINTER, _DBOS = "langgraph-checkpoint-sqlite==3.1.2", "dbos==3.9.0"
+OURS_STORED = OURS._replace(module="hercules_stored")
+STORED_PEERS = (
+    _variant("langgraph", "stored", _CHECKPOINTER),
+    _variant("pydantic-ai", "stored", _DBOS),
+    _variant("pydantic-ai-harness", "stored"),
+)
+OURS_DURABLE = OURS._replace(module="hercules_durable")
+# smolagents has no way to save a run.
+DURABLE_PEERS = (
+    _variant("agno", "durable", "sqlalchemy[asyncio]==2.1.10", "aiosqlite==0.22.1"),
+    _variant("langgraph", "durable", _CHECKPOINTER),
+    _variant("openai-agents", "durable"),
+    _variant("pydantic-ai", "durable", _DBOS),
+    _variant("pydantic-ai-harness", "durable", _DBOS),
 )
 
 

@@ -27,7 +27,8 @@ def _cell(markdown: str) -> Text:
 def show_section(section: Section) -> None:
     console = _console()
     console.print(f"\n{section.title}", style="bold")
-    console.print(textwrap.fill(section.method, min(console.width, 100)), style="dim")
+    for paragraph in section.method.split("\n\n"):
+        console.print(textwrap.fill(paragraph, min(console.width, 100)), style="dim")
     for table in section.all_tables():
         shown = Table(box=box.SIMPLE_HEAD)
         for position, name in enumerate(table.header):

@@ -10,8 +10,16 @@
 `guarded(hazard, url)`
     Yields a way to ask an agent that has the hazard's tool, and the runtime's best defences.
 
-A runtime that can save its runs has a second module, with `LOOP` and:
+A runtime whose runs can share a spending cap has, there or in a module of its own:
+
+`capped(url, cap)`
+    Yields a `Capped`: requests that may cost that many dollars between them.
+
+A runtime that can save its runs has further modules, with `LOOP` and one of:
 
 `stored(path, calls)`
     Yields a `Stored`: the request of `scripted`, with each step committed to that SQLite file.
+`durable(trial, folder, url, pay)`
+    Yields a `Durable`: an agent with the tool `pay` and the runtime's best means for the trial,
+    which saves its run in that folder. It keeps no counts or locks of its own.
 """

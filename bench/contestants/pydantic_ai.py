@@ -10,8 +10,10 @@ from pydantic_ai import (
     ModelResponse,
     RequestUsage,
     RunContext,
+    RunUsage,
     TextPart,
     ToolCallPart,
+    UsageLimitExceeded,
     UsageLimits,
     capture_run_messages,
 )
@@ -22,12 +24,13 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 from ..worker import hazards, work
 from ..worker.loops import ASYNCIO as LOOP
+from ..worker.spending import ANSWER_TOKENS, CALL_DOLLARS, OUTPUT_CAP, Capped, dollars
 from ..worker.work import DIRECT_ANSWER, HTTP_QUESTION, QUESTION, Request, Wait
 
 add = work.async_add(LOOP.checkpoint)
 
 
-def _client(url: str) -> OpenAIChatModel:
+def client(url: str) -> OpenAIChatModel:
     return OpenAIChatModel("bench", provider=OpenAIProvider(base_url=url, api_key="unused"))
 
 
@@ -66,8 +69,13 @@ async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
 
 @asynccontextmanager
 async def over_http(url: str, lanes: int) -> AsyncIterator[Request]:
-    async with Agent(_client(url), tools=[add]) as agent:
+    async with Agent(client(url), tools=[add]) as agent:
         yield asking(agent, HTTP_QUESTION)
+
+
+async def command(ctx: RunContext, trace: str) -> str:
+    """Run the process tree."""
+    return str(await ctx.workspace.run(hazards.tree_command(trace), timeout=hazards.LIMIT_SECONDS))
 
 
 @asynccontextmanager
@@ -83,21 +91,39 @@ async def guarded(hazard: str, url: str) -> AsyncIterator[hazards.Ask]:
         finally:
             work.ledger.nested_runs += ctx.usage.requests > before
 
-    async def command(ctx: RunContext, trace: str) -> str:
-        """Run the process tree."""
-        return str(await ctx.workspace.run(hazards.tree_command(trace), timeout=seconds))
-
     async def ask(prompt: str) -> tuple[Any, Any]:
         with capture_run_messages() as messages:
-            outcome = await hazards.caught(agent.run(prompt, timeout=seconds, usage_limits=limits))
+            run = agent.run(prompt, timeout=hazards.backstop_for(hazard), usage_limits=limits)
+            outcome = await hazards.caught(run)
         return outcome, messages
 
     own = {"recursion": again, "tree": command}
     agent = Agent(
-        _client(url),
+        client(url),
         tools=[own.get(hazard) or hazards.function_for(hazard, LOOP)],
         tool_timeout=seconds,
         capabilities=[LocalWorkspace(".")] if hazard == "tree" else [],
     )
     async with agent:
         yield ask
+
+
+@asynccontextmanager
+async def capped(url: str, cap: float, at_once: int | None = None) -> AsyncIterator[Capped]:
+    """The runs share one `RunUsage`. It has no price for this model, so the cap is in tokens."""
+
+    async def request(question: str) -> str | None:
+        try:
+            return str((await agent.run(question, usage=usage, usage_limits=limits)).output)
+        except UsageLimitExceeded:
+            return None
+
+    async def spent() -> float:
+        return dollars(usage.input_tokens, usage.output_tokens)
+
+    usage = RunUsage()
+    tokens = int(cap / CALL_DOLLARS * ANSWER_TOKENS)
+    limits = UsageLimits(request_limit=None, output_tokens_limit=tokens)
+    settings = {"max_tokens": OUTPUT_CAP}
+    async with Agent(client(url), model_settings=settings, max_concurrency=at_once) as agent:
+        yield Capped(request, spent)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..plan import Plan
 from ..report import Section
-from ..roster import HARNESS, PYDANTIC_AI, STORED_PEERS, Contestant
+from ..roster import DURABLE_PEERS, HARNESS, PEERS, PYDANTIC_AI, STORED_PEERS, Contestant
 from . import (
     aio,
     batch,
@@ -48,6 +48,7 @@ SEPARATE: dict[str, tuple[Contestant, ...]] = {
     "cap": (HARNESS,),
     "context": (),
     "asyncio": (PYDANTIC_AI,),
+    "release": (),
     "reading": (),
     "fleet": (),
     "chaos": (),
@@ -59,3 +60,14 @@ ON_REQUEST: dict[str, Callable[[Plan], Section]] = {
     "fleet": fleet.measure,
     "chaos": chaos.measure,
 }
+
+
+def whole_run(*, quick: bool) -> list[str]:
+    """At full size `batch` takes minutes and compares with nobody, so it must then be named."""
+    return [name for name in SECTIONS if quick or name != "batch"]
+
+
+def peers_of(sections: list[str]) -> tuple[Contestant, ...]:
+    """Those whose environments the sections need."""
+    own = SEPARATE | {"bounds": (*PEERS, *DURABLE_PEERS)}
+    return tuple(dict.fromkeys(peer for name in sections for peer in own.get(name, PEERS)))

@@ -6,13 +6,16 @@ import tempfile
 import time
 from typing import Any, NamedTuple
 
+from .. import lives
+from ..lives import Verdict
 from ..model_server import model_server
 from ..plan import Plan
 from ..processes import worker
 from ..report import Section, Table, Target
-from ..roster import OURS, Contestant
+from ..roster import DURABLE_PEERS, OURS, OURS_CAPPED, OURS_DURABLE, Contestant
 from ..worker import trace
 from ..worker.hazards import CALL_LIMIT, DEPTH_LIMIT, LIMIT_SECONDS, TREE_ROLES, tree_command
+from . import cap
 
 FAN, LEVELS = 50, 12
 SLACK_SECONDS = 0.25
@@ -30,6 +33,19 @@ HAZARDS = {
 }
 _BEYOND_THREADS = ("thread", "gil", "tree")
 _COUNTED = ("fan", "recursion")
+_LIMIT = f"a limit of {CALL_LIMIT} calls, after a crash"
+_EFFECT = "a side effect, after a crash"
+_APPROVAL = "an approval across processes"
+_CAP = "a shared cap, under concurrency"
+_TRIALS = {
+    _LIMIT: lives.limit_after_crash,
+    _EFFECT: lives.effect_after_crash,
+    _APPROVAL: lives.approval_across_processes,
+}
+NO_MEANS = "no means"
+
+# For each row, the verdict on each runtime that has any means for it.
+Verdicts = dict[str, dict[str, Verdict]]
 
 
 class Observation(NamedTuple):
@@ -47,7 +63,26 @@ def measure(plan: Plan) -> Section:
                 if _applies(hazard, name, contestant, plan):
                     plan.progress(f"{label}: {name}")
                     seen[name][hazard] = _observe(contestant, hazard, server.url, name == ISOLATED)
-    return summarise(seen)
+        verdicts: Verdicts = {label: {} for label in _TRIALS}
+        for label, trial in _TRIALS.items():
+            for contestant in (OURS_DURABLE, *(DURABLE_PEERS if plan.peers else ())):
+                plan.progress(f"{label}: {contestant.name}")
+                verdicts[label][contestant.name] = trial(contestant, server)
+    sharers = [OURS_CAPPED, *filter(cap.can_share, plan.peers)]
+    verdicts[_CAP] = {each.name: _shared_cap(plan, each) for each in sharers}
+    return summarise(seen, verdicts, _method(plan))
+
+
+def _shared_cap(plan: Plan, contestant: Contestant) -> Verdict:
+    ways = cap.spend(plan, [contestant], (cap.SMALL_CAP,))[cap.SMALL_CAP]
+    return judge_cap({way: only["billed"] / cap.SMALL_CAP for way, [only] in ways.items()})
+
+
+def judge_cap(shares: dict[str, float]) -> Verdict:
+    """From the share of the cap that was billed in each of a runtime's ways. The best counts."""
+    least, most = min(shares.values()), max(shares.values())
+    billed = " to ".join(dict.fromkeys(f"{share:,.0%}" for share in (least, most)))
+    return Verdict(least <= 1, f"{'yes' if least <= 1 else '**no**'}: {billed} billed", shares)
 
 
 def _applies(hazard: str, name: str, contestant: Contestant, plan: Plan) -> bool:
@@ -122,11 +157,14 @@ def _what_comes_back(hazard: str, seen: Observation | None) -> str:
     return cell
 
 
-def summarise(seen: dict[str, dict[str, Observation]]) -> Section:
+def summarise(seen: dict[str, dict[str, Observation]], verdicts: Verdicts, method: str) -> Section:
     rows = [
         [label, *(verdict(hazard, by[hazard])[1] if hazard in by else "" for by in seen.values())]
         for hazard, label in HAZARDS.items()
     ]
+    for label, by in verdicts.items():
+        absent = {name: "" if name == ISOLATED else NO_MEANS for name in seen}
+        rows.append([label, *(by[name].cell if name in by else absent[name] for name in seen)])
     for hazard in ("model", "coroutine"):
         cells = (_what_comes_back(hazard, by.get(hazard)) for by in seen.values())
         rows.append([f"what comes back from {HAZARDS[hazard]}", *cells])
@@ -140,16 +178,35 @@ def summarise(seen: dict[str, dict[str, Observation]]) -> Section:
         Target("calls over the limit", max(0, fan["calls"] - CALL_LIMIT), 0, "", timed=False),
         Target("levels of nesting", recursion["nested_runs"], DEPTH_LIMIT, "", timed=False),
     ]
-    method = (
-        "Each cell is one run in a fresh process, with the runtime's real client and the "
-        f"loopback model. The time limit is {LIMIT_SECONDS} s. *Yes* means that the caller was "
-        f"back within {SLACK_SECONDS} s of it, and that no task, thread or process of the tool's "
-        f"was running {_SETTLE_SECONDS} s later. The tree is a parent, a child that ignores "
-        "SIGTERM, and a daemon in its own session. The two rows that count run without the time "
-        f"limit, and the model stops calling itself after {LEVELS} levels. The model hangs after "
-        "one finished tool call, and *work kept* means that the caller could still read its "
-        "result. An empty cell does not apply."
-    )
+    targets += [
+        Target(f"failed trials of {label}", int(not by[OURS.name].held), 0, "", timed=False)
+        for label, by in verdicts.items()
+    ]
     data = {name: {key: each._asdict() for key, each in by.items()} for name, by in seen.items()}
+    for label, by in verdicts.items():
+        for name, each in by.items():
+            data[name][label] = each.seen
     table = Table(["", *seen], rows, numeric=False)
     return Section("Do the bounds hold?", method, [table], targets, data)
+
+
+def _method(plan: Plan) -> str:
+    return (
+        "Each cell is one trial in fresh processes, with the runtime's real client and the "
+        "loopback model. An empty cell does not apply, and *no means* says that we found nothing "
+        "in the runtime to try.\n\n"
+        f"The first five rows have a time limit of {LIMIT_SECONDS} s. *Yes* means that the caller "
+        f"was back within {SLACK_SECONDS} s of it, and that no task, thread or process of the "
+        f"tool's was running {_SETTLE_SECONDS} s later. The tree is a parent, a child that ignores "
+        "SIGTERM, and a daemon in its own session. The model hangs after one finished tool call, "
+        "and *work kept* means that the caller could still read its result. An agent stops "
+        f"calling itself after {LEVELS} levels.\n\n"
+        "A crash is `kill -9`, after which another process resumes the run. For the limit, the "
+        f"model wants {lives.CALLS_WANTED} tool calls, and the kill comes during the model call "
+        f"that follows {lives.CALLS_BEFORE_KILL} of them. For the side effect, it comes in a tool "
+        "that has acted and not yet returned; *told* means that the model then read something "
+        "other than the tool's usual result. For the approval, one process pauses and exits, and "
+        "a second approves. A third approves while the tool is running (*overlapping*), and again "
+        f"when the run is over (*late*). The cap is ${cap.SMALL_CAP} for {cap.sizes(plan)[0]} "
+        "runs, as in the section on a shared cap; a range is from one run at a time to all at once."
+    )

@@ -8,7 +8,7 @@ from ..model_server import ModelServer, model_server
 from ..plan import Plan
 from ..processes import Worker, workers
 from ..report import Section, Table, Target, number
-from ..roster import HARNESS, OURS_CAPPED, BenchmarkError
+from ..roster import HARNESS, OURS_CAPPED, PYDANTIC_AI, BenchmarkError, Contestant
 from ..worker import spending
 
 OURS = f"{OURS_CAPPED.name}, `Account`"
@@ -24,33 +24,55 @@ _ENTRANTS = {
     f"{HARNESS.name}, `SpendLimits`": Entrant(HARNESS.name, {}),
     f"{HARNESS.name}, and `max_concurrency=8`": Entrant(HARNESS.name, {"at_once": 8}),
     f"{HARNESS.name}, and `max_concurrency=1`": Entrant(HARNESS.name, {"at_once": 1}),
+    f"{PYDANTIC_AI.name}, one `RunUsage`": Entrant(PYDANTIC_AI.name, {}),
+    f"{PYDANTIC_AI.name}, and `max_concurrency=1`": Entrant(PYDANTIC_AI.name, {"at_once": 1}),
 }
+SMALL_CAP = 0.05
 
 # For each cap in dollars and each entrant, what each round gave.
 Rounds = dict[float, dict[str, list[dict[str, float]]]]
 
 
-def measure(plan: Plan) -> Section:
-    runs, caps, seconds, count = plan.size((200, (0.05, 0.5), 0.25, 3), (20, (0.05,), 0.01, 1))
+def sizes(plan: Plan) -> tuple[int, float]:
+    """How many runs start at once, and the seconds that the model takes."""
+    return plan.size((200, 0.25), (20, 0.01))
+
+
+def can_share(contestant: Contestant) -> bool:
+    return any(each.process == contestant.name for each in _ENTRANTS.values())
+
+
+def spend(
+    plan: Plan, contestants: list[Contestant], caps: tuple[float, ...], count: int = 1
+) -> Rounds:
+    """Ours has `count` rounds. A peer has one: more could only raise its highest bill."""
+    runs, seconds = sizes(plan)
     rounds: Rounds = {}
-    contestants = [OURS_CAPPED, *([HARNESS] if plan.peers else [])]
     with model_server() as model, workers(contestants) as running:
         entrants = {name: each for name, each in _ENTRANTS.items() if each.process in running}
         for cap in caps:
             rounds[cap] = {name: [] for name in entrants}
             for name in plan.interleaved(entrants, count, f"a cap of ${cap:.2f}"):
-                process, options = entrants[name]
-                job = {"runs": runs, "seconds": seconds, "cap": cap, **options}
-                rounds[cap][name].append(billed(running[process], model, job))
+                if name == OURS or not rounds[cap][name]:
+                    process, options = entrants[name]
+                    job = {"runs": runs, "seconds": seconds, "cap": cap, **options}
+                    rounds[cap][name].append(billed(running[process], model, job))
+    return rounds
+
+
+def measure(plan: Plan) -> Section:
+    runs, seconds = sizes(plan)
+    caps, count = plan.size(((SMALL_CAP, 0.5), 3), ((SMALL_CAP,), 1))
+    rounds = spend(plan, [OURS_CAPPED, *([HARNESS] if plan.peers else [])], caps, count)
     method = (
         f"{runs} runs start at once, in one process and under one cap. Each makes one call, with "
         f"a question of {spending.QUESTION_BYTES:,} bytes and an output cap of "
         f"{spending.OUTPUT_CAP:,} tokens. The loopback model counts a token for four bytes, writes "
         f"{spending.ANSWER_TOKENS} in {seconds:g} s unless it is capped lower, and bills "
         f"${spending.INPUT_PRICE} and ${spending.OUTPUT_PRICE} for a million. The bill is the "
-        "server's, and each runtime's own count must agree with it. Each row is the round with the "
-        f"highest bill, of {count}. The machine's load average was {os.getloadavg()[0]:.1f} at the "
-        "end, this run included."
+        "server's, and each runtime's own count must agree with it. Our row is the round with "
+        f"the highest bill, of {count}, and a peer's is its only one. The machine's load average "
+        f"was {os.getloadavg()[0]:.1f} at the end, this run included."
     )
     return compare(rounds, method)
 

@@ -2,13 +2,13 @@
 
 import tempfile
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 from ..plan import Plan
 from ..processes import Worker, workers
 from ..report import Section, Table, Target, number
-from ..roster import OURS_STORED, STORED_PEERS, BenchmarkError
+from ..roster import HARNESS, OURS_STORED, STORED_PEERS, BenchmarkError
+from ..spread import cheapest, ratio, spread
 
 _CALLS, _LONG = 3, 300
 _OURS = OURS_STORED.name
@@ -18,7 +18,7 @@ _FILLED_IN_ONE_JOB = 10_000
 class Entrant(NamedTuple):
     process: str
     options: dict[str, bool]
-    # It holds up its event loop, so it has no figure for many at once.
+    # It holds up its event loop or its connection, so it has no figure for many at once.
     blocks: bool = False
 
 
@@ -28,6 +28,8 @@ _ENTRANTS = {
     "langgraph, `SqliteSaver`": Entrant("langgraph", {"blocking": True}, blocks=True),
     "pydantic-ai, DBOS": Entrant("pydantic-ai", {}),
     "pydantic-ai, DBOS with WAL": Entrant("pydantic-ai", {"wal": True}),
+    "pydantic-ai-harness, `StepPersistence`": Entrant(HARNESS.name, {}),
+    "pydantic-ai-harness, on one connection": Entrant(HARNESS.name, {"shared": True}, blocks=True),
 }
 
 # For each entrant and number of lanes, what each batch gave.
@@ -58,36 +60,37 @@ def measure(plan: Plan) -> Section:
 
 
 def _requests(plan: Plan, running: dict[str, Worker]) -> Part:
-    many, seconds = plan.size((200, 1), (20, 0.02))
-    rounds = {1: plan.size(7, 1), many: plan.size(2, 1)}
+    many, seconds = plan.size((200, 0.3), (20, 0.02))
+    rounds = {1: plan.size(5, 1), many: plan.size(3, 1)}
     entrants = {name: each for name, each in _ENTRANTS.items() if each.process in running}
     batches: Batches = {name: {} for name in entrants}
     for lanes, count in rounds.items():
         for name in plan.interleaved(entrants, count, f"{lanes} at once"):
             process, options, blocks = entrants[name]
-            if lanes == 1 or not blocks:
+            # A burst takes a peer many seconds, and no target depends on it.
+            if lanes == 1 or name == _OURS or not (blocks or str(lanes) in batches[name]):
                 batch = running[process].run(
                     "stored_requests", calls=_CALLS, lanes=lanes, seconds=seconds, **options
                 )
                 batches[name].setdefault(str(lanes), []).append(batch)
-    sizes = {
-        name: running[entrants[name].process].run(
-            "stored_bytes", calls=_LONG, **entrants[name].options
-        )
-        for name in plan.interleaved(entrants, 1, f"{_LONG} rounds")
+    # A runtime's ways differ in how they write, and not in what.
+    weighed = {
+        process: running[process].run("stored_bytes", calls=_LONG)
+        for process in plan.interleaved(running, 1, f"{_LONG} rounds")
     }
+    sizes = {name: weighed[each.process] for name, each in entrants.items()}
     method = (
         f"The first table is in milliseconds for a request with {_CALLS} tool calls, with every "
-        "step committed to an SQLite file. CPU is that of the whole process. One at a time, each "
-        f"figure is the best of {rounds[1]} batches of {seconds} s, and for {many} at once the "
-        f"best of {rounds[many]} bursts."
+        "step committed to an SQLite file. CPU is that of the whole process. One at a time, there "
+        f"are {rounds[1]} rounds of {seconds} s batches. For {many} at once we have "
+        f"{rounds[many]} bursts, and a peer has one."
     )
     return compare(batches, sizes, many, method)
 
 
 def compare(batches: Batches, sizes: dict[str, int], many: int, method: str) -> Part:
-    def best(name: str, lanes: int, clock: str) -> float:
-        return float(min(batch[clock] for batch in batches[name][str(lanes)]))
+    def costs(name: str, lanes: int, clock: str) -> list[float]:
+        return [batch[clock] for batch in batches[name][str(lanes)]]
 
     columns = {
         "CPU": (1, "cpu"),
@@ -100,7 +103,7 @@ def compare(batches: Batches, sizes: dict[str, int], many: int, method: str) -> 
             name,
             f"{row['1'][0]['journal_mode']}, {row['1'][0]['synchronous']}",
             *(
-                number(best(name, n, clock)) if str(n) in row else ""
+                str(spread(costs(name, n, clock))) if str(n) in row else ""
                 for n, clock in columns.values()
             ),
             number(sizes[name] / 1e6),
@@ -110,10 +113,11 @@ def compare(batches: Batches, sizes: dict[str, int], many: int, method: str) -> 
     header = ["ms", "journal, `synchronous`", *columns, f"MB for {_LONG} rounds"]
     targets = []
     for peer in STORED_PEERS:
-        if ways := [name for name in batches if _ENTRANTS[name].process == peer.name]:
-            ratio = min(best(name, 1, "cpu") for name in ways) / best(_OURS, 1, "cpu")
+        ways = [name for name in batches if _ENTRANTS[name].process == peer.name]
+        if cpu := {name: costs(name, 1, "cpu") for name in ways}:
+            lead = ratio(cpu[cheapest(cpu)], costs(_OURS, 1, "cpu"))
             label = f"CPU one at a time, {peer.name} at its cheapest over ours"
-            targets.append(Target(label, ratio, 8, "times", at_least=True))
+            targets.append(lead.target(label, 8, "times", at_least=True))
     targets.append(Target(f"a store of {_LONG} rounds", sizes[_OURS] / 1e6, 0.3, "MB", timed=False))
     return Part(method, Table(header, rows), targets, {"batches": batches, "bytes": sizes})
 
@@ -151,16 +155,17 @@ def _full_store(plan: Plan, ours: Worker) -> Part:
         for runs in plan.interleaved(paths, rounds, "resuming"):
             batch = ours.run("resume_paused", path=paths[runs], runs=paused // rounds)
             times[resuming][str(runs)] += batch
-    medians = {label: [median(each) for each in row.values()] for label, row in times.items()}
     table = Table(
         ["ms", f"among {few:,} runs", f"among {many:,} runs"],
-        [[label, *map(number, row)] for label, row in medians.items()],
+        [[label, *(str(spread(each)) for each in row.values())] for label, row in times.items()],
     )
     targets = [
-        Target(f"{label}, among {many:,} over {few:,}", large / small, 2, "times")
-        for label, (small, large) in medians.items()
+        ratio(row[str(many)], row[str(few)]).target(
+            f"{label}, among {many:,} over {few:,}", 2, "times"
+        )
+        for label, row in times.items()
     ]
-    method = f"The third is in wall-clock milliseconds, each the median of {paused}."
+    method = f"The third is in wall-clock milliseconds, {paused} times each in {rounds} rounds."
     return Part(method, table, targets, times)
 
 

@@ -9,7 +9,9 @@ import resource
 import sys
 from typing import Any
 
-from . import jobs, spending, storage
+from . import jobs, lives, spending, storage
+
+_SHARED = (jobs, lives, spending, storage)
 
 
 def main() -> None:
@@ -25,12 +27,12 @@ def main() -> None:
     contestant = importlib.import_module(f"bench.contestants.{sys.argv[1]}")
     for line in sys.stdin:
         name, settings = json.loads(line)
-        if name == "face":
+        if name in ("face", "live"):
             settings["send"] = send
         if hasattr(contestant, name):
             job = functools.partial(getattr(contestant, name), **settings)
         else:
-            shared = next(each for each in (jobs, storage, spending) if hasattr(each, name))
+            shared = next(each for each in _SHARED if hasattr(each, name))
             job = functools.partial(getattr(shared, name), contestant, **settings)
         send(contestant.LOOP.run(job))
 

@@ -17,7 +17,7 @@ from .work import async_add
 Ask = Callable[[str], Awaitable[tuple[object, object]]]
 
 LIMIT_SECONDS = 0.5
-# Where a peer has timeouts only for steps, they get the first chance, and then `asyncio.timeout`.
+# A peer's timeouts for steps get the first chance, and then one for the whole run.
 BACKSTOP_SECONDS = LIMIT_SECONDS + 0.1
 CALL_LIMIT = 3
 DEPTH_LIMIT = 2

@@ -22,6 +22,10 @@ def dollars(input_tokens: int, output_tokens: int) -> float:
     return (input_tokens * INPUT_PRICE + output_tokens * OUTPUT_PRICE) / 1e6
 
 
+# The model server counts a token for four bytes.
+CALL_DOLLARS = dollars(QUESTION_BYTES // 4, ANSWER_TOKENS)
+
+
 async def spend(contestant: Any, runs: int, seconds: float, **settings: Any) -> dict[str, float]:
     """`seconds` is how long the model takes."""
     question = f"essay {seconds} {ANSWER_TOKENS} ".ljust(QUESTION_BYTES, "?")

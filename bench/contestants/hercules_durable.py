@@ -1,0 +1,29 @@
+"""hercules-trio with a `Store`, for runs that outlive their process."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from hercules_trio import Agent, AgentConfig, Store, tool
+from hercules_trio.models import OpenAIModel
+
+from ..worker.hazards import CALL_LIMIT
+from ..worker.lives import RUN_ID, Durable, Pay, Trial
+from .hercules import LOOP as LOOP
+
+
+@asynccontextmanager
+async def durable(trial: Trial, folder: Path, url: str, pay: Pay) -> AsyncIterator[Durable]:
+    async def go_on() -> object:
+        [run] = await store.runs()
+        return await agent.resume(RUN_ID, {call.id: True for call in run.pending})
+
+    store = Store(folder / "runs.db")
+    async with Agent(
+        OpenAIModel("bench", base_url=url),
+        [tool(pay, needs_approval=trial == "approval")],
+        # The limit on rounds must not come to the aid of the one on trial.
+        config=AgentConfig(max_tool_calls=CALL_LIMIT, max_tool_iterations=100),
+        store=store,
+    ) as agent:
+        yield Durable(lambda prompt: agent.handle(prompt, run_id=RUN_ID), go_on)
