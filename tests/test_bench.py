@@ -11,9 +11,10 @@ from bench import publish
 from bench.contestants import floor, hercules
 from bench.plan import Plan
 from bench.processes import environment, worker
-from bench.report import Section, Target, number, percentile
-from bench.roster import FLOOR, OURS
-from bench.sections import bounds, loop
+from bench.report import Report, Section, Target, number, percentile
+from bench.roster import FLOOR, OURS, ROOT
+from bench.sections import SEPARATE, bounds, loop
+from bench.spread import ratio
 from bench.worker import jobs, work
 
 
@@ -86,21 +87,50 @@ def test_bad_usage_is_refused_before_measuring(argv):
         command.main(argv)
 
 
-def test_ratios_come_from_the_best_batch_and_the_fastest_peer():
-    def row(cost):
-        return {str(calls): [9e9, cost * (calls + 1)] for calls in loop.CALLS}
+def loop_section():
+    def row(*costs):
+        return {str(calls): [cost * (calls + 1) for cost in costs] for calls in loop.CALLS}
 
-    samples = {FLOOR.name: row(10), OURS.name: row(20), "slow": row(900), "fast": row(80)}
-    targets = loop.summarise(samples, "").targets
+    # Neither the best batches nor the medians of each side would give these ratios.
+    samples = {
+        FLOOR.name: row(10, 20, 40),
+        OURS.name: row(15, 60, 50),
+        "lucky once": row(1, 900, 900),
+        "fast": row(60, 120, 250),
+    }
+    return loop.summarise(samples, "")
+
+
+def test_ratios_are_taken_round_by_round_and_with_the_fastest_peer():
+    targets = loop_section().targets
     for target in targets:
         target.judge(quick=False)
-    assert [(each.value, each.met) for each in targets] == [
-        (2, False),
-        (2, False),
-        (1, True),
-        (4, True),
+    assert [each.cells()[1:] for each in targets] == [
+        ["1.50 times (1.25 to 3.00)", "at most 1.5 times", "met"],
+        ["1.50 times (1.25 to 3.00)", "at most 1.4 times", "MISSED"],
+        ["1.00 times", "at most 1.3 times", "met"],
+        ["4.00 times (2.00 to 5.00)", "at least 4 times", "met"],
     ]
     assert "(fast)" in targets[-1].measure
+
+
+def test_the_headline_gives_medians_with_their_ranges():
+    report = Report("", "", "", [], quick=False, sections={"loop": loop_section()})
+    headline = publish.headline(report).replace("\n", " ")
+    assert "**200 µs of CPU**" in headline
+    assert "1.50 times (1.25 to 3.00) a bare Trio loop" in headline
+    assert "fast, takes 4.00 times (2.00 to 5.00) as much" in headline
+
+
+def test_rounds_that_do_not_pair_up_give_no_ratio():
+    with pytest.raises(ValueError, match="shorter"):
+        ratio([1, 2], [1])
+
+
+def test_the_manual_has_markers_for_every_section_that_is_published_alone():
+    page = (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
+    for name in SEPARATE:
+        assert page.index(f"<!-- bench {name} -->") < page.index(f"<!-- /bench {name} -->")
 
 
 @pytest.mark.parametrize(
@@ -149,4 +179,5 @@ def test_figures():
         "100",
         "12,346",
     ]
+    assert number(0.9996) == "1.00"
     assert percentile(range(1, 101), 0.99) == 99

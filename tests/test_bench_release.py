@@ -1,5 +1,6 @@
 """The comparison with the last release. Nothing here depends on a time or on git history."""
 
+import compileall
 import json
 import shutil
 
@@ -13,11 +14,14 @@ from bench.sections.release import NEW, OLD, SHAPES, summarise
 
 def pretend_release(monkeypatch, appended):
     def export(folder):
-        shutil.copytree(ROOT / "hercules_trio", folder / "hercules_trio")
+        caches = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(ROOT / "hercules_trio", folder / "hercules_trio", ignore=caches)
         with (folder / "hercules_trio/testing/__init__.py").open("a") as module:
             module.write(appended)
 
     monkeypatch.setattr(release, "export", export)
+    # Only the times depend on it, and most of the package is never imported.
+    monkeypatch.setattr(compileall, "compile_dir", lambda folder, quiet: None)
 
 
 def test_both_sides_do_every_shape_and_the_import(monkeypatch, tmp_path):

@@ -86,7 +86,13 @@ def test_a_cap_is_judged_by_the_worst_round_each_way():
 
 @pytest.mark.parametrize(
     ("argv", "is_published"),
-    [("batch", True), ("cap", False), ("batch cap --peers", True), ("batch serve --peers", False)],
+    [
+        ("batch", True),
+        ("release", True),
+        ("cap", False),
+        ("batch cap --peers", True),
+        ("batch serve --peers", False),
+    ],
 )
 def test_each_is_published_alone_with_its_peers(monkeypatch, tmp_path, argv, is_published):
     page = tmp_path / "docs" / "benchmarks.md"

@@ -82,10 +82,10 @@ def test_each_peer_is_compared_at_its_cheapest():
         return {"1": [{"cpu": cost} | settings for cost in costs]}
 
     batches = {
-        "hercules-trio": row(9, 2),
-        "langgraph, `AsyncSqliteSaver`": row(30),
-        "langgraph, `SqliteSaver`": row(50, 14),
-        "pydantic-ai, DBOS": row(80),
+        "hercules-trio": row(2, 4, 1),
+        "langgraph, `AsyncSqliteSaver`": row(1, 60, 60),
+        "langgraph, `SqliteSaver`": row(14, 28, 50),
+        "pydantic-ai, DBOS": row(80, 160, 20),
     }
     targets = stored.compare(batches, dict.fromkeys(batches, 400_000), 200, "").targets
     for target in targets:
