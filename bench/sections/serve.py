@@ -37,11 +37,12 @@ def _round_trips(count: int) -> dict[str, Spread]:
         with subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder, env=environment()
         ) as server:
-            for turn, label in enumerate(list(cases) * count):
+            for turn, label in enumerate(list(cases) * (count + 1)):
                 fields, due = cases[label]
                 times[label].append(_round_trip(server, fields | {"id": turn}, due) * 1e6)
             server.communicate()
-    return {label: spread(each) for label, each in times.items()}
+    # The first of each waited for the server to start, or to connect.
+    return {label: spread(each[1:]) for label, each in times.items()}
 
 
 def _round_trip(server: subprocess.Popen[bytes], fields: dict[str, Any], due: str) -> float:
