@@ -4,7 +4,6 @@ A deadline and a nursery for each request; a nested deadline and a checkpoint fo
 and each tool call; a task for each tool call; arguments decoded by msgspec.
 """
 
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
@@ -15,7 +14,6 @@ from ..worker.loops import trio_loop
 from ..worker.work import DIRECT_ANSWER, QUESTION, Request, Wait, arguments, async_add
 
 LOOP = trio_loop()
-logger = logging.getLogger("floor")
 add = async_add(LOOP.checkpoint)
 
 
@@ -46,9 +44,9 @@ async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
             await wait()
         return transcript[-1] if calls else DIRECT_ANSWER
 
-    async def request() -> str:
+    async def request(seconds: float = 120) -> str:
         transcript = [QUESTION]
-        with trio.move_on_after(120):
+        with trio.move_on_after(seconds):
             async with trio.open_nursery() as nursery:
                 while True:
                     with trio.move_on_after(60):
@@ -65,7 +63,7 @@ async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
 
 @asynccontextmanager
 async def hung() -> AsyncIterator[Callable[[float], Awaitable[bool]]]:
-    """For overshoot, the measure is one bare `move_on_after`, with no loop at all."""
+    """One bare `move_on_after`, with no loop at all."""
 
     async def request(seconds: float) -> bool:
         with trio.move_on_after(seconds) as scope:
@@ -76,18 +74,11 @@ async def hung() -> AsyncIterator[Callable[[float], Awaitable[bool]]]:
 
 
 @asynccontextmanager
-async def hung_in_nursery() -> AsyncIterator[Callable[[float], Awaitable[bool]]]:
-    """The same, with what every timeout of ours must add: a nursery and a warning."""
+async def hung_loop() -> AsyncIterator[Callable[[float], Awaitable[bool]]]:
+    """The loop above, with a model that never answers."""
 
     async def request(seconds: float) -> bool:
-        with trio.move_on_after(seconds) as scope:
-            async with trio.open_nursery():
-                # As in our loop, the nursery is spared the cost of an exception group.
-                try:  # noqa: SIM105
-                    await trio.sleep_forever()
-                except trio.Cancelled:
-                    pass
-        logger.warning("%s — wall-clock timeout reached", "model")
-        return scope.cancel_called
+        return await loop(seconds) == "timed out"
 
-    yield request
+    async with scripted(0, trio.sleep_forever) as loop:
+        yield request

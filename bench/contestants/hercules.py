@@ -1,7 +1,7 @@
 """hercules-trio, through its public API."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 import trio
@@ -12,6 +12,7 @@ from hercules_trio import (
     BoundedExecutionOptions,
     ModelRequest,
     Result,
+    Store,
     Tool,
     tool,
 )
@@ -69,7 +70,7 @@ async def over_http(url: str, lanes: int, stream: bool = False) -> AsyncIterator
 
 
 @asynccontextmanager
-async def hung() -> AsyncIterator[Callable[[float], Awaitable[bool]]]:
+async def hung(store: Store | None = None) -> AsyncIterator[Callable[[float], Awaitable[bool]]]:
     async def never(request: ModelRequest) -> str:
         await trio.sleep_forever()
 
@@ -77,8 +78,12 @@ async def hung() -> AsyncIterator[Callable[[float], Awaitable[bool]]]:
         result = await agent.handle(QUESTION, BoundedExecutionOptions(timeout_seconds=seconds))
         return result.stop_reason == "timeout"
 
-    async with Agent(ScriptedModel([never])) as agent:
+    async with Agent(ScriptedModel([never]), store=store) as agent:
         yield request
+
+
+def hung_stored() -> AbstractAsyncContextManager[Callable[[float], Awaitable[bool]]]:
+    return hung(Store("hung.db"))
 
 
 async def hang_in_worker(trace: str) -> str:

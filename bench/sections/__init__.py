@@ -22,6 +22,7 @@ from . import (
     reading,
     release,
     serve,
+    stalls,
     stored,
 )
 
@@ -32,6 +33,7 @@ SECTIONS: dict[str, Callable[[Plan], Section]] = {
     "memory": memory.measure,
     "import": imports.measure,
     "deadlines": deadlines.measure,
+    "stalls": stalls.measure,
     "costs": costs.measure,
     "serve": serve.measure,
     "stored": stored.measure,
@@ -46,6 +48,7 @@ SEPARATE: dict[str, tuple[Contestant, ...]] = {
     "stored": STORED_PEERS,
     "batch": (),
     "cap": (HARNESS,),
+    "stalls": (),
     "context": (),
     "asyncio": (PYDANTIC_AI,),
     "release": (),

@@ -3,8 +3,9 @@
 from ..model_server import model_server
 from ..plan import Plan
 from ..processes import worker, workers
-from ..report import Section, Table, Target, number, percentile
+from ..report import Section, Table, Target, percentile
 from ..roster import FEATURES, FLOOR, OURS
+from ..spread import ratio, spread
 
 _FAULTS = {
     "hang": "a hung model, over HTTP",
@@ -13,21 +14,24 @@ _FAULTS = {
     "thread": "a blocked thread",
     "tree": "a process tree that ignores SIGTERM",
 }
+_LOOP, _STORED = "the bare Trio loop", "with a store"
 _COLUMNS = {
-    "bare `move_on_after`": (FLOOR, "hung"),
-    "with a nursery and a warning": (FLOOR, "hung_in_nursery"),
+    "one `move_on_after`": (FLOOR, "hung"),
+    _LOOP: (FLOOR, "hung_loop"),
     OURS.name: (OURS, "hung"),
+    _STORED: (OURS, "hung_stored"),
 }
 _SHARES = {"median": 0.5, "99th percentile": 0.99}
 
 
 def measure(plan: Plan) -> Section:
-    rounds, alone, crowd = plan.size((3, 100, 1000), (1, 10, 50))
-    wait, spread = plan.size((0.3, 0.5), (0.05, 0.05))
+    rounds, alone, crowd = plan.size((7, 20, 1000), (1, 3, 50))
+    wait, apart = plan.size((1.0, 0.5), (0.5, 0.05))
+    together = f"{crowd:,} at one instant"
     loads = {
-        "alone": [0.003] * alone,
-        f"{crowd:,}, spread out": [wait + spread * n / crowd for n in range(crowd)],
-        f"{crowd:,}, all at once": [wait] * crowd,
+        "alone": [0.02] * alone,
+        f"{crowd:,} spread out": [wait + apart * n / crowd for n in range(crowd)],
+        together: [wait] * crowd,
     }
     figures: dict[str, dict[str, list[float]]] = {}
     with workers([FLOOR, OURS]) as running:
@@ -40,10 +44,14 @@ def measure(plan: Plan) -> Section:
                 for label, share in _SHARES.items():
                     row = figures.setdefault(f"{load}: {label}", {})
                     row.setdefault(column, []).append(percentile(late, share))
-    best = {label: [min(row[column]) for column in _COLUMNS] for label, row in figures.items()}
-    rows = [[label, *map(number, row)] for label, row in best.items()]
+    rows = [[label, *(str(spread(row[it])) for it in _COLUMNS)] for label, row in figures.items()]
     tables = [Table(["ms", *_COLUMNS], rows)]
-    targets = [Target(label, ours, 2 * bare + 2, "ms") for label, (bare, _, ours) in best.items()]
+    targets = [
+        ratio(row[OURS.name], row[_LOOP]).target(f"{label}, over {_LOOP}", 2, "times")
+        if label.startswith(together)
+        else spread(row[OURS.name]).target(label, 2 * spread(row[_LOOP]).median + 2, "ms")
+        for label, row in figures.items()
+    ]
 
     repeats = plan.size(7, 1)
     faults, grace = _faults(plan, repeats)
@@ -53,14 +61,15 @@ def measure(plan: Plan) -> Section:
     ]
     method = (
         "Milliseconds from the deadline until the caller has its result, by the caller's clock. "
-        "Each timeout's warning is logged to a file, as part of that time. In the first table the "
-        f"model never answers. {alone} requests run one after another; then {crowd:,} start "
-        f"together, with deadlines spread over {spread} s, and again with one timeout for all, "
-        "so that each also waits for the others to be wound up. Each figure is the best of "
-        f"{rounds} rounds, and its limit is twice the bare figure plus 2 ms. The middle column "
-        "is bare Trio with only what each of our timeouts must add. The other targets "
-        f"are the worst of {repeats} lone requests. The stream sends a piece every millisecond, "
-        f"and the tree, which `shell` starts, is allowed its grace of {grace:g} ms."
+        f"In the first table the model never answers. {alone} requests run one after another; "
+        f"then {crowd:,} start together, with deadlines spread over {apart} s, and again with one "
+        "deadline for all, so that each also waits for the others to be wound up. The bare loop "
+        "is that of the loop's benchmark. Ours also builds a result and logs a warning to a file, "
+        "and with a store commits its end to SQLite. Each figure is the median of "
+        f"{rounds} rounds, with the range. A limit in milliseconds for that table is twice the "
+        f"bare loop's figure plus 2. The other targets are the worst of {repeats} lone requests. "
+        "The stream sends a piece every millisecond, and the tree, which `shell` starts, is "
+        f"allowed its grace of {grace:g} ms."
     )
     return Section("Deadline overshoot", method, tables, targets, figures | {"faults": faults})
 

@@ -109,14 +109,16 @@ async def overshoots(
     remaining = iter(timeouts)
 
     async def lane() -> None:
-        timeout = next(remaining)
         start = time.perf_counter()
+        # Starting a crowd takes time, which must not spread its deadlines out.
+        timeout = next(remaining) - (start - began if at_once else 0)
         timed_out = await request(timeout)
         late.append((time.perf_counter() - start - timeout) * 1000)
         require(timed_out and late[-1] >= 0, "a request ended before its deadline")
 
     async with getattr(contestant, way)() as request:
-        await request(0.002)
+        await request(0.05)
+        began = time.perf_counter()
         if at_once:
             await contestant.LOOP.together([lane] * len(timeouts))
         else:
