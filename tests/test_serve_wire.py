@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import command_line
 
-from hercules_trio.server import _shape
+from hercules_trio._data.json_shape import Shape
 from hercules_trio.server._decode import Refusal, decode
 from hercules_trio.server._encode import encode
 from hercules_trio.server._framing import Line, LineSplitter
@@ -130,9 +131,12 @@ def test_structure_is_found_wherever_a_slice_ends(value, size):
         inner = ",".join(map(marks, value.values() if isinstance(value, dict) else value))
         return f"{{{inner}}}" if isinstance(value, dict) else f"[{inner}]"
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_shape, "_SLICE_BYTES", size)
-        assert b"".join(_shape._structure(json.dumps(value).encode())).decode() == marks(value)
+    text, shape = json.dumps(value), Shape()
+    for start in range(0, len(text), size):
+        shape.add(text[start : start + size])
+    depths = list(accumulate((c in "[{") - (c in "]}") for c in marks(value)))
+    assert (shape.depth, shape.deepest) == (0, max(depths, default=0))
+    assert shape.values == sum(map(marks(value).count, "[{,"))
 
 
 def assert_answerable(data):

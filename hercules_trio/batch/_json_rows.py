@@ -8,8 +8,8 @@ from msgspec import Raw
 
 from .._data.attachment import label_of
 from .._data.errors import ConfigError
+from .._data.json_shape import excess
 from ..server._decode import leading_id, without_half_pairs
-from ..server._shape import excess
 from ._requests import RequestReader
 from ._row import ID_COLUMNS, BadRow, Row, checked_id
 from ._template import Template, find_column, no_column

@@ -9,6 +9,7 @@ from msgspec import Raw, Struct
 from .._data.account import Account
 from .._data.attachment import Attachment
 from .._data.errors import suggest
+from .._data.json_shape import excess
 from .._data.limits import BoundedExecutionOptions
 from ._framing import Line
 from ._protocol import (
@@ -23,7 +24,6 @@ from ._protocol import (
     ToolDeclaration,
     ToolResult,
 )
-from ._shape import excess
 
 
 class Refusal(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from .._data.json_shape import MAX_DEPTH
 from .._data.result import Result
 from .._data.text import encodable
 from ._protocol import ResultHead
-from ._shape import MAX_DEPTH
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 # JSON allows these raw, but terminals obey some of them and line readers split at others.
