@@ -9,17 +9,27 @@ from typing import Any
 import msgspec
 
 from .._data.attachment import with_attached_text
-from .._data.calls.json_calls import FINISH, Mendable, parse_calls
+from .._data.calls.json_calls import FINISH, MAX_SEARCHED_CHARS, MAX_VALUES, Mendable, parse_calls
+from .._data.json_shape import has_more_values
 from .._data.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from .._model.model import ModelReply, ModelRequest, StatedAnswer
 from ._media import FromTool, media_of
 
-_OBJECT_START = re.compile(r'(?:```\w*\s*)?((?:\[\s*)?\{)\s*"')
+_OBJECT_START = re.compile(r'\{\s*+"')
+# The start of a list and of a fence, which may come before that. It is matched backwards, since a
+# search for a pattern with no fixed first character is ten times slower.
+_LEAD_IN = re.compile(r"(?P<list>\s*+\[)?(?:\s*+\w*+```)?")
+_LONGEST_LEAD_IN = 1000
 _MOST_TRIES = 20
+# How much may come before an answer that is streamed. Any other is passed on when it is whole.
+_MOST_BEFORE_AN_ANSWER = 200
 _STRING_PART = re.compile(
-    r'(?:[^"\\]|\\[^u]|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[0-9a-fA-F]{4}'
-    r"|\\u(?![dD][89abAB])[0-9a-fA-F]{4})*"
+    r'(?:[^"\\]++|\\[^u]|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[0-9a-fA-F]{4}'
+    r"|\\u(?![dD][89abAB])[0-9a-fA-F]{4})*+"
 )
+_LONGEST_ESCAPE = len(r"\ud83d\ude00")
+# The most of one piece that is decoded as it streams. A server that does not stream sends one.
+_LONGEST_PIECE = 2**16
 
 
 def _json(value: object) -> str:
@@ -112,29 +122,37 @@ class ReplyReader:
             rf'\{{\s*"action"\s*:\s*"{finish}"\s*,\s*"arguments"\s*:\s*\{{\s*"answer"\s*:\s*"'
         )
         self._pending = ""
+        # Blanks between words, which are passed on with the next word.
+        self._blanks: list[str] = []
         self._state = "prose"
 
     def add(self, piece: str) -> None:
         if self._state == "over":
             return
-        self._pending += piece
+        if len(piece) > _LONGEST_PIECE:
+            # The runtime passes on the rest when the reply is whole.
+            self._state = "over"
+            return
         if self._state == "prose":
-            prose = re.split(r"[{`\[]", self._pending, maxsplit=1)[0]
+            prose = re.split(r"[{`\[]", piece, maxsplit=1)[0]
+            self._blanks.append(prose)
             if prose.strip():
-                self._on_text(prose)
-                self._pending = self._pending[len(prose) :]
-            if self._pending.strip():
+                self._on_text("".join(self._blanks))
+                self._blanks.clear()
+            if piece := piece[len(prose) :]:
                 self._state = "opening"
+        self._pending += piece
         if self._state == "opening":
             if opening := self._opening.search(self._pending):
                 self._state, self._pending = "answer", self._pending[opening.end() :]
-            elif len(self._pending) > 200:
+            elif len(self._pending) > _MOST_BEFORE_AN_ANSWER:
                 self._state = "over"
         if self._state == "answer":
             text, self._pending = _string_start(self._pending)
             if text and self._schema is None:
                 self._on_text(text)
-            if self._pending.startswith('"'):
+            # What is left is the end of the string, or else an escape: a broken one, if so long.
+            if self._pending.startswith('"') or len(self._pending) > _LONGEST_ESCAPE:
                 self._state = "over"
 
     def read(self, reply: ModelReply) -> ModelReply:
@@ -157,8 +175,10 @@ class ReplyReader:
             call = ToolCall(call.id, call.name, call.reading)
         if call.error:
             # Cut off, or not closed as it should be: the words are still worth having.
-            opening = self._opening.search(reply.text)
-            text, rest = _string_start(reply.text[opening.end() :]) if opening else ("", "")
+            opening = self._opening.search(reply.text, 0, MAX_SEARCHED_CHARS)
+            inside = reply.text[opening.end() :] if opening else ""
+            text, rest = _string_start(inside[:MAX_SEARCHED_CHARS])
+            rest += inside[MAX_SEARCHED_CHARS:]
             is_whole = text and not rest.strip('"}` \n')
             return text if reply.truncated or is_whole else None
         values = list(call.arguments.values())
@@ -170,15 +190,39 @@ class ReplyReader:
 
     def _calls_among_prose(self, text: str) -> tuple[str, tuple[ToolCall, ...]]:
         """The words before a call, and the call. JSON that names no action of ours is prose."""
-        for start in islice(_OBJECT_START.finditer(text), _MOST_TRIES):
-            try:
-                _, end = json.JSONDecoder().raw_decode(text, start.start(1))
-            except (ValueError, RecursionError):
-                end = len(text)
-            calls = parse_calls(text[start.start(1) : end])
+        if len(text) > MAX_SEARCHED_CHARS:
+            return "", ()
+        # Objects may nest, so the tries share what one call may have, or each would read it all.
+        chars, values = MAX_SEARCHED_CHARS, MAX_VALUES
+        for found in islice(_OBJECT_START.finditer(text), _MOST_TRIES):
+            if chars < 0 or values < 0:
+                break
+            prose_end, start = _start_of_call(text, found.start())
+            body = _value_at(text, start)
+            calls = parse_calls(body)
             if any(call.name in self._actions for call in calls):
-                return text[: start.start()].strip(), calls
+                return text[:prose_end].strip(), calls
+            chars, values = chars - len(body), values - sum(map(body.count, ",[{"))
         return "", ()
+
+
+def _start_of_call(text: str, brace: int) -> tuple[int, int]:
+    """Where the call with this first brace starts: with its fence, and without."""
+    backwards = text[max(0, brace - _LONGEST_LEAD_IN) : brace][::-1]
+    lead_in = _LEAD_IN.match(backwards)
+    assert lead_in is not None
+    return brace - lead_in.end(), brace - len(lead_in["list"] or "")
+
+
+def _value_at(text: str, start: int) -> str:
+    """The JSON value that begins there, or all the rest if that is broken."""
+    rest = text[start:]
+    if has_more_values(rest, MAX_VALUES):
+        return rest
+    try:
+        return rest[: json.JSONDecoder().raw_decode(rest)[1]]
+    except (ValueError, RecursionError):
+        return rest
 
 
 def _string_start(text: str) -> tuple[str, str]:

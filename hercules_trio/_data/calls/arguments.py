@@ -7,7 +7,7 @@ This is no validator: a keyword that it does not know counts as allowing anythin
 import re
 from collections.abc import Iterable
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..schema import referred_to
 from ..secrets import redact
@@ -16,6 +16,10 @@ from .json_calls import read_leniently
 # Beyond these, a value is left as it is. They bound the work for each value, whatever the schema.
 _MOST_BRANCHES = 64
 _DEEPEST = 64
+# Mending holds the event loop, so arguments that take more steps stay as they were written. A step
+# is about what one value of the right type takes, and these are the prices of the slower things.
+_MOST_STEPS = 100_000
+_STEPS_A_CONTAINER, _STEPS_A_CHANGE, _STEPS_A_SCHEMA = 8, 16, 16
 # Above this, a float no longer tells neighbouring integers apart.
 _LARGEST_EXACT = 2**53
 
@@ -29,7 +33,7 @@ _TYPES: dict[type, str] = {
     dict: "object",
 }
 _ALL_TYPES = frozenset(_TYPES.values())
-_WHOLE_NUMBER = re.compile(r"\s*-?[0-9]+\.0+\s*")
+_WHOLE_NUMBER = re.compile(r"\s*+-?[0-9]++\.0++\s*+")
 # Chat templates print these with Python's spelling.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
@@ -39,11 +43,24 @@ _Branch = tuple[_Schema, ...]
 _ANYTHING: list[_Branch] = [()]
 
 
+class _Place(NamedTuple):
+    """What the schema says of one value."""
+
+    branches: list[_Branch]
+    allowed: set[str]
+
+
+class _TooMuchWork(Exception):
+    pass
+
+
 def mend_arguments(arguments: dict[str, Any], schema: _Schema) -> tuple[dict[str, Any], list[str]]:
     """The mended arguments, and a phrase for each change. No phrase holds a value."""
     mender = _Mender(schema)
     try:
-        return mender.mend(arguments, mender.branches(schema), ()), mender.changes
+        return mender.mend(arguments, mender.place(mender.branches(schema)), ()), mender.changes
+    except _TooMuchWork:
+        return arguments, []
     except (TypeError, AttributeError, RecursionError):
         # Nothing checks the schema of a user's own `Tool`, so it may be no JSON Schema at all.
         return arguments, []
@@ -53,15 +70,18 @@ class _Mender:
     def __init__(self, root: _Schema) -> None:
         self.changes: list[str] = []
         self._root = root
-        # Both are keyed by identity, since a schema cannot be hashed.
+        self._steps = 0
+        # These are keyed by identity, since a schema cannot be hashed.
         self._branches: dict[int, list[_Branch]] = {}
         self._types: dict[int, frozenset[str]] = {}
+        self._members: dict[tuple[int, ...], dict[str | int, _Place]] = {}
 
-    def mend(self, value: Any, branches: list[_Branch], path: tuple[str | int, ...]) -> Any:
+    def mend(self, value: Any, place: _Place, path: tuple[str | int, ...]) -> Any:
+        branches, allowed = place
         if () in branches or len(path) > _DEEPEST or type(value) not in _TYPES:
             return value
-        allowed = self._allowed(branches)
         if (kind := _TYPES[type(value)]) not in allowed:
+            self._spend(_STEPS_A_CHANGE + (_marks_in(value) if kind == "string" else 0))
             converted = _converted(value, allowed)
             if converted is value:
                 return value
@@ -69,7 +89,9 @@ class _Mender:
             self._note(path, f"{was} read as {kind}")
         if kind not in ("array", "object"):
             return value
-        branches = [branch for branch in branches if kind in self._allowed([branch])]
+        self._spend(_STEPS_A_CONTAINER * sum(map(len, branches)) + len(value))
+        if len(branches) > 1:
+            branches = [branch for branch in branches if kind in self._allowed([branch])]
         if kind == "object":
             return self._mend_object(value, branches, path)
         return self._mend_array(value, branches, path)
@@ -78,34 +100,69 @@ class _Mender:
         self, value: list[Any], branches: list[_Branch], path: tuple[str | int, ...]
     ) -> list[Any]:
         places = max((len(_tuple_of(part)[0]) for branch in branches for part in branch), default=0)
-        mended = []
+        known, mended = self._members_of(branches), []
         for index, item in enumerate(value):
             # Past a tuple's own places, all items have one schema.
             if index <= places:
-                inside = self._inside(branches, index)
-                right = self._allowed(inside) - {"array", "object"}
-            is_right = _TYPES.get(type(item)) in right
-            mended.append(item if is_right else self.mend(item, inside, (*path, index)))
+                inside = known.get(index) or known.setdefault(index, self._inside(branches, index))
+            mended.append(
+                item if _is_right(item, inside) else self.mend(item, inside, (*path, index))
+            )
         return mended
 
     def _mend_object(
         self, value: dict[str, Any], branches: list[_Branch], path: tuple[str | int, ...]
     ) -> dict[str, Any]:
-        # Where none fits, the rest is mended even so, to leave the fault that the model must mend.
-        fitting = [b for b in branches if all(_could_describe(part, value) for part in b)]
-        branches = fitting or branches
-        mended = {}
+        if len(branches) > 1:
+            fitting = [b for b in branches if all(self._could_describe(part, value) for part in b)]
+            # Where none fits, the rest is mended even so, to leave only the model's own fault.
+            branches = fitting or branches
+        known, mended = self._members_of(branches), {}
         for key, item in value.items():
-            inside = self._inside(branches, key)
-            is_needless = item is None and "null" not in self._allowed(inside)
-            if is_needless and any(_is_optional(branch, key) for branch in branches):
+            inside = known.get(key) or known.setdefault(key, self._inside(branches, key))
+            if _is_right(item, inside):
+                mended[key] = item
+            elif item is None and self._is_optional(branches, key):
                 self._note((*path, key), "null left out")
             else:
                 mended[key] = self.mend(item, inside, (*path, key))
         return mended
 
+    def _could_describe(self, schema: _Schema, value: dict[str, Any]) -> bool:
+        """False where no repair could make `value` fit, which picks the member of a union."""
+        self._spend(len(value))
+        if not all(key in value for key in schema.get("required", ())):
+            return False
+        for key, item in value.items():
+            inside = _schema_at(schema, key)
+            if inside is False:
+                return False
+            tags = _choices(inside) if isinstance(inside, dict) and isinstance(item, str) else None
+            self._spend(1 + len(tags or ()) // 8)
+            if tags and item not in tags and all(isinstance(tag, str) for tag in tags):
+                return False
+        return True
+
+    def _is_optional(self, branches: list[_Branch], key: str) -> bool:
+        for branch in branches:
+            required = [part.get("required", ()) for part in branch]
+            self._spend(_STEPS_A_CONTAINER + len(branch) + sum(map(len, required)) // 8)
+            is_named = any(key in part.get("properties", ()) for part in branch)
+            if is_named and not any(key in names for names in required):
+                return True
+        return False
+
+    def _spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MOST_STEPS:
+            raise _TooMuchWork
+
     def _note(self, path: tuple[str | int, ...], change: str) -> None:
+        self._spend(2 * len(path))
         self.changes.append(f"{'.'.join(redact(str(part))[:80] for part in path)}: {change}")
+
+    def place(self, branches: list[_Branch]) -> _Place:
+        return _Place(branches, self._allowed(branches))
 
     def branches(self, schema: Any) -> list[_Branch]:
         """The ways in which a value can satisfy `schema`."""
@@ -119,15 +176,42 @@ class _Mender:
                 parts.append(self.branches(referred_to(schema["$ref"], self._root)))
             for keyword in ("anyOf", "oneOf"):
                 if keyword in schema:
-                    parts.append(_either(map(self.branches, schema[keyword])))
-            self._branches[id(schema)] = _all(parts)
+                    parts.append(self._either(map(self.branches, schema[keyword])))
+            self._branches[id(schema)] = self._all(parts)
         return self._branches[id(schema)]
 
-    def _inside(self, branches: list[_Branch], key: str | int) -> list[_Branch]:
-        """The branches for one member of an object, or one item of an array."""
-        return _either(
-            _all(self.branches(_schema_at(part, key)) for part in branch) for branch in branches
+    def _members_of(self, branches: list[_Branch]) -> dict[str | int, _Place]:
+        """The places inside these that are known, since the items of an array ask for the same."""
+        parts = (id(part) for branch in branches for part in (*branch, None))
+        return self._members.setdefault(tuple(parts), {})
+
+    def _inside(self, branches: list[_Branch], key: str | int) -> _Place:
+        """The place of one member of an object, or of one item of an array."""
+        choices = (
+            self._all(self.branches(_schema_at(part, key)) for part in branch)
+            for branch in branches
         )
+        return self.place(self._either(choices))
+
+    def _either(self, choices: Iterable[list[_Branch]]) -> list[_Branch]:
+        unique: dict[tuple[int, ...], _Branch] = {}
+        for choice in choices:
+            self._spend(_STEPS_A_SCHEMA + 2 * sum(map(len, choice)))
+            unique.update((tuple(map(id, branch)), branch) for branch in choice)
+        return list(unique.values()) if len(unique) <= _MOST_BRANCHES else _ANYTHING
+
+    def _all(self, parts: Iterable[list[_Branch]]) -> list[_Branch]:
+        branches = _ANYTHING
+        for part in parts:
+            self._spend(2)
+            if branches is _ANYTHING:
+                branches = part
+            # A part that is passed over only makes the branches allow more.
+            elif len(branches) * len(part) <= _MOST_BRANCHES:
+                joined = ({id(s): s for s in one + other} for one, other in product(branches, part))
+                branches = [tuple(schemas.values())[:_MOST_BRANCHES] for schemas in joined]
+                self._spend(_STEPS_A_SCHEMA + sum(4 + len(branch) for branch in branches))
+        return branches
 
     def _allowed(self, branches: list[_Branch]) -> set[str]:
         allowed: set[str] = set()
@@ -141,21 +225,15 @@ class _Mender:
         return self._types[id(schema)]
 
 
-def _either(choices: Iterable[list[_Branch]]) -> list[_Branch]:
-    unique = {tuple(map(id, branch)): branch for choice in choices for branch in choice}
-    return list(unique.values()) if len(unique) <= _MOST_BRANCHES else _ANYTHING
+def _is_right(value: Any, place: _Place) -> bool:
+    """Whether it is a scalar of an allowed type, as most values are."""
+    kind = _TYPES.get(type(value))
+    return kind in place.allowed and kind != "array" and kind != "object"
 
 
-def _all(parts: Iterable[list[_Branch]]) -> list[_Branch]:
-    branches = _ANYTHING
-    for part in parts:
-        if branches is _ANYTHING:
-            branches = part
-        # A part that is passed over only makes the branches allow more.
-        elif len(branches) * len(part) <= _MOST_BRANCHES:
-            joined = ({id(s): s for s in one + other} for one, other in product(branches, part))
-            branches = [tuple(schemas.values())[:_MOST_BRANCHES] for schemas in joined]
-    return branches
+def _marks_in(text: str) -> int:
+    """About how many steps it takes to read `text` as JSON."""
+    return len(text) // 32 + 2 * sum(map(text.count, ",[{"))
 
 
 def _stated_types(schema: _Schema) -> frozenset[str]:
@@ -190,25 +268,6 @@ def _tuple_of(schema: _Schema) -> tuple[list[Any], Any]:
     if isinstance(items := schema.get("items"), list):  # A tuple, as it was written before 2020.
         return items, schema.get("additionalItems")
     return schema.get("prefixItems", []), items
-
-
-def _could_describe(schema: _Schema, value: dict[str, Any]) -> bool:
-    """False where no repair could make `value` fit, which picks the member of a union."""
-    if not all(key in value for key in schema.get("required", ())):
-        return False
-    for key, item in value.items():
-        inside = _schema_at(schema, key)
-        if inside is False:
-            return False
-        tags = _choices(inside) if isinstance(inside, dict) and isinstance(item, str) else None
-        if tags and item not in tags and all(isinstance(tag, str) for tag in tags):
-            return False
-    return True
-
-
-def _is_optional(branch: _Branch, key: str) -> bool:
-    is_named = any(key in part.get("properties", ()) for part in branch)
-    return is_named and not any(key in part.get("required", ()) for part in branch)
 
 
 def _converted(value: Any, allowed: set[str]) -> Any:

@@ -2,19 +2,26 @@
 
 import re
 from collections.abc import Collection
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from ..messages import ToolCall
-from .json_calls import call_with, parse_calls
+from .json_calls import (
+    MAX_CALLS,
+    MAX_SEARCHED_CHARS,
+    MAX_VALUES,
+    TOO_MANY_CALLS,
+    TOO_MANY_VALUES,
+    call_with,
+    parse_calls,
+)
 from .pythonic import pythonic_calls
 from .repair import Names
 from .tagged import Block, blocks_in
 
-_MARKERS = re.compile(r"\A(?:\[TOOL_CALLS\]|<\|python_tag\|>)")
-_NAME_THEN_ARGUMENTS = re.compile(
-    r"\[TOOL_CALLS\]([\w-]+)\[ARGS\](.*?)(?=\[TOOL_CALLS\]|\Z)", re.DOTALL
-)
+_MISTRAL = "[TOOL_CALLS]"
+_MARKER = re.compile(r"\[TOOL_CALLS\]|<\|python_tag\|>")
+_NAME_THEN_ARGUMENTS = re.compile(r"\[TOOL_CALLS\]([\w-]++)\[ARGS\]")
 _UNCLEAR = (
     "it is unclear which of these calls you meant; end your reply with those that you mean, "
     "each on lines of its own, with no words between them"
@@ -38,18 +45,34 @@ def calls_in_text(text: str, tools: Collection[str], *, repair: bool) -> Written
     text = text.strip()
     # A model that was shown no tools is writing about the markup, and not in it.
     repair = repair and bool(tools)
-    if "<" in text and (blocks := [block for block in blocks_in(text) if block.is_plain or repair]):
+    is_searched = len(text) <= MAX_SEARCHED_CHARS
+    blocks = blocks_in(text) if is_searched and "<" in text else []
+    if blocks := [block for block in blocks if block.is_plain or repair]:
         return _tagged(text, blocks)
     if not text.startswith(("{", "[", "`", "<|")):
         return None
-    if _NAME_THEN_ARGUMENTS.match(text):
-        return Written(tuple(call_with("", *found) for found in _NAME_THEN_ARGUMENTS.findall(text)))
+    if is_searched and _NAME_THEN_ARGUMENTS.match(text):
+        return Written(_named_first(text))
     # These forms have no tags, so only the name of a tool tells them from data.
-    body = _MARKERS.sub("", text)
+    body = text[marker.end() :] if (marker := _MARKER.match(text)) else text
     calls = parse_calls(body) or (pythonic_calls(body) if repair else ())
     names = Names(tools)
     is_known = all(call.name in tools or (repair and names.fitting(call.name)) for call in calls)
     return Written(calls) if calls and is_known else None
+
+
+def _named_first(text: str) -> tuple[ToolCall, ...]:
+    """Calls as Mistral writes them, each up to the next marker."""
+    openings = list(islice(_NAME_THEN_ARGUMENTS.finditer(text), MAX_CALLS + 1))
+    if len(openings) > MAX_CALLS:
+        return (ToolCall("", openings[0][1], {}, TOO_MANY_CALLS),)
+    if sum(map(text.count, ",[{")) > MAX_VALUES:
+        return (ToolCall("", openings[0][1], {}, TOO_MANY_VALUES),)
+    ended = text + _MISTRAL
+    return tuple(
+        call_with("", found[1], text[found.end() : ended.index(_MISTRAL, found.end())])
+        for found in openings
+    )
 
 
 def _tagged(text: str, blocks: list[Block]) -> Written | None:

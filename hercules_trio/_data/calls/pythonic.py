@@ -12,16 +12,17 @@ from .json_calls import unique_keys
 
 # Python's parser holds the event loop, at about a microsecond a character.
 MAX_CHARS = 100_000
+# Outside strings it takes several times that, and so does all that is done with its tree.
+MAX_CHARS_OUTSIDE_STRINGS = 10_000
 
 _OPENING = re.compile(r"\[\s*+([A-Za-z_][\w.-]{0,200})\(")
 _KEYWORD = re.compile(r"\s*+\w++\s*+=")
-# A tool's name may have a hyphen or be a word such as `import`, so it is kept from the parser.
-_STRING_OR_NAME = re.compile(
-    r'''"""(?:[^"\\]|\\.|"(?!""))*+(?:""")?|"(?:[^"\\]|\\.)*+"?'''
-    r"""|'''(?:[^'\\]|\\.|'(?!''))*+(?:''')?|'(?:[^'\\]|\\.)*+'?"""
-    r"|(?P<name>[A-Za-z_][\w.-]*+)(?P<is_called>\()?",
-    re.DOTALL,
+_STRING = (
+    r'''"""(?:[^"\\]++|\\.|"(?!""))*+(?:""")?|"(?:[^"\\]++|\\.)*+"?'''
+    r"""|'''(?:[^'\\]++|\\.|'(?!''))*+(?:''')?|'(?:[^'\\]++|\\.)*+'?"""
 )
+# A tool's name may have a hyphen or be a word such as `import`, so it is kept from the parser.
+_STRING_OR_NAME = re.compile(rf"{_STRING}|(?P<name>[A-Za-z_][\w.-]*+)(?P<is_called>\()?", re.DOTALL)
 _WORDS_AFTER = re.compile(r"\)\].|\][ \t]*+\n\s*+\w", re.DOTALL)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
@@ -35,7 +36,9 @@ def pythonic_calls(text: str) -> tuple[ToolCall, ...]:
         tree = _parse(text)
     except ValueError as error:
         # Prose may begin with a call that it quotes, or with a link.
-        is_call = _KEYWORD.match(text, opening.end()) and not _WORDS_AFTER.search(text)
+        is_call = _KEYWORD.match(text, opening.end()) and not _WORDS_AFTER.search(
+            text, 0, 2 * MAX_CHARS
+        )
         return (ToolCall("", opening[1], {}, f"the call cannot be read: {error}"),) * bool(is_call)
     calls = [_as_call(item) for item in tree.elts] if isinstance(tree, ast.List) else []
     return tuple(call for call in calls if call) if all(calls) else ()
@@ -44,6 +47,8 @@ def pythonic_calls(text: str) -> tuple[ToolCall, ...]:
 def _parse(text: str) -> ast.expr:
     if len(text) > MAX_CHARS:
         raise ValueError(f"it has more than {MAX_CHARS} characters")
+    if len(re.sub(_STRING, '"', text, flags=re.DOTALL)) > MAX_CHARS_OUTSIDE_STRINGS:
+        raise ValueError(f"it has more than {MAX_CHARS_OUTSIDE_STRINGS} characters outside strings")
     for one, other in pairwise(_STRING_OR_NAME.finditer(text)):
         # Python would join the two.
         if not (one["name"] or other["name"] or text[one.end() : other.start()].strip()):

@@ -14,6 +14,8 @@ from .json_calls import Mendable
 
 # What chat templates put around a tool's name, and models then repeat.
 _WRAPPING = re.compile(r"\A(?:functions?|tools?|default_api)[.:/]|(?::\d{1,9}|\(\))\Z")
+# No tool's name is as long, whatever is around it.
+_LONGEST_NAME = 200
 _SEPARATORS = re.compile(r"[-. ]")
 _SCALARS: dict[type, str] = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
@@ -41,6 +43,8 @@ class Names:
 
     def fitting(self, written: str) -> list[str]:
         name = written.partition("<|")[0].strip()
+        if len(name) > _LONGEST_NAME:
+            return []
         spellings = {_spelling(name), _spelling(_WRAPPING.sub("", name))}
         return sorted(tool for key in spellings for tool in self._by_spelling.get(key, ()))
 

@@ -1,11 +1,23 @@
 """Calls inside a model's own tags: those of Hermes, Qwen, Llama and Harmony."""
 
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..messages import ToolCall
-from .json_calls import call_with, parse_calls, unique_keys
+from .json_calls import (
+    MAX_CALLS,
+    MAX_VALUES,
+    TOO_MANY_CALLS,
+    TOO_MANY_VALUES,
+    call_with,
+    parse_calls,
+    unique_keys,
+)
+
+# Finding blocks holds the event loop, so a text with more tags and fences is taken for an answer.
+_MOST_LANDMARKS = 10_000
+# What each of these in a block takes to read, as a number of JSON values.
+_WEIGHTS = {",": 1, "[": 1, "{": 1, "<parameter=": 10, "<function=": 20}
 
 # The name of a call that is too broken to have one.
 _UNKNOWN = "unknown"
@@ -14,10 +26,13 @@ _FUNCTION = r"<function=(?P<function>[^<>\s]{1,200})>"
 # Harmony names the recipient either before the channel or after it.
 _HARMONY = (
     r"(?:(?:<\|start\|>assistant)?<\|channel\|>\w{1,20}|<\|start\|>assistant) "
-    r"to=(?P<recipient>[^<>\s]{1,200})(?:[ \w]|<\|(?:channel|constrain)\|>){0,100}<\|message\|>"
+    r"to=(?P<recipient>[^<>\s]{1,200}+)(?:[ \w]|<\|(?:channel|constrain)\|>){0,100}+<\|message\|>"
 )
-_FENCE = r"^[ \t]{0,20}(?P<fence>`{3,}|~{3,})(?P<info>.*)"
-_LANDMARK = re.compile(rf"{_FENCE}|<tool_call>|{_FUNCTION}|{_HARMONY}", re.MULTILINE)
+_TAG = re.compile(rf"<tool_call>|{_FUNCTION}|{_HARMONY}")
+_FENCE = re.compile(r"(?P<marks>`+|~+)(?P<info>.*)")
+_INDENT = re.compile(r"^[ \t]{0,20}+\Z", re.MULTILINE)
+# Each choice begins with a fixed character, which lets the search pass over prose ten times faster.
+_LANDMARK = re.compile(r"```|~~~|<(?:tool_call>|function=|\|start\|>|\|channel\|>)")
 _TOOL_CALL_END = re.compile("</tool_call>")
 _FUNCTION_END = re.compile("</function>")
 _HARMONY_END = re.compile(r"<\|(?:call|end)\|>")
@@ -25,7 +40,7 @@ _HARMONY_END = re.compile(r"<\|(?:call|end)\|>")
 # A block has lines of its own: the start of a line that is not indented as code comes before it,
 # or the end of a Harmony message or of reasoning.
 _LINE_START = re.compile(r"(?:\A|\n {0,3}|<\|end\|>|</think>)\Z")
-_LINE_END = re.compile(r"[ \t\r]*(?:\n|\Z)")
+_LINE_END = re.compile(r"[ \t\r]*+(?:\n|\Z)")
 # Models also write plain blocks between sentences. The look back keeps "e.g." from ending one.
 _SENTENCE_END = re.compile(r"(?:(?<!\.\w)[.!?\u3002]) ?\Z")
 _SENTENCE_START = re.compile(" [A-Z]")
@@ -34,10 +49,8 @@ _LEFTOVERS = re.compile(r"(?:\s*+(?:<\|(?:im_end|eot_id|eom_id|end_of_text)\|>|<
 # What follows an opening tag in a call, even a broken one, and not in a text about the tag.
 _CALL_START = re.compile(r"\s*+(?:[{\[]|</?function|<parameter|</tool_call>|```|[\w.-]++\s*+[(<{])")
 
-_WHOLE_FUNCTION = re.compile(rf"\s*{_FUNCTION}(?P<inside>.*?)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(
-    r"\s*<parameter=([^<>\n]{1,200})>(?:\r?\n)?(.*?)(?:\r?\n)?</parameter>\s*", re.DOTALL
-)
+_FUNCTION_START = re.compile(rf"\s*+{_FUNCTION}")
+_PARAMETER_START = re.compile(r"\s*+<parameter=([^<>\n]{1,200})>(?:\r?\n)?")
 
 
 class Block(NamedTuple):
@@ -48,6 +61,19 @@ class Block(NamedTuple):
     is_plain: bool
     # Whether it stands by itself, and not in a sentence.
     is_apart: bool = False
+
+
+class _Allowance:
+    """What the rest of one reply's blocks may have. Past that, they are one broken call."""
+
+    def __init__(self) -> None:
+        self.calls = MAX_CALLS
+        self._values = MAX_VALUES
+
+    def take(self, body: str) -> str | None:
+        """Count a block's inside, and give the problem if it may not be read."""
+        self._values -= sum(weight * body.count(mark) for mark, weight in _WEIGHTS.items())
+        return TOO_MANY_CALLS if self.calls <= 0 else TOO_MANY_VALUES if self._values < 0 else None
 
 
 def blocks_in(text: str) -> list[Block]:
@@ -72,21 +98,35 @@ def _is_apart(text: str, start: int, end: int, is_plain: bool) -> bool:
     return bool(opens and closes)
 
 
-def _unquoted_blocks(text: str) -> Iterator[Block]:
-    position, fence = 0, ""
-    while found := _LANDMARK.search(text, position):
-        position = found.end()
-        if marks := found["fence"]:
-            if not fence and "`" not in found["info"]:
-                fence = marks
-            elif marks.startswith(fence) and not found["info"].strip():
+def _unquoted_blocks(text: str) -> list[Block]:
+    blocks: list[Block] = []
+    position, fence, allowance = 0, "", _Allowance()
+    for _ in range(_MOST_LANDMARKS):
+        if not (landmark := _LANDMARK.search(text, position)):
+            return blocks
+        start, position = landmark.span()
+        if line := _fence_at(text, start):
+            position = line.end()
+            if not fence and "`" not in line["info"]:
+                fence = line["marks"]
+            elif line["marks"].startswith(fence) and not line["info"].strip():
                 fence = ""
-        elif not fence and (block := _block_at(text, found)):
-            position = block.end
-            yield block
+        elif opening := _TAG.match(text, start):
+            position = opening.end()
+            if not fence and (block := _block_at(text, opening, allowance)):
+                position = block.end
+                blocks.append(block)
+    return []
 
 
-def _block_at(text: str, opening: re.Match[str]) -> Block | None:
+def _fence_at(text: str, start: int) -> re.Match[str] | None:
+    if text[start] == "<":
+        return None
+    line_start = text.rfind("\n", max(0, start - 21), start) + 1
+    return _FENCE.match(text, start) if _INDENT.match(text, line_start, start) else None
+
+
+def _block_at(text: str, opening: re.Match[str], allowance: _Allowance) -> Block | None:
     """The block that `opening` begins, unless the tag is only being mentioned."""
     name = opening["function"] or opening["recipient"]
     inside = opening.end()
@@ -100,6 +140,8 @@ def _block_at(text: str, opening: re.Match[str]) -> Block | None:
     end = leftovers.end() if leftovers else len(text)
     is_plain = not name and not body.lstrip().startswith("<function=")
     calls: tuple[ToolCall, ...]
+    if problem := allowance.take(body):
+        return Block(opening.start(), len(text), (_broken(name or _UNKNOWN, problem),), is_plain)
     if is_plain:
         calls = parse_calls(body) or (_broken(_UNKNOWN, "the call is not valid JSON"),)
     elif opening["recipient"]:
@@ -108,15 +150,14 @@ def _block_at(text: str, opening: re.Match[str]) -> Block | None:
         calls = (_function(name, body) if closing else _broken(name, "</function> is missing"),)
     else:
         calls = _functions(body)
+    allowance.calls -= len(calls)
     return Block(opening.start(), end, calls, is_plain)
 
 
 def _functions(body: str) -> tuple[ToolCall, ...]:
-    calls, position = [], 0
-    while found := _WHOLE_FUNCTION.match(body, position):
-        calls.append(_function(found["function"], found["inside"]))
-        position = found.end()
-    if position < len(body):
+    elements, rest = _elements(body, _FUNCTION_START, "</function>")
+    calls = [_function(name, inside) for name, inside in elements]
+    if rest.strip():
         calls.append(_broken(_UNKNOWN, "write the call as <function=NAME>…</function>"))
     return tuple(calls)
 
@@ -125,17 +166,28 @@ def _function(name: str, inside: str) -> ToolCall:
     """Every value stays a string here. Only the tool's schema can tell "12" from 12."""
     if inside.lstrip().startswith("{"):
         return call_with("", name, inside)
-    pairs, position = [], 0
+    elements, rest = _elements(inside, _PARAMETER_START, "</parameter>")
     # A value that holds another opening tag may have lost its own closing one.
-    while (found := _PARAMETER.match(inside, position)) and "<parameter=" not in found[2]:
-        pairs.append((found[1].strip(), found[2]))
-        position = found.end()
-    if inside[position:].strip():
+    if rest.strip() or any("<parameter=" in value for _, value in elements):
         return _broken(name, "write each argument as <parameter=NAME>VALUE</parameter>")
+    pairs = [(key.strip(), _without_line_end(value)) for key, value in elements]
     try:
         return ToolCall("", name, unique_keys(pairs))
     except ValueError as error:
         return _broken(name, str(error))
+
+
+def _elements(text: str, opener: re.Pattern[str], closer: str) -> tuple[list[tuple[str, str]], str]:
+    """The name and the inside of each element that `text` begins with, and what follows those."""
+    elements, position = [], 0
+    while (found := opener.match(text, position)) and (end := text.find(closer, found.end())) >= 0:
+        elements.append((found[1], text[found.end() : end]))
+        position = end + len(closer)
+    return elements, text[position:]
+
+
+def _without_line_end(value: str) -> str:
+    return value[:-1].removesuffix("\r") if value.endswith("\n") else value
 
 
 def _broken(name: str, problem: str) -> ToolCall:
