@@ -7,13 +7,17 @@ from .._data.calls.json_calls import call_with
 from .._data.result import TokenUsage
 from .._model.model import ModelError, ModelReply, PausedReply
 from ._failures import failure_from
-from ._reader import Reader, count
+from ._reader import Reader, count, limited
 
 _DELTA_FIELDS = {
     "thinking_delta": "thinking",
     "signature_delta": "signature",
     "input_json_delta": "partial_json",
 }
+_COUNTS = (
+    *("input_tokens", "output_tokens"),
+    *("cache_read_input_tokens", "cache_creation_input_tokens"),
+)
 
 
 class _Block:
@@ -100,7 +104,7 @@ class AnthropicReader(Reader):
 
     def _start_block(self, index: Any, start: dict[str, Any]) -> None:
         self._blocks.append(_Block(start))
-        self._by_index[index] = self._blocks[-1]
+        self._by_index[index] = limited(self._blocks)[-1]
         if start.get("type") == "text":
             self._add_text(start.get("text") or "")
 
@@ -119,7 +123,7 @@ class AnthropicReader(Reader):
     def _read_usage(self, usage: dict[str, Any]) -> None:
         """Later reports are running totals, and may leave counts out."""
         counts = self._counts
-        counts.update({key: count(value) for key, value in usage.items() if count(value)})
+        counts.update({key: found for key in _COUNTS if (found := count(usage.get(key)))})
         read = counts.get("cache_read_input_tokens", 0)
         written = counts.get("cache_creation_input_tokens", 0)
         total = counts.get("input_tokens", 0) + read + written

@@ -10,10 +10,17 @@ from typing import Any
 
 import msgspec
 
+from .._data.json_shape import has_more_values
 from .._data.secrets import redact
 from .._data.text import one_line
 from .._model.model import ModelError
 
+# Decoding cannot be interrupted, and its time goes by the value and not by the byte.
+MAX_REPLY_VALUES = 200_000
+# How much of a web page is searched for its title.
+_HEAD_CHARS = 2**18
+
+_TITLE = re.compile(r"<title[^<>]*+>([^<]*)", re.IGNORECASE)
 _FULL_CONTEXT = re.compile(
     r"context[ _](length|window|size)|prompt is too long|input is too long|maximum context"
     r"|input token count|too many (input )?tokens(?! per)|reduce the length of the messages"
@@ -41,7 +48,7 @@ _DELAY_IN_BODY = re.compile(
     r'(?:try again in|retry (?:in|after)|retrydelay"\s*:\s*")\s*((?:[\d.]+ ?(?:ms|[hms]))+)'
 )
 # Some servers quote the request, attachments and all.
-_ECHOED_DATA = re.compile(r"(?<=base64,)[A-Za-z0-9+/=]+|[A-Za-z0-9+/]{200,}=*")
+_ECHOED_DATA = re.compile(r"(?<=base64,)[A-Za-z0-9+/=]+|(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{200,}=*")
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 
 # An error inside a stream has no status of its own, but often a type that stands for one.
@@ -71,8 +78,17 @@ _ADVICE = {
 }
 
 
+def too_large(excess: str) -> ModelError:
+    return ModelError(f"the reply has {excess}", kind="bad_reply", status=200)
+
+
 def parse_json(data: bytes) -> Any:
-    """Decode leniently: servers send lone surrogates, broken UTF-8 and `NaN`."""
+    """Decode leniently: servers send lone surrogates, broken UTF-8 and `NaN`.
+
+    Raises `ModelError` for too many values, and `ValueError` for what is not JSON.
+    """
+    if has_more_values(data, MAX_REPLY_VALUES) and data.lstrip().startswith((b"{", b"[")):
+        raise too_large(f"more than {MAX_REPLY_VALUES} JSON values")
     try:
         return msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeError):
@@ -91,11 +107,11 @@ def failure_from_body(status: int, body: bytes, headers: Mapping[str, str]) -> M
         )
     try:
         payload = parse_json(body)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError, ModelError):
         payload = body.decode(errors="replace").strip()
     error = failure_from(payload, status)
     if isinstance(payload, str) and payload.startswith("<"):
-        title = re.search(r"<title[^>]*>([^<]*)", payload, re.IGNORECASE)
+        title = _TITLE.search(payload, 0, _HEAD_CHARS)
         named = f" ({one_line(redact(title[1]), 100)})" if title else ""
         error.message = f"HTTP {status}: a web page{named} came in place of JSON. "
         error.message += _ADVICE["web_page"]

@@ -8,9 +8,32 @@ from .._data.result import TokenUsage
 from .._model.model import ModelReply
 from ._failures import failure_from
 from ._openai_calls import CallPieces
-from ._reader import Reader, cost_in, count, filtered
+from ._reader import Reader, cost_in, count, filtered, limited
 
 _FAILED_ENDINGS = ("error", "abort", "network_error", "insufficient_system_resource")
+_TEXT_FIELDS = {"reasoning.text": "text", "reasoning.summary": "summary"}
+
+
+class _Detail:
+    """OpenRouter streams a reasoning block in pieces, and wants it back in one."""
+
+    def __init__(self, first: dict[str, Any]) -> None:
+        self._fields = first
+        self._text_field = _TEXT_FIELDS.get(first.get("type", ""), "")
+        self._pieces = [first.get(self._text_field) or ""]
+
+    def goes_on_in(self, piece: dict[str, Any]) -> bool:
+        is_same = all(self._fields.get(key) == piece.get(key) for key in ("type", "index"))
+        return is_same and bool(self._text_field)
+
+    def add(self, piece: dict[str, Any]) -> None:
+        self._pieces.append(piece.get(self._text_field) or "")
+        self._fields.update({key: value for key, value in limited(piece).items() if value})
+
+    def whole(self) -> dict[str, Any]:
+        if len(self._pieces) == 1:
+            return self._fields
+        return {**self._fields, self._text_field: "".join(self._pieces)}
 
 
 class OpenAIReader(Reader):
@@ -18,7 +41,7 @@ class OpenAIReader(Reader):
         super().__init__(origin, on_text)
         self._calls = CallPieces()
         self._reasoning: dict[str, list[str]] = {"reasoning_content": [], "reasoning": []}
-        self._details: list[dict[str, Any]] = []
+        self._details: list[_Detail] = []
         self._extra: Any = None
         self._filtered = False
 
@@ -42,7 +65,7 @@ class OpenAIReader(Reader):
             del reasoning["reasoning"]  # It only says the same again.
         kept = {
             **reasoning,
-            "reasoning_details": self._details,
+            "reasoning_details": [detail.whole() for detail in self._details],
             "extra_content": self._extra,
             "call_extras": extras if any(extras) else None,
         }
@@ -74,7 +97,7 @@ class OpenAIReader(Reader):
 
     def _read_message(self, message: dict[str, Any], whole: bool) -> None:
         content = message.get("content") or message.get("refusal")
-        for part in content if isinstance(content, list) else (content,):
+        for part in limited(content) if isinstance(content, list) else (content,):
             if isinstance(part, dict):
                 is_text = part.get("type", "text") in ("text", "output_text", "refusal")
                 self.generated += 0 if is_text else len(str(part.get("thinking") or ""))
@@ -86,26 +109,17 @@ class OpenAIReader(Reader):
             if isinstance(reasoning := message.get(field), str):
                 pieces.append(reasoning)
         self.generated += len(message.get("reasoning_content") or message.get("reasoning") or "")
-        for detail in message.get("reasoning_details") or ():
-            self._read_detail(detail, whole)
+        for detail in limited(message.get("reasoning_details") or ()):
+            if self._details and not whole and self._details[-1].goes_on_in(detail):
+                self._details[-1].add(detail)
+            else:
+                self._details.append(_Detail(detail))
         self._extra = message.get("extra_content") or self._extra
         deltas = message.get("tool_calls") or ()
         if not deltas and message.get("function_call"):
             deltas = [{"function": message["function_call"]}]
-        for delta in deltas:
+        for delta in limited(deltas):
             self.generated += self._calls.add(delta, whole)
-
-    def _read_detail(self, detail: dict[str, Any], whole: bool) -> None:
-        """OpenRouter streams a reasoning block in pieces, and wants it back in one."""
-        last = self._details[-1] if self._details and not whole else {}
-        field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(
-            detail.get("type", "")
-        )
-        if field and all(last.get(key) == detail.get(key) for key in ("type", "index")):
-            text = (last.get(field) or "") + (detail.get(field) or "")
-            last.update({key: value for key, value in detail.items() if value}, **{field: text})
-        else:
-            self._details.append(detail)
 
     def _read_usage(self, body: dict[str, Any]) -> None:
         """The last report stands, since some servers repeat a running total on each chunk."""

@@ -2,8 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sized
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
@@ -11,11 +11,23 @@ from .._data.result import TokenUsage
 from .._data.secrets import redact
 from .._data.text import encodable
 from .._model.model import LostReply, ModelError, ModelReply
-from ._failures import failure_from, failure_from_body, parse_json
+from ._failures import failure_from, failure_from_body, parse_json, too_large
 from ._sse import EventParser, ServerEvent
 from ._think import VisibleText
 
+# Each part takes some work in Python, and a body or an event is read without a pause.
+MAX_PARTS = 5000
+
 _BOM = b"\xef\xbb\xbf"
+
+_Parts = TypeVar("_Parts", bound=Sized)
+
+
+def limited(parts: _Parts) -> _Parts:
+    """A reply's calls, blocks or items. Raises `ModelError` if there are too many."""
+    if len(parts) > MAX_PARTS:
+        raise too_large(f"more than {MAX_PARTS} calls or other parts")
+    return parts
 
 
 def count(value: object) -> int:
@@ -57,6 +69,7 @@ class Reader(ABC):
         # Characters of text, reasoning and arguments, to estimate the output from.
         self.generated = 0
         self.heartbeats = 0
+        self.bytes_fed = 0
         # Whether the model said that its turn is over, and whether the stream said that it is.
         self.finished = self.done = False
         self.truncated = False
@@ -78,11 +91,14 @@ class Reader(ABC):
 
     def feed(self, chunk: bytes) -> bool:
         """Take more bytes, and tell whether they were more than keep-alives."""
+        self.bytes_fed += len(chunk)
         if self._parser is None:
             self._whole += chunk if self._whole else chunk.lstrip()
             if self._is_whole:
                 return True
             start = bytes(self._whole.removeprefix(_BOM).lstrip())
+            if not start:
+                del self._whole[len(_BOM) :]  # Blanks after the mark would be gone over each time.
             if len(start) < 6 and not start.startswith(b":"):
                 return False
             if not start.startswith((b"data", b"event:", b"error:", b":", b"id:", b"retry:")):
@@ -96,13 +112,18 @@ class Reader(ABC):
 
     def finish(self, headers: Mapping[str, str]) -> ModelReply:
         """The reply, once the bytes have ended. Raises `ModelError` for a failure."""
+        self.close(headers)
+        return self.assembled()
+
+    def close(self, headers: Mapping[str, str]) -> None:
+        """The first half of `finish`, which reads what is left and may still pass text on."""
         if self._parser:
             for event in self._parser.close():
                 self._take(event, cut=True)
             if not (self.finished or self.done):
                 raise cut_short()
         else:
-            body = bytes(self._whole.removeprefix(_BOM))
+            body, self._whole = bytes(self._whole).removeprefix(_BOM), bytearray()
             try:
                 value = parse_json(body)
             except (ValueError, RecursionError):
@@ -111,6 +132,9 @@ class Reader(ABC):
                     error = LostReply(error.message, kind=error.kind, status=200, retryable=True)
                 raise error from None
             self._guarded(self.read_whole, value)
+
+    def assembled(self) -> ModelReply:
+        """The second half, which calls nobody back, and so may run in a thread."""
         try:
             return self.reply()
         except (TypeError, AttributeError, LookupError, RecursionError) as error:
@@ -152,8 +176,8 @@ class Reader(ABC):
             value = parse_json(data) if data.startswith(b"{") else data.decode(errors="replace")
         except (ValueError, RecursionError) as error:
             if b"\n" in data:
-                # Some servers put no blank line between events.
-                for line in data.split(b"\n"):
+                # Events with no blank line between them, which only lenient decoding can read.
+                for line in limited(data.split(b"\n", MAX_PARTS)):
                     self._take(ServerEvent(event.name, line), cut)
             elif not cut:
                 raise _unreadable(error) from None

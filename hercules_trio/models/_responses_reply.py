@@ -8,7 +8,7 @@ from .._data.messages import ToolCall
 from .._data.result import TokenUsage
 from .._model.model import ModelReply
 from ._failures import failure_from
-from ._reader import Reader, cost_in, count, cut_short, filtered
+from ._reader import Reader, cost_in, count, cut_short, filtered, limited
 
 _TEXT_DELTAS = ("response.output_text.delta", "response.refusal.delta")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
@@ -21,6 +21,16 @@ class _Item:
     def __init__(self) -> None:
         self.whole: dict[str, Any] = {}
         self.pieces: list[str] = []
+        self._size = 0
+
+    def add(self, piece: str) -> None:
+        self.pieces.append(piece)
+        self._size += len(piece)
+
+    def rest_of(self, text: str) -> str:
+        """What `text` has after all that was streamed, if it begins with that."""
+        goes_on = len(text) > self._size and text.startswith("".join(self.pieces))
+        return text[self._size :] if goes_on else ""
 
     def as_call(self) -> ToolCall:
         whole = self.whole
@@ -69,7 +79,7 @@ class ResponsesReader(Reader):
             else:
                 self.generated += len(piece)
             if kind == "response.function_call_arguments.delta":
-                self._item_of(event).pieces.append(piece)
+                self._item_of(event).add(piece)
 
     def reply(self) -> ModelReply:
         if not self.finished:
@@ -127,14 +137,12 @@ class ResponsesReader(Reader):
             self._finish_item(same_kind.pop() if same_kind else self._new_item(), whole)
 
     def _finish_item(self, item: _Item, whole: dict[str, Any]) -> None:
-        item.whole = {**item.whole, **{key: value for key, value in whole.items() if value}}
+        item.whole.update({key: value for key, value in whole.items() if value})
         if whole.get("type") == "message":
-            text, said = _text_of(whole), "".join(item.pieces)
-            if text.startswith(said):
-                self._say(item, text[len(said) :])
+            self._say(item, item.rest_of(_text_of(whole)))
         elif not item.pieces and isinstance(arguments := whole.get("arguments"), str):
             self.generated += len(arguments)
-            item.pieces.append(arguments)
+            item.add(arguments)
 
     def _say(self, item: _Item, piece: str) -> None:
         if not piece:
@@ -142,7 +150,7 @@ class ResponsesReader(Reader):
         if self._speaking not in (None, item):
             self.text.add("\n\n")
         self._speaking = item
-        item.pieces.append(piece)
+        item.add(piece)
         self.generated += len(piece)
         self.text.add(piece)
 
@@ -158,7 +166,7 @@ class ResponsesReader(Reader):
 
     def _new_item(self) -> _Item:
         self._items.append(_Item())
-        return self._items[-1]
+        return limited(self._items)[-1]
 
     def _read_usage(self, usage: dict[str, Any]) -> None:
         """Reasoning is part of the output, except where a provider counts it only in the total."""
@@ -180,6 +188,6 @@ def _text_of(message: dict[str, Any]) -> str:
         return content
     return "".join(
         part.get("text") or part.get("refusal") or ""
-        for part in content
+        for part in limited(content)
         if part.get("type") in ("output_text", "text", "refusal")
     )

@@ -4,8 +4,8 @@ One schema that a provider dislikes makes it refuse every request, whichever too
 """
 
 import re
-from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import and_
 from typing import Any
 
 import msgspec
@@ -17,15 +17,16 @@ from .._data.schema import referred_to
 _Schema = dict[str, Any]
 
 _NOT_AT_THE_ROOT = ("anyOf", "oneOf", "allOf", "enum", "const", "not", "$ref")
-_HOLD_SCHEMAS = (
+_HOLD_SCHEMAS = {
     *("items", "prefixItems", "additionalItems", "contains", "additionalProperties"),
     *("anyOf", "oneOf", "allOf", "not", "if", "then", "else"),
-)
-_NAME_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+}
+_NAME_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 
 _INTO_A_BRANCH = re.compile(rb'("\$ref":"#/)(?=(?:any|one|all)Of/)')
 
 _encode = msgspec.json.Encoder().encode
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 def for_providers(schema: _Schema) -> Raw:
@@ -45,18 +46,20 @@ def _adapted(original: bytes) -> Raw:
         return Raw(original)
 
 
-def _parts_of(schema: Any) -> Iterator[_Schema]:
-    """The schemas within `schema`, and then itself."""
-    if isinstance(schema, list):
-        for item in schema:
-            yield from _parts_of(item)
-    if not isinstance(schema, dict):
-        return
-    for keyword in _HOLD_SCHEMAS:
-        yield from _parts_of(schema.get(keyword))
-    for keyword in _NAME_SCHEMAS:
-        yield from _parts_of(list(schema.get(keyword, {}).values()))
-    yield schema
+def _parts_of(schema: Any) -> list[_Schema]:
+    """The schemas within `schema`, and itself."""
+    parts, waiting = [], [schema]
+    while waiting:
+        if isinstance(part := waiting.pop(), list):
+            waiting += part
+        elif isinstance(part, dict):
+            parts.append(part)
+            for keyword, inner in part.items():
+                if keyword in _HOLD_SCHEMAS:
+                    waiting.append(inner)
+                elif keyword in _NAME_SCHEMAS:
+                    waiting += inner.values()
+    return parts
 
 
 def _put_pattern_in_words(schema: _Schema) -> None:
@@ -82,12 +85,8 @@ def _as_one_object(schema: _Schema) -> _Schema:
     sent["type"] = "object"
     sent.setdefault("properties", {})
     if lost := {key: schema[key] for key in _NOT_AT_THE_ROOT if key in schema}:
-        choices, required = _members(schema, schema, {})
-        sent["properties"] = {
-            name: found[0] if len(found) == 1 else {"anyOf": found}
-            for name, found in choices.items()
-        }
-        sent["required"] = [name for name in choices if name in required]
+        members = _Members(schema)
+        sent["properties"], sent["required"] = members.properties(), members.required()
         rule = f"The arguments must also satisfy this JSON Schema: {_encode(lost).decode()}"
         sent["description"] = f"{schema.get('description', '')} {rule}".lstrip()
         if _INTO_A_BRANCH.search(_encode(sent)):
@@ -96,27 +95,45 @@ def _as_one_object(schema: _Schema) -> _Schema:
     return sent
 
 
-_Members = tuple[dict[str, list[Any]], set[str]]
+class _Members:
+    """The properties that the branches of a schema have. Each part of it is visited once."""
 
+    def __init__(self, root: _Schema) -> None:
+        self._root = root
+        # The schemas that each property may have, by their JSON.
+        self._choices: dict[str, dict[bytes, Any]] = {}
+        # A set of names is a number with a bit for each. Thousands of branches may refer to one
+        # part that requires thousands of names, and copying a real set for each takes seconds.
+        self._bits: dict[str, int] = {}
+        self._seen: dict[int, int] = {}
+        self._required = self._visit(root)
 
-def _members(schema: Any, root: _Schema, seen: dict[int, _Members]) -> _Members:
-    """The schemas that each property may have, and the names that every branch requires."""
-    if not isinstance(schema, dict):
-        return {}, set()
-    if id(schema) in seen:
-        return seen[id(schema)]
-    choices = {name: [inner] for name, inner in schema.get("properties", {}).items()}
-    required = set(schema.get("required", ()))
-    seen[id(schema)] = choices, required
-    groups = [[part] for part in schema.get("allOf", ())]
-    groups += [schema[keyword] for keyword in ("anyOf", "oneOf") if schema.get(keyword)]
-    if "$ref" in schema:
-        groups.append([referred_to(schema["$ref"], root)])
-    for group in groups:
-        branches = [_members(branch, root, seen) for branch in group]
-        required |= set.intersection(*(names for _, names in branches))
-        for branch, _ in branches:
-            for name, found in list(branch.items()):
-                known = choices.setdefault(name, [])
-                known += [inner for inner in found if inner not in known]
-    return choices, required
+    def properties(self) -> _Schema:
+        listed = {name: list(found.values()) for name, found in self._choices.items()}
+        return {name: it[0] if len(it) == 1 else {"anyOf": it} for name, it in listed.items()}
+
+    def required(self) -> list[str]:
+        """The names that every branch requires."""
+        names = {name for name, bit in self._bits.items() if self._required >> bit & 1}
+        return [name for name in self._choices if name in names]
+
+    def _visit(self, schema: Any) -> int:
+        """Note its properties, and give the names that it requires."""
+        if not isinstance(schema, dict):
+            return 0
+        if id(schema) in self._seen:
+            return self._seen[id(schema)]
+        for name, inner in schema.get("properties", {}).items():
+            self._choices.setdefault(name, {}).setdefault(_encode_sorted(inner), inner)
+        required = 0
+        for name in schema.get("required", ()):
+            required |= 1 << self._bits.setdefault(name, len(self._bits))
+        self._seen[id(schema)] = required
+        groups = [[part] for part in schema.get("allOf", ())]
+        groups += [schema[keyword] for keyword in ("anyOf", "oneOf") if schema.get(keyword)]
+        if "$ref" in schema:
+            groups.append([referred_to(schema["$ref"], self._root)])
+        for group in groups:
+            required |= reduce(and_, map(self._visit, group))
+        self._seen[id(schema)] = required
+        return required

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import msgspec
+
 from .._data.lines import LineBuffer
 
 
@@ -15,7 +17,9 @@ class EventParser:
         self._buffer = LineBuffer()
         self._after_cr = False
         self._name = b""
-        self._data: list[bytes] = []
+        # The lines of data so far, each with its line feed.
+        self._data = bytearray()
+        self._is_one_line = False
 
     def feed(self, chunk: bytes) -> list[ServerEvent]:
         """The events that `chunk` completes."""
@@ -27,22 +31,42 @@ class EventParser:
         self._after_cr = chunk.endswith(b"\r")
         events = []
         for line in self._buffer.feed(chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")):
-            if line:
-                field, _, value = line.partition(b":")
-                if field == b"data":
-                    self._data.append(value.removeprefix(b" "))
-                elif field == b"event":
-                    self._name = value.strip()
-                elif field == b"error":
-                    # The format has no such field, but llama.cpp has reported failures this way.
-                    events.append(ServerEvent(field, value))
+            if not line:
+                if self._data:
+                    events.append(self._event())
+                self._name = b""
                 continue
-            if self._data:
-                events.append(ServerEvent(self._name, b"\n".join(self._data)))
-            self._name, self._data = b"", []
+            field, _, value = line.partition(b":")
+            # Some servers put no blank line between events, which would all pile up as one.
+            if self._is_one_line and (field == b"data" or (field == b"event" and self._name)):
+                self._is_one_line = False
+                if _is_an_object(self._data):
+                    events.append(self._event())
+            if field == b"data":
+                self._is_one_line = not self._data
+                self._data += value.removeprefix(b" ")
+                self._data += b"\n"
+            elif field == b"event":
+                self._name = value.strip()
+            elif field == b"error":
+                # The format has no such field, but llama.cpp has reported failures this way.
+                events.append(ServerEvent(field, value))
         return events
 
     def close(self) -> list[ServerEvent]:
         """The last event, which some servers end with no blank line."""
         self._after_cr = False
         return self.feed(b"\n\n")
+
+    def _event(self) -> ServerEvent:
+        data, self._data, self._is_one_line = self._data, bytearray(), False
+        del data[-1]
+        return ServerEvent(self._name, bytes(data))
+
+
+def _is_an_object(data: bytearray) -> bool:
+    """This checks the syntax, and builds nothing."""
+    try:
+        return data.startswith(b"{") and bool(msgspec.json.decode(data, type=msgspec.Raw))
+    except (msgspec.DecodeError, RecursionError):
+        return False

@@ -7,16 +7,23 @@ from itertools import islice
 _TAGS = ("<think>", "<thought>")
 _CLOSING = re.compile("</think>")
 _MOST_MENTIONS = 20
+# Any further block is shown, since skipping each takes a step in Python.
+_MOST_BLOCKS = 1000
+_LONGEST_TAG = max(map(len, _TAGS))
+_SPACE = re.compile(r"\s*+")
 
 
 class VisibleText:
     def __init__(self, on_text: Callable[[str], None]) -> None:
         self._on_text = on_text
         self._pieces: list[str] = []
+        # The blanks that the text opens with, and then what may be the start of a tag.
+        self._blanks: list[str] = []
         self._held = ""
         # The tag that ends the block that is being skipped.
         self._closing = ""
-        self._has_thought = self._is_visible = False
+        self._blocks = 0
+        self._is_visible = False
 
     def add(self, piece: str) -> None:
         if not self._is_visible:
@@ -26,27 +33,34 @@ class VisibleText:
             self._on_text(piece)
 
     def _skip_thinking(self, text: str) -> str:
+        position = 0
         while True:
             if self._closing:
-                _, closed, rest = text.partition(self._closing)
-                if not closed:
+                if (position := text.find(self._closing, position)) < 0:
                     self._held = text[-len(self._closing) :]
                     return ""
-                self._closing, self._has_thought, text = "", True, rest
-            start = text.lstrip()
-            self._held = text = start if self._has_thought else text
-            if tag := next((tag for tag in _TAGS if start.startswith(tag)), None):
+                position += len(self._closing)
+                self._closing, self._blocks = "", self._blocks + 1
+            space = _SPACE.match(text, position)
+            assert space is not None
+            position = space.end()
+            if position and not self._blocks:
+                self._blanks.append(space[0])
+            self._held = start = text[position : position + _LONGEST_TAG]
+            tags = _TAGS if self._blocks < _MOST_BLOCKS else ()
+            if tag := next((tag for tag in tags if start.startswith(tag)), None):
                 self._closing = tag.replace("<", "</")
-            elif any(tag.startswith(start) for tag in _TAGS):
+                self._blanks.clear()
+            elif any(tag.startswith(start) for tag in tags) or not start:
                 return ""
             else:
                 self._is_visible = True
-                return text
+                return "".join(self._blanks) + text[position:]
 
     def finish(self) -> str:
         """The text. It can be shorter than what was streamed, which the runtime then withdraws."""
         if not self._is_visible:
-            return "" if self._closing else self._held
+            return "" if self._closing else "".join(self._blanks) + self._held
         text = "".join(self._pieces)
         return _after_unopened_block(text) if "</think>" in text else text
 

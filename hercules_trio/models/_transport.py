@@ -1,5 +1,6 @@
 """Posts a request on a pooled connection, and feeds the reply's bytes to a reader."""
 
+import codecs
 import errno
 import math
 import ssl
@@ -19,6 +20,11 @@ from ._reader import Reader
 
 _MAX_ERROR_BYTES = 2**20
 _CONNECT_SECONDS = 10.0
+# One read from a socket can hold thousands of chunks, or unpack to a million events. So other tasks
+# get a turn after this many bytes, and a chunk counts for some more than its size.
+_BYTES_A_TURN, _BYTES_A_CHUNK = 2**13, 128
+# A reply of more bytes is put together in a thread, since that work goes by all that it has.
+_LARGE_BYTES = 2**17
 # A stream that has said it is done gets this long to end, so that its connection can be reused.
 _LINGER_SECONDS = 0.05
 # One whose model has finished gets this long to report its usage.
@@ -56,6 +62,8 @@ class Transport:
         # Connecting fails before a stall would, since only a call that was sent is charged.
         self._extensions = {"timeout": {"connect": min(0.9 * self._stall, _CONNECT_SECONDS)}}
         self._max_bytes = max_reply_bytes
+        # Each busy thread makes the event loop wait longer for the interpreter.
+        self._one_thread = trio.CapacityLimiter(1)
 
     async def post(self, path: str, body: bytes, reader: Reader, may_resend: bool) -> ModelReply:
         """Raises `ModelError`. Cancellation closes the connection, which stops a generation."""
@@ -92,7 +100,12 @@ class Transport:
                 kind="stalled",
                 retryable=True,
             )
-        return reader.finish(headers)
+        if reader.bytes_fed <= _LARGE_BYTES:
+            return reader.finish(headers)
+        reader.close(headers)
+        return await trio.to_thread.run_sync(
+            reader.assembled, abandon_on_cancel=True, limiter=self._one_thread
+        )
 
     async def _read(
         self,
@@ -105,26 +118,28 @@ class Transport:
         room = _MAX_ERROR_BYTES if status >= 300 else self._max_bytes
         body = _decoded(response, headers)
         error_body = bytearray()
+        since_a_turn = 0
         # An error's status says enough if its body is cut.
         with suppress(*(_FAULTS if status >= 300 else ())):
             async with aclosing(body.aiter_bytes()) as chunks:
                 async for chunk in chunks:
                     room -= len(chunk)
-                    if status >= 300:
-                        error_body += chunk
-                        if room < 0:
-                            break
-                    elif room < 0:
+                    if room < 0 and status < 300:
                         problem = f"the reply is larger than max_reply_bytes ({self._max_bytes})"
                         raise ModelError(problem, kind="bad_reply", status=status)
-                    elif reader.feed(chunk):
-                        patience.deadline = trio.current_time() + self._patience_with(reader)
+                    for piece in _pieces(chunk):
+                        if since_a_turn >= _BYTES_A_TURN:
+                            since_a_turn = 0
+                            await trio.lowlevel.checkpoint()
+                        since_a_turn += len(piece) + _BYTES_A_CHUNK
+                        if status >= 300:
+                            error_body += piece
+                        elif reader.feed(piece):
+                            patience.deadline = trio.current_time() + self._patience_with(reader)
+                    if room < 0:
+                        break
         if status >= 300:
-            # A gateway's error page may be in any character set, or name one that is unusable.
-            with suppress(LookupError, ValueError):
-                text = error_body.decode(body.charset_encoding or "utf-8", errors="replace")
-                error_body[:] = text.encode()
-            raise failure_from_body(status, bytes(error_body), headers)
+            raise failure_from_body(status, _as_utf8(error_body, body.charset_encoding), headers)
 
     def _patience_with(self, reader: Reader) -> float:
         if reader.done:
@@ -167,6 +182,19 @@ async def _send(
                 problem = "the server closed a reused connection without a reply"
                 raise StaleConnection(problem, kind="connection", retryable=True) from None
     return await pool.handle_async_request(request)
+
+
+def _pieces(chunk: bytes) -> list[bytes]:
+    return [chunk[start : start + _BYTES_A_TURN] for start in range(0, len(chunk), _BYTES_A_TURN)]
+
+
+def _as_utf8(page: bytearray, charset: str | None) -> bytes:
+    """A gateway's error page may be in any character set, or name one that is unusable."""
+    with suppress(LookupError, ValueError):
+        # Python also has this codec, which is for host names and takes quadratic time.
+        if codecs.lookup(charset := charset or "utf-8").name != "punycode":
+            return page.decode(charset, errors="replace").encode()
+    return bytes(page)
 
 
 def _decoded(response: httpcore2.Response, headers: Mapping[str, str]) -> httpx2.Response:
