@@ -1,7 +1,6 @@
 """Tells what a file's bytes hold: text, and in which encoding, or else which type of data."""
 
 import json
-import re
 import unicodedata
 
 from .text import decode_file
@@ -9,7 +8,7 @@ from .text import decode_file
 # How much of a file's start decides whether it is text.
 _SAMPLE_CHARS = 8192
 # The control characters that neither terminals nor old code pages have a use for.
-_NOISE = re.compile("[\x00-\x06\x10-\x19\x1c-\x1f]")
+_NOISE = frozenset(map(chr, (*range(0x07), *range(0x10, 0x1A), *range(0x1C, 0x20))))
 # Text may use a few odd characters, as separators for one. Binary data uses many different ones.
 _MOST_ODD_KINDS = 3
 _FIRST_CJK = "\u2e80"
@@ -40,7 +39,7 @@ def text_in(data: bytes) -> str | None:
         return None
     if encoding is None:
         # A format such as PDF may start with pages of text, and pack its content further on.
-        is_packed = len(set(_NOISE.findall(text))) > _MOST_ODD_KINDS and media_type_of(data)
+        is_packed = media_type_of(data) and sum(char in text for char in _NOISE) > _MOST_ODD_KINDS
         return None if is_packed else text
     if spaces or encoding in ("utf-16", "utf-32"):
         return text
@@ -51,7 +50,7 @@ def text_in(data: bytes) -> str | None:
 
 def _is_odd(char: str) -> bool:
     """Whether it is a control character with no use in text, unassigned, or for private use."""
-    return bool(_NOISE.match(char)) or unicodedata.category(char) in ("Cn", "Co")
+    return char in _NOISE or unicodedata.category(char) in ("Cn", "Co")
 
 
 def media_type_of(data: bytes) -> str | None:

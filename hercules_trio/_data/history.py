@@ -1,6 +1,6 @@
 """Checks, saves and loads transcripts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -30,6 +30,24 @@ class _Saved(_Versioned):
     messages: list[Message]
 
 
+class _Waiting:
+    """The calls of one turn that have no observation yet. Those may come in any order."""
+
+    def __init__(self, calls: Sequence[ToolCall]) -> None:
+        self.calls = dict(enumerate(calls))
+        # Calls may share an id. The earliest is last here, and is answered first.
+        self._places: dict[str, list[int]] = {}
+        for place, call in reversed(self.calls.items()):
+            self._places.setdefault(call.id, []).append(place)
+
+    def answer(self, call_id: str) -> bool:
+        """Tell whether such a call was waiting."""
+        if not (places := self._places.get(call_id)):
+            return False
+        del self.calls[places.pop()]
+        return True
+
+
 def valid_history(history: Iterable[Message]) -> list[Message]:
     """A copy of `history` in which every call has its observation.
 
@@ -37,21 +55,21 @@ def valid_history(history: Iterable[Message]) -> list[Message]:
     observations are filled in. One that answers no call is a `ConfigError`.
     """
     messages: list[Message] = []
-    waiting: list[ToolCall] = []
+    waiting = _Waiting(())
     for index, message in enumerate(history):
         if index >= MAX_MESSAGES:
             raise ConfigError(f"the history has more than {MAX_MESSAGES} messages")
         if isinstance(message, ToolMessage):
-            call = next((call for call in waiting if call.id == message.call_id), None)
-            if call is None:
+            if not waiting.answer(message.call_id):
                 raise ConfigError(
                     f"history[{index}] answers call {message.call_id!r}, "
                     "which the assistant message before it did not leave open"
                 )
-            waiting.remove(call)
-        elif isinstance(message, UserMessage | AssistantMessage):
-            messages += map(_interrupted, waiting)
-            waiting = _calls_of(message, index)
+        elif isinstance(message, (UserMessage, AssistantMessage)):
+            if waiting.calls:
+                messages += map(_interrupted, waiting.calls.values())
+            if (calls := _calls_of(message, index)) or waiting.calls:
+                waiting = _Waiting(calls)
         else:
             raise ConfigError(
                 f"history[{index}] is a {type(message).__name__}, not a message; "
@@ -69,15 +87,16 @@ def valid_history(history: Iterable[Message]) -> list[Message]:
             checked = checked_attachments(message.attachments)
             message = msgspec.structs.replace(message, attachments=checked)
         messages.append(message)
-    messages += map(_interrupted, waiting)
+    messages += map(_interrupted, waiting.calls.values())
     return messages
 
 
-def _calls_of(message: Message, index: int) -> list[ToolCall]:
-    calls = message.tool_calls if isinstance(message, AssistantMessage) else ()
+def _calls_of(message: Message, index: int) -> Sequence[ToolCall]:
+    if not isinstance(message, AssistantMessage) or (calls := message.tool_calls) == ():
+        return ()
     if not isinstance(calls, tuple | list) or not all(isinstance(c, ToolCall) for c in calls):
         raise ConfigError(f"the tool_calls of history[{index}] must be a tuple of ToolCall")
-    return list(calls)
+    return calls
 
 
 def _interrupted(call: ToolCall) -> ToolMessage:

@@ -49,4 +49,6 @@ def decode_file(data: bytes) -> str:
     """
     # Nothing in it is particular to JSON: it reads the byte-order mark, or else the first zeros.
     text = data.decode(json.detect_encoding(data))
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff")
+    # Finding one character is many times faster than finding two.
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

@@ -13,6 +13,10 @@ from .skill import Skill
 ROUTED_CHARS = 20_000
 
 _ASCII_WORD = re.compile(r"[a-z0-9_]+|\S")
+# Normalising sorts a run of combining marks in quadratic time, so a space is put into a long one.
+# No mark counts as a word's character, but for these two of half-width kana.
+_LONG_RUN = re.compile(r"[\W\uff9e\uff9f]{64}")
+_MOST_FOLDED = ROUTED_CHARS * 3 // 2
 _APOSTROPHES = str.maketrans("\u2019\u02bc", "''")
 # Scripts written without spaces: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
 _UNSPACED = (
@@ -28,7 +32,9 @@ def words(text: str) -> list[str]:
     """Split text for matching. A sign, or a letter of a script without spaces, is a word."""
     if text.isascii():
         return _ASCII_WORD.findall(text.lower())
-    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+    # One character can become eighteen.
+    folded = unicodedata.normalize("NFKC", _LONG_RUN.sub(r"\g<0> ", text))[:_MOST_FOLDED]
+    folded = unicodedata.normalize("NFKC", folded.casefold())
     # Turkish has two more i's, and upper case does not keep them apart.
     folded = folded.replace("i\u0307", "i").replace("\u0131", "i").translate(_APOSTROPHES)
     found: list[str] = []

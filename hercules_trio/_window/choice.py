@@ -4,7 +4,7 @@ Each choice goes well below the limit. The turns after it then only add to the p
 prompt caches and signed reasoning need.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -192,11 +192,13 @@ def _squeezed(fit: Fit, view: View) -> View:
             return view
     goal = fit.share(_CUT_TO)
     # Media leave message by message, so that a round of many pictures keeps its last ones.
-    for index in range(view.detached, view.end):
-        if _has_media(fit, index):
-            if fit.tokens(replace(view, cut=_SHORTEST_BESIDE_MEDIA)) <= goal:
-                break
-            view = replace(view, detached=index + 1)
+    having = [index for index in range(view.detached, view.end) if _has_media(fit, index)]
+    choices = [view, *(replace(view, detached=index + 1) for index in having)]
+
+    def is_small_enough(choice: View) -> bool:
+        return fit.tokens(replace(choice, cut=_SHORTEST_BESIDE_MEDIA)) <= goal
+
+    view = choices[bisect_left(choices, True, hi=len(having), key=is_small_enough)]
     bare = replace(view, summary_cut=0)
     # The model has seen the request's own attachments once it has taken a turn.
     barest = replace(bare, is_pinned_detached=fit.latest() != fit.request)

@@ -16,6 +16,7 @@ from .._skills.skill import Skill
 from ._keys import meant_key
 
 MAX_BYTES = 2**20
+_LONGEST_LIST = 64_000
 
 _LIMITS = BoundedExecutionOptions.__struct_fields__
 _OUR_METADATA = ("triggers", "answer", *_LIMITS)
@@ -24,7 +25,7 @@ _STANDARD = ("name", "description", "allowed-tools", "disable-model-invocation",
 # Commas as Latin, Chinese, Japanese and Arabic keyboards type them.
 _SEPARATORS = re.compile("[,;\n\uff0c\u3001\u060c]")
 # A name with another agent's pattern after it, such as `Bash(git add:*)`, is one name.
-_TOOL_NAMES = re.compile(r"[^\s,(]+(?:\([^)]*\))?")
+_TOOL_NAMES = re.compile(r"[^\s,(]+(?:\([^)]{0,1000}+\))?")
 
 
 def load_skills(folder: str | os.PathLike[str]) -> list[Skill]:
@@ -89,6 +90,9 @@ def _texts(table: dict[str, Any], key: str) -> list[str]:
     items = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise ConfigError(f"{key} must be text, or a list of texts")
+    # With YAML's aliases, a short list can name one long text thousands of times.
+    if sum(map(len, items)) > _LONGEST_LIST:
+        raise ConfigError(f"{key} is longer than {_LONGEST_LIST} characters")
     return items
 
 

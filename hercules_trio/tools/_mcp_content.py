@@ -43,15 +43,22 @@ def observation_of(result: types.CallToolResult) -> str | list[str | Attachment]
     # Servers are asked to repeat structured content as text, so it is seldom needed.
     if structured is not None and not has_text:
         parts.append(json.dumps(structured, ensure_ascii=False))
-    for data, part in found.items() if has_text else ():
-        quoted, note = f'"{data}"', json.dumps(_note_for(part), ensure_ascii=False)
-        parts = [text.replace(quoted, note) if isinstance(text, str) else text for text in parts]
+    if has_text and found:
+        notes = {data: json.dumps(_note_for(it), ensure_ascii=False) for data, it in found.items()}
+        parts = [_noted(text, notes) if isinstance(text, str) else text for text in parts]
     shown = {part.data for part in parts if isinstance(part, Attachment)}
     parts += [it for it in found.values() if isinstance(it, Attachment) and it.data not in shown]
     text = "\n".join(part if isinstance(part, str) else not_shown(part) for part in parts)
     if result.is_error:
         raise ToolError(text or "the tool failed, and its server gave no reason")
     return _within_limits(parts) if Attachment in map(type, parts) else text
+
+
+def _noted(text: str, notes: dict[str, str]) -> str:
+    """`text` with each quoted block of data replaced by its note, in one pass for them all."""
+    pieces = text.split('"')
+    pieces[1:-1] = [notes[piece][1:-1] if piece in notes else piece for piece in pieces[1:-1]]
+    return '"'.join(pieces)
 
 
 def _within_limits(parts: list[str | Attachment]) -> list[str | Attachment]:

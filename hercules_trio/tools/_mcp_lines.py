@@ -1,6 +1,7 @@
 """Turns what a stdio server prints into messages. No flawed reply leaves its call waiting."""
 
 import json
+import logging
 import re
 from contextlib import suppress
 
@@ -43,8 +44,11 @@ class MessageReader:
             if len(line) > MAX_MESSAGE_BYTES:
                 tail = self._tail + chunk[: chunk.index(b"\n")]
                 messages.append(_in_place_of(line[:_END_BYTES], tail[-_END_BYTES:]))
-            else:
+            # One chunk can hold thousands of other lines, and failing to decode each is slow.
+            elif b'"jsonrpc"' in line:
                 messages.append(_parse(line))
+            elif line:
+                _pass_over(line)
         self._tail = (self._tail + chunk[-_END_BYTES:])[-_END_BYTES:]
         self._skipped = self._skipped + len(chunk) if self._buffer.is_overflowing else 0
         if self._skipped > _MOST_SKIPPED_BYTES:
@@ -68,9 +72,8 @@ def _parse(line: bytes) -> types.JSONRPCMessage | None:
     read = types.jsonrpc_message_adapter.validate_json
     with suppress(ValueError):
         return read(line, by_name=False)
-    text = line.decode(errors="replace")
     try:
-        loose = json.loads(text)
+        loose = json.loads(line.decode(errors="replace"))
         with suppress(ValueError):
             return read(encodable(json.dumps(loose, ensure_ascii=False)), by_name=False)
         if "jsonrpc" in loose and "method" not in loose:
@@ -78,5 +81,11 @@ def _parse(line: bytes) -> types.JSONRPCMessage | None:
             return types.JSONRPCError(jsonrpc="2.0", id=loose["id"], error=error)
     except (ValueError, TypeError, KeyError, RecursionError):
         pass
-    logger.debug("An MCP server printed a line that is no message: %s", one_line(redact(text)))
+    _pass_over(line)
     return None
+
+
+def _pass_over(line: bytes) -> None:
+    if logger.isEnabledFor(logging.DEBUG):
+        shown = one_line(redact(line.decode(errors="replace")))
+        logger.debug("An MCP server printed a line that is no message: %s", shown)
