@@ -107,7 +107,10 @@ def _fold(raw: RawRun, history: list[Message], read: Callable[[str], bytes]) -> 
         raise damaged(raw.row.run_id, "its first record is missing")
     if raw.row.after is not None:
         entries[0] = 0, replace(first, request=replace(first.request, history=history))
-    return fold(entries)
+    try:
+        return fold(entries)
+    except (LookupError, AssertionError):
+        raise damaged(raw.row.run_id, "its records do not fit together") from None
 
 
 def _time(row: Row, tree: TreeState) -> float:

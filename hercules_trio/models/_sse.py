@@ -20,6 +20,8 @@ class EventParser:
         # The lines of data so far, each with its line feed.
         self._data = bytearray()
         self._is_one_line = False
+        # Whether each line has turned out to be an event, until the next blank one.
+        self._is_unspaced = False
 
     def feed(self, chunk: bytes) -> list[ServerEvent]:
         """The events that `chunk` completes."""
@@ -34,13 +36,14 @@ class EventParser:
             if not line:
                 if self._data:
                     events.append(self._event())
-                self._name = b""
+                self._name, self._is_unspaced = b"", False
                 continue
             field, _, value = line.partition(b":")
             # Some servers put no blank line between events, which would all pile up as one.
             if self._is_one_line and (field == b"data" or (field == b"event" and self._name)):
                 self._is_one_line = False
-                if _is_an_object(self._data):
+                if self._is_unspaced or _is_an_object(self._data):
+                    self._is_unspaced = True
                     events.append(self._event())
             if field == b"data":
                 self._is_one_line = not self._data

@@ -32,7 +32,7 @@ def readings(text: str, among_prose: bool) -> Iterator[str]:
 def _fenced(text: str) -> Iterator[str]:
     end = 0
     while (start := _FENCE_START.search(text, end)) and (end := text.find("```", start.end())) >= 0:
-        yield text[start.end() : end]
+        yield text[start.end() : end].lstrip()
         end += len("```")
 
 

@@ -1,0 +1,248 @@
+"""Each parser: how to call it, what it may raise, and what its inputs look like."""
+
+import json
+import tempfile
+import zlib
+from collections.abc import Callable
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from mcp import types
+
+from hercules_trio import ConfigError, ModelError, Skill, ToolError, load_history
+from hercules_trio._data.attachment import attachment_of
+from hercules_trio._data.calls.in_text import calls_in_text
+from hercules_trio._data.calls.json_calls import call_with
+from hercules_trio._data.calls.repair import Names, mend
+from hercules_trio._data.calls.typed_answer import readings
+from hercules_trio._data.view import View
+from hercules_trio._durable.saved import peek
+from hercules_trio._model.model import ModelReply, ModelRequest, ToolSpec
+from hercules_trio._skills.routing import Router
+from hercules_trio._store.database import Row
+from hercules_trio._store.postgres_url import conceal, is_postgres
+from hercules_trio._window import choice
+from hercules_trio._window.gauge import Gauge, Window
+from hercules_trio._window.overflow import stated_in
+from hercules_trio._window.summary import next_part
+from hercules_trio.batch._input import Input as BatchInput
+from hercules_trio.batch._template import Template
+from hercules_trio.cli._markdown_tokens import split_finished, tokens_of
+from hercules_trio.config import load_skills
+from hercules_trio.config._jsonc import read_jsonc
+from hercules_trio.config._mcp_variables import expanded
+from hercules_trio.models._anthropic_reply import AnthropicReader
+from hercules_trio.models._failures import failure_from_body
+from hercules_trio.models._openai_reply import OpenAIReader
+from hercules_trio.models._responses_reply import ResponsesReader
+from hercules_trio.models._rules import features_blamed, smaller_cap
+from hercules_trio.models._schemas import for_providers
+from hercules_trio.models._text_protocol import ReplyReader
+from hercules_trio.models._think import VisibleText
+from hercules_trio.server._decode import decode
+from hercules_trio.server._framing import LineSplitter
+from hercules_trio.tools._mcp_content import observation_of
+from hercules_trio.tools._mcp_lines import MessageReader
+
+from . import samples
+
+
+class Target(NamedTuple):
+    # Takes a text and the size of its chunks, and gives what was read.
+    parse: Callable[[str, int], Any]
+    samples: tuple[str, ...]
+    # What it is documented to raise.
+    errors: tuple[type[Exception], ...] = ()
+    # How many times the usual time for a byte it may take. Some use a library in pure Python.
+    slowness: int = 1
+    # It refuses or passes over what is longer, which would hide how its time grows.
+    most_chars: int = 2**22
+
+    def read(self, text: str, chunk: int) -> Any:
+        """What was read, or else the documented error."""
+        try:
+            return self.parse(text, chunk)
+        except self.errors as error:
+            return error
+
+
+def _chunks(whole, size):
+    return (whole[start : start + size] for start in range(0, len(whole), size))
+
+
+@contextmanager
+def _file(name, text):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, name)).write_bytes(text.encode())
+        yield path
+
+
+def _json_or_none(text):
+    """For a target that takes what another's decoder has read."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _reply(kind, text, chunk):
+    reader = kind("here", len)
+    for piece in _chunks(text.encode(), chunk):
+        reader.feed(piece)
+    return reader.finish({})
+
+
+def _thinking(text, chunk):
+    visible = VisibleText(len)
+    for piece in _chunks(text, chunk):
+        visible.add(piece)
+    return visible.finish()
+
+
+def _error_body(text, chunk):
+    error = failure_from_body(400, text.encode(), {"retry-after": text[:200]})
+    said = error.message
+    return error.kind, said, stated_in(said), smaller_cap(said, 4096), features_blamed(said, ())
+
+
+def _text_protocol(text, chunk):
+    tools = (ToolSpec("ship", "", samples.SCHEMA),)
+    reader = ReplyReader(ModelRequest("", (), tools, True, None, None, 0, 0.0, len, {}))
+    for piece in _chunks(text, chunk):
+        reader.add(piece)
+    return reader.read(ModelReply(text))
+
+
+def _mended(name, arguments, schema):
+    tools = {"ship": SimpleNamespace(parameters=schema, bind=len)}
+    return mend(call_with("id", name, arguments), tools, Names(tools))
+
+
+def _repair(text, chunk):
+    name, _, arguments = text.partition("\n")
+    return _mended(name, arguments, samples.SCHEMA)
+
+
+def _schema(text, chunk):
+    if isinstance(schema := _json_or_none(text), dict) and text.count("\\ud") == 0:
+        return bytes(for_providers(schema)), _mended("ship", samples.ARGUMENTS, schema)
+
+
+def _compaction(text, chunk):
+    messages = load_history(text)
+    fit = choice.Fit.of(messages, 0 if messages else None, Window(2000), Gauge(50), 0)
+    view = choice.trimmed(fit, View())
+    return view, next_part(fit, View(), view.start)
+
+
+def _skill(text, chunk):
+    with _file("SKILL.md", text) as path:
+        [skill] = load_skills(path.parent)
+        return skill.description, skill.triggers, skill.allowed_tools, skill.options
+
+
+_router = Router([Skill("a", triggers=["good morning", "café", "天气"], answer="Hello")])
+
+
+def _jsonc(text, chunk):
+    with _file("mcp.json", text) as path:
+        return read_jsonc(path, dict)
+
+
+def _records(text, chunk):
+    data = text.encode()
+    row = Row(1, "run", "key", None, "finished", 0.0, 0.0, b"", 1, 0.0, None, 0, 0.0)
+    batch = SimpleNamespace(position=0, data=data, checksum=zlib.crc32(data))
+    database = SimpleNamespace(row=lambda _: row, batches=lambda _: [batch], now=float)
+    return peek(database, "run").result()
+
+
+def _batch(name, prompt, text, chunk):
+    with _file(name, text) as path, BatchInput(path, prompt=prompt, encoding="utf-8") as rows:
+        return list(rows)
+
+
+def _template(text, chunk):
+    template = Template(text)
+    return template.render(dict.fromkeys(template.names, "value"))
+
+
+def _served(text, chunk):
+    splitter, limit = LineSplitter(2**24), 2**24
+    pieces = (*_chunks(text.encode(), chunk), b"")
+    return [decode(line, limit) for piece in pieces for line in splitter.feed(piece)]
+
+
+def _mcp_lines(text, chunk):
+    reader = MessageReader()
+    return [message for piece in _chunks(text.encode(), chunk) for message in reader.feed(piece)]
+
+
+def _mcp_content(text, chunk):
+    try:
+        result = types.CallToolResult.model_validate_json(text)
+    except ValueError:
+        return None
+    return observation_of(result)
+
+
+def _database_url(text, chunk):
+    # A password would stay among the secrets of the process, and slow every other target.
+    return is_postgres(text), conceal(text.replace("password", "p").replace("@", ""))
+
+
+def _whole(parse):
+    return lambda text, chunk: parse(text)
+
+
+TARGETS = {
+    "chat_reply": Target(partial(_reply, OpenAIReader), samples.CHAT, (ModelError,)),
+    "messages_reply": Target(partial(_reply, AnthropicReader), samples.MESSAGES, (ModelError,)),
+    "responses_reply": Target(partial(_reply, ResponsesReader), samples.RESPONSES, (ModelError,)),
+    "thinking": Target(_thinking, samples.THINKING),
+    "error_body": Target(_error_body, samples.ERRORS),
+    "calls_in_text": Target(
+        _whole(partial(calls_in_text, tools=["ship"], repair=True)), samples.CALLS, most_chars=2**19
+    ),
+    "text_protocol": Target(_text_protocol, samples.ACTIONS),
+    "repair": Target(_repair, samples.TO_REPAIR),
+    "typed_answer": Target(
+        _whole(lambda text: list(readings(text, True))), samples.ANSWERS, most_chars=2**19
+    ),
+    "schema": Target(_schema, samples.SCHEMAS, most_chars=2**20),
+    "history": Target(_whole(load_history), samples.HISTORIES, (ConfigError,), slowness=4),
+    "compaction": Target(_compaction, samples.HISTORIES, (ConfigError,), slowness=4),
+    "skill": Target(_skill, samples.SKILLS, (ConfigError,), slowness=30, most_chars=56_000),
+    "routing": Target(_whole(_router.route), samples.REQUESTS, most_chars=20_000),
+    "jsonc": Target(_jsonc, samples.JSONC, (ConfigError,), most_chars=2**19),
+    "variables": Target(
+        _whole(partial(expanded, workspace=Path("here"))), samples.VARIABLES, (ConfigError,)
+    ),
+    "records": Target(_records, samples.RECORDS, (ConfigError,)),
+    "batch_csv": Target(
+        partial(_batch, "rows.csv", "{text}"), samples.TABLES, (ConfigError,), slowness=20
+    ),
+    "batch_lines": Target(
+        partial(_batch, "rows.jsonl", None), samples.SERVED, (ConfigError,), slowness=20
+    ),
+    "template": Target(_template, samples.TEMPLATES, (ConfigError,), most_chars=2**18),
+    "serve": Target(_served, samples.SERVED, slowness=5),
+    "mcp_lines": Target(_mcp_lines, samples.MCP_LINES, slowness=2),
+    "mcp_content": Target(_mcp_content, samples.MCP_RESULTS, (ToolError,), slowness=2),
+    "attachment": Target(
+        _whole(lambda text: attachment_of(text.encode("latin-1", "replace"), "file").extent),
+        samples.FILES,
+        (ConfigError,),
+        slowness=20,
+    ),
+    "database_url": Target(_database_url, samples.URLS, (ConfigError,), most_chars=9000),
+    "markdown": Target(
+        _whole(lambda text: (tokens_of(text), split_finished(text))),
+        samples.MARKDOWN,
+        slowness=50,
+        most_chars=90_000,
+    ),
+}
