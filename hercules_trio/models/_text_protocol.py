@@ -176,9 +176,7 @@ class ReplyReader:
         if call.error:
             # Cut off, or not closed as it should be: the words are still worth having.
             opening = self._opening.search(reply.text, 0, MAX_SEARCHED_CHARS)
-            inside = reply.text[opening.end() :] if opening else ""
-            text, rest = _string_start(inside[:MAX_SEARCHED_CHARS])
-            rest += inside[MAX_SEARCHED_CHARS:]
+            text, rest = _string_start(reply.text[opening.end() :]) if opening else ("", "")
             is_whole = text and not rest.strip('"}` \n')
             return text if reply.truncated or is_whole else None
         values = list(call.arguments.values())
