@@ -19,23 +19,25 @@ class Template:
     """Text in which `{name}` stands for a column, and `{{name}}` for `{name}` itself."""
 
     def __init__(self, text: str) -> None:
-        self._literals = [""]
+        # The pieces of the text before each slot, and after the last.
+        literals: list[list[str]] = [[]]
         self._slots: list[str] = []
         end = doubled = 0
         for token in _TOKEN.finditer(text):
-            self._literals[-1] += text[end : token.start()]
+            literals[-1].append(text[end : token.start()])
             end = token.end()
             if token[1]:
                 self._slots.append(token[1].strip())
-                self._literals.append("")
+                literals.append([])
             elif token[0] == "{{":
-                self._literals[-1] += "{"
+                literals[-1].append("{")
                 doubled += 1
             else:
                 # Nested JSON ends in `}}` too, so only a pair that was opened doubled is halved.
-                self._literals[-1] += "}" if doubled else "}}"
+                literals[-1].append("}" if doubled else "}}")
                 doubled = max(doubled - 1, 0)
-        self._literals[-1] += text[end:]
+        literals[-1].append(text[end:])
+        self._literals = list(map("".join, literals))
         self.names = tuple(dict.fromkeys(self._slots))
         if not self.names:
             raise ConfigError(

@@ -26,7 +26,7 @@ def encode_result(head: ResultHead, result: Result[Any]) -> bytes:
 
 
 def as_line(json: bytes) -> bytes:
-    if not json.isascii() or b"\x7f" in json:
+    if any(first in json for first in b"\x7f\xc2\xe2"):
         json = _RISKY.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), json)
     return json + b"\n"
 

@@ -5,8 +5,10 @@ import logging
 import re
 from contextlib import suppress
 
+import msgspec
 from mcp import types
 
+from .._data.json_shape import MAX_VALUES, has_more_values
 from .._data.lines import LineBuffer
 from .._data.log import logger
 from .._data.secrets import redact
@@ -24,6 +26,7 @@ _ID_LAST = re.compile(rb",\s*%b\s*(?:,\s*%b\s*)?\}\s*$" % (_ID, _VERSION))
 _NO_REPLY = re.compile(rb'\s*(?:[^\s{]|\{[^{\[]*"method"\s*:)')
 
 TOO_LARGE = f"a message of more than {MAX_MESSAGE_BYTES >> 20} MiB"
+_TOO_COMPLEX = f"a message of more than {MAX_VALUES} JSON values"
 
 
 class Unmatched(Exception):
@@ -67,8 +70,28 @@ def _in_place_of(head: bytes, tail: bytes) -> types.JSONRPCError | None:
     return types.JSONRPCError(jsonrpc="2.0", id=int(found[1]), error=error)
 
 
+class _Head(msgspec.Struct):
+    """Decoding this builds nothing else of a message."""
+
+    id: int | str
+    method: None = None
+
+
+def _refusal_of(line: bytes) -> types.JSONRPCError | None:
+    """An error for the call that a line of too many values answers, if it answers one."""
+    logger.warning("an MCP server sent %s, which is skipped", _TOO_COMPLEX)
+    try:
+        head = msgspec.json.decode(line, type=_Head)
+    except (ValueError, RecursionError):
+        return None
+    error = types.ErrorData(code=types.INTERNAL_ERROR, message=f"it sent {_TOO_COMPLEX}")
+    return types.JSONRPCError(jsonrpc="2.0", id=head.id, error=error)
+
+
 def _parse(line: bytes) -> types.JSONRPCMessage | None:
     """Read one line. A banner is skipped."""
+    if has_more_values(line, MAX_VALUES):
+        return _refusal_of(line)
     read = types.jsonrpc_message_adapter.validate_json
     with suppress(ValueError):
         return read(line, by_name=False)

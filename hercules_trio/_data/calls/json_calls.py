@@ -64,12 +64,8 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _is_same(one: object, other: object) -> bool:
-    # To Python, though not to a tool, `true` equals 1.
-    return one == other and (isinstance(one, str) or _spelt(one) == _spelt(other))
-
-
-def _spelt(value: object) -> str:
-    return _sorted_json(value) if value and isinstance(value, dict | list) else repr(value)
+    # To Python, though not to a tool, `true` equals 1. Only the order of keys needs the slow check.
+    return repr(one) == repr(other) or (one == other and _sorted_json(one) == _sorted_json(other))
 
 
 def _finite(text: str) -> float:
