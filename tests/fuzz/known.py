@@ -71,6 +71,7 @@ KNOWN = {
         Input((_SKILL + "x: &a ", "a ", "\nallowed-tools: [", "*a,", "]\n---\n")),
     ],
     "routing": [Input(("a", "\u0301", "", "\u0316", "")), Input(("", "\ufdfa", ""))],
+    "template": [Input(("{a}", "}}", ""))],
     "mcp_lines": [Input(("", "\n", ""))],
     "mcp_content": [
         Input(

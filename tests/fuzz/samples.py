@@ -1,4 +1,4 @@
-"""Valid inputs of each parser, which between them use all of its grammar."""
+"""Inputs of each parser, which between them use most of its grammar. The first is valid."""
 
 import json
 from pathlib import Path

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from mcp import types
 
@@ -191,7 +192,8 @@ def _mcp_content(text, chunk):
 
 def _database_url(text, chunk):
     # A password would stay among the secrets of the process, and slow every other target.
-    return is_postgres(text), conceal(text.replace("password", "p").replace("@", ""))
+    with patch("hercules_trio._store.postgres_url.remember"):
+        return is_postgres(text), conceal(text)
 
 
 def _whole(parse):
