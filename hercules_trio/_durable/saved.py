@@ -101,7 +101,7 @@ def _fold(raw: RawRun, history: list[Message], read: Callable[[str], bytes]) -> 
             (number, rejoined(stored, read) if isinstance(stored, WithFiles) else stored)
             for number, stored in ENTRIES.decode_lines(raw.data)
         ]
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise damaged(raw.row.run_id, error) from None
     if not entries or not isinstance(first := entries[0][1], RunBegan):
         raise damaged(raw.row.run_id, "its first record is missing")

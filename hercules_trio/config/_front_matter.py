@@ -9,6 +9,7 @@ import yaml
 from .._data.errors import ConfigError
 
 MAX_CHARS = 64_000
+_DEEPEST = 32
 
 _PARTS = re.compile(r"(\s*---[ \t]*\n)(.*?)^---[ \t]*$\n?(.*)", re.DOTALL | re.MULTILINE)
 # "Triggers:" and "Tools:" with a capital are common in prose.
@@ -28,6 +29,13 @@ _LOOSE_PROSE = re.compile(
 
 class _Loader(yaml.BaseLoader):
     """Reads every value as text, so that `no`, `010` and `1.10` stay as they were written."""
+
+    def fetch_flow_collection_start(self, kind: Any) -> None:
+        # The scanner goes over every open bracket for each token.
+        if self.flow_level >= _DEEPEST:
+            problem = f"brackets nest more than {_DEEPEST} deep"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())
+        super().fetch_flow_collection_start(kind)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
