@@ -17,7 +17,7 @@ import signal
 import sys
 import time
 import traceback
-from itertools import islice
+from itertools import chain, islice, repeat
 from random import Random
 
 from fuzz.inputs import Input, inputs
@@ -29,6 +29,7 @@ STEPS_A_BYTE = 40
 # Any input may take this many more, for work that is fixed or has a limit of its own.
 STEPS_AN_INPUT = 600_000
 INPUTS_A_TARGET = 50
+FAULTS_A_TARGET = 3
 RETRIES = 2
 FIRST_SIZE, GROWTH = 2**12, 4
 # Such growth makes linear work take 4 times as long, and quadratic work 16 times.
@@ -46,15 +47,16 @@ def _interrupt(*ignored):
 
 
 def seconds_a_step() -> float:
-    started, words = time.process_time(), {}
+    started, words = time.thread_time(), {}
     for number in range(100_000):
         words[number % 1000] = str(number)
-    return (time.process_time() - started) / 100_000
+    return (time.thread_time() - started) / 100_000
 
 
 def seconds_for(target: Target, text: str, chunk: int, most: float) -> float:
     """It is stopped after `most` seconds, so that an exponential case cannot hang the check."""
-    started = time.process_time()
+    # While that timer runs, the clock of the process moves in whole ticks. The thread's does not.
+    started = time.thread_time()
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, most)
         try:
@@ -63,7 +65,7 @@ def seconds_for(target: Target, text: str, chunk: int, most: float) -> float:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     except Overtime:
         return most
-    return time.process_time() - started
+    return time.thread_time() - started
 
 
 def steps_for(target: Target, text: str, chunk: int, step: float) -> float:
@@ -81,7 +83,7 @@ def problem_with(times: list[float], bound: int) -> str | None:
         return "it took longer than the bound"
     small, medium, large = (math.inf, math.inf, *times)[-3:]
     if large > max(STEPS_AN_INPUT, QUADRATIC * medium) and medium > SUSPECT * small:
-        return f"it took {large / small:.0f} times as long as at {GROWTH**2} times less size"
+        return f"it took {large / medium:.0f} times as long as at a size {GROWTH} times smaller"
     return None
 
 
@@ -129,21 +131,24 @@ def main() -> int:
             made = islice(made, INPUTS_A_TARGET)
         else:
             made = _for_seconds(made, options.seconds / len(names))
-        for cases, least_size in (KNOWN.get(name, ()), 2**20), (made, 2**13):
-            for given in cases:
-                tried += 1
-                if found := fault_of(target, given, step, least_size):
-                    faults += 1
-                    size, problem = found
-                    print(f"{name}: {problem}", flush=True)
-                    print(f"    TARGETS[{name!r}].read({given!a}.text({size}), {given.chunk})")
-    print(f"seed {options.seed}: {tried} inputs, {faults} faults, {time.process_time():.0f} s")
+        cases = chain(zip(KNOWN.get(name, ()), repeat(2**20)), zip(made, repeat(2**13)))
+        found = 0
+        for given, least_size in cases:
+            tried += 1
+            if fault := fault_of(target, given, step, least_size):
+                size, problem = fault
+                call = f"TARGETS[{name!r}].read({given!a}.text({size}), {given.chunk})"
+                print(f"{name}: {problem}\n    {call}", flush=True)
+                if (found := found + 1) == FAULTS_A_TARGET:
+                    break
+        faults += found
+    print(f"seed {options.seed}: {tried} inputs, {faults} faults, {time.thread_time():.0f} s")
     return 1 if faults else 0
 
 
 def _for_seconds(items, seconds):
-    end = time.process_time() + seconds
-    while time.process_time() < end:
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
         yield next(items)
 
 

@@ -222,6 +222,10 @@ def test_aliases_cannot_multiply_a_skills_list():
     assert "allowed-tools is longer than 64000 characters" in str(error)
 
 
+def test_brackets_in_front_matter_nest_only_so_deep():
+    assert "line 4: not valid YAML: brackets nest" in str(read("skill", KNOWN["skill"][2].text(33)))
+
+
 def test_a_bracket_that_never_closes_is_no_part_of_a_tools_name():
     assert read("skill", KNOWN["skill"][0].text(6000))[2] == ("a",) * 3000
 
@@ -238,6 +242,10 @@ def test_a_template_of_many_braces_keeps_them():
 def test_records_that_do_not_fit_together_are_damage():
     lines = [line for line in RECORDS[0].splitlines() if "WorkBegan" not in line]
     assert "is damaged: its records do not fit together" in str(read("records", "\n".join(lines)))
+
+
+def test_records_that_nest_without_end_are_damage():
+    assert "is damaged" in str(read("records", '[0,["RunBegan",0.0,' + '{"a":' * 100_000))
 
 
 def test_an_mcp_reply_of_too_many_values_fails_its_own_call():

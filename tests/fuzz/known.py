@@ -69,6 +69,7 @@ KNOWN = {
     "skill": [
         Input((_SKILL + "allowed-tools: ", "a(", "\n---\n")),
         Input((_SKILL + "x: &a ", "a ", "\nallowed-tools: [", "*a,", "]\n---\n")),
+        Input((_SKILL + "x: ", "[", "\n---\n")),
     ],
     "routing": [Input(("a", "\u0301", "", "\u0316", "")), Input(("", "\ufdfa", ""))],
     "template": [Input(("{a}", "}}", ""))],
