@@ -6,6 +6,8 @@ A file that cannot be measured gets a large guess. Whether it can be read is for
 import io
 import logging
 
+from .pacing import expect_long
+
 _GUESSED_PIXELS = 2048 * 2048
 _GUESSED_PAGE_BYTES = 20_000
 
@@ -21,6 +23,7 @@ def pixels_of(picture: bytes) -> int:
 
 
 def pages_of(pdf: bytes) -> int:
+    expect_long()
     import pypdf
 
     # With no handler, Python would print its remarks on flawed files to standard error.

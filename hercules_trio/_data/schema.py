@@ -1,6 +1,7 @@
 """JSON Schemas, applied to values."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -11,6 +12,7 @@ from .patterns import QUICK_PATTERN_CHARS, compiled
 from .text import one_line
 
 MAX_SCHEMA_BYTES = 2**20
+_USUAL_BYTES = 2**13
 
 
 def referred_to(reference: str, root: dict[str, Any]) -> Any:
@@ -18,26 +20,36 @@ def referred_to(reference: str, root: dict[str, Any]) -> Any:
     document, *keys = unquote(reference).split("/")
     found: Any = root if document == "#" else None
     for key in keys:
-        if isinstance(found, list):
-            found = {str(index): item for index, item in enumerate(found)}
-        key = key.replace("~1", "/").replace("~0", "~")
-        found = found.get(key) if isinstance(found, dict) else None
+        if isinstance(found, dict):
+            found = found.get(key.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(found, list) and key.isdecimal() and int(key[:9]) < len(found):
+            found = found[int(key[:9])]
+        else:
+            return None
     return found
 
 
 def checker_for(schema: dict[str, Any], owner: str) -> Callable[[Any], str | None]:
     """A function that says what is wrong with a value, if anything. Call it through `paced`."""
-    from .validation import Checker, draft_of
-
     try:
         encoded = msgspec.json.encode(schema)
         if len(encoded) <= MAX_SCHEMA_BYTES:
-            schema = msgspec.json.decode(encoded)
-            _check_schema(schema, draft_of(schema))
-            return Checker(encoded)
+            return (_usual_checker if len(encoded) <= _USUAL_BYTES else _checker)(encoded)
     except (ValueError, RecursionError, TypeError, AttributeError) as error:
         raise ConfigError(f"{owner} is not a JSON Schema: {one_line(str(error))}") from None
     raise ConfigError(f"{owner} is larger than {MAX_SCHEMA_BYTES >> 20} MiB")
+
+
+def _checker(encoded: bytes) -> Callable[[Any], str | None]:
+    from .validation import Checker, draft_of
+
+    schema = msgspec.json.decode(encoded)
+    _check_schema(schema, draft_of(schema))
+    return Checker(encoded)
+
+
+# A client sends the same schemas with every request. Only small ones are kept, to bound the memory.
+_usual_checker = lru_cache(maxsize=512)(_checker)
 
 
 def _check_schema(schema: dict[str, Any], draft: Any) -> None:

@@ -1,25 +1,17 @@
 """Typed answers: what to ask the model for, and how to read what it wrote."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
 
-from .._data.calls.json_calls import unfenced
+from .._data.calls.typed_answer import readings
 from .._data.errors import ConfigError
 from .._data.schema import checker_for
 from .._data.typed.form import Unenforceable
 from .._data.typed.forms import form_of
-
-_FENCED = re.compile(r"```(?:json|JSON)?\s*\n(.*?)```", re.DOTALL)
-_VALUE_START = re.compile(r"""\{\s*+(?:["'}]|\w++\s*+:)|\[\s*+(?:["'{\[\]\d-]|true|false|null)""")
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
-# A footnote or a check box.
-_NO_DATA = re.compile(r"\[(?: |\d{1,3})\]")
-_DEPTH = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
 class OutputFormat(NamedTuple):
@@ -36,7 +28,7 @@ class OutputFormat(NamedTuple):
         It may be bare, in a code fence, or the only JSON object or array among prose.
         """
         problem = ""
-        for body in _readings(text, among_prose):
+        for body in readings(text, among_prose):
             try:
                 return self.decode(body)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
@@ -51,28 +43,6 @@ class OutputFormat(NamedTuple):
         except ValueError:
             return False
         return True
-
-
-def _readings(text: str, among_prose: bool) -> Iterator[str]:
-    yield unfenced(text)
-    if not text.lstrip().startswith(("{", "[", '"')):
-        yield from _FENCED.findall(text)[-1:]
-    if among_prose and len(values := _json_values(text)) == 1 and not _NO_DATA.fullmatch(values[0]):
-        yield values[0]
-
-
-def _json_values(text: str) -> list[str]:
-    """The outermost objects and arrays, broken ones included. Words in brackets are neither."""
-    values, position = [], 0
-    while opening := _VALUE_START.search(text, position):
-        depth, position = 0, len(text)
-        for token in _STRING_OR_BRACKET.finditer(text, opening.start()):
-            depth += _DEPTH.get(token[0], 0)
-            if depth == 0:
-                position = token.end()
-                break
-        values.append(text[opening.start() : position])
-    return values
 
 
 def output_format(output_type: Any) -> OutputFormat:

@@ -19,8 +19,6 @@ from .setup import Setup
 MAX_ARGUMENT_DEPTH = 64
 # Even a call that is refused needs an observation, and a turn's are recorded in one step.
 MAX_CALLS_IN_A_REPLY = 10_000
-# A call can take milliseconds to check, so other tasks get a turn after this many.
-CALLS_AT_A_STRETCH = 8
 
 _CUT_OFF = "your reply reached its cap on output and was cut off; make fewer or shorter calls"
 
@@ -63,8 +61,9 @@ async def _is_typed_answer(text: str, setup: Setup) -> bool:
 
 async def _mended(calls: tuple[ToolCall, ...], setup: Setup) -> tuple[ToolCall, ...]:
     names, mended = Names(setup.tools), []
-    for number, written in enumerate(calls, 1):
-        if number % CALLS_AT_A_STRETCH == 0:
+    for written in calls:
+        # One call can take milliseconds.
+        if mended:
             await trio.lowlevel.checkpoint()
         call, repairs = await paced(mend, written, setup.tools, names)
         mended.append(call)

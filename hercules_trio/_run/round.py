@@ -6,9 +6,11 @@ from msgspec import Struct, field
 from .._bounds.place import Place
 from .call import Call
 from .dispatch import Dispatcher
-from .replies import CALLS_AT_A_STRETCH
 from .state import CallState
 from .work import as_task
+
+# A call can take milliseconds to check, so other tasks get a turn after this many.
+_CALLS_AT_A_STRETCH = 4
 
 
 class Round(Struct, eq=False):
@@ -71,7 +73,7 @@ class Round(Struct, eq=False):
         for slot, state in enumerate(self._states):
             if state.stage == "settled":
                 continue
-            if slot and slot % CALLS_AT_A_STRETCH == 0:
+            if slot and slot % _CALLS_AT_A_STRETCH == 0:
                 await trio.lowlevel.checkpoint()
             call = dispatcher.call_in(slot, self._under)
             if state.starts and not dispatcher.may_repeat(call):

@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, Self, TypeVar
@@ -166,12 +167,12 @@ class Toolset(Resource):
 
 def with_toolsets(own: list[Tool], toolsets: list[Toolset]) -> list[Tool]:
     """All the tools. Those of a toolset get its name in front where they would clash."""
-    names = [item.name for item in (*own, *(t for toolset in toolsets for t in toolset.tools))]
+    names = Counter(it.name for it in (*own, *(t for toolset in toolsets for t in toolset.tools)))
     taken = set(names)
     tools = list(own)
     for toolset in toolsets:
         for item in toolset.tools:
-            if names.count(item.name) > 1:
+            if names[item.name] > 1:
                 name = name_in_toolset(toolset.name, item.name, taken)
                 taken.add(name)
                 item = item.renamed(name)

@@ -1,7 +1,9 @@
 """Connections to one endpoint, kept for reuse, directly or through a proxy."""
 
 import base64
+import os
 import ssl
+from functools import lru_cache
 from importlib.util import find_spec
 
 import httpcore2
@@ -77,9 +79,17 @@ class Connections:
 
 
 def _tls(ca_file: str | None) -> ssl.SSLContext:
+    named = filter(None, [ca_file, *map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))])
+    sources = tuple(
+        (os.path.abspath(it), os.path.getmtime(it)) for it in named if os.path.exists(it)
+    )
     try:
-        return (
-            ssl.create_default_context(cafile=ca_file) if ca_file else httpx2.create_ssl_context()
-        )
+        return _tls_from(ca_file, sources)
     except OSError as error:
         raise ConfigError(f"{ca_file or 'SSL_CERT_FILE'} cannot be used: {error}") from None
+
+
+@lru_cache(maxsize=8)
+def _tls_from(ca_file: str | None, sources: tuple[tuple[str, float], ...]) -> ssl.SSLContext:
+    """Loading the authorities takes some 25 ms, so models share them until their files change."""
+    return ssl.create_default_context(cafile=ca_file) if ca_file else httpx2.create_ssl_context()

@@ -10,6 +10,7 @@ import msgspec
 from .._bounds.resource import Resource
 from .._data.errors import ConfigError
 from .._data.limits import check_amount, check_count
+from .._data.pacing import paced
 from .._data.prices import Prices
 from .._data.result import TokenUsage
 from .._data.secrets import MASK
@@ -19,6 +20,7 @@ from .._window.gauge import Window
 from .._window.overflow import SMALLEST_WINDOW, stated_in
 from . import _rules as rules
 from ._codec import Codec
+from ._schemas import adapt_ahead
 from ._settings import (
     checked_body,
     checked_headers,
@@ -162,8 +164,10 @@ class HTTPModel(Resource):
             problem = "an account reserves for one reply, so extra_body may not set n"
             raise ModelError(problem, kind="bad_request")
         throttle = self._throttle
-        seen = request.cache.setdefault(throttle, throttle.successes)
         request.usage = _NOTHING_SENT
+        if throttle not in request.cache:
+            await paced(adapt_ahead, request.tools)
+        seen = request.cache.setdefault(throttle, throttle.successes)
         await throttle.enter(request.start_by)
         try:
             reply = await self._exchange(transport, request)

@@ -4,6 +4,7 @@ One schema that a provider dislikes makes it refuse every request, whichever too
 """
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache, reduce
 from operator import and_
 from typing import Any
@@ -11,8 +12,10 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from .._data.pacing import breathe, expect_long
 from .._data.patterns import is_pythons
 from .._data.schema import referred_to
+from .._model.model import ToolSpec
 
 _Schema = dict[str, Any]
 
@@ -23,10 +26,18 @@ _HOLD_SCHEMAS = {
 }
 _NAME_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 
+_QUICK_BYTES = 2**14
 _INTO_A_BRANCH = re.compile(rb'("\$ref":"#/)(?=(?:any|one|all)Of/)')
 
 _encode = msgspec.json.Encoder().encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+
+def adapt_ahead(tools: Iterable[ToolSpec]) -> None:
+    """Do the slow part of `for_providers` where `paced` can suspend it. The outcome is cached."""
+    for spec in tools:
+        breathe()
+        for_providers(spec.parameters)
 
 
 def for_providers(schema: _Schema) -> Raw:
@@ -35,9 +46,12 @@ def for_providers(schema: _Schema) -> Raw:
 
 @lru_cache(maxsize=1024)
 def _adapted(original: bytes) -> Raw:
+    if len(original) > _QUICK_BYTES:
+        expect_long()
     schema = msgspec.json.decode(original)
     try:
         for part in _parts_of(schema):
+            breathe()
             _give_items(part)
             _put_pattern_in_words(part)
         return Raw(_encode(_as_one_object(schema)))

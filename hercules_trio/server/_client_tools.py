@@ -1,6 +1,5 @@
 """Tools that the client runs: a `tool_call` line out, and a `tool_result` line back."""
 
-import copy
 import itertools
 from collections.abc import Callable, Container
 from typing import Any
@@ -15,7 +14,6 @@ from .._tool.tool import SchemaTool
 from ..events import Event, Listener, StepStarted
 from ._encode import encode
 from ._protocol import Id, ToolCallLine, ToolCancelLine, ToolDeclaration, ToolResult
-from ._schemas import Checked
 
 _NO_MORE_INPUT = "the client has closed its input, so this tool cannot answer"
 
@@ -51,11 +49,12 @@ class ClientTools:
         self._numbers = itertools.count(1)
         self._awaited: dict[tuple[Id, str], _Awaited] = {}
         self._input_ended = False
-        self._declared = Checked(_make)
 
     async def declare(self, request_id: Id, declaration: ToolDeclaration) -> ClientTool:
         """The tool for one request. Raises `ConfigError`, and can be cancelled."""
-        tool = copy.copy(await self._declared.get(declaration))
+        # A request may bring hundreds, and a large schema takes milliseconds to check.
+        await trio.lowlevel.checkpoint()
+        tool = _make(declaration)
         tool.client, tool.request_id = self, request_id
         return tool
 

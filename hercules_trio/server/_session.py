@@ -8,7 +8,6 @@ from .._agent.agent import InspectableAgent
 from .._data.errors import ConfigError, RunInUse
 from .._data.secrets import redact
 from .._data.text import one_line
-from .._model.output import output_format
 from ..config._sections import ServeSection
 from ..events import Listener
 from ._client_tools import ClientTools
@@ -16,7 +15,6 @@ from ._decode import Refusal, decode
 from ._encode import encode
 from ._framing import Line
 from ._protocol import Cancel, ClientLine, ErrorLine, Id, Request, Resume, ToolResult
-from ._schemas import Checked
 from ._service import QUEUE_BYTES, QUEUE_LENGTH, Service, describe_failure
 from ._stdio import Inbox, Outbox
 from ._ticket import Shared, Ticket
@@ -38,9 +36,7 @@ class Session(Service):
     ) -> None:
         super().__init__(agent, settings, inbox, outbox, listener)
         self._client = ClientTools(outbox.send, self._on_stranded)
-        self._shared = Shared(
-            agent, settings.ceiling, self._client, Checked(output_format), listener
-        )
+        self._shared = Shared(agent, settings.ceiling, self._client, listener)
         # Every request that has had no last line yet.
         self._tickets: dict[Id, Ticket] = {}
         self._queue: OrderedDict[Id, Ticket] = OrderedDict()

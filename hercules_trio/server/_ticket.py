@@ -13,7 +13,6 @@ from .._data.history import valid_history
 from .._data.limits import BoundedExecutionOptions, capped, limits_of, overridden
 from .._data.messages import UserMessage, version_for
 from .._data.result import NO_USAGE, Result
-from .._model.output import OutputFormat
 from .._run.audience import together
 from .._tool.policy import Decision, Deny
 from .._tool.tool import Tool
@@ -22,7 +21,6 @@ from ._client_tools import ClientTools
 from ._encode import encode, encode_result
 from ._framing import Line
 from ._protocol import DetailedDecision, EventLine, Id, Request, ResultHead, Resume
-from ._schemas import Checked
 from ._stdio import EVENT_BACKLOG_BYTES, Outbox
 
 NEVER_STARTED = "The request was cancelled before it started."
@@ -34,7 +32,6 @@ class Shared(NamedTuple):
     agent: InspectableAgent
     ceiling: BoundedExecutionOptions | None
     client: ClientTools
-    output_formats: Checked[Any, OutputFormat]
     listener: Listener | None
 
     @property
@@ -81,11 +78,9 @@ class Ticket:
         if not shared.has_store:
             _refuse_what_needs_a_store(request)
         tools = []
-        if not self.preparing.cancel_called and (request.tools or request.output_schema):
+        if not self.preparing.cancel_called and request.tools:
             with self.preparing:
-                tools = [await shared.client.declare(self.id, tool) for tool in request.tools or ()]
-                if request.output_schema:
-                    await shared.output_formats.get(request.output_schema)
+                tools = [await shared.client.declare(self.id, tool) for tool in request.tools]
         queued_seconds = trio.current_time() - self._arrived
         if self.preparing.cancel_called:
             result = _never_started(request, shared.agent, shared.ceiling)

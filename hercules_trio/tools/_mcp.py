@@ -11,6 +11,7 @@ from .._bounds.context import LoopContext
 from .._data.errors import ConfigError, ToolError
 from .._data.limits import AgentConfig, check_amount
 from .._data.log import logger
+from .._data.pacing import paced
 from .._data.secrets import redact
 from .._data.text import cut, encodable, one_line
 from .._data.tool_names import TOOL_NAME
@@ -165,7 +166,7 @@ class MCPServer(Toolset):
 
         if self._link is None:
             raise ToolError(f"MCP server {self.name} is not open")
-        return observation_of(await self._link.call(remote_name, arguments))
+        return await paced(observation_of, await self._link.call(remote_name, arguments))
 
 
 class _MCPTool(SchemaTool):

@@ -10,6 +10,7 @@ from mcp import types
 
 from .._data.attachment import MAX_ATTACHMENTS, MAX_TOTAL_BYTES, Attachment, label_of, not_shown
 from .._data.errors import ToolError
+from .._data.pacing import breathe
 from .._data.tool_names import TOOL_NAME, cleaned
 
 # To git, a blob is the SHA of a file.
@@ -74,6 +75,7 @@ def _within_limits(parts: list[str | Attachment]) -> list[str | Attachment]:
 
 
 def _part_of(block: types.ContentBlock) -> str | Attachment:
+    breathe()
     if isinstance(block, types.TextContent):
         return block.text
     if isinstance(block, types.ImageContent | types.AudioContent):
@@ -97,6 +99,7 @@ def _with_notes(value: Any, found: dict[str, str | Attachment]) -> Any:
 
     What becomes of each is added to `found`, under its base64.
     """
+    breathe()
     match value:
         case {"type": "image" | "audio" as kind, "data": str(data), "mimeType": str(mime_type)} if (
             data
