@@ -71,7 +71,11 @@ class Agent(Door[DepsT]):
         wait: bool = True,
         output_type: type[OutputT] | dict[str, Any] | None = None,
     ) -> Result[OutputT]:
-        """Answer `text` within the limits, as `hercules_trio.Agent.handle` does."""
+        """Answer `text` within the limits, as `hercules_trio.Agent.handle` does.
+
+        Cancelling the awaiting task cancels the request, and `CancelledError` is raised after the
+        clean-up. To get a result instead, cancel its `cancel_scope`.
+        """
         given, caller = dict(locals()), LoopCaller()
         return await caller.run(self._request(self._core.handle, given, caller))
 
@@ -167,7 +171,7 @@ class EventStream(Generic[OutputT]):
 
     @property
     def result(self) -> Result[OutputT]:
-        """There once the events have ended or the block is left, even by a cancellation."""
+        """The result, once the events have ended or the block is left, even by a cancellation."""
         return self._streaming.result()
 
     def cancel(self) -> None:
@@ -215,16 +219,21 @@ class AgentStore:
     async def runs(
         self, status: RunStatus | None = None, *, limit: int = 1000, before: RunInfo | None = None
     ) -> list[RunInfo]:
+        """As `hercules_trio.Store.runs`."""
         return await LoopCaller().run(partial(self._store.runs, status, limit=limit, before=before))
 
     async def result(self, run_id: str) -> Result[Any]:
+        """As `hercules_trio.Store.result`."""
         return await LoopCaller().run(partial(self._store.result, run_id))
 
     async def cancel(self, run_id: str) -> RunStatus:
+        """As `hercules_trio.Store.cancel`."""
         return await LoopCaller().run(partial(self._store.cancel, run_id))
 
     async def prune(self, older_than_seconds: float) -> int:
+        """As `hercules_trio.Store.prune`."""
         return await LoopCaller().run(partial(self._store.prune, older_than_seconds))
 
     async def spent(self, account: Account) -> Spent:
+        """As `hercules_trio.Store.spent`."""
         return await LoopCaller().run(partial(self._store.spent, account))

@@ -37,6 +37,8 @@ class _Event(Struct, frozen=True, tag_field="type"):
 
 
 class RunStarted(_Event, frozen=True, tag="run_started"):
+    """A run began or was resumed. `parent_run` is the `run` that it is nested in, if any."""
+
     parent_run: int | None
     agent: str
     skill: str | None
@@ -46,11 +48,15 @@ class RunStarted(_Event, frozen=True, tag="run_started"):
 
 
 class RunFinished(_Event, frozen=True, tag="run_finished"):
+    """A run ended or paused. It is that run's last event."""
+
     stop_reason: StopReason
     usage: Usage
 
 
 class StepStarted(_Event, frozen=True, tag="step_started"):
+    """A model call, a tool call, a policy check or a handler began. `parent` is a step's id."""
+
     parent: int | None
     kind: StepKind
     name: str
@@ -62,7 +68,7 @@ class StepStarted(_Event, frozen=True, tag="step_started"):
 
 
 class StepFinished(_Event, frozen=True, tag="step_finished", omit_defaults=True):
-    """`output` is a tool's observation, a model's text or the reason for a failure."""
+    """A step ended. `output` is a tool's observation, a model's text or why it failed."""
 
     kind: StepKind
     name: str
@@ -116,4 +122,6 @@ Event = (
     | MessageAdded
     | Compacted
 )
+"""Any event. Later releases may add kinds, so ignore those that you do not know."""
 Listener = Callable[[Event], object]
+"""What `on_event` takes: a plain function that must not block. If it raises, that is logged."""

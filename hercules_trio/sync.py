@@ -69,7 +69,11 @@ class Agent(Door[DepsT]):
         wait: bool = True,
         output_type: type[OutputT] | dict[str, Any] | None = None,
     ) -> Result[OutputT]:
-        """Answer `text` within the limits, as `hercules_trio.Agent.handle` does."""
+        """Answer `text` within the limits, as `hercules_trio.Agent.handle` does.
+
+        It blocks until the request ends. Ctrl-C cancels the request, and `KeyboardInterrupt` is
+        raised after the clean-up. To get a result instead, cancel its `cancel_scope`.
+        """
         given, caller = dict(locals()), joining_caller(detached=detached)
         return caller.run(self._request(self._core.handle, given, caller))
 
@@ -180,7 +184,7 @@ class EventStream(Generic[OutputT]):
 
     @property
     def result(self) -> Result[OutputT]:
-        """There once the events have ended or the block is left, even by Ctrl-C."""
+        """The result, once the events have ended or the block is left, even by Ctrl-C."""
         return self._streaming.result()
 
     def cancel(self) -> None:
@@ -208,16 +212,21 @@ class AgentStore:
     def runs(
         self, status: RunStatus | None = None, *, limit: int = 1000, before: RunInfo | None = None
     ) -> list[RunInfo]:
+        """As `hercules_trio.Store.runs`."""
         return ThreadCaller().run(partial(self._store.runs, status, limit=limit, before=before))
 
     def result(self, run_id: str) -> Result[Any]:
+        """As `hercules_trio.Store.result`."""
         return ThreadCaller().run(partial(self._store.result, run_id))
 
     def cancel(self, run_id: str) -> RunStatus:
+        """As `hercules_trio.Store.cancel`."""
         return ThreadCaller().run(partial(self._store.cancel, run_id))
 
     def prune(self, older_than_seconds: float) -> int:
+        """As `hercules_trio.Store.prune`."""
         return ThreadCaller().run(partial(self._store.prune, older_than_seconds))
 
     def spent(self, account: Account) -> Spent:
+        """As `hercules_trio.Store.spent`."""
         return ThreadCaller().run(partial(self._store.spent, account))

@@ -49,13 +49,18 @@ _NEEDS_A_STORE = "a store: give the agent one, as in Agent(..., store=Store('run
 
 
 class Agent(Resource, Generic[DepsT]):
-    """Enter it with `async with` to open its connections, workers and sub-agents.
+    """Runs a model and its tools under limits, for any number of requests at once, on Trio.
 
-    Leaving it cancels its live requests, which return `cancelled`. It serves one `trio.run` at a
-    time, unless it has nothing to open.
+    Enter it with `async with` to open its connections, workers and sub-agents. Leaving it cancels
+    its live requests, which return `cancelled`. It serves one `trio.run` at a time, unless it has
+    nothing to open.
 
     Args:
+        model: One from `hercules_trio.models`, or any other `Model`.
         tools: Tools, plain functions to make tools of, and MCP servers.
+        config: The default limits, and how tools are treated.
+        instructions: The system text.
+        skills: Instructions, tools and limits for particular kinds of request.
         policy: Sees every call in a request's tree before it runs.
         fallbacks: Models to try in order when `model` fails.
         ceiling: Limits that no request, skill or nested run may exceed.
@@ -174,20 +179,24 @@ class Agent(Resource, Generic[DepsT]):
 
         Cancelling a scope around this call raises `trio.Cancelled` through it, after clean-up.
         During a tool call it joins that request, one level deeper. A request that cannot start,
-        such as one for an unknown skill, raises `ConfigError`.
+        such as one for an unknown skill, raises `ConfigError`, or `RunInUse` if its stored run is
+        already running.
 
         Args:
             text: The request, or `None` to continue `history` with a fresh budget.
+            options: Limits for this request, which win over its skill's and the agent's.
+            history: Earlier messages, such as the `messages` of the last result.
             skill: Forces the skill of that name.
             instructions: Added to the system text, and kept out of the transcript.
             deps: Your own object, which tools, the policy and nested runs read as `ctx.deps`.
-            on_event: A plain function that hears this run's events and those nested in it.
+            on_event: A plain function that is called with each event, nested runs' included.
             cancel_scope: An unentered scope. Cancelling it gives a result with `cancelled`.
             detached: Start a request of its own even during a tool call.
-            tools: More tools for this request alone. They must need nothing opened.
-            run_id: The id to store the run under. If the store has it, that run goes on.
-            after: A result or a run id to take the history from. That run is finished first.
-            accounts: Caps to count against, beside the agent's. Of two of a name, the lower counts.
+            tools: More tools for this request alone, of kinds that need no opening.
+            run_id: The id to store the run under. If the store has it, that run is resumed.
+            after: A result or a run id to take the history from. If that run is paused or
+                interrupted, it is first finished as `cancelled`.
+            accounts: More caps to count against. Where two share a name, the lower applies.
             attachments: Pictures, PDFs and text files that go with `text`.
             wait: With a fleet, `False` returns once the run is handed over, as `queued`.
             output_type: A type, or a JSON Schema, that the answer is validated as.
@@ -264,13 +273,16 @@ class Agent(Resource, Generic[DepsT]):
         accounts: Iterable[Account] = (),
         wait: bool = True,
     ) -> Result[OutputT]:
-        """Go on with a stored run, on what is left of its limits. A finished one gives its result.
+        """Continue a stored run on what is left of its limits. A finished one gives its result.
 
-        It raises `RunInUse` if the run has a live owner. An unknown run, or a decision that cannot
-        be applied, is a `ConfigError` and changes nothing. The keyword arguments are those of
-        `handle` that no store can hold.
+        It raises `RunInUse` if the run is running or queued. An unknown run, or a decision that
+        cannot be applied, is a `ConfigError` and changes nothing. Cancelling a scope around this
+        call leaves the run open to resuming, and cancelling `cancel_scope` finishes it for good.
+
+        The keyword arguments are those of `handle` that cannot be stored, so pass them again.
 
         Args:
+            run_id: The `Result.run_id` of the run.
             decisions: By a pending call's id: `True`, `False`, a `Deny` or corrected arguments.
             accounts: Each replaces any of its name in the run's tree, or else is added.
         """
@@ -301,7 +313,10 @@ class Agent(Resource, Generic[DepsT]):
     async def wait_for(
         self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None
     ) -> Result[OutputT]:
-        """The result of a run, once the fleet is done with it. Cancelling this leaves it going."""
+        """Wait until the fleet has finished, paused or interrupted a run, and give its result.
+
+        Cancelling the wait leaves the run going.
+        """
         self._check_call(None)
         output = None if output_type is None else output_format(output_type)
         return await self._remote(Order(history=[], output=output)).wait_for(run_id)
@@ -395,7 +410,17 @@ class Agent(Resource, Generic[DepsT]):
         options: BoundedExecutionOptions | None = None,
         timeout_seconds: float | None = None,
     ) -> Tool:
-        """This agent as a tool with one argument, `task`. Its caller's agent keeps it open."""
+        """This agent as a tool with one argument, `task`, for another agent to call.
+
+        That agent opens and closes this one. Each call is a nested run, which spends from the
+        caller's budget and is cancelled with the caller's request.
+
+        Args:
+            name: The tool's name. By default it is made from the agent's.
+            description: Tells the calling model what to use it for.
+            options: Limits for each nested run, within what the request has left.
+            timeout_seconds: Past this, the calling model reads an error and goes on.
+        """
 
         async def handle(task: str) -> Result[Any]:
             return await self.handle(task, options)

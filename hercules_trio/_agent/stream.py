@@ -103,7 +103,10 @@ class EventStream(Generic[OutputT]):
 
     @property
     def result(self) -> Result[OutputT]:
-        """There once the events have ended or the block is left, even by a cancellation."""
+        """The result, once the events have ended or the block is left, even by a cancellation.
+
+        Reading it any earlier raises `RuntimeError`.
+        """
         if self._feed.result is None:
             raise RuntimeError(NOT_ENDED)
         return self._feed.result

@@ -21,9 +21,16 @@ class _Named(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Account(_Named, frozen=True, kw_only=True):
-    """A cap on what all requests that bear this name may spend, in each `period` or for ever.
+    """A cap on what all the requests that are charged to it may spend together.
 
-    Periods are those of the calendar, in UTC. The store keeps the count.
+    It needs a store, which keeps the count. All processes on that store share it by its name.
+
+    Attributes:
+        name: Up to 5,000 printable characters.
+        max_cost_usd: The cap in US dollars. Every model then needs prices.
+        max_total_tokens: The cap in tokens. Give this, `max_cost_usd` or both.
+        period: The calendar hour, day or month, in UTC, after which the count starts again. With
+            none, it never does. A name's period cannot change.
     """
 
     max_cost_usd: float | None = None

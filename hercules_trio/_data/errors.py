@@ -20,11 +20,15 @@ class FleetError(ConfigError):
 
 
 class RunInUse(Exception):
-    """The run has a live owner, or is queued for a fleet. Try again once it has stopped."""
+    """The stored run is running, or is queued for a fleet. Try again once it has stopped."""
 
 
 class ToolError(Exception):
-    """A failure that the model may read. Raise it in a tool; `call_tool` raises it too."""
+    """Raise this in a tool to give the model its message as an error. The request goes on.
+
+    Of any other exception, the model reads only the type by default. `LoopContext.call_tool`
+    raises it for a call that fails or is refused.
+    """
 
 
 class ToolCrash(Exception):

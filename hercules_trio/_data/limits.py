@@ -25,6 +25,7 @@ StopReason = Literal[
     "account_exhausted",
     "queued",
 ]
+"""Why a request ended. Later releases may add reasons."""
 
 CompactionMode = Literal["summarize", "trim", "off"]
 
@@ -71,7 +72,20 @@ def check_limit(name: str, value: object, shown_as: str | None = None) -> None:
 class BoundedExecutionOptions(
     Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
 ):
-    """Overrides for a request, a skill or a sub-agent. `None` means "not set here"."""
+    """Overrides for a request, a skill or a sub-agent. `None` means "not set here".
+
+    A bad value raises `ConfigError`.
+
+    Attributes:
+        max_iterations: Rounds of tool calls, for this run alone.
+        timeout_seconds: Running time, with retries and nested work, and without pauses.
+        max_recursion_depth: Levels of nested agents and tools. The request is at depth 0.
+        max_tool_calls: Tool calls, nested ones included.
+        max_total_tokens: Input and output tokens, nested calls included.
+        max_cost_usd: The cost of model calls, nested ones included. Every model needs prices.
+        max_repeated_calls: Rounds in a row with the same calls and outputs.
+        wrap_up_seconds: How long before the deadline tools stop, to leave time for an answer.
+    """
 
     max_iterations: int | None = None
     timeout_seconds: float | None = None
@@ -88,7 +102,22 @@ class BoundedExecutionOptions(
 
 
 class AgentConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """An agent's default limits, and how it treats its tools. Zero means zero, never unlimited."""
+    """An agent's default limits, and how it treats its tools. Zero means zero, never unlimited.
+
+    The first eight fields are the limits of `BoundedExecutionOptions`, two under other names.
+
+    Attributes:
+        max_tool_iterations: The default for `max_iterations`.
+        max_wall_clock_timeout_seconds: The default for `timeout_seconds`.
+        max_tool_output_chars: Longer output of a tool is cut in the middle.
+        expose_tool_errors: Show the model an unexpected exception's message, as well as its type.
+        grace_seconds: How long stopped work gets to clean up.
+        max_worker_processes: The size of the pool that process tools share.
+        repair_calls: Repair a malformed tool call where only one reading is possible.
+        max_cycle_rounds: The longest cycle of rounds that counts against `max_repeated_calls`.
+        pause_timeout_seconds: How long a pending call can still be approved.
+        compaction: What to do with older messages when the context window fills.
+    """
 
     max_tool_iterations: int = 3
     max_wall_clock_timeout_seconds: float = 120.0

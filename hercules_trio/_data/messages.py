@@ -34,6 +34,8 @@ class _Message(
 
 
 class UserMessage(_Message, frozen=True, tag="user"):
+    """What the user said, with any files. One in square brackets is a note from the runtime."""
+
     role: ClassVar[str] = "user"
     attachments: tuple[Attachment, ...] = ()
 
@@ -64,6 +66,7 @@ class ToolMessage(_Message, frozen=True, tag="tool"):
 
 
 Message = UserMessage | AssistantMessage | ToolMessage
+"""One entry of a transcript. Each kind has `role`, `content` and `attachments`."""
 
 
 def version_for(messages: Iterable[Message]) -> int:

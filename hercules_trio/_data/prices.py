@@ -44,10 +44,16 @@ class Rate(_Amounts, frozen=True, kw_only=True):
 
 
 class Prices(_Amounts, frozen=True, kw_only=True):
-    """US dollars per million tokens. The two cache prices default to `input`.
+    """What a model costs, in US dollars. Limits and accounts on cost need it.
 
-    `per_call` is a fee in dollars for each call. `prices="auto"` fills `rates` for a model whose
-    prices depend on the size of the input or on the time. The last one that applies is charged.
+    Attributes:
+        input: For a million input tokens.
+        output: For a million output tokens.
+        cached_input: For a million tokens read from the provider's cache. By default `input`.
+        cache_write: For a million tokens written to that cache. By default `input`.
+        per_call: A fee for each call.
+        rates: Prices that depend on the input's size or on the time, which `prices="auto"` fills
+            in. The last one that applies is charged.
     """
 
     rates: tuple[Rate, ...] = ()

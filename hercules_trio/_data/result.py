@@ -124,7 +124,30 @@ class Break(Struct, frozen=True, gc=False):
 
 
 class Result(Struct, Generic[OutputT], frozen=True):
-    """How a request ended. `messages` is valid as the next request's history after any stop."""
+    """How a request ended. `messages` is valid as the next request's history after any stop.
+
+    Attributes:
+        answer: The model's answer, or else a sentence on what stopped it and what got done.
+        stop_reason: `"answered"`, or why the request stopped without an answer.
+        exhausted: The limits that ran out, even if the model then answered.
+        complete: Whether it was answered with no limit used up.
+        output: The validated answer, if the request had an `output_type`.
+        error: The cause of a `model_error` or a `store_error`.
+        skill: The name of the skill that it ran under.
+        usage: What it spent.
+        limits: The limits that applied.
+        elapsed_seconds: Its running time, without pauses.
+        steps: Each step that started, nested ones included.
+        messages: The transcript, starting with the history that it was given.
+        abandoned: The names of tools that could not be stopped, and were left running.
+        version: The version of its saved form: 2 if it has an attachment, and otherwise 1.
+        run_id: The id of its stored run.
+        pending: The calls that wait for a decision.
+        breaks: Each time that its stored run stopped and was resumed, with the `time`, the
+            `reason` and the `seconds` in between.
+        compactions: Each time that older messages were summarized or trimmed.
+        view: Opaque. It lets a request that comes `after` this one reuse the summary.
+    """
 
     answer: str
     stop_reason: StopReason

@@ -85,7 +85,13 @@ class Store(Resource):
     async def runs(
         self, status: RunStatus | None = None, *, limit: int = 1000, before: RunInfo | None = None
     ) -> list[RunInfo]:
-        """One page of runs, the latest first. For the next page, give its last as `before`."""
+        """List one page of runs, the latest first.
+
+        Args:
+            status: Only those that are `running`, `queued`, `paused`, `interrupted` or `finished`.
+            limit: The size of a page, up to 100,000.
+            before: The last run of the previous page.
+        """
         if status is not None and status not in get_args(RunStatus):
             hint = suggest(str(status), get_args(RunStatus))
             raise ConfigError(f"there is no status {str(status)[:80]!r}{hint}")

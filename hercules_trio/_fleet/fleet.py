@@ -11,13 +11,17 @@ from .settings import Settings
 
 
 class Fleet(Resource):
-    """Give it to an agent, which then hands its runs to workers, or is one by `Agent.work`.
+    """A Temporal task queue, through which an agent hands its runs to worker processes.
 
-    It connects when it is first needed. A Temporal that cannot be reached is a `ConfigError`.
+    Give it to an agent that has a store. `Agent.work` makes such an agent a worker. It needs the
+    extra `temporal`, and connects when it is first needed. A Temporal that cannot be reached is a
+    `ConfigError`.
 
     Args:
         address: Temporal's host and port.
-        task_queue: The workers of one queue must have one store and one agent.
+        namespace: Temporal's namespace.
+        task_queue: All the workers of one queue must have the same store and agent.
+        api_key: Temporal's API key.
         tls: By default it is used if there is an `api_key`.
     """
 

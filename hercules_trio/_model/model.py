@@ -23,6 +23,21 @@ class ModelRequest(Struct):
     """One turn, or with no tools and a `system` of its own, a request for a summary.
 
     From turn to turn, `system` and `tools` stay the same, and `messages` grows until a compaction.
+
+    Attributes:
+        system: The system text.
+        messages: The transcript, or the view of it that fits the context window.
+        tools: The tools to offer.
+        tools_enabled: False when the model must answer, as on its last turn.
+        max_output_tokens: The most that it may write, if a limit caps that.
+        output_schema: The JSON Schema of a typed answer, which the system text also states.
+        turn: How many turns this run has had before.
+        start_by: A time on Trio's clock. A model that cannot start by then should fail at once.
+        on_text: Call this with each piece of visible text as it arrives.
+        cache: Lasts for the run, for a model to keep what it has already encoded.
+        usage: Set this as usage becomes known, so that a failed or cancelled call is charged.
+        reply_schema: A JSON Schema to hold the whole reply to, if the server can do that.
+        can_shrink: Whether the runtime would answer a `context_overflow` with fewer messages.
     """
 
     system: str
@@ -58,7 +73,13 @@ class AccountedRequest(ModelRequest):
 
 
 class ModelReply(Struct, frozen=True):
-    """A model's turn. The runtime estimates missing `usage` and fills in missing call ids."""
+    """A model's turn. The runtime estimates missing `usage` and fills in missing call ids.
+
+    Attributes:
+        truncated: An output cap cut the reply off.
+        provider_state: Whatever the provider needs sent back later, as JSON. It is kept on the
+            `AssistantMessage`.
+    """
 
     text: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
@@ -81,7 +102,15 @@ class StatedAnswer(ModelReply, frozen=True):
 
 
 class ModelError(Exception):
-    """A failed model call. `retry_after` is the server's own delay, in seconds."""
+    """Raise this in a model for a failed call. It ends up in `Result.error`.
+
+    Args:
+        message: What went wrong.
+        kind: Such as `"auth"` or `"server"`. `"context_overflow"` asks for a compaction.
+        status: The HTTP status, if there was one.
+        retryable: Whether to try again, up to the model's `max_retries`.
+        retry_after: The delay that the server asked for, in seconds.
+    """
 
     # The built-in models set this while their other calls get through, so that waiting in line
     # uses up no retry.

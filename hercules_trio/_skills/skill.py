@@ -19,11 +19,21 @@ Handler = Callable[[str, LoopContext], Any | Awaitable[Any]]
 
 
 class Skill(Struct, frozen=True):
-    """Chosen by its `triggers`, by name or, if it has no triggers, by the model.
+    """Instructions, tools and limits for one kind of request.
 
-    `answer` is a fixed answer. `handler(text, ctx)`, plain or async, computes one, or returns
-    `None` to pass the request on to the model. `allowed_tools=None` allows every tool. The
-    model may read the files in `folder`. `offered=False` keeps the model from choosing it.
+    Attributes:
+        name: `Agent.handle` can force it by this.
+        description: What the model chooses it by, if it has no triggers.
+        instructions: Added to the system text.
+        triggers: Words and phrases that route a request to it, with no model call.
+        options: Its limits, which win over the agent's.
+        allowed_tools: The only tools that it may use, at any depth. `None` allows all.
+        answer: A fixed answer, given with no model call.
+        handler: A function of `(text, ctx)` that computes the answer, or returns `None` to pass
+            the request on to the model. At a deadline an async one is cancelled, and a plain one's
+            thread is left behind.
+        folder: The model may read the files in it.
+        offered: `False` keeps the model from choosing it.
     """
 
     name: str

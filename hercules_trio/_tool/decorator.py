@@ -65,17 +65,22 @@ def tool(
 ) -> Any:
     """Make a function a tool. Its annotations give the schema, its docstring the description.
 
-    At a deadline a coroutine is cancelled, a plain function's thread is left behind, and a
-    function with `isolation="process"` is killed with all that it started.
+    Use it as `@tool` or `@tool(...)`. The function can still be called as before.
+
+    At a deadline or a cancellation a coroutine is cancelled, a plain function's thread is left
+    behind, and a function with `isolation="process"` is killed with all that it started.
 
     Args:
-        timeout_seconds: Running past this is an error observation, not the end of the request.
+        name: In place of the function's: 1 to 64 ASCII letters, digits, underscores or hyphens.
+        description: In place of the docstring's.
+        timeout_seconds: For each call. Past it, the model reads an error and the request goes on.
         sequential: Within a turn, such calls run one at a time, in the order asked.
         polling: Repeating this call is normal, and does not count to `max_repeated_calls`.
         needs_approval: Each call pauses the request until someone decides on it.
         repeatable: A call that a crash cut off may run again, since that does no harm.
         max_threads: How many calls of a plain function may run at once.
-        max_memory_mb: The memory cap of a process tool.
+        isolation: `"process"` runs each call in a worker process, which can be killed.
+        max_memory_mb: The memory cap of a process tool, on Linux.
     """
     if isolation not in (None, "process"):
         raise ConfigError(f'isolation must be "process" or None, not {isolation!r}')

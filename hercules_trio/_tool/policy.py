@@ -16,7 +16,7 @@ class Deny(Struct, frozen=True):
 
 
 class Pause(Struct, frozen=True):
-    """A policy's request for a person's decision. They read `reason`."""
+    """A policy returns this to hold a call for a person's decision. They read `reason`."""
 
     reason: str
 
@@ -25,6 +25,11 @@ class Pause(Struct, frozen=True):
 # exception.
 Verdict = Deny | Pause | bool | None
 Policy = Callable[[ToolCall, LoopContext], Verdict | Awaitable[Verdict]]
+"""A function, plain or async, that is given each tool call and its context before the call runs.
+
+It returns `None` or `True` to allow the call, a `Pause` to hold it, or a `Deny`. Any other value
+denies it, and so does an exception. Its time counts against the request's deadline.
+"""
 
 # What `Agent.resume` takes for a pending call. A dict approves it with those arguments.
 Decision = bool | Deny | dict[str, Any]

@@ -52,11 +52,19 @@ _DIRECT = (UserMessage("What is the capital of Spain?"), AssistantMessage("It is
 
 
 class LocalModel(Resource):
-    """A small model that runs here, with no key. It needs the extra `local`.
+    """A small model that runs on this machine, with no key. It needs the extra `local`.
 
-    The default is for trying things out, not for real work. `name` is a GGUF file or a hub
-    repository. Opening the agent downloads and starts it, outside any request's clock.
-    `tool_calls` is `"native"` by default where the model's chat template has tools.
+    The default is for trying things out, not for real work. Opening the agent downloads and starts
+    it, outside any request's clock. Cancelling a call stops its generation.
+
+    Args:
+        name: A GGUF file, or a Hugging Face repository.
+        temperature: How freely it samples. Zero takes the likeliest token.
+        max_output_tokens: The cap on each reply.
+        context_tokens: The size of its context window.
+        threads: By default half of the cores, from 2 to 8.
+        prices: For a limit on cost. `"auto"` is zero.
+        tool_calls: By default `"native"` if its chat template has tools, and otherwise `"text"`.
     """
 
     provider = "llama.cpp"

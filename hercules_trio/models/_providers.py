@@ -20,6 +20,31 @@ class OpenAIModel(HTTPModel):
     """Any server that speaks OpenAI's Chat Completions API.
 
     If the server refuses a request and points to the Responses API, the model moves there.
+
+    The agent opens and closes its connections. Cancelling a call drops its HTTP request.
+
+    Args:
+        name: The model's name at the provider.
+        base_url: Up to and including `/v1`. By default OpenAI's.
+        api_key: The key itself, in place of `api_key_env`.
+        api_key_env: The variable that holds the key. The provider's usual one is read only for
+            the provider's own address.
+        api_key_header: Send the bare key in this header, in place of the API's usual one.
+        stream: Streaming keeps the text so far at a timeout, and lets a stall be noticed.
+        prices: `"auto"` looks them up, with the extra `prices`. A limit on cost needs them.
+        temperature: By default the server's.
+        max_output_tokens: The cap on each reply.
+        headers: Added to each request.
+        extra_body: More fields for each request. `None` removes a field.
+        max_retries: For each turn.
+        stall_timeout_seconds: How long to wait for more of a reply. By default 60 when
+            streaming, and the rest of the request otherwise.
+        max_concurrency: How many calls may be in flight. The rest wait their turn.
+        max_reply_bytes: A larger reply is an error.
+        proxy: A proxy's URL, or `""` to ignore the proxy variables of the environment.
+        ca_file: A PEM file of the certificate authorities to trust.
+        tool_calls: `"text"` for a model that has no native tool calls.
+        context_tokens: The model's window. It also comes with `"auto"` prices, or from a refusal.
     """
 
     provider = "openai"
@@ -53,7 +78,10 @@ class OpenAIModel(HTTPModel):
 
 
 class OpenAIResponsesModel(HTTPModel):
-    """Any server that speaks OpenAI's Responses API. It is asked to store nothing."""
+    """Any server that speaks OpenAI's Responses API. It is asked to store nothing.
+
+    Its arguments and its cancellation are those of `OpenAIModel`.
+    """
 
     provider = "openai"
     _codec_type = ResponsesCodec
@@ -62,7 +90,11 @@ class OpenAIResponsesModel(HTTPModel):
 
 
 class AnthropicModel(HTTPModel):
-    """Any server that speaks the Anthropic Messages API. Prompts are marked for caching."""
+    """Any server that speaks the Anthropic Messages API. Prompts are marked for caching.
+
+    Its arguments and its cancellation are those of `OpenAIModel`, except that `base_url` is
+    Anthropic's by default, and `max_output_tokens` is 16,384.
+    """
 
     provider = "anthropic"
     _codec_type = AnthropicCodec

@@ -21,13 +21,19 @@ def call(name: str, /, **arguments: Any) -> ToolCall:
 
 
 class ScriptedModel:
-    """Plays its script from the top for each run, whatever the history. The last step repeats.
+    """A model for tests, which plays a list of replies.
 
-    A step is a text, a `call`, a list of calls, a `ModelReply`, or a function, plain or async,
-    from the `ModelRequest` to one of those. Text is cut at the request's output cap. A request for
-    a summary has `tools_enabled` false, and gets the step of the turn that follows it.
+    It starts from the top for each run, whatever the history, and repeats the last step. Text is
+    cut at the request's output cap. A request for a summary has `tools_enabled` false, and gets the
+    step of the turn that follows it.
 
-    With `record=True`, `requests` has each `ModelRequest` that it was given, in order.
+    Args:
+        script: Each step is a text, a `call`, a list of calls, a `ModelReply`, or a function, plain
+            or async, that takes the `ModelRequest` and returns one of those.
+        name: Its name in steps and events.
+        prices: For testing limits and accounts on cost.
+        context_tokens: For testing a small context window.
+        record: Keep each `ModelRequest` in the list `requests`, in order.
     """
 
     def __init__(
