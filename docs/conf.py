@@ -19,6 +19,7 @@ from sphinx.util import logging
 from sphinx.util.typing import stringify_annotation
 
 import hercules_trio
+import hercules_trio.events
 
 project = html_title = "hercules-trio"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
@@ -33,14 +34,30 @@ myst_heading_anchors = 4
 default_role = "py:obj"
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
-napoleon_use_ivar = True
+# Without types, which the signature has already.
+napoleon_custom_sections = [("Attributes", "params_style")]
 python_use_unqualified_type_names = True
 maximum_signature_line_length = 88
 toc_object_entries_show_parents = "hide"
 
 DOCS = Path(__file__).parent
-# Methods that only the runtime calls, on classes that nobody subclasses.
-INTERNAL = {"Store": "attach", "Fleet": "attach", "MCPServer": "attach", "CancelScope": "link"}
+# Members that only the runtime uses.
+INTERNAL = {
+    "CancelScope": "link",
+    "Fleet": "attach",
+    "MCPServer": "attach",
+    "ModelError": "is_queued",
+    "Store": "attach",
+    "Tracing": "is_inline",
+}
+# Users never call these classes, so their arguments are no part of the API.
+NOT_CONSTRUCTED = ("AgentStore", "EventStream", "LoopContext", "Model")
+ALIASES = {
+    "~hercules_trio.events.Listener": hercules_trio.events.Listener,
+    "~hercules_trio.Policy": hercules_trio.Policy,
+    "~hercules_trio.Message": hercules_trio.Message,
+    "~hercules_trio.StopReason": hercules_trio.StopReason,
+}
 BUILT_IN_BASES = "object, BaseException, Exception, ValueError, Struct"
 
 
@@ -109,11 +126,16 @@ def add_generated_parts(app, page, source):
         source[0] = "\n## ".join([introduction, *map(with_reference, sections)])
 
 
-def hide_private_constructors(app, kind, name, value, options, signature, returns):
-    """The runtime makes these objects, so their arguments are no part of the API."""
-    if kind == "class" and value.__name__ in ("AgentStore", "EventStream", "LoopContext"):
+def tidy_signature(app, kind, name, value, options, signature, returns):
+    if kind == "class" and value.__name__ in NOT_CONSTRUCTED:
         return "", None
-    return None
+    if not signature:
+        return None
+    # Python has replaced each alias with what it stands for, which is far longer.
+    for short, alias in ALIASES.items():
+        signature = signature.replace(stringify_annotation(alias, "smart"), short)
+    # Sphinx cannot parse msgspec's mark for a default that is made anew, and garbles `...`.
+    return signature.replace("<factory>", "...").replace("[[...], ", "[..., "), returns
 
 
 def unlink_folders(app, doctree):
@@ -134,6 +156,6 @@ def check_the_reference(app, env):
 
 def setup(app):
     app.connect("source-read", add_generated_parts)
-    app.connect("autodoc-process-signature", hide_private_constructors)
+    app.connect("autodoc-process-signature", tidy_signature)
     app.connect("doctree-read", unlink_folders)
     app.connect("env-check-consistency", check_the_reference)
