@@ -7,6 +7,7 @@ import pytest
 
 from hercules_trio._data import secrets
 from hercules_trio._data.secrets import MASK, Holder, redact, remember, unfinished_secret
+from hercules_trio.models import OpenAIModel
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +39,11 @@ def test_a_key_is_forgotten_only_when_nobody_holds_it(registry):
         remember(f"sk-customer-{number:04}", holder=Holder())
     assert len(registry.in_order) < 40
     assert redact("sk-held-twice sk-of-a-variable") == f"{MASK} {MASK}"
+
+
+def test_the_keys_of_discarded_models_do_not_pile_up(registry):
+    kept = OpenAIModel("m", api_key="sk-of-the-kept-model")
+    for number in range(300):
+        OpenAIModel("m", api_key=f"sk-customer-{number:04}")
+    assert len(registry.in_order) < 40
+    assert (redact("sk-of-the-kept-model"), kept.name) == (MASK, "m")

@@ -3,8 +3,11 @@
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from heapq import nlargest
 
 import trio
+
+_COMPARED = 30
 
 
 class ConfigError(ValueError):
@@ -74,6 +77,14 @@ def main_error(error: BaseException) -> BaseException:
     return next((leaf for leaf in found if not isinstance(leaf, trio.Cancelled)), found[0])
 
 
+def _likeliest(name: str, names: list[str]) -> list[str]:
+    """A close comparison is slow, so it is kept for the names that share most pairs of letters."""
+    if len(names) <= _COMPARED:
+        return names
+    pairs = {name[start : start + 2] for start in range(min(len(name), 64))}
+    return nlargest(_COMPARED, names, key=lambda known: sum(map(known.__contains__, pairs)))
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of an error about an unknown name: the nearest known one, or the choices."""
     names = list(known)
@@ -81,7 +92,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     with suppress(OSError):
         from difflib import get_close_matches
 
-        if close := get_close_matches(name[:200], names, n=1):
+        if close := get_close_matches(name[:200], _likeliest(name, names), n=1):
             return f"; did you mean {close[0]!r}?"
     if not names:
         return "; there are none"

@@ -13,7 +13,7 @@ from .._data.limits import check_amount, check_count
 from .._data.pacing import paced
 from .._data.prices import Prices
 from .._data.result import TokenUsage
-from .._data.secrets import MASK
+from .._data.secrets import MASK, Holder
 from .._data.text import encodable
 from .._model.model import AccountedRequest, ModelError, ModelReply, ModelRequest, UnstartedReply
 from .._window.gauge import Window
@@ -121,11 +121,12 @@ class HTTPModel(Resource):
         self._codec = self._codec_type(host, name, fixed)
         if api_key is None and api_key_env is None and self._url.startswith(self._default_url):
             api_key_env = self._default_key_env
-        self._key = key = key_from(api_key, api_key_env)
+        self._holder = Holder()
+        self._key = key = key_from(api_key, api_key_env, self._holder)
         auth = self._codec.headers(None if api_key_header else key)
         if key and api_key_header:
             auth[api_key_header] = key
-        self._headers = checked_headers({**auth, **(headers or {})})
+        self._headers = checked_headers({**auth, **(headers or {})}, self._holder)
         if proxy:
             remember_password(proxy)
         self._stream = stream

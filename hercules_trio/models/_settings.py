@@ -11,7 +11,7 @@ import msgspec
 
 from .._data.errors import ConfigError
 from .._data.prices import Prices
-from .._data.secrets import remember
+from .._data.secrets import Holder, remember
 from .._data.web import HEADER_NAME, SECRET_NAME, split_http_url
 
 _HEADER_VALUE = re.compile(r"[\t -~]*")
@@ -47,7 +47,7 @@ def remember_password(url: str) -> None:
         remember(unquote(match[1]))
 
 
-def key_from(key: str | None, variable: str | None) -> str | None:
+def key_from(key: str | None, variable: str | None, holder: Holder | None = None) -> str | None:
     if key is None and variable is not None:
         if not re.fullmatch(r"[A-Za-z_]\w{0,63}", variable) or (
             variable not in os.environ and len(variable) > 24 and not variable.isupper()
@@ -56,19 +56,19 @@ def key_from(key: str | None, variable: str | None) -> str | None:
         if not (key := os.environ.get(variable, "").strip()):
             raise ConfigError(f"the environment variable {variable} (api_key_env) holds no API key")
     if key := key and key.strip():
-        remember(key, variable)
+        remember(key, variable, holder=holder)
         if not _HEADER_VALUE.fullmatch(key):
             raise ConfigError("the API key has a line break or a character that is not ASCII")
     return key or None
 
 
-def checked_headers(given: Mapping[str, str]) -> dict[str, str]:
+def checked_headers(given: Mapping[str, str], holder: Holder) -> dict[str, str]:
     headers = {"content-type": "application/json", "user-agent": "hercules-trio"}
     for name, value in given.items():
         if not HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
             raise ConfigError(f"the header {name!r} must be printable ASCII on one line")
         if SECRET_NAME.search(name):
-            remember(value.strip().rpartition(" ")[2])
+            remember(value.strip().rpartition(" ")[2], holder=holder)
         headers[name.lower()] = value.strip()
     return headers
 
