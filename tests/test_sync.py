@@ -15,7 +15,8 @@ from doors import has_trio_thread
 from support import hang
 from test_doors import calling, echo
 
-from hercules_trio import LoopContext, Store, sync
+from hercules_trio import ConfigError, LoopContext, Store, sync
+from hercules_trio.batch import run_batch
 from hercules_trio.testing import ScriptedModel
 from hercules_trio.tools import calculator
 
@@ -186,3 +187,13 @@ next(suspended)
 def test_a_generator_that_is_left_suspended_blocks_no_exit():
     done = subprocess.run([sys.executable, "-c", SUSPENDED], capture_output=True, timeout=30)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_what_belongs_elsewhere_is_refused_with_the_remedy(tmp_path):
+    agent = sync.Agent(ScriptedModel(["hi"]), store=Store(":memory:"))
+    with pytest.raises(RuntimeError, match="in plain code `with agent:`"):
+        agent.handle("go")
+    with agent, pytest.raises(ConfigError, match=r"wrap it with tool\(\)"):
+        agent.handle("go", tools=[len])
+    with pytest.raises(ConfigError, match="run_batch runs on Trio"):
+        trio.run(run_batch, agent, tmp_path / "in.csv", tmp_path / "out.csv")

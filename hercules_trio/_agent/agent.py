@@ -8,7 +8,6 @@ import trio
 from msgspec.structs import replace
 
 from .._bounds.context import DepsT
-from .._bounds.place import Place, current_place
 from .._bounds.resource import Resource, all_open
 from .._data.account import Account, checked_accounts
 from .._data.attachment import Attachment, checked_attachments
@@ -17,7 +16,6 @@ from .._data.history import valid_history
 from .._data.limits import AgentConfig, BoundedExecutionOptions
 from .._data.messages import Message
 from .._data.result import OutputT, Result
-from .._data.text import encodable
 from .._data.tool_names import name_for_agent
 from .._data.wrong_loop import require_trio
 from .._model.model import Model
@@ -26,11 +24,11 @@ from .._run.host import host_of
 from .._run.journal import Journal
 from .._run.state import Request
 from .._skills.skill import Skill
-from .._tool.function_tool import is_async
 from .._tool.policy import Decision, Policy
 from .._tool.subagent import TaskTool
 from .._tool.tool import Tool, Toolset
 from ..events import Listener
+from .arguments import check_listener, checked_text, checked_tools, place_to_join
 from .inventory import Inventory
 from .live import LiveRuns
 from .runner import DRAIN_SECONDS, Order, Runner
@@ -43,7 +41,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MAX_TEXT_CHARS = 16 * 2**20
 
 _NEEDS_A_STORE = "a store: give the agent one, as in Agent(..., store=Store('runs.db'))"
 
@@ -211,14 +208,14 @@ class Agent(Resource, Generic[DepsT]):
             skill = after.skill if skill is None and text is None else skill
         messages = valid_history(history) if history else []
         if text is not None:
-            text = _checked(text, "the request")
+            text = checked_text(text, "the request")
         elif attachments:
             raise ConfigError("attachments need a text to go with")
         elif not (messages or isinstance(after, str)):
             raise ConfigError("there is nothing to continue: give a text, or a history")
 
         runner, inventory = self._runner, self._inventory
-        parent = None if detached else _place_to_join()
+        parent = None if detached else place_to_join()
         outer = host_of(parent)
         order = Order(
             text=text,
@@ -227,11 +224,11 @@ class Agent(Resource, Generic[DepsT]):
             history=messages,
             last_view=after.view if isinstance(after, Result) else None,
             skill=skill,
-            instructions=instructions and _checked(instructions, "instructions"),
+            instructions=instructions and checked_text(instructions, "instructions"),
             deps=deps,
             listener=on_event,
             cancel_scope=cancel_scope,
-            tools=tools,
+            tools=checked_tools(tools) if tools else (),
             output=None if output_type is None else output_format(output_type),
             parent=parent,
             accounts=checked_accounts(accounts) if accounts else (),
@@ -291,13 +288,13 @@ class Agent(Resource, Generic[DepsT]):
             raise ConfigError(f"resuming needs {_NEEDS_A_STORE}")
         from .stored import resume_stored
 
-        place, given = _place_to_join(), checked_accounts(accounts)
+        place, given = place_to_join(), checked_accounts(accounts)
         order = Order(
             history=[],
             deps=deps,
             listener=on_event,
             cancel_scope=cancel_scope,
-            tools=tools,
+            tools=checked_tools(tools) if tools else (),
             output=None if output_type is None else output_format(output_type),
             # The run has a tree of its own, so it can be under a root but in no other request.
             parent=None if host_of(place) else place,
@@ -440,7 +437,10 @@ class Agent(Resource, Generic[DepsT]):
     def _check_call(self, on_event: Listener | None) -> None:
         require_trio(self)
         if self._inventory.needs_opening and not self._is_open_here():
-            raise RuntimeError("this agent is not open: use it inside `async with agent:`")
+            raise RuntimeError(
+                "this agent is not open: use it inside `async with agent:`, "
+                "or in plain code `with agent:`"
+            )
         check_listener(on_event)
 
     @asynccontextmanager
@@ -476,27 +476,3 @@ class InspectableAgent(Agent[Any]):
         `only` is the `cancel_scope` of the one request that is meant.
         """
         self._runner.live.interrupt(only)
-
-
-def check_listener(on_event: Listener | None) -> None:
-    if on_event is not None and is_async(on_event):
-        raise ConfigError("on_event must be a plain function; Agent.stream is the async way")
-
-
-def _place_to_join() -> Place | None:
-    place = current_place()
-    # A thread inherits the place that started it, but cannot share scopes with another Trio run.
-    if place is not None and not place.scope.is_in_this_trio_run():
-        raise RuntimeError(
-            "this trio.run was started inside a request of another: call handle through "
-            "trio.from_thread.run to join that request, or pass detached=True"
-        )
-    return place
-
-
-def _checked(text: str, what: str) -> str:
-    if not isinstance(text, str):
-        raise ConfigError(f"{what} must be text, not {type(text).__name__}")
-    if len(text) > MAX_TEXT_CHARS:
-        raise ConfigError(f"{what} has more than {MAX_TEXT_CHARS} characters")
-    return encodable(text)

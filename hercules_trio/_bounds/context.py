@@ -56,11 +56,13 @@ class LoopContext(Generic[DepsT]):
 
     @property
     def max_iterations(self) -> int:
+        """The limit on rounds of tool calls that is in force here."""
         given = self._place.given_iterations
         return self._place.host.max_iterations() if given is None else given
 
     @property
     def wall_clock_timeout(self) -> float:
+        """The nearest timeout that was asked for, in seconds."""
         return self._place.scope.timeout
 
     @property
@@ -70,14 +72,17 @@ class LoopContext(Generic[DepsT]):
 
     @property
     def elapsed(self) -> float:
+        """Seconds since `start_time`."""
         return self._place.scope.now() - self.start_time
 
     @property
     def recursion_depth(self) -> int:
+        """How deeply this work is nested. The request is at 0."""
         return self._place.scope.depth
 
     @property
     def max_recursion_depth(self) -> int:
+        """The deepest level that work may reach from here."""
         return self._place.scope.max_depth
 
     @property
@@ -99,6 +104,7 @@ class LoopContext(Generic[DepsT]):
 
     @property
     def call_id(self) -> str | None:
+        """The id of this tool call, or `None` outside one."""
         return self._place.call_id
 
     @property
@@ -124,19 +130,23 @@ class LoopContext(Generic[DepsT]):
 
     @property
     def remaining_iterations(self) -> int:
+        """How many rounds of tool calls are left."""
         given = self._place.given_iterations
         return self._place.host.iterations_left() if given is None else given
 
     @property
     def remaining_tool_calls(self) -> int:
+        """How many tool calls are left, under every limit above this work."""
         return self._place.host.budget.calls_left()
 
     @property
     def remaining_tokens(self) -> int | None:
+        """The tokens that are left, or `None` without a limit. Accounts are not counted."""
         return self._place.host.budget.tokens_left()
 
     @property
     def remaining_cost_usd(self) -> float | None:
+        """The dollars that are left, or `None` without a limit. Accounts are not counted."""
         return self._place.host.budget.cost_left()
 
     def request_cancellation(self) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic
 
-from .._agent.agent import Agent, check_listener
+from .._agent.agent import Agent
+from .._agent.arguments import check_listener
 from .._bounds.context import DepsT
 from .._bounds.place import is_left_behind
 from .._bridge.errand import Caller

@@ -60,7 +60,7 @@ async def _is_typed_answer(text: str, setup: Setup) -> bool:
 
 
 async def _mended(calls: tuple[ToolCall, ...], setup: Setup) -> tuple[ToolCall, ...]:
-    names, mended = Names(setup.tools), []
+    names, mended = Names(setup.tools), list[ToolCall]()
     for written in calls:
         # One call can take milliseconds.
         if mended:

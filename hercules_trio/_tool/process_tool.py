@@ -79,7 +79,9 @@ class ProcessTool(FunctionTool[P, R]):
         return twin
 
     async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> Any:
-        if self.workers is None or self.workers.pool is None:
+        if self.workers is None:
+            raise ToolError(f"{self.name} has no worker: give a process tool to the Agent itself")
+        if self.workers.pool is None:
             raise ToolError(f"{self.name} has no worker: its agent is not open")
         try:
             arguments = pack(bound, "arguments")

@@ -105,9 +105,11 @@ class Tool(ABC):
         return f"<tool {self.name}>"
 
     def spec(self) -> ToolSpec:
+        """The tool as a model sees it."""
         return ToolSpec(self.name, self.description, self.parameters)
 
     def renamed(self, name: str) -> Self:
+        """A copy under another name."""
         twin = copy.copy(self)
         twin.name = name
         return twin
@@ -162,6 +164,7 @@ class Toolset(Resource):
     needs_approval = False
 
     def attach(self, owner: Owner) -> None:
+        """Called by each agent that is given this toolset, which then keeps it open."""
         owner.hold(self)
 
 

@@ -47,10 +47,11 @@ async def run_batch(
     on_event: Listener | None = None,
     on_progress: Callable[[BatchReport], object] | None = None,
 ) -> BatchReport:
-    """Answer each row of `source`, and write one record for each to `out`. Again, it goes on.
+    """Answer each row of `source`, and write one record for each to `out`.
 
-    The agent needs a store, and is opened only if a row has to run. A mistake in the arguments or
-    the input is a `ConfigError`, and another batch on the same `out` is `RunInUse`.
+    Calling it again continues the batch. The agent needs a store, and is opened only if a row has
+    to run. A mistake in the arguments or the input is a `ConfigError`, and another batch on the
+    same `out` is `RunInUse`.
 
     Cancelling this interrupts the rows in flight. `out` is then written, and `on_progress` gets
     the last report, before `trio.Cancelled` passes through. Until the input is read and the agent

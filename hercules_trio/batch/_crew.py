@@ -9,7 +9,7 @@ import trio
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from .._agent.agent import MAX_TEXT_CHARS
+from .._agent.arguments import MAX_TEXT_CHARS
 from .._data.errors import ConfigError, FleetError, RunInUse, StoreError
 from .._data.log import logger
 from .._data.nursery import open_plain_nursery

@@ -62,6 +62,10 @@ def _under(
 
 def inventory_of(agent: Agent[Any]) -> Inventory:
     """An agent shows its inventory to whoever employs it, which it otherwise keeps to itself."""
+    if not isinstance(agent, Agent):
+        raise ConfigError(
+            "run_batch runs on Trio: give it a hercules_trio.Agent, and call it in trio.run"
+        )
     tool = agent.as_tool()
     assert isinstance(tool, SubAgentTool)
     inventory = tool.helper()

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from .._agent.agent import MAX_TEXT_CHARS
+from .._agent.arguments import MAX_TEXT_CHARS
 from .._data.errors import ConfigError
 from ..server._framing import Line
 from ..server._stdio import Inbox, take_input

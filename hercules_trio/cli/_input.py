@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from .._agent.agent import MAX_TEXT_CHARS
+from .._agent.arguments import MAX_TEXT_CHARS
 from .._data.attachment import MAX_ATTACHMENT_BYTES, Attachment, attachment_of, checked_attachments
 from .._data.errors import ConfigError
 from .._data.schema import MAX_SCHEMA_BYTES, checker_for

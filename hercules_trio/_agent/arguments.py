@@ -1,0 +1,45 @@
+"""Checks what a caller gives to `handle` and `resume`, and finds the request that it joins."""
+
+from collections.abc import Iterable
+
+from .._bounds.place import Place, current_place
+from .._data.errors import ConfigError
+from .._data.text import encodable
+from .._tool.function_tool import is_async
+from .._tool.tool import Tool, Toolset
+from ..events import Listener
+
+MAX_TEXT_CHARS = 16 * 2**20
+
+
+def check_listener(on_event: Listener | None) -> None:
+    if on_event is not None and is_async(on_event):
+        raise ConfigError("on_event must be a plain function; Agent.stream is the async way")
+
+
+def place_to_join() -> Place | None:
+    place = current_place()
+    # A thread inherits the place that started it, but cannot share scopes with another Trio run.
+    if place is not None and not place.scope.is_in_this_trio_run():
+        raise RuntimeError(
+            "this trio.run was started inside a request of another: call handle through "
+            "trio.from_thread.run to join that request, or pass detached=True"
+        )
+    return place
+
+
+def checked_tools(given: Iterable[Tool]) -> list[Tool]:
+    """A request's. Its agent is already open, so there is nobody to open a server for it."""
+    for item in (tools := list(given)):
+        if not isinstance(item, Tool):
+            remedy = "give it to the Agent" if isinstance(item, Toolset) else "wrap it with tool()"
+            raise ConfigError(f"{item!r} cannot be one of a request's tools: {remedy}")
+    return tools
+
+
+def checked_text(text: str, what: str) -> str:
+    if not isinstance(text, str):
+        raise ConfigError(f"{what} must be text, not {type(text).__name__}")
+    if len(text) > MAX_TEXT_CHARS:
+        raise ConfigError(f"{what} has more than {MAX_TEXT_CHARS} characters")
+    return encodable(text)
