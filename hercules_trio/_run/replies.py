@@ -19,6 +19,7 @@ from .setup import Setup
 MAX_ARGUMENT_DEPTH = 64
 # Even a call that is refused needs an observation, and a turn's are recorded in one step.
 MAX_CALLS_IN_A_REPLY = 10_000
+_MENDED_DESPITE_A_STOP = 16
 
 _CUT_OFF = "your reply reached its cap on output and was cut off; make fewer or shorter calls"
 
@@ -62,9 +63,11 @@ async def _is_typed_answer(text: str, setup: Setup) -> bool:
 async def _mended(calls: tuple[ToolCall, ...], setup: Setup) -> tuple[ToolCall, ...]:
     names, mended = Names(setup.tools), list[ToolCall]()
     for written in calls:
-        # One call can take milliseconds.
-        if mended:
+        # One call can take milliseconds. A stop would lose the reply, so only a long one is left.
+        if len(mended) > _MENDED_DESPITE_A_STOP:
             await trio.lowlevel.checkpoint()
+        elif mended:
+            await trio.lowlevel.cancel_shielded_checkpoint()
         call, repairs = await paced(mend, written, setup.tools, names)
         mended.append(call)
         if repairs:
