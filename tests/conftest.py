@@ -1,4 +1,5 @@
 import compileall
+import os
 
 import pytest
 from fixtures.launcher import launcher
@@ -16,6 +17,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Many tests wait for a process or a lock, so the cores have room for one worker more."""
+    return min((os.cpu_count() or 1) + 1, 8)
 
 
 def pytest_sessionstart(session):

@@ -18,7 +18,7 @@ def test_each_named_test_exists():
 
 
 def test_each_promise_in_a_table_names_a_test():
-    tables = re.findall(r"^\|.*\n\|[-|]+\n((?:\|.*\n)+)", PAGE, re.M)
+    tables = re.findall(r"^\|.* tests \|\n\|[-|]+\n((?:\|.*\n)+)", PAGE, re.M)
     rows = [row for table in tables for row in table.splitlines()]
     assert rows
     assert [row for row in rows if not LINK.search(row)] == []

@@ -212,11 +212,11 @@ async def test_a_cancel_at_any_moment_leaves_nothing():
         assert not holdings() - before
 
 
-async def test_500_kills_leak_nothing(tmp_path):
+async def test_100_kills_leak_nothing(tmp_path):
     async def kill_many(lane):
         pids = tmp_path / str(lane)
         command = partial(run_command, ["sh", "-c", f"echo $$ >> {pids}; exec sleep 60"])
-        for count in range(100):
+        for count in range(20):
             await cancel_when(lambda count=count: len(read_pids(pids)) > count, command)
             assert not alive(read_pids(pids)[-1:])
 

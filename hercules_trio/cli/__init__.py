@@ -1,6 +1,7 @@
 """The command line. It is no library interface."""
 
 import atexit
+import gc
 import os
 import sys
 import threading
@@ -16,6 +17,8 @@ _THREAD_WAIT_SECONDS = 0.2
 
 def main() -> NoReturn:
     keep_standard_streams_open()
+    # What is loaded so far lives to the end. Leaving it out shortens each full collection.
+    gc.freeze()
     try:
         arguments = build_parser().parse_args()
         status = arguments.command(arguments)
