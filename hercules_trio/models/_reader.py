@@ -70,6 +70,7 @@ class Reader(ABC):
         self.generated = 0
         self.heartbeats = 0
         self.bytes_fed = 0
+        self._decoded: list[Any] = []
         # Whether the model said that its turn is over, and whether the stream said that it is.
         self.finished = self.done = False
         self.truncated = False
@@ -115,6 +116,19 @@ class Reader(ABC):
         self.close(headers)
         return self.assembled()
 
+    def decode(self, headers: Mapping[str, str]) -> None:
+        """Decode a body that is no stream, ahead of `close`. This may run in a thread."""
+        if self._parser or self._decoded:
+            return
+        body, self._whole = bytes(self._whole).removeprefix(_BOM), bytearray()
+        try:
+            self._decoded.append(parse_json(body))
+        except (ValueError, RecursionError):
+            error = failure_from_body(200, body, headers)
+            if body.startswith(b"{"):
+                error = LostReply(error.message, kind=error.kind, status=200, retryable=True)
+            raise error from None
+
     def close(self, headers: Mapping[str, str]) -> None:
         """The first half of `finish`, which reads what is left and may still pass text on."""
         if self._parser:
@@ -123,15 +137,8 @@ class Reader(ABC):
             if not (self.finished or self.done):
                 raise cut_short()
         else:
-            body, self._whole = bytes(self._whole).removeprefix(_BOM), bytearray()
-            try:
-                value = parse_json(body)
-            except (ValueError, RecursionError):
-                error = failure_from_body(200, body, headers)
-                if body.startswith(b"{"):
-                    error = LostReply(error.message, kind=error.kind, status=200, retryable=True)
-                raise error from None
-            self._guarded(self.read_whole, value)
+            self.decode(headers)
+            self._guarded(self.read_whole, self._decoded.pop())
 
     def assembled(self) -> ModelReply:
         """The second half, which calls nobody back, and so may run in a thread."""

@@ -4,8 +4,9 @@ import codecs
 import errno
 import math
 import ssl
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable, Callable, Mapping
 from contextlib import aclosing, suppress
+from typing import TypeVar
 
 import httpcore2
 import httpx2
@@ -17,6 +18,8 @@ from .._model.model import LostReply, ModelError, ModelReply, StaleConnection
 from ._connections import Connections
 from ._failures import failure_from_body
 from ._reader import Reader
+
+T = TypeVar("T")
 
 _MAX_ERROR_BYTES = 2**20
 _CONNECT_SECONDS = 10.0
@@ -102,10 +105,12 @@ class Transport:
             )
         if reader.bytes_fed <= _LARGE_BYTES:
             return reader.finish(headers)
+        await self._in_a_thread(lambda: reader.decode(headers))
         reader.close(headers)
-        return await trio.to_thread.run_sync(
-            reader.assembled, abandon_on_cancel=True, limiter=self._one_thread
-        )
+        return await self._in_a_thread(reader.assembled)
+
+    async def _in_a_thread(self, work: Callable[[], T]) -> T:
+        return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._one_thread)
 
     async def _read(
         self,
