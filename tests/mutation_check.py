@@ -12,8 +12,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from py_compile import PycInvalidationMode
+from queue import SimpleQueue
 
 from simulation.mutations import MUTATIONS
 
@@ -38,8 +40,16 @@ def simulate(folder, simulation):
     return done.returncode, (done.stdout + done.stderr).strip()
 
 
-def check(folder, simulation, mutation):
-    """Gives whether the mutation was caught, and what to say of it."""
+def check(folders, simulation, mutation):
+    """Gives whether the mutation was caught, and what to say of it. It takes a free folder."""
+    folder = folders.get()
+    try:
+        return _check_in(folder, simulation, mutation)
+    finally:
+        folders.put(folder)
+
+
+def _check_in(folder, simulation, mutation):
     path = folder / PACKAGE.name / mutation.file
     source = path.read_text("utf-8")
     if (found := source.count(mutation.old)) != 1:
@@ -61,18 +71,20 @@ def main(words):
         if not words or any(word in mutation.name for word in words)
     ]
     caught = 0
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
+    cores, folders = min(os.cpu_count() or 1, 8), SimpleQueue()
+    with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(cores) as pool:
+        folder = Path(temporary, "original")
         shutil.copytree(PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("*.pyc"))
         # Compiling the whole package again for each mutation takes longer than most take to catch.
         compileall.compile_dir(folder, quiet=1, invalidation_mode=PycInvalidationMode.CHECKED_HASH)
-        for simulation in dict(chosen):
-            status, output = simulate(folder, simulation)
+        for core in range(cores):
+            folders.put(shutil.copytree(folder, Path(temporary, str(core))))
+        for status, output in pool.map(lambda name: simulate(folder, name), dict(chosen)):
             if status:
                 print(f"The simulation fails with no mutation: {output}")
                 return 1
-        for simulation, mutation in chosen:
-            is_caught, report = check(folder, simulation, mutation)
+        outcomes = pool.map(lambda pair: check(folders, *pair), chosen)
+        for (_, mutation), (is_caught, report) in zip(chosen, outcomes, strict=True):
             caught += is_caught
             print(f"{mutation.name}: {report}", flush=True)
     print(f"{caught} of {len(chosen)} mutations caught")
