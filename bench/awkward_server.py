@@ -31,8 +31,9 @@ def _reply(kind: str, share: float) -> tuple[dict[str, str], bytes]:
         packed = gzip.compress(b"data: {}\n\n" * int(share * 5 * 10**6) + ending)
         return _STREAM | {"content-encoding": "gzip"}, packed
     if kind == "repeated":
-        piece = {"index": 0, "id": "same", "function": {"name": "f", "arguments": '{"a": 1, ' * 4}}
-        return _STREAM, _event(tool_calls=[piece]) * int(share * 20_000) + ending
+        texts = ['{"a": "', *(f"{n:40}" for n in range(int(share * 20_000))), '"}']
+        pieces = [{"id": "same", "function": {"name": "add", "arguments": text}} for text in texts]
+        return _STREAM, b"".join(_event(tool_calls=[piece]) for piece in pieces) + ending
     return _STREAM, ending
 
 

@@ -29,6 +29,8 @@ _CASES = {
     "rows": "a tool that returns 200,000 rows",
     "attachment": "a 16 MB text attachment, stored and sent",
 }
+# The program's own data, which is only large. It is encoded in one call.
+_LARGE = ("rows", "attachment")
 
 
 def measure(plan: Plan) -> Section:
@@ -51,11 +53,12 @@ def measure(plan: Plan) -> Section:
     ]
     header = ["beside", "the neighbour is late, ms", "the request ends", "and is late, ms"]
     every = [run for runs in seen.values() for run in runs]
+    worst = max(late[case] for case in _CASES if case not in _LARGE)
+    answered_late = sum(run["answered_late"] for run in every)
     targets = [
-        late[worst := max(late, key=late.__getitem__)].target(
-            f"the latest neighbour, beside {_CASES[worst]}", 50, "ms"
-        ),
-        Target("late results that say `answered`", sum(r["answered_late"] for r in every), 0, ""),
+        worst.target("the latest neighbour, but for the last two rows", 50, "ms"),
+        max(late[case] for case in _LARGE).target("the same for those, the large data", 50, "ms"),
+        Target("late results that say `answered`", answered_late, 0, ""),
     ]
     method = (
         "A neighbour makes one request after another, each with a timeout of 2 ms and a model that "
