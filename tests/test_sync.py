@@ -17,8 +17,8 @@ from test_doors import calling, echo
 
 from hercules_trio import ConfigError, LoopContext, Store, sync
 from hercules_trio.batch import run_batch
-from hercules_trio.testing import ScriptedModel
-from hercules_trio.tools import calculator
+from hercules_trio.testing import ScriptedModel, call
+from hercules_trio.tools import MCPServer, calculator
 
 
 def test_many_threads_share_one_agent_and_hear_their_own_events(tmp_path):
@@ -189,11 +189,19 @@ def test_a_generator_that_is_left_suspended_blocks_no_exit():
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+def test_a_plain_function_is_a_tool_of_a_request_too():
+    def seven() -> int:
+        return 7
+
+    agent = sync.Agent(ScriptedModel([call("seven"), "done"]))
+    assert agent.handle("go", tools=[seven]).messages[2].content == "7"
+
+
 def test_what_belongs_elsewhere_is_refused_with_the_remedy(tmp_path):
     agent = sync.Agent(ScriptedModel(["hi"]), store=Store(":memory:"))
     with pytest.raises(RuntimeError, match="in plain code `with agent:`"):
         agent.handle("go")
-    with agent, pytest.raises(ConfigError, match=r"wrap it with tool\(\)"):
-        agent.handle("go", tools=[len])
+    with agent, pytest.raises(ConfigError, match="give it to the Agent"):
+        agent.handle("go", tools=[MCPServer("git", command=["mcp-server-git"])])
     with pytest.raises(ConfigError, match="run_batch runs on Trio"):
         trio.run(run_batch, agent, tmp_path / "in.csv", tmp_path / "out.csv")

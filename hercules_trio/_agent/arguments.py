@@ -1,10 +1,12 @@
 """Checks what a caller gives to `handle` and `resume`, and finds the request that it joins."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from .._bounds.place import Place, current_place
 from .._data.errors import ConfigError
 from .._data.text import encodable
+from .._tool.decorator import tool
 from .._tool.function_tool import is_async
 from .._tool.tool import Tool, Toolset
 from ..events import Listener
@@ -28,13 +30,12 @@ def place_to_join() -> Place | None:
     return place
 
 
-def checked_tools(given: Iterable[Tool]) -> list[Tool]:
+def checked_tools(given: Iterable[Tool | Callable[..., Any]]) -> list[Tool]:
     """A request's. Its agent is already open, so there is nobody to open a server for it."""
-    for item in (tools := list(given)):
-        if not isinstance(item, Tool):
-            remedy = "give it to the Agent" if isinstance(item, Toolset) else "wrap it with tool()"
-            raise ConfigError(f"{item!r} cannot be one of a request's tools: {remedy}")
-    return tools
+    items = list(given)
+    if server := next((item for item in items if isinstance(item, Toolset)), None):
+        raise ConfigError(f"{server!r} cannot be one of a request's tools: give it to the Agent")
+    return [item if isinstance(item, Tool) else tool(item) for item in items]
 
 
 def checked_text(text: str, what: str) -> str:

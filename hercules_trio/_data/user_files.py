@@ -39,3 +39,12 @@ def save(path: Path, encoded: bytes) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot save to {path}: {error.strerror}") from None
+
+
+def check_is_other_file(
+    out: str | os.PathLike[str], other: str | os.PathLike[str], what: str
+) -> None:
+    """Links and other spellings of a path count too."""
+    are_one = os.path.exists(out) and os.path.exists(other) and os.path.samefile(out, other)
+    if are_one or os.path.realpath(out) == os.path.realpath(other):
+        raise ConfigError(f"the output {os.fspath(out)} would replace {what}: name another file")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -62,7 +63,7 @@ def _under(
 
 def inventory_of(agent: Agent[Any]) -> Inventory:
     """An agent shows its inventory to whoever employs it, which it otherwise keeps to itself."""
-    if not isinstance(agent, Agent):
+    if not (isinstance(agent, Agent) and trio.lowlevel.in_trio_run()):
         raise ConfigError(
             "run_batch runs on Trio: give it a hercules_trio.Agent, and call it in trio.run"
         )

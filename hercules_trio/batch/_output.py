@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TextIO
 
 from .._data.errors import ConfigError
 from .._data.limits import StopReason
+from .._data.user_files import check_is_other_file
 from ._outcome import Outcome
 from ._records import write_records
 from ._row import Source
@@ -22,15 +23,6 @@ class Layout(NamedTuple):
     suffix: str
     columns: Sequence[str]
     schema: dict[str, Any] | None
-
-
-def check_is_other_file(
-    out: str | os.PathLike[str], other: str | os.PathLike[str], what: str
-) -> None:
-    """Links and other spellings of a path count too."""
-    are_one = os.path.exists(out) and os.path.exists(other) and os.path.samefile(out, other)
-    if are_one or os.path.realpath(out) == os.path.realpath(other):
-        raise ConfigError(f"the output {os.fspath(out)} would replace {what}: name another file")
 
 
 def target_of(out: str | os.PathLike[str], source: str | os.PathLike[str]) -> Path:

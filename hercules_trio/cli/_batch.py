@@ -2,9 +2,9 @@
 
 The same command again goes on: finished rows cost nothing, and edited ones run anew.
 
-exit status: 0 every row answered, 4 the rest are paused, 3 the rest are not,
-1 stopped by a model or store error, 2 bad usage or configuration,
-5 another batch has the output, 130 interrupted
+exit status: 0 every row answered, 1 stopped by a model or store error,
+2 bad usage or configuration, 3 some row has no answer, 4 the only rows without one
+are paused, 5 another batch has the output, 130 interrupted
 
 examples:
   hercules-trio batch reviews.csv --prompt "Classify: {text}" --out labelled.csv
@@ -20,12 +20,12 @@ import trio
 
 from .._data.limits import check_amount, check_count
 from ..config._build import build_agent
-from ..config._file import DEFAULT_NAME
-from ..config._store import build_store, store_url
+from ..config._store import build_store
 from ._console import Status, log_to_stderr, say
 from ._export import tracing_from_environment
 from ._flags import add_agent_flags, configuration_from, has_fleet, options_from
 from ._input import read_schema
+from ._outputs import check_replaces_nothing
 from ._remembered import to_remember
 from ._signals import on_interrupt
 
@@ -46,7 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     from ..batch import run_batch
-    from ..batch._output import check_is_other_file
     from ._batch_ending import conclude
     from ._batch_progress import Meter, showing
 
@@ -56,13 +55,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.total_cost_usd is not None:
         check_amount("--total-cost-usd", arguments.total_cost_usd)
     configuration = configuration_from(arguments)
-    for what, path in (
-        ("the store", store_url(configuration)),
-        ("the configuration", arguments.config or DEFAULT_NAME),
-        ("the schema", arguments.schema),
-    ):
-        if path:
-            check_is_other_file(arguments.out, path, what)
+    check_replaces_nothing(arguments.out, arguments, configuration)
     schema = None if arguments.schema is None else read_schema(Path(arguments.schema))
     in_fleet = has_fleet(configuration, arguments)
     agent = build_agent(

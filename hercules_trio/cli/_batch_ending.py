@@ -61,7 +61,7 @@ def _notes(
             "with --restart or in a new batch"
         )
     if "timeout" in counts:
-        notes.append("note: a row that timed out with nothing from the model runs again next time")
+        notes[-1] += ". But one that timed out with nothing from the model runs again next time"
     if "queued" in counts:
         notes.append("note: rows that are queued go on in the fleet; `cancel RUN_ID` ends one")
     if report.error is not None:

@@ -50,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
     log_to_stderr(verbose=arguments.verbose)
     output, configuration = Output(), configuration_from(arguments)
     store, follows, past = build_store(configuration), arguments.follows, NO_PAST
-    if isinstance(follows, str):
+    if isinstance(follows, str) or (follows and arguments.store):
         store = existing_store(configuration)
     if not is_absent(configuration) and (follows or can_ask()):
         past = trio.run(read_past, store, configuration.tables.agent.name, follows)
@@ -59,6 +59,8 @@ def main(arguments: argparse.Namespace) -> int:
     elif follows:
         arguments = with_remembered(arguments, past.notes)
         configuration = configuration_from(arguments)
+    if past.last and past.last.pending and not can_ask():
+        say(f"note: {past.last.run_id} waits for approval, and a new message cancels it")
     agent = build_agent(configuration, store=store)
     skills = agent.inventory.skills
     if past.last and arguments.skill is None and not arguments.drop_skill:

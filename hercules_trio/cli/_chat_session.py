@@ -83,7 +83,7 @@ class Session:
                     say_whole("")
                 elif turn and turn.pending:
                     advise(turn, self._arguments, was_signalled=False)
-                    say("Then `chat --continue` takes any turns that were not read.")
+                    say("Then pipe the remaining turns to `chat --continue`.")
                     return Status.PAUSED
                 elif turn:
                     is_failure = status_of(turn) == Status.FAILED

@@ -13,7 +13,8 @@ from .._agent.arguments import MAX_TEXT_CHARS
 from .._data.attachment import MAX_ATTACHMENT_BYTES, Attachment, attachment_of, checked_attachments
 from .._data.errors import ConfigError
 from .._data.schema import MAX_SCHEMA_BYTES, checker_for
-from .._data.text import decode_file
+from .._data.schema_parts import dangling_reference
+from .._data.text import decode_file, one_line
 from .._data.user_files import read_text
 from ._console import say
 
@@ -52,6 +53,9 @@ def read_schema(path: Path) -> dict[str, Any]:
     except (msgspec.DecodeError, RecursionError) as error:
         raise ConfigError(f"{path} is not a JSON Schema: {error}") from None
     checker_for(schema, str(path))
+    # The model would be asked, again and again, to correct what only the schema's author can.
+    if target := dangling_reference(schema):
+        raise ConfigError(f"{path} has a $ref to {one_line(target, 80)}, which it does not contain")
     return schema
 
 

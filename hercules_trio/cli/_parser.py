@@ -19,6 +19,7 @@ from . import (
     _worker,
 )
 
+_FLAG = re.compile(r"(?<![\w-])--?[a-zA-Z][\w-]*")
 _COMMANDS = {
     "run": _run,
     "chat": _chat,
@@ -40,14 +41,30 @@ class _Parser(argparse.ArgumentParser):
             allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings
         )
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A command's own parser refuses what is left over, since only it knows its flags."""
+        arguments, rest = super().parse_known_args(args, namespace)
+        if rest:
+            raise ConfigError(self._about_unknown(rest))
+        return arguments, rest
+
     def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized arguments"):
-            # The value after an unknown flag, such as --api-key, may be a secret.
-            flags = re.findall(r" (--?[a-zA-Z][\w-]*)", message)
-            message = (
-                f"unknown flag {flags[0]}" if flags else "too many arguments: quote the prompt"
-            )
         raise ConfigError(f"{message} (see --help)")
+
+    def _about_unknown(self, words: list[str]) -> str:
+        """It quotes no value, because the one after a flag such as --api-key may be a secret."""
+        from difflib import get_close_matches
+
+        usage = self.format_usage()
+        if not (flags := [found[0] for word in words if (found := _FLAG.match(word))]):
+            remedy = ": quote the prompt" if "[PROMPT]" in usage else ""
+            return f"too many arguments{remedy} (see --help)"
+        if flags[0] == "--run-id" and re.search(r"(?<!--continue) \[?ID\b", usage):
+            return "unknown flag --run-id: give the id alone (see --help)"
+        close = get_close_matches(flags[0], _FLAG.findall(usage), n=1, cutoff=0.7)
+        return f"unknown flag {flags[0]} (see --help)" + "".join(
+            f"; did you mean {it}?" for it in close
+        )
 
 
 class _Version(argparse.Action):

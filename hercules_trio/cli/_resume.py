@@ -23,6 +23,7 @@ from .._tool.policy import Decision, Deny
 from ._console import Output, log_to_stderr, say
 from ._driver import Driver, may_call_the_model
 from ._flags import add_agent_flags, configuration_from, has_fleet
+from ._outputs import check_replaces_nothing
 from ._report import add_report_flags, check_report_flags
 from ._resume_all import resume_all
 from ._resume_one import agent_for, resume
@@ -57,6 +58,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise ConfigError("give the id of a run, or --all; `hercules-trio runs` lists them")
     check_report_flags(arguments)
     output, configuration = Output(), configuration_from(arguments)
+    check_replaces_nothing(arguments.save, arguments, configuration)
     in_fleet = has_fleet(configuration, arguments)
 
     if arguments.all:

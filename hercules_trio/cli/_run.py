@@ -25,6 +25,7 @@ from ._console import Output, log_to_stderr
 from ._driver import Driver, may_call_the_model
 from ._flags import add_agent_flags, configuration_from, has_fleet, options_from
 from ._input import attachments_from, note_unread_input, prompt_from, read_schema
+from ._outputs import check_replaces_nothing
 from ._remembered import note_ignored_by_the_fleet, to_remember
 from ._report import add_report_flags, check_report_flags
 from ._saved import Conversation, read_conversation, sole_writer
@@ -66,6 +67,7 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.history is not None:
             conversation = read_conversation(Path(arguments.history))
         output, configuration = Output(), configuration_from(arguments)
+        check_replaces_nothing(arguments.save, arguments, configuration)
         store = earlier = None
         in_fleet = has_fleet(configuration, arguments)
         if run_id is not None:

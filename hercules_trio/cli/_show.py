@@ -17,9 +17,10 @@ from .._data.errors import ConfigError
 from .._data.history import MAX_SAVED_BYTES, check_version
 from .._data.limits import check_limit
 from .._data.result import Result
-from .._data.user_files import read_text
+from .._data.user_files import check_is_other_file, read_text
 from ._console import Output, say
 from ._flags import add_store_flags, store_configuration_from
+from ._outputs import check_replaces_nothing
 from ._stores import existing_store
 
 _SVG_COLUMNS = 110
@@ -67,9 +68,13 @@ def main(arguments: argparse.Namespace) -> int:
     from ._timeline import LEAST_WIDTH, timeline
 
     if arguments.run_id is None:
+        if arguments.svg:
+            check_is_other_file(arguments.svg, arguments.result, "the result")
         result = _read(Path(arguments.result))
     else:
-        store = existing_store(store_configuration_from(arguments))
+        configuration = store_configuration_from(arguments)
+        check_replaces_nothing(arguments.svg, arguments, configuration)
+        store = existing_store(configuration)
         saved = trio.run(store.saved, arguments.run_id)
         result = saved.result()
         if saved.row.rest == "interrupted":
@@ -95,6 +100,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _read(path: Path) -> Result[Any]:
+    if not path.exists() and not path.suffix:
+        raise ConfigError(f"{path}: No such file or directory; a stored run is shown by --run-id")
     text = read_text(path, MAX_SAVED_BYTES)
     try:
         check_version(text)

@@ -22,6 +22,7 @@ _COLOURS = {"model": "blue", "tool": "green", "approval": "magenta", "handler": 
 _NOTES = {"timeout": "cut off", "cancelled": "cancelled", "overran": "overran", "error": "failed"}
 _BREAKS = {"paused": "paused for approval", "crash": "crashed", "cancelled": "interrupted"}
 _ENDINGS = {
+    "cancelled": "Cancelled",
     "queued": "Going on in the fleet",
     "answered": "Answered",
     "paused": "Paused for approval",

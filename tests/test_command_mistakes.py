@@ -1,0 +1,61 @@
+"""The same mistake gets the same refusal from every command, and costs nothing."""
+
+import json
+
+import pytest
+from support import command_line
+
+from hercules_trio import ConfigError
+from hercules_trio.cli._input import read_schema
+from hercules_trio.cli._parser import build_parser
+
+MODEL = ("--base-url", "http://model.invalid/v1", "--model", "m")
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("run hi --timout 3", "unknown flag --timout; did you mean --timeout?"),
+        ("batch a --out b --max-cost 1", "unknown flag --max-cost; did you mean --max-cost-usd?"),
+        ("run hi there", "too many arguments: quote the prompt"),
+        ("runs ticket-7", "too many arguments"),
+        ("resume --run-id ticket-7", "unknown flag --run-id: give the id alone"),
+        ("cancel --run-id ticket-7", "unknown flag --run-id: give the id alone"),
+        ("chat --run-id ticket-7", "unknown flag --run-id"),
+    ],
+)
+def test_words_that_a_command_does_not_know(words, said):
+    with pytest.raises(ConfigError) as caught:
+        build_parser().parse_args(words.split())
+    assert str(caught.value).replace(" (see --help)", "") == said
+
+
+@pytest.mark.parametrize(
+    ("words", "what"),
+    [
+        (["run", "hi", *MODEL, "--store", "it", "--save", "./it"], "the store"),
+        (["run", "hi", *MODEL, "--config", "it", "--save", "it"], "the configuration"),
+        (["run", "hi", *MODEL, "--attach", "it", "--save", "it"], "an attachment"),
+        (["resume", "r", "--store", "it", "--save", "it"], "the store"),
+        (["show", "it", "--svg", "it"], "the result"),
+    ],
+)
+def test_no_output_replaces_an_input(words, what, tmp_path):
+    (tmp_path / "it").write_text("# Precious.\n")
+    done = command_line(*words, cwd=tmp_path)
+    assert (done.returncode, f"would replace {what}" in done.stderr) == (2, True), done.stderr
+    assert (tmp_path / "it").read_text() == "# Precious.\n"
+
+
+def test_a_conversation_is_not_continued_in_a_store_that_is_missing(tmp_path):
+    done = command_line("chat", "--continue", "--store", "typo.db", *MODEL, cwd=tmp_path, input="")
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+
+
+def test_a_schema_file_with_a_reference_to_nothing(tmp_path):
+    schema = {"properties": {"a": {"$ref": "#/$defs/a"}}}
+    (path := tmp_path / "schema.json").write_text(json.dumps(schema))
+    with pytest.raises(ConfigError, match=r"has a \$ref to #/\$defs/a, which"):
+        read_schema(path)
+    path.write_text(json.dumps(schema := schema | {"$defs": {"a": False}}))
+    assert read_schema(path) == schema
