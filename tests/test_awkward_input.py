@@ -176,7 +176,7 @@ def test_a_pythonic_call_of_too_many_values_says_so():
 
 
 def test_arguments_that_take_too_many_steps_to_mend_stay_as_written():
-    few, many = ({"tree": {"kids": [{"n": "1"}] * count}} for count in (500, 20_000))
+    few, many = ({"tree": {"kids": [{"n": "1"}] * count}} for count in (500, 200_000))
     assert mend_arguments(few, SCHEMA)[0] == {"tree": {"kids": [{"n": 1}] * 500}}
     assert mend_arguments(many, SCHEMA) == (many, [])
 

@@ -100,6 +100,12 @@ async def test_an_endless_check_lets_others_run_and_is_stopped(ask, reason, mock
         {"patternProperties": {BACKTRACKS: {}}},
         {"additionalProperties": False, "patternProperties": {BACKTRACKS: {}}},
         {"unevaluatedProperties": False, "allOf": [{"patternProperties": {BACKTRACKS: {}}}]},
+        {
+            "$ref": "#/components/A",
+            "components": {
+                "A": {"unevaluatedProperties": False, "patternProperties": {BACKTRACKS: {}}}
+            },
+        },
     ],
 )
 async def test_a_pattern_that_backtracks_refuses_the_call(schema, monkeypatch):
@@ -113,6 +119,42 @@ async def test_a_fault_deep_in_a_large_schema_is_named():
     assert (await as_answer({"properties": properties}, {"p1": "a"})).output == {"p1": "a"}
     with pytest.raises(ConfigError, match=r"at `\$.properties.last.required`"):
         await as_answer({"properties": properties | {"last": {"required": "a"}}}, {})
+
+
+@pytest.mark.parametrize(
+    ("schema", "fault"),
+    [
+        (
+            {"items": {"allOf": [{"type": 5}] * 70_000}},
+            r"the type 5 is not one of array, .* at `\$.items.allOf.0.type`",
+        ),
+        ({"items": [5] * 70_000}, r"its value is not valid - at `\$.items`"),
+        ({"required": [2**70 + n for n in range(5000)]}, r"at `\$.required`"),
+        ({"required": ["a", "a"]}, r"an item twice - at `\$.required`"),
+    ],
+)
+def test_a_schema_with_many_faults_is_refused_for_one(schema, fault):
+    with pytest.raises(ConfigError, match=fault):
+        checker_for(schema | {"$schema": DRAFT_7}, "it")
+
+
+def test_a_reference_into_the_patterns_of_keys():
+    schema = {
+        "patternProperties": {"^x": {"type": "integer"}},
+        "properties": {"a": {"$ref": "#/patternProperties/^x"}},
+        "unevaluatedProperties": False,
+    }
+    check = checker_for(schema, "it")
+    assert [check(it) is None for it in ({"a": 1, "x": 2}, {"a": ""}, {"b": 1})] == [1, 0, 0]
+
+
+async def test_many_records_are_repaired_for_a_thread_tool():
+    def total(rows: list[dict[str, int]]) -> int:
+        return sum(row["a"] for row in rows)
+
+    rows = [dict.fromkeys("abcde", "1")] * 3000
+    agent = Agent(ScriptedModel([call("total", rows=rows), "done"]), [total])
+    assert observations(await agent.handle("go")) == ["3000"]
 
 
 async def test_an_error_of_long_work_reaches_its_caller():

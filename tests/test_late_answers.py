@@ -52,4 +52,5 @@ async def test_an_answer_that_is_saved_late_is_there_when_asked_for_again(mock_c
         late = await agent.handle("go", Options(timeout_seconds=1), run_id="r")
         again = await agent.resume("r")
     assert (late.stop_reason, late.answer.endswith("It is 3.")) == ("timeout", True)
+    assert late.elapsed_seconds == 2
     assert (again.stop_reason, again.answer) == ("answered", "It is 3.")

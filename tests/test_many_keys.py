@@ -1,5 +1,6 @@
 """A service may have a key for each customer."""
 
+import copy
 import random
 import string
 
@@ -42,7 +43,7 @@ def test_a_key_is_forgotten_only_when_nobody_holds_it(registry):
 
 
 def test_the_keys_of_discarded_models_do_not_pile_up(registry):
-    kept = OpenAIModel("m", api_key="sk-of-the-kept-model")
+    kept = copy.deepcopy(OpenAIModel("m", api_key="sk-of-the-kept-model"))
     for number in range(300):
         OpenAIModel("m", api_key=f"sk-customer-{number:04}")
     assert len(registry.in_order) < 40

@@ -32,6 +32,11 @@ async def accepts(schema, value):
         (r"^a[^]b\cJ", "a\nb\n", "ab\n"),
         (r"^a{e<=1} #$", "a{e<=1} #", "b #"),
         (r"^(?=.*\d)\w{2,}$", "é1", "éé"),
+        (LETTERS, "abc", "abc\n"),
+        (r"^[\w-.]+$", "e", "é"),
+        (r"^(?<year>\d{4})$", "2024", "٢٠٢٤"),
+        (r"^[\uD83D\uDE00-\uD83D\uDE4F\p{L}]+$", "😀a", "1"),
+        (r"(?x: a b )c", "abc", "a b c"),
         (r"(?i)^(?P<word>abc)\Z", "ABC", "abcd"),
     ],
 )

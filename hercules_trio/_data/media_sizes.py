@@ -6,7 +6,7 @@ A file that cannot be measured gets a large guess. Whether it can be read is for
 import io
 import logging
 
-from .pacing import expect_long
+from .pacing import without_breath
 
 _GUESSED_PIXELS = 2048 * 2048
 _GUESSED_PAGE_BYTES = 20_000
@@ -23,7 +23,11 @@ def pixels_of(picture: bytes) -> int:
 
 
 def pages_of(pdf: bytes) -> int:
-    expect_long()
+    with without_breath():
+        return _pages_of(pdf)
+
+
+def _pages_of(pdf: bytes) -> int:
     import pypdf
 
     # With no handler, Python would print its remarks on flawed files to standard error.

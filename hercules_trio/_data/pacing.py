@@ -10,8 +10,9 @@ fight the loop for the GIL, and Trio's virtual clock would take the wait for idl
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from contextvars import copy_context
 from time import perf_counter
 from typing import Generic, Protocol, TypeVar, TypeVarTuple
@@ -23,7 +24,11 @@ from .per_run import PerRun
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-IN_PLACE_SECONDS = 0.003
+# Computations share this much time in place in each period, since many can be due at one instant.
+# Each has a little of its own besides.
+_IN_PLACE_SECONDS = 0.003
+_PERIOD_SECONDS = 0.02
+_OWN_SECONDS = 0.0002
 _SLICE_SECONDS = 0.001
 
 
@@ -39,11 +44,14 @@ class _Pace(Protocol):
 
 class _OfThisThread(threading.local):
     pace: _Pace | None = None
+    period_began = 0.0
+    spent_in_place = 0.0
 
 
 _current = _OfThisThread()
 # Long computations take turns, so that a turn of the loop has one slice however many there are.
 _turns = PerRun(trio.Lock)
+_one_without_breath = threading.Lock()
 
 
 def breathe() -> None:
@@ -53,9 +61,27 @@ def breathe() -> None:
 
 
 def expect_long() -> None:
-    """Call this before a long stretch with no `breathe`. It must be Python, or release the GIL."""
+    """Do not go on in place, since there may be milliseconds between breaths from here on."""
     if (pace := _current.pace) is not None:
         pace.expect_long()
+
+
+@contextmanager
+def without_breath() -> Iterator[None]:
+    """For a long call that cannot breathe. It must be Python code, or release the GIL.
+
+    It runs beside the event loop, and to its end, so the process has only one at a time.
+    """
+    if _current.pace is None:
+        yield
+        return
+    expect_long()
+    while not _one_without_breath.acquire(timeout=_PERIOD_SECONDS):
+        breathe()
+    try:
+        yield
+    finally:
+        _one_without_breath.release()
 
 
 async def paced(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
@@ -73,12 +99,17 @@ async def paced(function: Callable[[*Arguments], T], *arguments: *Arguments) -> 
 class _InPlace:
     """Its time counts from the first breath, so code that never breathes is never run twice."""
 
-    _until: float | None = None
+    _first = _last = 0.0
 
     def breathe(self) -> None:
-        if self._until is None:
-            self._until = perf_counter() + IN_PLACE_SECONDS
-        elif perf_counter() >= self._until:
+        now = perf_counter()
+        if not self._first:
+            self._first = self._last = now
+            if now - _current.period_began > _PERIOD_SECONDS:
+                _current.period_began, _current.spent_in_place = now, 0.0
+        _current.spent_in_place += now - self._last
+        self._last = now
+        if _current.spent_in_place > _IN_PLACE_SECONDS and now - self._first > _OWN_SECONDS:
             raise _Unwind
 
     def expect_long(self) -> None:

@@ -6,11 +6,12 @@ refuse. Unlike `re`, it takes a time limit, and lets other threads run while it 
 """
 
 import re
-from contextlib import suppress
+from collections.abc import Iterable
+from contextlib import nullcontext, suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from .pacing import IN_PLACE_SECONDS, breathe, expect_long
+from .pacing import breathe, without_breath
 from .text import one_line
 
 if TYPE_CHECKING:
@@ -20,17 +21,31 @@ MAX_PATTERN_CHARS = 100_000
 # The engine writes a counted repeat out in full, so `((a{999}){999}){999}` would fill the memory.
 MAX_REPEATED_ITEMS = 20_000
 MAX_MATCH_SECONDS = 1.0
-# Compiling takes some ten microseconds for each character.
-QUICK_PATTERN_CHARS = 1_000
+_QUICK_MATCH_SECONDS = 0.0005
+# Compiling takes some ten microseconds for each character, or for this many repeated items.
+_ITEMS_A_CHAR = 40
+_QUICK_CHARS = 1_000
 
-_ESCAPE = r"\\[pPN]\{[A-Za-z^][\w =^.&-]*+\}|\\u\{[0-9A-Fa-f]{1,6}\}|\\k<\w++>|\\c[A-Za-z]|\\."
+_SURROGATES = r"\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})"
+_ESCAPE = (
+    rf"{_SURROGATES}|\\[pPN]\{{[A-Za-z^][\w =^.&-]*+\}}|\\u\{{[0-9A-Fa-f]{{1,6}}\}}"
+    r"|\\k<\w++>|\\c[A-Za-z]|\\."
+)
 _CLASS = r"\[\^?+\]?+(?:[^\]\\]|\\.)*+\]|\[\^?\]|\[.*+"
 _COUNT = r"\{(?=[0-9,])(?P<least>[0-9]*+)(?:,[0-9]*+)?\}"
 _COMMENT = r"\(\?#[^)]*+\)?"
 _ITEM = re.compile(f"(?P<comment>{_COMMENT})|{_ESCAPE}|{_CLASS}|{_COUNT}|.", re.DOTALL)
 _VERBOSE_ITEM = re.compile(_ITEM.pattern.replace(_COMMENT, _COMMENT + r"|\s|#[^\n]*+"), re.DOTALL)
-_IS_VERBOSE = re.compile(r"\(\?[a-wyz]*+x[a-z]*+\)")
+_IS_VERBOSE = re.compile(r"\(\?[a-wyz]*+x[a-z]*+[):]")
 _IN_A_CLASS = re.compile(rf"{_ESCAPE}|\[", re.DOTALL)
+# A pattern with any of these is none of Python's, so the rest of it has ECMAScript's meaning too.
+_ONLY_IN_ECMASCRIPT = re.compile(
+    r"\\[pPkcz]|\\u\{|\(\?<\w|\[\^?\](?![^\]]*+\])"
+    r"|\[(?:[^\]\\]|\\.)*?(?:\\[pPc]|\\u\{|\\[wds]-[^\]])"
+)
+_AS_IN_ECMASCRIPT = {"$": r"\Z", ".": r"[^\n\r\u2028\u2029]", "[]": "(?!)", "[^]": r"[\s\S]"}
+_AS_IN_ECMASCRIPT |= {f"\\{letter}": f"(?a:\\{letter})" for letter in "dDwWbB"}
+_RANGES_IN_ECMASCRIPT = {r"\d": "[:posix_digit:]", r"\w": "A-Za-z_[:posix_digit:]"}
 
 
 class PatternError(ValueError):
@@ -39,7 +54,9 @@ class PatternError(ValueError):
 
 def is_pythons(pattern: str) -> bool:
     try:
-        re.compile(pattern)
+        # A short pattern with wide ranges of letters can take a second.
+        with without_breath():
+            re.compile(pattern)
     except (re.error, OverflowError):
         return False
     return True
@@ -50,13 +67,22 @@ def matches(pattern: str, text: str) -> bool:
     breathe()
     search = compiled(pattern).search
     with suppress(TimeoutError):
-        return search(text, concurrent=False, timeout=IN_PLACE_SECONDS) is not None
-    expect_long()
+        return search(text, concurrent=False, timeout=_QUICK_MATCH_SECONDS) is not None
     try:
-        return search(text, concurrent=True, timeout=MAX_MATCH_SECONDS) is not None
+        with without_breath():
+            return search(text, concurrent=True, timeout=MAX_MATCH_SECONDS) is not None
     except TimeoutError:
         problem = f"takes over {MAX_MATCH_SECONDS:g} s on {one_line(text, 80)!r}"
         raise PatternError(f"the pattern {one_line(pattern, 80)!r} {problem}") from None
+
+
+def check_patterns(patterns: Iterable[str]) -> None:
+    """Raise `PatternError` for a bad one. Those that there is no time for wait until first use."""
+    room = _QUICK_CHARS
+    for pattern in patterns:
+        if len(pattern) + 10 <= room:
+            compiled(pattern)
+            room -= len(pattern) + 10 + _size_written_out(_items_of(pattern)) // _ITEMS_A_CHAR
 
 
 @lru_cache(maxsize=128)
@@ -67,35 +93,45 @@ def compiled(pattern: str) -> "regex.Pattern[str]":
     shown = repr(one_line(pattern, 80))
     if len(pattern) > MAX_PATTERN_CHARS:
         raise PatternError(f"the pattern {shown} has more than {MAX_PATTERN_CHARS} characters")
-    if len(pattern) > QUICK_PATTERN_CHARS:
-        expect_long()
+    with without_breath() if len(pattern) > _QUICK_CHARS else nullcontext():
+        items = _items_of(pattern)
+        if _size_written_out(items) > len(items) + MAX_REPEATED_ITEMS:
+            raise PatternError(f"the pattern {shown} repeats more than {MAX_REPEATED_ITEMS} items")
+        is_ecmascript = any(_ONLY_IN_ECMASCRIPT.match(pattern, item.start()) for item in items)
+        source = "".join(_respelt(item[0], is_ecmascript) for item in items)
+        try:
+            return regex.compile(source, cache_pattern=False)
+        except (regex.error, ValueError, OverflowError, RecursionError) as error:
+            # A position would be one in the respelt pattern.
+            reason = str(error).partition(" at position")[0]
+            raise PatternError(f"the pattern {shown} is not a 'regex': {reason}") from None
+
+
+def _items_of(pattern: str) -> list[re.Match[str]]:
     reader = _VERBOSE_ITEM if _IS_VERBOSE.match(pattern) else _ITEM
-    items = [item for item in reader.finditer(pattern) if not item["comment"]]
-    if _size_written_out(items) > len(items) + MAX_REPEATED_ITEMS:
-        raise PatternError(f"the pattern {shown} repeats more than {MAX_REPEATED_ITEMS} items")
-    try:
-        return regex.compile("".join(map(_respelt, items)), cache_pattern=False)
-    except (regex.error, ValueError, OverflowError, RecursionError):
-        raise PatternError(f"{shown} is not a 'regex'") from None
+    return [item for item in reader.finditer(pattern) if not item["comment"]]
 
 
-def _respelt(item: re.Match[str]) -> str:
+def _respelt(item: str, is_ecmascript: bool) -> str:
     """What only ECMAScript has is translated, and what only `regex` has is made literal.
 
     So the engine finds no groups and repeats but those that `_size_written_out` has seen.
     """
-    text = item[0]
-    if text in ("[]", "[^]"):
-        return "(?!)" if text == "[]" else r"[\s\S]"
-    if len(text) == 1:
-        return f"\\{text}" if text in "{#[" or text.isspace() else text
-    if text[0] == "[":
-        return "[" + _IN_A_CLASS.sub(_respelt, text[1:])
-    if text.startswith("\\k<"):
-        return f"(?P={text[3:-1]})"
-    if text.startswith("\\u{"):
-        return f"\\U{int(text[3:-1], 16):08x}"
-    return f"\\x{ord(text[2]) % 32:02x}" if len(text) == 3 and text[:2] == "\\c" else text
+    if is_ecmascript and item in _AS_IN_ECMASCRIPT:
+        return _AS_IN_ECMASCRIPT[item]
+    if len(item) == 1:
+        return f"\\{item}" if item in "{#[" or item.isspace() else item
+    if item[0] == "[":
+        ranges = _RANGES_IN_ECMASCRIPT if is_ecmascript else {}
+        inside = _IN_A_CLASS.sub(lambda it: ranges.get(it[0]) or _respelt(it[0], False), item[1:])
+        return f"[{inside}"
+    if item.startswith("\\k<"):
+        return f"(?P={item[3:-1]})"
+    if item.startswith("\\u{"):
+        return f"\\U{int(item[3:-1], 16):08x}"
+    if item.startswith("\\u") and len(item) == 12:
+        return bytes.fromhex(item.replace("\\u", "")).decode("utf-16-be")
+    return f"\\x{ord(item[2]) % 32:02x}" if len(item) == 3 and item[:2] == "\\c" else item
 
 
 def _size_written_out(items: list[re.Match[str]]) -> int:

@@ -30,6 +30,10 @@ class Holder:
     A service may make an agent for each customer's key, and those must not pile up.
     """
 
+    def __deepcopy__(self, memo: object) -> "Holder":
+        """A copy of the object has the same keys."""
+        return self
+
 
 class _Registry:
     """Any thread may read it without the lock, so readers take each thing in one step."""

@@ -4,6 +4,7 @@ The jsonschema package gives the verdicts. This adds a breath before each subsch
 the keywords that would otherwise take quadratic or exponential time on ordinary schemas.
 """
 
+import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
@@ -14,7 +15,6 @@ import attrs
 import jsonschema
 import msgspec
 import referencing
-import referencing.jsonschema
 from jsonschema import ValidationError
 from jsonschema.exceptions import best_match
 
@@ -34,6 +34,10 @@ Errors = Iterable[ValidationError]
 Verdicts = dict[tuple[int, int], tuple[Any, ValidationError | None]]
 
 _verdicts: ContextVar[Verdicts | None] = ContextVar("hercules_trio.verdicts")
+# The object that `unevaluatedProperties` is about, and what each `_KeyPatterns` lists of it.
+_unevaluated: ContextVar[tuple[Any, dict[int, list[str]]] | None] = ContextVar(
+    "hercules_trio.unevaluated", default=None
+)
 
 
 def draft_of(schema: dict[str, Any]) -> Any:
@@ -48,40 +52,30 @@ class Checker:
         self._encoded = encoded
         # What such a reference means depends on the way to it, so no verdict can be used again.
         self._is_dynamic = b'"$dynamicRef"' in encoded or b'"$recursiveRef"' in encoded
-        self._needs_keys_listed = (
-            b'"unevaluatedProperties"' in encoded and b'"patternProperties"' in encoded
-        )
 
     def __call__(self, value: Any) -> str | None:
         token = _verdicts.set(None if self._is_dynamic else {})
         try:
             if len(self._encoded) > _SMALL_SCHEMA_BYTES or _is_large(value):
                 expect_long()
-            error = best_match(self._validator_for(value).iter_errors(value))
+            error = best_match(self._validator.iter_errors(value))
         except Exception as failure:
             return f"the schema cannot be applied: {one_line(str(failure), 500)}"
         finally:
             _verdicts.reset(token)
         return f"{one_line(error.message, 500)} - at `{error.json_path}`" if error else None
 
-    def _validator_for(self, value: Any) -> Any:
-        if not self._needs_keys_listed:
-            return self._usual_validator
-        schema = msgspec.json.decode(self._encoded)
-        _list_keys(schema, set(_keys_in(value)))
-        return _validator_of(schema)
-
     @cached_property
-    def _usual_validator(self) -> Any:
-        return _validator_of(msgspec.json.decode(self._encoded))
+    def _validator(self) -> Any:
+        schema = json.loads(self._encoded, object_hook=_with_key_patterns)
+        return _with_breaths(draft_of(schema))(schema, registry=referencing.Registry())
 
 
 def _is_large(value: Any) -> bool:
-    return len(msgspec.json.encode(value)) > _SMALL_VALUE_BYTES
-
-
-def _validator_of(schema: dict[str, Any]) -> Any:
-    return _with_breaths(draft_of(schema))(schema, registry=referencing.Registry())
+    try:
+        return len(msgspec.json.encode(value)) > _SMALL_VALUE_BYTES
+    except UnicodeEncodeError:
+        return True
 
 
 @cache
@@ -93,6 +87,8 @@ def _with_breaths(draft: Any) -> Any:
         "patternProperties": _pattern_properties,
         "uniqueItems": _unique_items,
     }
+    if plain := draft.VALIDATORS.get("unevaluatedProperties"):
+        keywords["unevaluatedProperties"] = _with_keys_listed(plain)
     kind = jsonschema.validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
     plain_evolve = kind.evolve
 
@@ -118,7 +114,7 @@ def _remembering(plain: Callable[..., Errors]) -> Callable[..., Errors]:
         if (verdicts := _verdicts.get()) is None:
             verdicts = {}
         if (key := (id(schema), id(value))) not in verdicts:
-            verdicts[key] = value, best_match(plain(validator, target, value, schema))
+            verdicts[key] = value, best_match([*plain(validator, target, value, schema)])
         if (fault := verdicts[key][1]) is None:
             return ()
         # The library adds to an error's path as it passes it up, so each use needs its own.
@@ -153,53 +149,57 @@ def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Errors:
 def _pattern_properties(validator: Any, by_pattern: Any, value: Any, schema: Any) -> Errors:
     for pattern, subschema in by_pattern.items():
         for key in value if isinstance(value, dict) else ():
-            if _fits(key, pattern):
+            if matches(pattern, key):
                 yield from validator.descend(value[key], subschema, path=key, schema_path=pattern)
 
 
 def _with_patterns(plain: Callable[..., Errors]) -> Callable[..., Errors]:
     def additional_properties(validator: Any, others: Any, value: Any, schema: Any) -> Errors:
-        if isinstance(value, dict) and (patterns := schema.get("patternProperties")):
-            value = {key: value[key] for key in value if not any(_fits(key, p) for p in patterns)}
-            schema = {"properties": schema.get("properties", {})}
-        return plain(validator, others, value, schema)
+        if not (isinstance(value, dict) and (by_pattern := schema.get("patternProperties"))):
+            return plain(validator, others, value, schema)
+        patterns, named = list(by_pattern.keys()), schema.get("properties", {})
+        rest = [key for key in value if key not in named and not _fits_any(key, patterns)]
+        if rest and others is False:
+            return [ValidationError(f"{rest[0]!r} does not match any of the regexes: {patterns}")]
+        return plain(validator, others, {key: value[key] for key in rest}, {})
 
     return additional_properties
 
 
-class _Listed(str):
-    """A pattern that names the keys that it matches, and that `re` can therefore be given."""
-
-    keys: set[str]
+def _fits_any(key: str, patterns: Iterable[str]) -> bool:
+    return any(matches(pattern, key) for pattern in patterns)
 
 
-def _fits(key: str, pattern: str) -> bool:
-    return key in pattern.keys if isinstance(pattern, _Listed) else matches(pattern, key)
+class _KeyPatterns(dict[str, Any]):
+    """The value of `patternProperties`.
+
+    For `unevaluatedProperties` the library iterates over it, and gives each pattern to `re`, which
+    cannot be stopped. It then gets just one, which lists the keys that fit.
+    """
+
+    def __iter__(self) -> Iterator[str]:
+        if (in_hand := _unevaluated.get()) is None:
+            return super().__iter__()
+        breathe()
+        value, listings = in_hand
+        if id(self) not in listings:
+            keys = [re.escape(key) for key in value if _fits_any(key, self.keys())]
+            listings[id(self)] = [rf"\A(?:{'|'.join(keys)})\Z"] if keys else []
+        return iter(listings[id(self)])
 
 
-def _list_keys(schema: dict[str, Any], keys: set[str]) -> None:
-    """For `unevaluatedProperties`, the library matches keys by itself, with no limit on time."""
-    latest = referencing.jsonschema.DRAFT202012
-    waiting = [referencing.Resource.from_contents(schema, default_specification=latest)]
-    while waiting:
-        waiting += (part := waiting.pop()).subresources()
-        if isinstance(part.contents, dict) and (given := part.contents.get("patternProperties")):
-            part.contents["patternProperties"] = {
-                _listed(number, {key for key in keys if matches(pattern, key)}): subschema
-                for number, (pattern, subschema) in enumerate(given.items())
-            }
+def _with_key_patterns(part: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(given := part.get("patternProperties"), dict):
+        part["patternProperties"] = _KeyPatterns(given)
+    return part
 
 
-def _listed(number: int, keys: set[str]) -> _Listed:
-    # The comment keeps apart two patterns that match the same keys.
-    listed = _Listed(rf"^(?#{number})(?:{'|'.join(map(re.escape, keys)) or '(?!)'})\Z")
-    listed.keys = keys
-    return listed
+def _with_keys_listed(plain: Callable[..., Errors]) -> Callable[..., Errors]:
+    def unevaluated_properties(validator: Any, others: Any, value: Any, schema: Any) -> Errors:
+        token = _unevaluated.set((value, {}))
+        try:
+            return list(plain(validator, others, value, schema))
+        finally:
+            _unevaluated.reset(token)
 
-
-def _keys_in(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from value
-        value = list(value.values())
-    for item in value if isinstance(value, list) else ():
-        yield from _keys_in(item)
+    return unevaluated_properties

@@ -42,7 +42,8 @@ async def save_last(
         # The store has the answer, which was in time, but this caller gets it late.
         said = wording.summary(state, "timeout", tools, is_own=False)
         exhausted = tuple(dict.fromkeys((*ending.exhausted, "timeout")))
-        late = replace(ending, reason="timeout", answer=said, exhausted=exhausted)
+        time = ending.time + scope.now() - scope.ended_at
+        late = replace(ending, time=time, reason="timeout", answer=said, exhausted=exhausted)
         return replace(ended, ending=late)
     if scope.is_flagged() and not ended.ending.is_final:
         # Someone cancelled it in the store just as it stopped.

@@ -14,17 +14,12 @@ from msgspec import Raw
 
 from .._data.pacing import breathe, expect_long
 from .._data.patterns import is_pythons
-from .._data.schema import referred_to
+from .._data.schema_parts import parts_of, referred_to
 from .._model.model import ToolSpec
 
 _Schema = dict[str, Any]
 
 _NOT_AT_THE_ROOT = ("anyOf", "oneOf", "allOf", "enum", "const", "not", "$ref")
-_HOLD_SCHEMAS = {
-    *("items", "prefixItems", "additionalItems", "contains", "additionalProperties"),
-    *("anyOf", "oneOf", "allOf", "not", "if", "then", "else"),
-}
-_NAME_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 
 _QUICK_BYTES = 2**14
 _INTO_A_BRANCH = re.compile(rb'("\$ref":"#/)(?=(?:any|one|all)Of/)')
@@ -50,7 +45,7 @@ def _adapted(original: bytes) -> Raw:
         expect_long()
     schema = msgspec.json.decode(original)
     try:
-        for part in _parts_of(schema):
+        for part in parts_of(schema):
             breathe()
             _give_items(part)
             _put_pattern_in_words(part)
@@ -58,22 +53,6 @@ def _adapted(original: bytes) -> Raw:
     except (TypeError, AttributeError, ValueError, RecursionError):
         # Nothing checks the schema of a user's own `Tool`. The provider will name its fault.
         return Raw(original)
-
-
-def _parts_of(schema: Any) -> list[_Schema]:
-    """The schemas within `schema`, and itself."""
-    parts, waiting = [], [schema]
-    while waiting:
-        if isinstance(part := waiting.pop(), list):
-            waiting += part
-        elif isinstance(part, dict):
-            parts.append(part)
-            for keyword, inner in part.items():
-                if keyword in _HOLD_SCHEMAS:
-                    waiting.append(inner)
-                elif keyword in _NAME_SCHEMAS:
-                    waiting += inner.values()
-    return parts
 
 
 def _put_pattern_in_words(schema: _Schema) -> None:

@@ -9,16 +9,17 @@ from collections.abc import Iterable
 from itertools import product
 from typing import Any, NamedTuple
 
-from ..schema import referred_to
+from ..pacing import breathe
+from ..schema_parts import referred_to
 from ..secrets import redact
 from .json_calls import read_leniently
 
 # Beyond these, a value is left as it is. They bound the work for each value, whatever the schema.
 _MOST_BRANCHES = 64
 _DEEPEST = 64
-# Mending holds the event loop, so arguments that take more steps stay as they were written. A step
-# is about what one value of the right type takes, and these are the prices of the slower things.
-_MOST_STEPS = 100_000
+# Arguments that take more steps stay as they were written. A step is about what one value of the
+# right type takes, and these are the prices of the slower things.
+_MOST_STEPS = 2_000_000
 _STEPS_A_CONTAINER, _STEPS_A_CHANGE, _STEPS_A_SCHEMA = 8, 16, 16
 # Above this, a float no longer tells neighbouring integers apart.
 _LARGEST_EXACT = 2**53
@@ -154,6 +155,7 @@ class _Mender:
 
     def _spend(self, steps: int) -> None:
         self._steps += steps
+        breathe()
         if self._steps > _MOST_STEPS:
             raise _TooMuchWork
 
