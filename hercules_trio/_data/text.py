@@ -19,6 +19,8 @@ def encodable(text: str) -> str:
 
 def printable(text: str) -> str:
     """Spell out the characters that would steer a terminal. Tabs and line ends stay."""
+    if text.isprintable():
+        return text
     text = encodable(text).replace("\r\n", "\n")
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
