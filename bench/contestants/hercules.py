@@ -12,7 +12,6 @@ from hercules_trio import (
     BoundedExecutionOptions,
     ModelRequest,
     Result,
-    Store,
     Tool,
     tool,
 )
@@ -70,7 +69,7 @@ async def over_http(url: str, lanes: int, stream: bool = False) -> AsyncIterator
 
 
 @asynccontextmanager
-async def hung(store: Store | None = None) -> AsyncIterator[Callable[[float], Awaitable[bool]]]:
+async def hung(**settings: Any) -> AsyncIterator[Callable[[float], Awaitable[bool]]]:
     async def never(request: ModelRequest) -> str:
         await trio.sleep_forever()
 
@@ -78,12 +77,15 @@ async def hung(store: Store | None = None) -> AsyncIterator[Callable[[float], Aw
         result = await agent.handle(QUESTION, BoundedExecutionOptions(timeout_seconds=seconds))
         return result.stop_reason == "timeout"
 
-    async with Agent(ScriptedModel([never]), store=store) as agent:
+    async with Agent(ScriptedModel([never]), **settings) as agent:
         yield request
 
 
 def hung_stored() -> AbstractAsyncContextManager[Callable[[float], Awaitable[bool]]]:
-    return hung(Store("hung.db"))
+    # The last release, which this module also runs on, has no store.
+    from hercules_trio import Store
+
+    return hung(store=Store("hung.db"))
 
 
 async def hang_in_worker(trace: str) -> str:
