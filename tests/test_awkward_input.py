@@ -18,6 +18,7 @@ from hercules_trio._data.history import valid_history
 from hercules_trio._skills.routing import words
 from hercules_trio.models import OpenAIModel
 from hercules_trio.models._openai_reply import OpenAIReader
+from hercules_trio.testing import ScriptedModel, call
 from hercules_trio.tools import calculator
 
 
@@ -51,7 +52,29 @@ async def test_other_tasks_run_while_one_packed_read_is_unpacked(provider, monke
         result = await ask(server)
         nursery.cancel_scope.cancel()
     assert (result.answer, sum(fed)) == ("Hi", len(body))
-    assert max(fed) <= 2**15
+    assert max(fed) <= 2**14
+
+
+async def test_other_tasks_run_between_refused_calls(monkeypatch):
+    hints = [0]
+
+    def counting(name, known):
+        hints[-1] += 1
+        return ""
+
+    async def neighbour():
+        while True:
+            await trio.lowlevel.checkpoint()
+            hints.append(0)
+
+    monkeypatch.setattr("hercules_trio._run.dispatch.suggest", counting)
+    model = ScriptedModel([[call(f"unknown_{n}") for n in range(40)], "Done."])
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(neighbour)
+        await Agent(model, [calculator]).handle("go")
+        nursery.cancel_scope.cancel()
+    # Trio shuffles the tasks of each turn, so one can run twice between two steps of another.
+    assert (sum(hints), max(hints) <= 2) == (40, True)
 
 
 @pytest.mark.parametrize(("missing", "reason"), [(0, "stop"), (3, "length")])

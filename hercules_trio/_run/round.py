@@ -81,6 +81,9 @@ class Round(Struct, eq=False):
             elif await dispatcher.admit(call):
                 waits = state.stage == "pending" or (self._held and call.tool.sequential)
                 (self._held if waits else self._admitted).append(call)
+            else:
+                # Wording a refusal is slower still: it may compare a name with every tool's.
+                await trio.lowlevel.checkpoint()
 
     async def _task(self, call: Call, after: trio.Event | None, done: trio.Event | None) -> None:
         """Sequential calls form a chain, in which each starts `after` the one before is `done`."""

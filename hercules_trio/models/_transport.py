@@ -25,7 +25,7 @@ _MAX_ERROR_BYTES = 2**20
 _CONNECT_SECONDS = 10.0
 # One read from a socket can hold thousands of chunks, or unpack to a million events. So other tasks
 # get a turn after this many bytes, and a chunk counts for some more than its size.
-_BYTES_A_TURN, _BYTES_A_CHUNK = 2**13, 128
+_BYTES_A_TURN, _BYTES_A_CHUNK = 2**12, 128
 # A reply of more bytes is put together in a thread, since that work goes by all that it has.
 _LARGE_BYTES = 2**17
 # A stream that has said it is done gets this long to end, so that its connection can be reused.
