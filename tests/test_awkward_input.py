@@ -3,6 +3,7 @@
 import gzip
 import json
 import tracemalloc
+from contextlib import asynccontextmanager
 
 import pytest
 import trio
@@ -32,6 +33,21 @@ async def ask(server, **settings):
         return await agent.handle("go")
 
 
+@asynccontextmanager
+async def counting_by_turn(counts):
+    """A neighbour starts a new count whenever it gets a turn."""
+
+    async def neighbour():
+        while True:
+            await trio.lowlevel.checkpoint()
+            counts.append(0)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(neighbour)
+        yield
+        nursery.cancel_scope.cancel()
+
+
 async def test_other_tasks_run_while_one_packed_read_is_unpacked(provider, monkeypatch):
     body = "data: {}\n\n" * 20_000 + sse(delta("stop", content="Hi"))
     server = provider(Reply(gzip.compress(body.encode()), headers={"content-encoding": "gzip"}))
@@ -41,16 +57,9 @@ async def test_other_tasks_run_while_one_packed_read_is_unpacked(provider, monke
         fed[-1] += len(chunk)
         return feed(reader, chunk)
 
-    async def neighbour():
-        while True:
-            await trio.lowlevel.checkpoint()
-            fed.append(0)
-
     monkeypatch.setattr(OpenAIReader, "feed", counting)
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(neighbour)
+    async with counting_by_turn(fed):
         result = await ask(server)
-        nursery.cancel_scope.cancel()
     assert (result.answer, sum(fed)) == ("Hi", len(body))
     assert max(fed) <= 2**14
 
@@ -62,17 +71,10 @@ async def test_other_tasks_run_between_refused_calls(monkeypatch):
         hints[-1] += 1
         return ""
 
-    async def neighbour():
-        while True:
-            await trio.lowlevel.checkpoint()
-            hints.append(0)
-
     monkeypatch.setattr("hercules_trio._run.dispatch.suggest", counting)
     model = ScriptedModel([[call(f"unknown_{n}") for n in range(40)], "Done."])
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(neighbour)
+    async with counting_by_turn(hints):
         await Agent(model, [calculator]).handle("go")
-        nursery.cancel_scope.cancel()
     # Trio shuffles the tasks of each turn, so one can run twice between two steps of another.
     assert (sum(hints), max(hints) <= 2) == (40, True)
 
