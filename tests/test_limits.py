@@ -17,7 +17,16 @@ from support import (
     observations,
 )
 
-from hercules_trio import Agent, AgentConfig, ConfigError, ModelError, ModelReply, Skill, tool
+from hercules_trio import (
+    Agent,
+    AgentConfig,
+    ConfigError,
+    LoopContext,
+    ModelError,
+    ModelReply,
+    Skill,
+    tool,
+)
 from hercules_trio import BoundedExecutionOptions as Options
 from hercules_trio.testing import ScriptedModel, call
 
@@ -118,6 +127,24 @@ async def test_calls_are_reserved_in_order(limit):
     assert seen[:limit] == [str(i) for i in range(limit)]
     assert [text[:7] for text in seen[limit:]] == ["not run"] * (50 - limit)
     assert (result.usage.tool_calls, result.exhausted) == (limit, ["max_tool_calls"])
+
+
+async def test_a_cancellation_after_a_refusal_gives_reserved_calls_back(monkeypatch):
+    scope, reserved = trio.CancelScope(), []
+
+    def cancelling(name, known):
+        reserved.append(5 - root.remaining_tool_calls)
+        scope.cancel()
+        return ""
+
+    monkeypatch.setattr("hercules_trio._run.dispatch.suggest", cancelling)
+    agent = agent_of([[call("add", a=1, b=2), call("unknown"), call("unknown_too")], "done"])
+    with LoopContext.initial(options=Options(max_tool_calls=5)) as root:
+        result = await agent.handle("go", cancel_scope=scope)
+    assert (reserved, root.remaining_tool_calls) == ([1], 5)
+    assert (result.stop_reason, result.usage.tool_calls) == ("cancelled", 0)
+    assert [text[:7] for text in observations(result)] == ["not run"] * 3
+    assert_valid(result.messages)
 
 
 async def test_the_first_limit_in_the_table_is_the_reason():
