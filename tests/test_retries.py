@@ -198,10 +198,44 @@ async def test_the_concurrency_limit_is_shared(provider):
 async def test_a_large_batch_slows_down_instead_of_failing(provider):
     limited = failure(429, "slow down", {"retry-after-ms": "20"})
     server = provider(*[completion("ok"), limited, limited] * 40)
+    # Two refusals may come on each side of an answer that is still on its way to the other slot.
     results = await batch(
-        OpenAIModel("m", base_url=server.url, max_concurrency=4, max_retries=2), 40
+        OpenAIModel("m", base_url=server.url, max_concurrency=2, max_retries=4), 40
     )
     assert [result.answer for result in results] == ["ok"] * 40
+
+
+def rate_limit(*, others_got_through):
+    error = ModelError("slow down", kind="rate_limit", status=429, retryable=True)
+    error.is_queued = others_got_through
+    return error
+
+
+@pytest.mark.parametrize(
+    ("failures", "reason", "calls"),
+    [
+        ("alone alone alone queued alone alone alone", "answered", 8),
+        ("alone alone queued alone alone alone alone", "model_error", 7),
+        ("fault alone fault queued alone", "answered", 6),
+        ("fault alone fault queued queued fault fault", "model_error", 7),
+    ],
+)
+async def test_other_calls_getting_through_gives_back_only_the_retries_spent_on_429s(
+    autojump_clock, failures, reason, calls
+):
+    errors = [
+        overloaded() if kind == "fault" else rate_limit(others_got_through=kind == "queued")
+        for kind in failures.split()
+    ]
+    result = await Agent(failing(*errors)).handle("go")
+    assert (result.stop_reason, result.usage.model_calls) == (reason, calls)
+
+
+async def test_a_fallback_gets_back_no_retries_that_another_model_spent(autojump_clock):
+    first = failing(*[rate_limit(others_got_through=False)] * 4)
+    second = failing(rate_limit(others_got_through=True), *[overloaded()] * 4)
+    result = await Agent(first, fallbacks=[second]).handle("go")
+    assert (result.stop_reason, result.usage.model_calls) == ("model_error", 4 + 5)
 
 
 async def test_a_cool_down_holds_other_requests_back(provider):

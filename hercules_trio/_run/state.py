@@ -127,6 +127,8 @@ class Conversation(Struct, gc=False):
     retries: int = 0
     failure: Failure | None = None
     earlier_failures: str = ""
+    # How many of those retries followed a rate limit.
+    rate_limited: int = 0
     # The limit that set the last call's output cap, if one did.
     narrowed_by: StopReason | None = None
     # The input tokens of the last call, how many messages that covered, and who counted them.
@@ -152,7 +154,7 @@ class Conversation(Struct, gc=False):
     def end_turn(self) -> None:
         self.turns += 1
         self.first_tried, self.retries, self.earlier_failures = None, 0, ""
-        self.overflows = 0
+        self.overflows = self.rate_limited = 0
 
 
 class Decided(Struct, frozen=True):
@@ -278,7 +280,8 @@ class RunState(Struct, kw_only=True):
         if model != conversation.model:
             self.reopen_view()
         conversation.model, conversation.first_tried, conversation.learnt_window = model, None, None
-        conversation.retries = conversation.overflows = conversation.failed_summaries = 0
+        conversation.retries = conversation.rate_limited = 0
+        conversation.overflows = conversation.failed_summaries = 0
 
     def began_if_resumed_at(self, time: float) -> float:
         """The time since a nested run stopped was spent by others, so its clock leaves that out."""

@@ -96,11 +96,19 @@ class ModelFailed(ModelCallEnded, frozen=True, kw_only=True):
 
 
 class Retried(Change, frozen=True):
-    # Waiting behind other calls to a busy model uses up no retry.
+    # Waiting behind other calls to a busy model uses up no retry. It also shows that the earlier
+    # rate limits were only a wait, so their retries are given back.
     counts: bool
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        run.conversation.retries += self.counts
+        conversation = run.conversation
+        assert conversation.failure is not None
+        if self.counts:
+            conversation.retries += 1
+            conversation.rate_limited += conversation.failure.kind == "rate_limit"
+        else:
+            conversation.retries -= conversation.rate_limited
+            conversation.rate_limited = 0
         run.stage = "plan"
 
 
