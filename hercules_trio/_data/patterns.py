@@ -37,15 +37,19 @@ _COMMENT = r"\(\?#[^)]*+\)?"
 _ITEM = re.compile(f"(?P<comment>{_COMMENT})|{_ESCAPE}|{_CLASS}|{_COUNT}|.", re.DOTALL)
 _VERBOSE_ITEM = re.compile(_ITEM.pattern.replace(_COMMENT, _COMMENT + r"|\s|#[^\n]*+"), re.DOTALL)
 _IS_VERBOSE = re.compile(r"\(\?[a-wyz]*+x[a-z]*+[):]")
-_IN_A_CLASS = re.compile(rf"{_ESCAPE}|\[", re.DOTALL)
+_PAIR = re.compile(_SURROGATES)
+_IN_A_CLASS = re.compile(rf"{_ESCAPE}|\[|-(?=\\[wdWD])", re.DOTALL)
 # A pattern with any of these is none of Python's, so the rest of it has ECMAScript's meaning too.
 _ONLY_IN_ECMASCRIPT = re.compile(
-    r"\\[pPkcz]|\\u\{|\(\?<\w|\[\^?\](?![^\]]*+\])"
-    r"|\[(?:[^\]\\]|\\.)*?(?:\\[pPc]|\\u\{|\\[wds]-[^\]])"
+    r"\\[pPkc]|\\u\{|\(\?<\w|\[\^?\](?![^\]]*+\])"
+    r"|\[(?:[^\]\\]|\\.)*?(?:\\[pPc]|\\u\{|\\[wds]-[^\]]|(?i:\\ud[c-f]..-\\ud[89ab]))"
 )
+# Unless it also has one of these anchors or flags, which Go and Rust have beside `\p`.
+_NEVER_IN_ECMASCRIPT = re.compile(r"\\[Az]|\(\?[a-zA-Z-]++[):]")
 _AS_IN_ECMASCRIPT = {"$": r"\Z", ".": r"[^\n\r\u2028\u2029]", "[]": "(?!)", "[^]": r"[\s\S]"}
 _AS_IN_ECMASCRIPT |= {f"\\{letter}": f"(?a:\\{letter})" for letter in "dDwWbB"}
-_RANGES_IN_ECMASCRIPT = {r"\d": "[:posix_digit:]", r"\w": "A-Za-z_[:posix_digit:]"}
+_RANGES_IN_ECMASCRIPT = {r"\d": "[:posix_digit:]", r"\w": "A-Za-z_[:posix_digit:]", "-": r"\-"}
+_RANGES_IN_ECMASCRIPT |= {r"\D": r"\x00-/:-\U0010ffff", r"\W": r"\x00-/:-@\[-\^`\{-\U0010ffff"}
 
 
 class PatternError(ValueError):
@@ -97,7 +101,7 @@ def compiled(pattern: str) -> "regex.Pattern[str]":
         items = _items_of(pattern)
         if _size_written_out(items) > len(items) + MAX_REPEATED_ITEMS:
             raise PatternError(f"the pattern {shown} repeats more than {MAX_REPEATED_ITEMS} items")
-        is_ecmascript = any(_ONLY_IN_ECMASCRIPT.match(pattern, item.start()) for item in items)
+        is_ecmascript = _has(_ONLY_IN_ECMASCRIPT, items) and not _has(_NEVER_IN_ECMASCRIPT, items)
         source = "".join(_respelt(item[0], is_ecmascript) for item in items)
         try:
             return regex.compile(source, cache_pattern=False)
@@ -112,6 +116,10 @@ def _items_of(pattern: str) -> list[re.Match[str]]:
     return [item for item in reader.finditer(pattern) if not item["comment"]]
 
 
+def _has(sign: re.Pattern[str], items: list[re.Match[str]]) -> bool:
+    return any(sign.match(item.string, item.start()) for item in items)
+
+
 def _respelt(item: str, is_ecmascript: bool) -> str:
     """What only ECMAScript has is translated, and what only `regex` has is made literal.
 
@@ -122,16 +130,21 @@ def _respelt(item: str, is_ecmascript: bool) -> str:
     if len(item) == 1:
         return f"\\{item}" if item in "{#[" or item.isspace() else item
     if item[0] == "[":
-        ranges = _RANGES_IN_ECMASCRIPT if is_ecmascript else {}
-        inside = _IN_A_CLASS.sub(lambda it: ranges.get(it[0]) or _respelt(it[0], False), item[1:])
-        return f"[{inside}"
+        return "[" + _IN_A_CLASS.sub(lambda it: _respelt_member(it[0], is_ecmascript), item[1:])
     if item.startswith("\\k<"):
         return f"(?P={item[3:-1]})"
     if item.startswith("\\u{"):
         return f"\\U{int(item[3:-1], 16):08x}"
-    if item.startswith("\\u") and len(item) == 12:
+    if _PAIR.fullmatch(item):
         return bytes.fromhex(item.replace("\\u", "")).decode("utf-16-be")
     return f"\\x{ord(item[2]) % 32:02x}" if len(item) == 3 and item[:2] == "\\c" else item
+
+
+def _respelt_member(member: str, is_ecmascript: bool) -> str:
+    if is_ecmascript:
+        return _RANGES_IN_ECMASCRIPT.get(member) or _respelt(member, False)
+    # To Python, two surrogates in a row are two members, which may be the ends of two ranges.
+    return member if _PAIR.fullmatch(member) else _respelt(member, False)
 
 
 def _size_written_out(items: list[re.Match[str]]) -> int:
