@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from provider import completion
 from support import command_line
 
 from hercules_trio import ConfigError
@@ -10,6 +11,7 @@ from hercules_trio.cli._input import read_schema
 from hercules_trio.cli._parser import build_parser
 
 MODEL = ("--base-url", "http://model.invalid/v1", "--model", "m")
+NO_SERVERS = '{"mcpServers": {}}'
 
 
 @pytest.mark.parametrize(
@@ -45,6 +47,20 @@ def test_no_output_replaces_an_input(words, what, tmp_path):
     done = command_line(*words, cwd=tmp_path)
     assert (done.returncode, f"would replace {what}" in done.stderr) == (2, True), done.stderr
     assert (tmp_path / "it").read_text() == "# Precious.\n"
+
+
+@pytest.mark.parametrize(
+    ("flag", "text", "what"),
+    [("--config", "[agent]\n", "the configuration"), ("--mcp-config", NO_SERVERS, "the MCP file")],
+)
+def test_no_output_replaces_an_input_that_a_run_remembers(flag, text, what, provider, tmp_path):
+    (tmp_path / "it").write_text(text)
+    model = "--base-url", provider(completion("ok")).url, "--model", "m"
+    done = command_line("run", "hi", *model, flag, "it", "--run-id", "r", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    done = command_line("resume", "r", "--save", "it", cwd=tmp_path)
+    assert (done.returncode, f"would replace {what}" in done.stderr) == (2, True), done.stderr
+    assert (tmp_path / "it").read_text() == text
 
 
 def test_a_conversation_is_not_continued_in_a_store_that_is_missing(tmp_path):

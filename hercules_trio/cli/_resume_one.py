@@ -12,6 +12,7 @@ from ..config._build import build_agent
 from ..events import Listener
 from ._driver import Driver
 from ._flags import configuration_from, has_fleet
+from ._outputs import check_replaces_nothing
 from ._remembered import note_ignored_by_the_fleet, with_remembered
 
 if TYPE_CHECKING:
@@ -26,7 +27,9 @@ def agent_for(
     *,
     starts_model: bool,
 ) -> InspectableAgent:
-    configuration = configuration_from(with_remembered(arguments, notes))
+    remembered = with_remembered(arguments, notes)
+    configuration = configuration_from(remembered)
+    check_replaces_nothing(arguments.save, remembered, configuration)
     in_fleet = has_fleet(configuration, arguments)
     if in_fleet:
         note_ignored_by_the_fleet(arguments, notes)
