@@ -3,13 +3,14 @@
 import json
 import random
 import threading
+from dataclasses import dataclass
 
 import jsonschema
 import pytest
 import trio
 from support import observations
 
-from hercules_trio import Agent, ConfigError
+from hercules_trio import Agent, ConfigError, ModelReply, ToolCall
 from hercules_trio import BoundedExecutionOptions as Options
 from hercules_trio._data import pacing, patterns
 from hercules_trio._data.schema import checker_for
@@ -146,6 +147,45 @@ def test_a_reference_into_the_patterns_of_keys():
     }
     check = checker_for(schema, "it")
     assert [check(it) is None for it in ({"a": 1, "x": 2}, {"a": ""}, {"b": 1})] == [1, 0, 0]
+
+
+async def test_a_long_repair_runs_a_types_validators_on_the_event_loop():
+    threads = set()
+
+    @dataclass
+    class Row:
+        a: int
+
+        def __post_init__(self):
+            threads.add(threading.current_thread())
+
+    async def total(rows: list[Row]) -> int:
+        return sum(row.a for row in rows)
+
+    agent = Agent(ScriptedModel([call("total", rows=[{"a": "1"}] * 10_000), "done"]), [total])
+    assert observations(await agent.handle("go")) == ["10000"]
+    assert threads == {threading.current_thread()}
+
+
+@pytest.mark.parametrize(("calls", "rows"), [(1, 10_000), (2, 1), (40, 1)])
+async def test_a_stop_during_repair_keeps_the_reply(calls, rows):
+    scope, ran = trio.CancelScope(), []
+    written = {"rows": [{"a": "1"}] * rows}
+
+    async def total(rows: list[dict[str, int]]) -> None:
+        ran.append(rows)
+
+    class StoppedAsItReplies:
+        name = "m"
+
+        async def complete(self, request):
+            scope.cancel()
+            return ModelReply("", tuple(ToolCall(f"c{n}", "total", written) for n in range(calls)))
+
+    result = await Agent(StoppedAsItReplies(), [total]).handle("go", cancel_scope=scope)
+    assert (result.stop_reason, result.steps[0].outcome, ran) == ("cancelled", "ok", [])
+    assert [it.arguments for it in result.messages[1].tool_calls] == [written] * calls
+    assert len(observations(result)) == calls
 
 
 async def test_many_records_are_repaired_for_a_thread_tool():

@@ -14,7 +14,7 @@ from hercules_trio import Agent, AgentConfig, LoopContext, ModelReply, ToolCall,
 from hercules_trio._data.calls.arguments import mend_arguments
 from hercules_trio._data.calls.in_text import calls_in_text
 from hercules_trio._data.calls.json_calls import call_with
-from hercules_trio._data.calls.repair import Names, mend
+from hercules_trio._data.calls.repair import Names, propose, settle
 from hercules_trio._tool.tool import SchemaTool
 from hercules_trio.models import OpenAIModel, TextToolsModel
 from hercules_trio.testing import ScriptedModel, call
@@ -265,7 +265,7 @@ def test_a_valid_call_is_never_changed_and_a_mended_one_is_valid(schema, attempt
     tools, check = {"f": Remote("f", "", schema)}, jsonschema.Draft202012Validator(schema)
     for arguments in attempts:
         before = json.dumps(arguments)
-        mended, repairs = mend(ToolCall("", "f", arguments), tools, Names(tools))
+        mended, repairs = settle(propose(ToolCall("", "f", arguments), tools, Names(tools)), tools)
         assert json.dumps(arguments) == before
         if check.is_valid(arguments):
             # Equal, that is, as JSON has it: 12.0 is 12.

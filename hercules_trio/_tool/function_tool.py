@@ -5,8 +5,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
-import trio
-
 from .._bounds.context import LoopContext
 from .._data.errors import ConfigError
 from .._data.limits import check_count
@@ -69,9 +67,7 @@ class ThreadTool(FunctionTool[P, R]):
         self._threads = Threads(self.name, max_threads)
 
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        # Repairing very large arguments binds them in a thread of its own.
-        if trio.lowlevel.in_trio_run():
-            self._threads.check_room()
+        self._threads.check_room()
         return super().bind(arguments)
 
     async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> Any:

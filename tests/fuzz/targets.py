@@ -17,7 +17,7 @@ from hercules_trio import ConfigError, ModelError, Skill, ToolError, load_histor
 from hercules_trio._data.attachment import attachment_of
 from hercules_trio._data.calls.in_text import calls_in_text
 from hercules_trio._data.calls.json_calls import call_with
-from hercules_trio._data.calls.repair import Names, mend
+from hercules_trio._data.calls.repair import Names, propose, settle
 from hercules_trio._data.calls.typed_answer import readings
 from hercules_trio._data.view import View
 from hercules_trio._durable.saved import peek
@@ -119,7 +119,7 @@ def _text_protocol(text, chunk):
 
 def _mended(name, arguments, schema):
     tools = {"ship": SimpleNamespace(parameters=schema, bind=len)}
-    return mend(call_with("id", name, arguments), tools, Names(tools))
+    return settle(propose(call_with("id", name, arguments), tools, Names(tools)), tools)
 
 
 def _repair(text, chunk):

@@ -1,9 +1,9 @@
 """Fits a model's call to its tool, where exactly one reading loses nothing."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..errors import ToolError
 from ..messages import ToolCall
@@ -68,12 +68,17 @@ def are_plainly_right(calls: Iterable[ToolCall], tools: Mapping[str, Callee]) ->
     return True
 
 
-def mend(call: ToolCall, tools: Mapping[str, Callee], names: Names) -> tuple[ToolCall, list[str]]:
-    """The call as it should run, and what was mended. A valid call comes back itself.
+class Proposal(NamedTuple):
+    """A call with its JSON and its name mended, and the arguments that it might have instead."""
 
-    Arguments change only if the tool then takes them. Otherwise they stay as written, and the
-    call's `error` names the fault that is left, so that the model corrects the right thing.
-    """
+    call: ToolCall
+    repairs: list[str]
+    arguments: dict[str, Any] | None = None
+    changes: Sequence[str] = ()
+
+
+def propose(call: ToolCall, tools: Mapping[str, Callee], names: Names) -> Proposal:
+    """It runs none of a tool's code, so it may be paced in any thread."""
     repairs = []
     if isinstance(call, Mendable):
         call = ToolCall(call.id, call.name, call.reading)
@@ -82,21 +87,29 @@ def mend(call: ToolCall, tools: Mapping[str, Callee], names: Names) -> tuple[Too
         written, fitting = one_line(redact(call.name), 80), names.fitting(call.name)
         if len(fitting) > 1:
             problem = f"the name {written!r} fits {' and '.join(fitting)}; write one exactly"
-            return ToolCall(call.id, call.name, call.arguments, problem), []
+            return Proposal(ToolCall(call.id, call.name, call.arguments, problem), [])
         if not fitting:
-            return call, []
+            return Proposal(call, [])
         call = ToolCall(call.id, fitting[0], call.arguments, call.error)
         repairs.append(f"the name was {written!r}")
     if call.error:
-        return call, repairs
-    tool = tools[call.name]
-    arguments, changes = mend_arguments(call.arguments, tool.parameters)
-    if not changes:
+        return Proposal(call, repairs)
+    return Proposal(call, repairs, *mend_arguments(call.arguments, tools[call.name].parameters))
+
+
+def settle(proposal: Proposal, tools: Mapping[str, Callee]) -> tuple[ToolCall, list[str]]:
+    """The call as it should run, and what was mended. A valid call comes back itself.
+
+    Arguments change only if the tool then takes them. Otherwise they stay as written, and the
+    call's `error` names the fault that is left, so that the model corrects the right thing.
+    """
+    call, repairs, arguments, changes = proposal
+    if arguments is None or not changes:
         return call, repairs
     try:
-        tool.bind(arguments)
+        tools[call.name].bind(arguments)
     except Exception as error:
         # Any other exception is the tool's own fault, and is reported when the call is admitted.
         left = str(error) if isinstance(error, ToolError) else None
         return ToolCall(call.id, call.name, call.arguments, left), repairs
-    return ToolCall(call.id, call.name, arguments), repairs + changes
+    return ToolCall(call.id, call.name, arguments), [*repairs, *changes]
