@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self
@@ -61,7 +61,7 @@ class Agent(Door[DepsT]):
         on_event: Listener | None = None,
         cancel_scope: CancelScope | None = None,
         detached: bool = False,
-        tools: Sequence[Tool] = (),
+        tools: Sequence[Tool | Callable[..., Any]] = (),
         run_id: str | None = None,
         after: Result[Any] | str | None = None,
         accounts: Iterable[Account] = (),
@@ -83,7 +83,7 @@ class Agent(Door[DepsT]):
         decisions: Mapping[str, Decision] | None = None,
         *,
         deps: DepsT | None = None,
-        tools: Sequence[Tool] = (),
+        tools: Sequence[Tool | Callable[..., Any]] = (),
         output_type: type[OutputT] | dict[str, Any] | None = None,
         on_event: Listener | None = None,
         cancel_scope: CancelScope | None = None,
@@ -123,7 +123,7 @@ class Agent(Door[DepsT]):
         deps: DepsT | None = None,
         on_event: Listener | None = None,
         detached: bool = False,
-        tools: Sequence[Tool] = (),
+        tools: Sequence[Tool | Callable[..., Any]] = (),
         run_id: str | None = None,
         after: Result[Any] | str | None = None,
         accounts: Iterable[Account] = (),

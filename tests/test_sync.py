@@ -197,6 +197,14 @@ def test_a_plain_function_is_a_tool_of_a_request_too():
     assert agent.handle("go", tools=[seven]).messages[2].content == "7"
 
 
+@pytest.mark.parametrize("given", [None, 7])
+def test_what_is_no_function_is_no_tool(given):
+    with pytest.raises(ConfigError, match="a tool must be a function"):
+        sync.Agent(ScriptedModel(["hi"]), [given])
+    with pytest.raises(ConfigError, match="a tool must be a function"):
+        sync.Agent(ScriptedModel(["hi"])).handle("go", tools=[given])
+
+
 def test_what_belongs_elsewhere_is_refused_with_the_remedy(tmp_path):
     agent = sync.Agent(ScriptedModel(["hi"]), store=Store(":memory:"))
     with pytest.raises(RuntimeError, match="in plain code `with agent:`"):

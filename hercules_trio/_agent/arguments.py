@@ -6,7 +6,7 @@ from typing import Any
 from .._bounds.place import Place, current_place
 from .._data.errors import ConfigError
 from .._data.text import encodable
-from .._tool.decorator import tool
+from .._tool.decorator import tool_from
 from .._tool.function_tool import is_async
 from .._tool.tool import Tool, Toolset
 from ..events import Listener
@@ -35,7 +35,7 @@ def checked_tools(given: Iterable[Tool | Callable[..., Any]]) -> list[Tool]:
     items = list(given)
     if server := next((item for item in items if isinstance(item, Toolset)), None):
         raise ConfigError(f"{server!r} cannot be one of a request's tools: give it to the Agent")
-    return [item if isinstance(item, Tool) else tool(item) for item in items]
+    return [tool_from(item) for item in items]
 
 
 def checked_text(text: str, what: str) -> str:

@@ -18,7 +18,7 @@ from .._model.model import Model, ModelEntry
 from .._run.setup import Setup
 from .._skills.skill import Skill
 from .._skills.skill_set import Evaluate, SkillSet
-from .._tool.decorator import tool
+from .._tool.decorator import tool_from
 from .._tool.policy import Policy
 from .._tool.subagent import SubAgentTool
 from .._tool.tool import Owner, Tool, Toolset, with_toolsets
@@ -64,9 +64,7 @@ class Inventory:
         for toolset in self.toolsets:
             toolset.attach(owner)
         self._tools = [
-            (item if isinstance(item, Tool) else tool(item)).attach(owner)
-            for item in given
-            if not isinstance(item, Toolset)
+            tool_from(item).attach(owner) for item in given if not isinstance(item, Toolset)
         ]
         self.skills = SkillSet(skills)
         self._tools += self.skills.as_tools(evaluate, {item.name for item in self._tools})

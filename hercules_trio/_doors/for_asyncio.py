@@ -13,7 +13,7 @@ from .._bounds.context import LoopContext
 from .._data.messages import ToolCall
 from .._model.model import ToolSpec
 from .._skills.skill import Skill
-from .._tool.decorator import tool
+from .._tool.decorator import tool_from
 from .._tool.function_tool import FunctionTool, ThreadTool, is_async
 from .._tool.observation import Observed, observed
 from .._tool.policy import Policy, Verdict
@@ -27,7 +27,7 @@ _OURS = f"{__name__.partition('.')[0]}."
 def tool_for_asyncio(given: Tool | Toolset | Callable[..., Any]) -> Tool | Toolset:
     if isinstance(given, Toolset):
         return given
-    made = given if isinstance(given, Tool) else tool(given)
+    made = tool_from(given)
     if isinstance(made, ProcessTool):
         return made.under_asyncio()
     if isinstance(made, ThreadTool):

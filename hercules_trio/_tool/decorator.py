@@ -5,6 +5,7 @@ from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from .._data.errors import ConfigError
 from .function_tool import DEFAULT_THREADS, FunctionTool, ThreadTool, is_async
+from .tool import Tool
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -113,3 +114,8 @@ def tool(
         return ThreadTool(function, max_threads=max_threads, **settings)
 
     return decorate if function is None else decorate(function)
+
+
+def tool_from(given: Tool | Callable[..., Any]) -> Tool:
+    # Called with `None`, `tool` would give its decorator.
+    return given if isinstance(given, Tool) else tool()(given)

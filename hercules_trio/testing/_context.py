@@ -14,7 +14,7 @@ from .._bounds.scope import BlockScope
 from .._data.errors import ToolError, suggest
 from .._data.limits import AgentConfig, BoundedExecutionOptions, limits_of, overridden
 from .._data.typed.forms import as_arguments
-from .._tool.decorator import tool
+from .._tool.decorator import tool_from
 from .._tool.function_tool import FunctionTool
 from .._tool.tool import Tool
 
@@ -36,7 +36,7 @@ def context(
     """
     config = AgentConfig()
     limits = overridden(limits_of(config), options)
-    made = (item if isinstance(item, Tool) else tool(item) for item in tools)
+    made = (tool_from(item) for item in tools)
     host = _Host(Budget.shared(limits), deps, {item.name: item for item in made})
     scope = BlockScope.root(limits, config.grace_seconds)
     yield LoopContext(Place(scope, host, call_id="call_1", key=CallKey(os.urandom(16).hex())))
