@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from .pacing import breathe, without_breath
 from .text import one_line
@@ -39,17 +39,19 @@ _VERBOSE_ITEM = re.compile(_ITEM.pattern.replace(_COMMENT, _COMMENT + r"|\s|#[^\
 _IS_VERBOSE = re.compile(r"\(\?[a-wyz]*+x[a-z]*+[):]")
 _PAIR = re.compile(_SURROGATES)
 _IN_A_CLASS = re.compile(rf"{_ESCAPE}|\[|-(?=\\[wdWD])", re.DOTALL)
-# A pattern with any of these is none of Python's, so the rest of it has ECMAScript's meaning too.
-_ONLY_IN_ECMASCRIPT = re.compile(
+_NEVER_IN_PYTHON = re.compile(
     r"\\[pPkc]|\\u\{|\(\?<\w|\[\^?\](?![^\]]*+\])"
     r"|\[(?:[^\]\\]|\\.)*?(?:\\[pPc]|\\u\{|\\[wds]-[^\]]|(?i:\\ud[c-f]..-\\ud[89ab]))"
 )
-# Unless it also has one of these anchors or flags, which Go and Rust have beside `\p`.
+# Go, Java and Rust have these anchors and flags.
 _NEVER_IN_ECMASCRIPT = re.compile(r"\\[Az]|\(\?[a-zA-Z-]++[):]")
-_AS_IN_ECMASCRIPT = {"$": r"\Z", ".": r"[^\n\r\u2028\u2029]", "[]": "(?!)", "[^]": r"[\s\S]"}
+_EMPTY_CLASSES = {"[]": "(?!)", "[^]": r"[\s\S]"}
+_AS_IN_ECMASCRIPT = {"$": r"\Z", ".": r"[^\n\r\u2028\u2029]"}
 _AS_IN_ECMASCRIPT |= {f"\\{letter}": f"(?a:\\{letter})" for letter in "dDwWbB"}
 _RANGES_IN_ECMASCRIPT = {r"\d": "[:posix_digit:]", r"\w": "A-Za-z_[:posix_digit:]", "-": r"\-"}
 _RANGES_IN_ECMASCRIPT |= {r"\D": r"\x00-/:-\U0010ffff", r"\W": r"\x00-/:-@\[-\^`\{-\U0010ffff"}
+
+_Dialect = Literal["python", "ecmascript", "other"]
 
 
 class PatternError(ValueError):
@@ -101,8 +103,8 @@ def compiled(pattern: str) -> "regex.Pattern[str]":
         items = _items_of(pattern)
         if _size_written_out(items) > len(items) + MAX_REPEATED_ITEMS:
             raise PatternError(f"the pattern {shown} repeats more than {MAX_REPEATED_ITEMS} items")
-        is_ecmascript = _has(_ONLY_IN_ECMASCRIPT, items) and not _has(_NEVER_IN_ECMASCRIPT, items)
-        source = "".join(_respelt(item[0], is_ecmascript) for item in items)
+        dialect = _dialect_of(items)
+        source = "".join(_respelt(item[0], dialect) for item in items)
         try:
             return regex.compile(source, cache_pattern=False)
         except (regex.error, ValueError, OverflowError, RecursionError) as error:
@@ -116,21 +118,28 @@ def _items_of(pattern: str) -> list[re.Match[str]]:
     return [item for item in reader.finditer(pattern) if not item["comment"]]
 
 
-def _has(sign: re.Pattern[str], items: list[re.Match[str]]) -> bool:
-    return any(sign.match(item.string, item.start()) for item in items)
+def _dialect_of(items: list[re.Match[str]]) -> _Dialect:
+    def has(sign: re.Pattern[str]) -> bool:
+        return any(sign.match(item.string, item.start()) for item in items)
+
+    if not has(_NEVER_IN_PYTHON):
+        return "python"
+    return "other" if has(_NEVER_IN_ECMASCRIPT) else "ecmascript"
 
 
-def _respelt(item: str, is_ecmascript: bool) -> str:
+def _respelt(item: str, dialect: _Dialect) -> str:
     """What only ECMAScript has is translated, and what only `regex` has is made literal.
 
     So the engine finds no groups and repeats but those that `_size_written_out` has seen.
     """
-    if is_ecmascript and item in _AS_IN_ECMASCRIPT:
+    if dialect == "ecmascript" and item in _AS_IN_ECMASCRIPT:
         return _AS_IN_ECMASCRIPT[item]
+    if item in _EMPTY_CLASSES:
+        return _EMPTY_CLASSES[item]
     if len(item) == 1:
         return f"\\{item}" if item in "{#[" or item.isspace() else item
     if item[0] == "[":
-        return "[" + _IN_A_CLASS.sub(lambda it: _respelt_member(it[0], is_ecmascript), item[1:])
+        return "[" + _IN_A_CLASS.sub(lambda it: _respelt_member(it[0], dialect), item[1:])
     if item.startswith("\\k<"):
         return f"(?P={item[3:-1]})"
     if item.startswith("\\u{"):
@@ -140,11 +149,11 @@ def _respelt(item: str, is_ecmascript: bool) -> str:
     return f"\\x{ord(item[2]) % 32:02x}" if len(item) == 3 and item[:2] == "\\c" else item
 
 
-def _respelt_member(member: str, is_ecmascript: bool) -> str:
-    if is_ecmascript:
-        return _RANGES_IN_ECMASCRIPT.get(member) or _respelt(member, False)
+def _respelt_member(member: str, dialect: _Dialect) -> str:
+    if dialect == "ecmascript" and member in _RANGES_IN_ECMASCRIPT:
+        return _RANGES_IN_ECMASCRIPT[member]
     # To Python, two surrogates in a row are two members, which may be the ends of two ranges.
-    return member if _PAIR.fullmatch(member) else _respelt(member, False)
+    return member if dialect == "python" and _PAIR.fullmatch(member) else _respelt(member, "other")
 
 
 def _size_written_out(items: list[re.Match[str]]) -> int:

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 
-import trio
 from msgspec import Struct
 
 from .._bounds.room import GROWTH
@@ -31,7 +30,7 @@ from .estimates import completed, cost_of_call, estimate_input
 from .journal import Journal
 from .records.of_models import ModelFailed, ModelReplied
 from .records.of_work import StepWithdrawn
-from .replies import cleaned, mended_calls, with_storable
+from .replies import cleaned
 from .reservation import Reservation
 from .setup import Setup
 from .state import Failure, ReplyEnd, RunState
@@ -69,20 +68,13 @@ class Attempt(Struct, eq=False, kw_only=True):
         """Commit the model's reply or its failure. A cancellation passes through after that."""
         if self.journal.keeper is not None:
             await self._save_beginning()
-        request, reply, unmended = self.request, None, None
+        request, reply = self.request, None
         try:
             reply = await self.entry.model.complete(request)
             if isinstance(request, AccountedRequest) and isinstance(reply, ModelReply):
                 self.bill = bill_of_reply(request, reply)
             reply = await self._cleaned(reply)
-            if reply.tool_calls:
-                unmended = reply
-                reply = with_storable(await mended_calls(reply, self.setup), reply)
         except BaseException as error:
-            if unmended is not None and isinstance(error, trio.Cancelled):
-                # The reply is whole and paid for, so a stop leaves it as the model wrote it.
-                self._record_reply(with_storable(unmended.tool_calls, unmended))
-                raise
             if isinstance(error, StaleConnection) and self.may_be_dropped:
                 self._drop()
                 return

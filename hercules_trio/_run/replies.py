@@ -1,13 +1,12 @@
 """Makes any model's reply fit to join a transcript."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import msgspec
 import trio
 
 from .._data.calls.in_text import calls_in_text
-from .._data.calls.repair import Names, are_plainly_right, propose, settle
+from .._data.calls.repair import Names, are_plainly_right, mend
 from .._data.log import logger
 from .._data.messages import ToolCall
 from .._data.pacing import paced
@@ -20,6 +19,7 @@ from .setup import Setup
 MAX_ARGUMENT_DEPTH = 64
 # Even a call that is refused needs an observation, and a turn's are recorded in one step.
 MAX_CALLS_IN_A_REPLY = 10_000
+_MENDED_DESPITE_A_STOP = 16
 
 _CUT_OFF = "your reply reached its cap on output and was cut off; make fewer or shorter calls"
 
@@ -27,12 +27,13 @@ _encode = msgspec.json.Encoder().encode
 
 
 async def cleaned(reply: ModelReply, setup: Setup) -> ModelReply:
-    """`reply`, with its text encodable and without secrets, and its calls found, as written."""
+    """`reply`, encodable, without secrets, and with its calls found and mended."""
     if not isinstance(reply, ModelReply):
         raise TypeError(f"complete() must return a ModelReply, not {type(reply).__name__}")
     text, calls = reply.text and redact(encodable(reply.text)), reply.tool_calls
+    repair = setup.config.repair_calls
     if not calls:
-        reads_markup = setup.config.repair_calls and not isinstance(reply, StatedAnswer)
+        reads_markup = repair and not isinstance(reply, StatedAnswer)
         written = calls_in_text(text, setup.tools, repair=reads_markup) if text else None
         if written and not await _is_typed_answer(text, setup):
             calls, text = written
@@ -45,9 +46,12 @@ async def cleaned(reply: ModelReply, setup: Setup) -> ModelReply:
     if reply.truncated:
         # What arrived may parse and still be only a part of what the model meant.
         calls = tuple(ToolCall(call.id, call.name, {}, _CUT_OFF) for call in calls)
+    elif calls and repair and not are_plainly_right(calls, setup.tools):
+        calls = await _mended(calls, setup)
     if not calls:
         return reply if text is reply.text else msgspec.structs.replace(reply, text=text)
-    return ModelReply(text, tuple(calls), reply.usage, reply.truncated, reply.provider_state)
+    calls = tuple(map(storable, calls))
+    return ModelReply(text, calls, reply.usage, reply.truncated, reply.provider_state)
 
 
 async def _is_typed_answer(text: str, setup: Setup) -> bool:
@@ -56,26 +60,19 @@ async def _is_typed_answer(text: str, setup: Setup) -> bool:
     return output is not None and await paced(partial(output.accepts, among_prose=False), text)
 
 
-async def mended_calls(reply: ModelReply, setup: Setup) -> Sequence[ToolCall]:
-    calls, tools = reply.tool_calls, setup.tools
-    if reply.truncated or not setup.config.repair_calls or are_plainly_right(calls, tools):
-        return calls
-    names, mended = Names(tools), list[ToolCall]()
+async def _mended(calls: tuple[ToolCall, ...], setup: Setup) -> tuple[ToolCall, ...]:
+    names, mended = Names(setup.tools), list[ToolCall]()
     for written in calls:
-        # One call can take milliseconds.
-        if mended:
+        # One call can take milliseconds. A stop would lose the reply, so only a long one is left.
+        if len(mended) > _MENDED_DESPITE_A_STOP:
             await trio.lowlevel.checkpoint()
-        proposal = await paced(propose, written, tools, names)
-        # Paced apart, so that the validators of a user's types stay on the event loop's thread.
-        call, repairs = await paced(settle, proposal, tools)
+        elif mended:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        call, repairs = await paced(mend, written, setup.tools, names)
         mended.append(call)
         if repairs:
             logger.info("repaired a call of %s (%s)", call.name, one_line("; ".join(repairs), 500))
-    return mended
-
-
-def with_storable(calls: Sequence[ToolCall], reply: ModelReply) -> ModelReply:
-    return msgspec.structs.replace(reply, tool_calls=tuple(map(storable, calls)))
+    return tuple(mended)
 
 
 def storable(call: ToolCall) -> ToolCall:
