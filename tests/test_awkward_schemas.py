@@ -10,7 +10,7 @@ import pytest
 import trio
 from support import observations
 
-from hercules_trio import Agent, ConfigError, ModelReply, ToolCall
+from hercules_trio import Agent, ConfigError, ModelReply, Store, ToolCall
 from hercules_trio import BoundedExecutionOptions as Options
 from hercules_trio._data import pacing, patterns
 from hercules_trio._data.schema import checker_for
@@ -167,25 +167,52 @@ async def test_a_long_repair_runs_a_types_validators_on_the_event_loop():
     assert threads == {threading.current_thread()}
 
 
-@pytest.mark.parametrize(("calls", "rows"), [(1, 10_000), (2, 1), (40, 1)])
-async def test_a_stop_during_repair_keeps_the_reply(calls, rows):
-    scope, ran = trio.CancelScope(), []
+async def stopped_during_repair(calls, rows, meanwhile=lambda: None):
+    """The result of a stored run that is cancelled as its model replies, and then resumed."""
     written = {"rows": [{"a": "1"}] * rows}
 
-    async def total(rows: list[dict[str, int]]) -> None:
-        ran.append(rows)
+    async def total(rows: list[dict[str, int]]) -> int:
+        return sum(row["a"] for row in rows)
 
     class StoppedAsItReplies:
         name = "m"
 
         async def complete(self, request):
+            if scope.cancel_called:
+                return ModelReply("done")
             scope.cancel()
+            trio.lowlevel.current_trio_token().run_sync_soon(meanwhile)
             return ModelReply("", tuple(ToolCall(f"c{n}", "total", written) for n in range(calls)))
 
-    result = await Agent(StoppedAsItReplies(), [total]).handle("go", cancel_scope=scope)
-    assert (result.stop_reason, result.steps[0].outcome, ran) == ("cancelled", "ok", [])
-    assert [it.arguments for it in result.messages[1].tool_calls] == [written] * calls
-    assert len(observations(result)) == calls
+    async with Agent(StoppedAsItReplies(), [total], store=Store(":memory:")) as agent:
+        with trio.CancelScope() as scope:
+            await agent.handle("go", run_id="r")
+        assert scope.cancelled_caught
+        return await agent.resume("r")
+
+
+@pytest.mark.parametrize(("calls", "rows"), [(1, 10_000), (2, 1), (20, 1)])
+async def test_a_stop_waits_for_a_short_repair(mock_clock, calls, rows):
+    result = await stopped_during_repair(calls, rows)
+    assert observations(result) == [str(rows)] * calls
+
+
+async def test_a_stop_drops_a_reply_whose_repair_is_long(mock_clock):
+    result = await stopped_during_repair(20, 10_000, lambda: mock_clock.jump(0.2))
+    assert [step.outcome for step in result.steps] == ["cancelled", "ok"]
+    assert (result.answer, observations(result)) == ("done", [])
+
+
+async def test_a_long_repair_that_nothing_stops_is_finished(mock_clock):
+    async def total(rows: list[dict[str, int]]) -> int:
+        return sum(row["a"] for row in rows)
+
+    def reply(request):
+        trio.lowlevel.current_trio_token().run_sync_soon(mock_clock.jump, 0.2)
+        return [call("total", rows=[{"a": "1"}] * n) for n in (1, 10_000, 2)]
+
+    result = await Agent(ScriptedModel([reply, "done"]), [total]).handle("go")
+    assert observations(result) == ["1", "10000", "2"]
 
 
 async def test_many_records_are_repaired_for_a_thread_tool():
