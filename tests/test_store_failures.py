@@ -263,6 +263,27 @@ def on_time():
     assert trio.current_time() - began < 30
 
 
+async def test_a_run_cancelled_in_the_store_says_so_while_its_last_commit_waits(path):
+    @tool
+    async def wait() -> None:
+        """Wait to be cancelled."""
+        nursery.start_soon(store.cancel, "run")
+        try:
+            await trio.sleep_forever()
+        finally:
+            rival.execute("BEGIN IMMEDIATE")
+
+    store = Store(path)
+    async with Agent(ScriptedModel([call("wait")]), [wait], store=store) as agent:
+        with closing(sqlite3.connect(path, isolation_level=None, timeout=60)) as rival:
+            async with trio.open_nursery() as nursery:
+                result = await agent.handle("go", run_id="run")
+                rival.execute("ROLLBACK")
+        saved = await agent.resume("run")
+    assert (result.stop_reason, result.error) == ("cancelled", None)
+    assert (saved.stop_reason, observations(saved)) == ("cancelled", observations(result))
+
+
 @pytest.mark.parametrize("moment", ["before", 1, "answer"])
 async def test_the_deadline_holds_while_the_store_is_locked(path, endlessly_patient, moment):
     desk = Desk(path)

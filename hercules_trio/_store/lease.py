@@ -122,7 +122,9 @@ class Lease:
             await wait_for(done, self._lane, by=by)
         if not done.is_set():
             # A store that is only busy will get to it, and the request's time is up.
-            return self.failure or (SILENT if is_stalled(self._lane) else None)
+            # One that has cancelled the run knows its end already, however slow it is now.
+            is_silent = is_stalled(self._lane) and not self.is_cancelled
+            return self.failure or (SILENT if is_silent else None)
         if job.error is not None:
             return str(job.error)
         if progress and job.value == "finished" != progress.rest:
