@@ -191,16 +191,24 @@ async def stopped_during_repair(calls, rows, meanwhile=lambda: None):
         return await agent.resume("r")
 
 
-@pytest.mark.parametrize(("calls", "rows"), [(1, 10_000), (2, 1), (20, 1)])
+@pytest.mark.parametrize(("calls", "rows"), [(1, 10_000), (2, 1), (17, 1)])
 async def test_a_stop_waits_for_a_short_repair(mock_clock, calls, rows):
     result = await stopped_during_repair(calls, rows)
     assert observations(result) == [str(rows)] * calls
 
 
-async def test_a_stop_drops_a_reply_whose_repair_is_long(mock_clock):
-    result = await stopped_during_repair(20, 10_000, lambda: mock_clock.jump(0.2))
+@pytest.mark.parametrize(("calls", "rows", "seconds"), [(2, 10_000, 0.2), (18, 1, 0)])
+async def test_a_stop_drops_a_reply_whose_repair_is_long(mock_clock, calls, rows, seconds):
+    result = await stopped_during_repair(calls, rows, lambda: mock_clock.jump(seconds))
     assert [step.outcome for step in result.steps] == ["cancelled", "ok"]
     assert (result.answer, observations(result)) == ("done", [])
+
+
+async def test_a_stop_keeps_a_small_reply_though_the_loop_was_held(mock_clock, monkeypatch):
+    # However slow this machine is, the repair counts as short.
+    monkeypatch.setattr(pacing, "_OWN_SECONDS", 60)
+    result = await stopped_during_repair(5, 1, lambda: mock_clock.jump(4))
+    assert observations(result) == ["1"] * 5
 
 
 async def test_a_long_repair_that_nothing_stops_is_finished(mock_clock):

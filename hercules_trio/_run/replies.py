@@ -6,7 +6,7 @@ import msgspec
 import trio
 
 from .._data.calls.in_text import calls_in_text
-from .._data.calls.repair import Names, Proposal, are_plainly_right, propose, settle
+from .._data.calls.repair import Names, are_plainly_right, propose, settle
 from .._data.log import logger
 from .._data.messages import ToolCall
 from .._data.pacing import paced
@@ -19,6 +19,7 @@ from .setup import Setup
 MAX_ARGUMENT_DEPTH = 64
 # Even a call that is refused needs an observation, and a turn's are recorded in one step.
 MAX_CALLS_IN_A_REPLY = 10_000
+_MENDED_DESPITE_A_STOP = 16
 
 _CUT_OFF = "your reply reached its cap on output and was cut off; make fewer or shorter calls"
 
@@ -60,21 +61,19 @@ async def _is_typed_answer(text: str, setup: Setup) -> bool:
 
 
 async def _mended(calls: tuple[ToolCall, ...], setup: Setup) -> tuple[ToolCall, ...]:
+    """A stop here loses the reply, so it gets through only where the work is long."""
     names, mended = Names(setup.tools), list[ToolCall]()
     grace_ends = trio.current_time() + setup.config.grace_seconds
-
-    async def proposal_for(written: ToolCall) -> Proposal:
-        # One call can take milliseconds.
-        if mended:
-            await trio.lowlevel.checkpoint()
-        return await paced(propose, written, setup.tools, names)
-
     for written in calls:
-        # A stop here loses the reply, so it waits for a repair that takes no more than the grace.
+        # One call can take milliseconds.
+        if len(mended) > _MENDED_DESPITE_A_STOP:
+            await trio.lowlevel.checkpoint()
+        elif mended:
+            await trio.lowlevel.cancel_shielded_checkpoint()
         with trio.move_on_at(grace_ends, shield=True) as grace:
-            proposal = await proposal_for(written)
+            proposal = await paced(propose, written, setup.tools, names)
         if grace.cancelled_caught:
-            proposal = await proposal_for(written)
+            proposal = await paced(propose, written, setup.tools, names)
         # This is paced apart: a type's validators must stay on the event loop's thread, and a
         # schema's check may never end unless it is stopped.
         call, repairs = await paced(settle, proposal, setup.tools)
