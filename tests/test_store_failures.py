@@ -271,14 +271,13 @@ async def test_a_run_cancelled_in_the_store_says_so_while_its_last_commit_waits(
         try:
             await trio.sleep_forever()
         finally:
-            rival.execute("BEGIN IMMEDIATE")
+            lock()
 
     store = Store(path)
     async with Agent(ScriptedModel([call("wait")]), [wait], store=store) as agent:
-        with closing(sqlite3.connect(path, isolation_level=None, timeout=60)) as rival:
-            async with trio.open_nursery() as nursery:
+        async with trio.open_nursery() as nursery:
+            with unlocking(path) as lock:
                 result = await agent.handle("go", run_id="run")
-                rival.execute("ROLLBACK")
         saved = await agent.resume("run")
     assert (result.stop_reason, result.error) == ("cancelled", None)
     assert (saved.stop_reason, observations(saved)) == ("cancelled", observations(result))
