@@ -122,7 +122,7 @@ class Store(Resource):
         return status
 
     async def prune(self, older_than_seconds: float) -> int:
-        """Remove runs that finished that long ago and that no kept run needs. Gives how many."""
+        """Erase runs that finished that long ago and that no kept run needs. Gives how many."""
         check_amount("older_than_seconds", older_than_seconds)
         total, before = 0, None
         async with self:
@@ -131,7 +131,10 @@ class Store(Resource):
                 removed, before = await self._ask(some, writes=True)
                 total += removed
                 if before is None:
-                    return total
+                    break
+            if total:
+                await self._ask(lambda database: database.scrub(), writes=True)
+        return total
 
     async def spent(self, account: Account) -> Spent:
         """The `cost_usd` and `total_tokens` of its current period, calls in flight aside."""

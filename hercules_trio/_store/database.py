@@ -200,3 +200,6 @@ class Database(Protocol):
 
     def remove_unless_needed(self, row: Row) -> bool:
         """Remove a run with its batches, unless another goes on from it. Says whether it did."""
+
+    def scrub(self) -> None:
+        """When this transaction ends, erase what the files still hold of removed runs."""

@@ -157,6 +157,9 @@ class Postgres:
         )
         return True
 
+    def scrub(self) -> None:
+        """The server's files are its own: it reuses the space when it vacuums."""
+
     def _rows(self, where: str, *values: object) -> list[Row]:
         lock = " FOR UPDATE" if self._link.is_writing else ""
         return [Row(*found) for found in self._run(f"{_ROWS} WHERE {where}{lock}", values)]

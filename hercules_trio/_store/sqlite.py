@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from .._data.errors import StoreError
 from .database import Batch, Claim, Progress, Rest, Row
 from .sqlite_books import SQLiteBooks
-from .sqlite_file import check_version, connect
+from .sqlite_file import Connection
+from .sqlite_locks import FileError
 
 _ROWS = f"SELECT {', '.join(Row._fields)} FROM runs"
 _CLAIMED = "run_id = ? AND owner = ? AND claim = ?"
@@ -21,10 +22,9 @@ class SQLite:
     def __init__(self, path: str) -> None:
         self._path = path
         try:
-            self._connection = connect(path)
+            self._connection = Connection(path)
         except (sqlite3.Error, OSError, StoreError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            raise StoreError(f"cannot open the store {path}: {cause}") from None
+            raise StoreError(f"cannot open the store {path}: {_cause(error)}") from None
         self._run = self._connection.execute
         self.books = SQLiteBooks(self._connection)
         # An opening that was cancelled has nobody to close it.
@@ -33,14 +33,11 @@ class SQLite:
     @contextmanager
     def transaction(self, *, writes: bool) -> Iterator[None]:
         try:
-            with self._connection:
-                self._run("BEGIN IMMEDIATE" if writes else "BEGIN")
-                # A newer release may have migrated it since it was opened.
-                check_version(self._run("PRAGMA user_version").fetchone()[0])
+            with self._connection.transaction(writes=writes):
                 yield
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError, FileError) as error:
             verb = "write to" if writes else "read"
-            raise StoreError(f"cannot {verb} the store {self._path}: {error}") from None
+            raise StoreError(f"cannot {verb} the store {self._path}: {_cause(error)}") from None
 
     def close(self) -> None:
         self._connection.close()
@@ -152,3 +149,10 @@ class SQLite:
         self._run("DELETE FROM batches WHERE run = ?", (row.number,))
         self._run("DELETE FROM runs WHERE number = ?", (row.number,))
         return True
+
+    def scrub(self) -> None:
+        self._connection.scrub_after_commit()
+
+
+def _cause(error: Exception) -> object:
+    return error.strerror if isinstance(error, OSError) else error

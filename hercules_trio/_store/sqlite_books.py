@@ -1,9 +1,8 @@
 """The SQL of accounts, for SQLite."""
 
-import sqlite3
-
 from .._data.account import Spent
 from .database import Holder, HoldId, Known, Page, Row, Totals
+from .sqlite_file import Connection
 
 _ACCOUNTS = "SELECT name, max_cost_usd, max_total_tokens, period, usual FROM accounts"
 _PAGE = "account = ? AND period = ?"
@@ -12,7 +11,7 @@ _RUN = ", ".join(f"runs.{name}" for name in Row._fields)
 
 
 class SQLiteBooks:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._run = connection.execute
 
     def known(self, name: str) -> Known | None:

@@ -1,14 +1,17 @@
-"""Opens an SQLite file as a store: made private, recognised, and brought up to this format."""
+"""A store's connection to SQLite: opening and migrating the file, transactions, and forks."""
 
 import os
 import sqlite3
 import threading
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from .._data.errors import StoreError
 from .database import APPLICATION_ID, PATIENCE_SECONDS, check_format
+from .sqlite_locks import FileError, Locks
 
 MEMORY = ":memory:"
 
@@ -83,15 +86,177 @@ MIGRATIONS: list[list[str]] = [
     [],
 ]
 
-# Closing any descriptor of a file drops the whole process's locks on it, so no thread may connect
-# while another is creating the file.
-_creating = threading.Lock()
+# How long closing waits for its turn, and how long erasing the log waits for readers.
+_CLOSING_SECONDS = 0.5
+_ERASING_MILLISECONDS = 1000
+# Writers wait while the file is rewritten, and a larger one could make their requests fail.
+_LARGEST_VACUUM_BYTES = 128 * 2**20
+_BYTES_IN_USE = (
+    "SELECT (page_count - freelist_count) * page_size"
+    " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+)
 
 
-def connect(path: str) -> sqlite3.Connection:
-    """Raises `StoreError`, `OSError` or SQLite's own error, and then has changed nothing."""
-    if path != MEMORY:
-        _prepare(path)
+class Connection:
+    """Opening raises `StoreError`, `OSError` or SQLite's own error, and then has changed nothing.
+
+    SQLite keeps a file's locks and its shared memory in state that belongs to the process. A
+    forked child would inherit that state without the locks, and its own connections would then
+    corrupt the store. So every connection to a file is closed before a fork, and the parent's
+    next transaction opens it again.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path if path == MEMORY else os.path.realpath(path)
+        self._sqlite: sqlite3.Connection | None = None
+        # It is `None` for a database in memory, and once the connection is closed.
+        self._locks: Locks | None = None
+        # It is held while SQLite is at work, and a fork waits for it.
+        self.busy = threading.RLock()
+        self._must_vacuum = self._must_erase_log = False
+        if path == MEMORY:
+            self._sqlite = _open(path)
+            return
+        _check_is_usable(self._path)
+        with _forking:
+            self._locks = Locks(self._path)
+            _connections.add(self)
+        try:
+            with self.busy:
+                self._connect(self._locks)
+        except BaseException:
+            self.close()
+            raise
+
+    def execute(self, query: str, values: Sequence[Any] | dict[str, Any] = ()) -> sqlite3.Cursor:
+        assert self._sqlite is not None, "a statement runs within a transaction"
+        return self._sqlite.execute(query, values)
+
+    @contextmanager
+    def transaction(self, *, writes: bool) -> Iterator[None]:
+        locks = self._locks
+        with locks.writing(PATIENCE_SECONDS) if locks and writes else nullcontext(), self.busy:
+            if self._sqlite is None and locks:
+                self._connect(locks)
+            if self._sqlite is None:
+                raise StoreError("it has been closed")
+            reading = locks.reading(PATIENCE_SECONDS) if locks and not writes else nullcontext()
+            with reading, self._sqlite:
+                self.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+                # A newer release may have migrated it since it was opened.
+                check_version(self.execute("PRAGMA user_version").fetchone()[0])
+                yield
+            if locks:
+                locks.check_files_exist()
+            if writes and self._must_erase_log:
+                # The transaction is committed, so a full disk here must not make it fail.
+                with suppress(sqlite3.OperationalError):
+                    self._scrub()
+
+    def scrub_after_commit(self) -> None:
+        """Erase the copies that SQLite still has of deleted rows."""
+        self._must_vacuum = self._must_erase_log = True
+
+    def close(self) -> None:
+        with self.busy:
+            self.disconnect()
+            locks, self._locks = self._locks, None
+            _connections.discard(self)
+            if locks:
+                locks.close()
+
+    def disconnect(self) -> None:
+        """Close SQLite's connection. The next transaction opens it again."""
+        sqlite, self._sqlite = self._sqlite, None
+        if sqlite is None:
+            return
+        if self._locks is None:
+            return sqlite.close()
+        try:
+            with self._locks.connecting(_CLOSING_SECONDS):
+                self._locks.mark_disconnected()
+                sqlite.close()
+        except FileError:
+            # Another process is stuck in connecting. With our mark still set, the log stays.
+            sqlite.close()
+            self._locks.mark_disconnected()
+
+    def _connect(self, locks: Locks) -> None:
+        locks.check_files_exist()
+        with locks.connecting(PATIENCE_SECONDS):
+            sqlite = _open(self._path)
+            try:
+                locks.mark_connected(PATIENCE_SECONDS)
+            except BaseException:
+                locks.mark_disconnected()
+                sqlite.close()
+                raise
+            self._sqlite = sqlite
+
+    def _scrub(self) -> None:
+        """Deleting a row zeroes it, but there can be two other copies.
+
+        When SQLite moves a row to another page, it may leave the old bytes in the first page's
+        unused space, which only rewriting the file removes. The log also has earlier versions of
+        pages. If a reader still needs the log, the next write tries again to empty it.
+        """
+        must_vacuum, self._must_vacuum = self._must_vacuum, False
+        if must_vacuum and self.execute(_BYTES_IN_USE).fetchone()[0] <= _LARGEST_VACUUM_BYTES:
+            self.execute("VACUUM")
+        self.execute(f"PRAGMA busy_timeout = {_ERASING_MILLISECONDS if must_vacuum else 0}")
+        try:
+            [(is_busy, _, _)] = self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            self._must_erase_log = bool(is_busy)
+        finally:
+            self.execute(f"PRAGMA busy_timeout = {PATIENCE_SECONDS * 1000:.0f}")
+
+
+_connections: set[Connection] = set()
+# It is held across a fork, and keeps new connections from opening in the meantime.
+_forking = threading.RLock()
+_suspended: list[Connection] = []
+
+
+def _before_fork() -> None:
+    _forking.acquire()
+    for connection in list(_connections):
+        connection.busy.acquire()
+        _suspended.append(connection)
+        connection.disconnect()
+
+
+def _after_fork(*, in_child: bool) -> None:
+    while _suspended:
+        connection = _suspended.pop()
+        if in_child:
+            # The child's descriptor would keep the parent's locks alive after the parent's death.
+            connection.close()
+        connection.busy.release()
+    _forking.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(in_child=False),
+        after_in_child=lambda: _after_fork(in_child=True),
+    )
+
+
+def _check_is_usable(path: str) -> None:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise StoreError("it is not a file")
+    # SQLite would leave a read-only log beside it, which fails every write from then on.
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        raise StoreError("it is read-only")
+
+
+def _open(path: str) -> sqlite3.Connection:
+    # A connection that can write would, on closing, fold the log into a file that is not ours.
+    if path != MEMORY and os.path.exists(f"{path}-wal"):
+        uri = f"{Path(path).as_uri()}?mode=ro"
+        with closing(sqlite3.connect(uri, timeout=PATIENCE_SECONDS, uri=True)) as reader:
+            _version(reader, path)
     connection = sqlite3.connect(
         path, timeout=PATIENCE_SECONDS, isolation_level=None, check_same_thread=False
     )
@@ -100,27 +265,14 @@ def connect(path: str) -> sqlite3.Connection:
             _migrate(connection, path)
         _keep_a_log(connection)
         connection.execute("PRAGMA synchronous = FULL")
+        # Some builds of SQLite leave deleted text in the file unless they are told not to.
+        connection.execute("PRAGMA secure_delete = ON")
+        # A new store's log and its index are made by the first read.
+        _version(connection, path)
     except BaseException:
         connection.close()
         raise
     return connection
-
-
-def _prepare(path: str) -> None:
-    """Create the file if it is absent, and refuse one that connecting would harm."""
-    target = Path(os.path.realpath(path))
-    with _creating, suppress(FileExistsError):
-        os.close(os.open(target, os.O_CREAT | os.O_EXCL, 0o600))
-    if not target.is_file():
-        raise StoreError("it is not a file")
-    # SQLite would leave a read-only log beside it, which fails every write from then on.
-    if not os.access(target, os.W_OK):
-        raise StoreError("it is read-only")
-    # A connection that can write would, on closing, fold the log into a file that is not ours.
-    if os.path.exists(f"{target}-wal"):
-        uri = f"{target.as_uri()}?mode=ro"
-        with closing(sqlite3.connect(uri, timeout=PATIENCE_SECONDS, uri=True)) as reader:
-            _version(reader, path)
 
 
 def _version(connection: sqlite3.Connection, path: str) -> int:
