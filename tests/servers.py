@@ -16,11 +16,14 @@ VARIABLE = "HERCULES_TRIO_SERVERS"
 _numbers = itertools.count(1)
 
 
+def lacking(why):
+    (pytest.fail if os.environ.get(VARIABLE) == "required" else pytest.skip)(why)
+
+
 def programs(extra, library, program):
     """The example's module that starts servers. Skips the test if something is not installed."""
     from examples.fleet import servers
 
-    lacking = pytest.fail if os.environ.get(VARIABLE) == "required" else pytest.skip
     if importlib.util.find_spec(library) is None:
         lacking(f"it needs the extra `{extra}`, and the program `{program}` on PATH")
     try:

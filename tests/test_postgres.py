@@ -1,17 +1,23 @@
 """What a store on PostgreSQL does beyond the contract of `test_database.py` and `test_books.py`."""
 
 import os
+import random
+import shutil
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import trio
-from servers import new_database, sql, until
+from servers import lacking, new_database, sql, until
 from support import add, command_line, observations, using
 
 from hercules_trio import (
@@ -318,3 +324,105 @@ def test_the_commands_use_it_and_never_show_its_password(
     assert "password authentication failed" in done[4].stderr and "short" not in done[4].stderr
     assert postgres.password not in repr([(d.stdout, d.stderr) for d in done]) + repr(server.bodies)
     assert not (tmp_path / ".hercules").exists()
+
+
+def through(port, url):
+    parts = urlsplit(url)
+    return url.replace(f"{parts.hostname}:{parts.port}", f"127.0.0.1:{port}")
+
+
+@contextmanager
+def slow_network(url, bits_a_second):
+    """Gives a URL that leads to the same database, at that speed in each direction."""
+    server = urlsplit(url)
+
+    def carry(source, sink):
+        with suppress(OSError):
+            while data := source.recv(16384):
+                time.sleep(len(data) * 8 / bits_a_second)
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def serve(near):
+        with near, socket.create_connection((server.hostname, server.port)) as far:
+            back = threading.Thread(target=carry, args=(far, near), daemon=True)
+            back.start()
+            carry(near, far)
+            back.join()
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield through(listener.getsockname()[1], url)
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+async def test_a_large_attachment_crosses_a_slow_network_and_holds_up_nobody(postgres_url):
+    picture = Attachment(b"\x89PNG\r\n\x1a\n" + random.Random(0).randbytes(17 * 10**6), "image/png")
+    text, neighbours = "A long request. " * 2**16, []
+
+    async def neighbour():
+        async with Agent(ScriptedModel(["Hi."]), store=Store(postgres_url)) as other:
+            while True:
+                quick = BoundedExecutionOptions(timeout_seconds=4)
+                neighbours.append((await other.handle("Hi.", quick)).stop_reason)
+                await trio.sleep(0.2)
+
+    with slow_network(postgres_url, 20e6) as url:
+        async with Agent(ScriptedModel(["A cat."]), store=Store(url)) as agent:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(neighbour)
+                result = await agent.handle(text, attachments=[picture], run_id="run")
+                nursery.cancel_scope.cancel()
+            assert (result.stop_reason, result.error) == ("answered", None)
+            assert (await agent.resume("run")).messages == result.messages
+    assert set(neighbours) == {"answered"}
+    assert sql(postgres_url, "SELECT count(*) FROM pg_largeobject_metadata") == [(0,)]
+
+
+@pytest.fixture
+def pooled_url(postgres_url):
+    """The same database behind PgBouncer, with one connection that all transactions share."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    if program is None:
+        lacking("the program `pgbouncer` is not installed")
+    server = urlsplit(postgres_url)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    login = f"user={server.username}" + (f" password={server.password}" if server.password else "")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        (settings := Path(folder, "pgbouncer.ini")).write_text(
+            f"[databases]\n* = host={server.hostname} port={server.port} {login}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        user = "nobody" if os.geteuid() == 0 else None
+        with subprocess.Popen([program, settings], user=user, stderr=subprocess.PIPE) as pooler:
+            try:
+                assert any(b"process up" in line for line in pooler.stderr)
+                yield through(port, postgres_url)
+            finally:
+                pooler.kill()
+
+
+async def test_agents_share_a_pooler_in_transaction_mode(pooled_url):
+    note, answers = Attachment(b"a note " * 2**16, "text/plain"), []
+
+    async def work():
+        account = Account("shared", max_total_tokens=10**9)
+        store = Store(pooled_url)
+        async with Agent(ScriptedModel(ADDING), [add], store=store, accounts=[account]) as agent:
+            for _ in range(8):
+                result = await agent.handle("go", attachments=[note])
+                answers.append((await store.result(result.run_id)).answer)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(3):
+            nursery.start_soon(work)
+    assert answers == ["It is 3."] * 24

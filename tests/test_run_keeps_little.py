@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import random
 import tracemalloc
 import weakref
 
@@ -9,7 +10,9 @@ import pytest
 import trio
 from support import add, agent_of, hang, observations
 
-from hercules_trio import Agent, LoopContext
+from hercules_trio import Agent, Attachment, LoopContext, Store
+from hercules_trio._data import attachment
+from hercules_trio._durable import files
 from hercules_trio.events import MessageAdded, RunFinished
 from hercules_trio.testing import ScriptedModel, call
 
@@ -92,3 +95,43 @@ async def test_a_stream_goes_on_when_a_subclass_tries_again(autojump_clock):
     async with Persistent(ScriptedModel([step]), [add]).stream("go") as stream:
         ends = [event.stop_reason async for event in stream if isinstance(event, RunFinished)]
     assert (ends, stream.result.answer) == (["cancelled", "answered"], "done")
+
+
+@pytest.mark.parametrize("keeps_results", [False, True])
+async def test_a_conversation_with_pictures_holds_each_about_once(tmp_path, keeps_results):
+    rng, kept, run_id = random.Random(0), [], None
+    gc.disable()
+    tracemalloc.start()
+    try:
+        async with Agent(ScriptedModel(["A cat."]), store=Store(tmp_path / "runs.db")) as agent:
+            for _ in range(40):
+                picture = Attachment(b"\x89PNG\r\n\x1a\n" + rng.randbytes(300_000), "image/png")
+                kept.append(await agent.handle("And this?", after=run_id, attachments=[picture]))
+                run_id = kept[-1].run_id
+                if not keeps_results:
+                    kept.clear()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert peak < 3.5 * 40 * 300_000
+
+
+@pytest.mark.parametrize("has_its_extent", [True, False])
+async def test_a_stored_pdf_is_not_parsed_on_every_turn(monkeypatch, has_its_extent):
+    parsed = []
+    monkeypatch.setattr(attachment, "pages_of", lambda data: parsed.append(1) or 7)
+    if not has_its_extent:
+        # As an earlier release stored it.
+        reference = files._Reference
+        monkeypatch.setattr(files, "_Reference", lambda *fields: reference(*fields[:4]))
+    pdf = f"%PDF-1.7 damaged {has_its_extent}".encode()
+    async with Agent(ScriptedModel(["Read."]), store=Store(":memory:")) as agent:
+        await agent.handle("Read.", run_id="0", attachments=[Attachment(pdf, "application/pdf")])
+        for turn in range(5):
+            gc.collect()
+            result = await agent.handle("And?", after=str(turn), run_id=str(turn + 1))
+            [item] = result.messages[0].attachments
+            assert (item.data, item.extent) == (pdf, 7)
+            del result, item
+    assert len(parsed) == (1 if has_its_extent else 2)

@@ -1,5 +1,6 @@
 """A picture, a PDF or a text file that goes to the model with a message."""
 
+import copy
 import os
 from collections.abc import Iterable
 from functools import cached_property
@@ -30,7 +31,9 @@ class BadAttachment(ConfigError, ToolError):
     """Where a tool meets one, the model may read why."""
 
 
-class Attachment(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
+class Attachment(
+    Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, dict=True, weakref=True
+):
     """A PNG, JPEG, GIF or WebP picture, a PDF or a text file, of up to 20 MiB.
 
     Anything else is a `ConfigError`. A picture's or a PDF's type is taken from its data, and text
@@ -117,6 +120,16 @@ def attachment_of(data: bytes, name: str) -> Attachment:
     return Attachment(data, "text/plain" if is_text else found or "binary data", name)
 
 
+def restored(data: bytes, media_type: str, name: str, *, digest: str, extent: int) -> Attachment:
+    """An attachment that was checked and measured before it was stored, and need not be again."""
+    # Copying is the only way to make a struct that does not run `__post_init__`.
+    item = copy.copy(_BLANK)
+    for field, value in (("data", data), ("media_type", media_type), ("name", name)):
+        force_setattr(item, field, value)
+    vars(item).update(digest=digest, extent=extent)
+    return item
+
+
 def checked_attachments(given: Iterable[Attachment]) -> tuple[Attachment, ...]:
     """The attachments of one message, with the keys that are known by now masked."""
     found = tuple(given) if isinstance(given, Iterable) else (None,)
@@ -175,3 +188,6 @@ def _decoded(data: bytes, name: str) -> str:
         logger.warning("the attachment %r is not Unicode, so it is read as %s", name, encoding)
         text = data.decode(encoding, "replace")
     return decode_file(text.encode())
+
+
+_BLANK = Attachment(b" ", "text/plain")

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .._data.attachment import Attachment
+from .._data.attachment import Attachment, restored
 from .._run.records import Record
 from .._run.records.of_runs import RunBegan
 from .._run.records.of_work import WorkEnded
@@ -14,12 +15,21 @@ from .._run.records.of_work import WorkEnded
 # The place of a record's own attachments. Any other is an index into its request's history.
 _OWN = -1
 
+# Each turn of a conversation reads all its attachments again. Those that a caller still has are
+# used again, so that its results share one copy of the data.
+_in_memory = WeakValueDictionary[tuple[str, str, str], Attachment]()
+# The extents of those that were stored without one, by digest.
+_measured: dict[str, int] = {}
+_MOST_MEASURED = 10_000
+
 
 class _Reference(NamedTuple):
     place: int
     digest: str
     media_type: str
     name: str
+    # Its `Attachment.extent`, since counting a PDF's pages is slow. Older stores do not have it.
+    extent: int | None = None
 
 
 class WithFiles(Struct, frozen=True, tag=True, array_like=True):
@@ -33,7 +43,7 @@ def filed(record: RunBegan | Record) -> tuple[RunBegan | Record | WithFiles, dic
     """What to store of a record, and the data that that refers to, by its digest."""
     if not isinstance(record, RunBegan | WorkEnded) or not (found := list(_attachments(record))):
         return record, {}
-    references = [_Reference(at, item.digest, item.media_type, item.name) for at, item in found]
+    references = [_Reference(at, it.digest, it.media_type, it.name, it.extent) for at, it in found]
     bare = _with(record, {place: () for place, _ in found})
     return WithFiles(bare, references), {item.digest: item.data for _, item in found}
 
@@ -41,9 +51,22 @@ def filed(record: RunBegan | Record) -> tuple[RunBegan | Record | WithFiles, dic
 def rejoined(stored: WithFiles, read: Callable[[str], bytes]) -> RunBegan | WorkEnded:
     """`read` gives the data of a digest."""
     found: dict[int, tuple[Attachment, ...]] = {}
-    for place, digest, media_type, name in stored.references:
-        found[place] = (*found.get(place, ()), Attachment(read(digest), media_type, name))
+    for reference in stored.references:
+        item = _attachment(reference, read(reference.digest))
+        found[reference.place] = (*found.get(reference.place, ()), item)
     return _with(stored.record, found)
+
+
+def _attachment(reference: _Reference, data: bytes) -> Attachment:
+    _, digest, media_type, name, extent = reference
+    if (item := _in_memory.get(key := (digest, media_type, name))) is not None:
+        return item
+    if extent is None and (extent := _measured.get(digest)) is None:
+        if len(_measured) >= _MOST_MEASURED:
+            _measured.clear()
+        extent = _measured[digest] = Attachment(data, media_type, name).extent
+    item = _in_memory[key] = restored(data, media_type, name, digest=digest, extent=extent)
+    return item
 
 
 def _attachments(record: RunBegan | WorkEnded) -> Iterator[tuple[int, Attachment]]:

@@ -1,6 +1,6 @@
 """The seam: all that a store asks of a database. `tests/test_database.py` is its contract."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -159,6 +159,12 @@ class Database(Protocol):
 
         In one that `writes`, no other connection can change a row that it has read.
         """
+
+    def report_progress_to(self, on_progress: Callable[[], None]) -> None:
+        """Call this during a long transfer, so that it is not taken for a database that hangs."""
+
+    def upload(self, batches: Sequence[Batch]) -> None:
+        """Send large data ahead of `append`, so that no lock is held while it travels."""
 
     def close(self) -> None: ...
 

@@ -10,10 +10,11 @@ from typing import Any, Protocol
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .._data.errors import ConfigError, RunInUse, StoreError
 from .._data.log import logger
-from .database import Database, Undone
+from .database import Batch, Database, Undone
 
 HEARTBEAT_SECONDS = 0.25
 # How often a job that is owed is tried again.
@@ -29,6 +30,8 @@ class Job(Struct, eq=False, kw_only=True):
     writes: bool
     # Is called in Trio's thread, after the transaction has ended.
     on_done: Callable[["Job"], None]
+    # What `work` will append.
+    batches: Sequence[Batch] = ()
     # Whether to keep trying after a failure, for as long as the store is open.
     is_owed: bool = False
     # Whoever gives up waiting clears this, so that the work is not done long afterwards.
@@ -59,6 +62,7 @@ def _perform(
     """One transaction does all the jobs, so that they share a flush. Says whether it succeeded."""
     try:
         with database.transaction(writes=writes):
+            database.upload([batch for job in jobs for batch in job.batches])
             for job in jobs:
                 try:
                     job.error, job.value = None, job.work(database) if job.is_wanted else None
@@ -130,6 +134,7 @@ class ThreadLane:
         self._next_payment = 0.0
         # When the database last did a job, or was given one after that. `None` while all is done.
         self._heard_at: float | None = None
+        database.report_progress_to(self._note_progress)
         # A disk that hangs must not keep the process from exiting.
         threading.Thread(target=self._serve, name="hercules-trio store", daemon=True).start()
 
@@ -186,7 +191,7 @@ class ThreadLane:
             self._perform(writing, writes=True)
             for job in writing:
                 if job.error and job.is_owed:
-                    self._owed.append(Job(work=job.work, writes=True, on_done=job.on_done))
+                    self._owed.append(replace(job, error=None))
             self._in_trio(_report, writing)
         for job in jobs:
             if not job.writes:

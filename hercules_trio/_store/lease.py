@@ -54,6 +54,10 @@ class Lease:
         if self.failure or self.is_cancelled:
             on_news()
 
+    def stop_reporting(self) -> None:
+        """Those callbacks refer to this lease, and the cycle would keep the transcript alive."""
+        self._on_news, self._progress = lambda: None, None
+
     def fail(self, why: str) -> None:
         if self.failure is None:
             self.failure = why
@@ -111,7 +115,10 @@ class Lease:
         self._landed.set()
         append = self._appending(progress) if progress and self._flying else None
         work = partial(_release, self.claim, append)
-        job = Job(work=work, writes=True, on_done=lambda job: done.set(), is_owed=True)
+        batches = self._flying.copy() if append else []
+        job = Job(
+            work=work, writes=True, batches=batches, on_done=lambda job: done.set(), is_owed=True
+        )
         self._lane.submit(job)
         if not self._is_held:
             return self.failure
@@ -145,7 +152,8 @@ class Lease:
         assert self._progress is not None
         self._seal()
         work = self._appending(self._progress())
-        self._lane.submit(Job(work=work, writes=True, on_done=self._arrived))
+        batches = self._flying.copy()
+        self._lane.submit(Job(work=work, writes=True, batches=batches, on_done=self._arrived))
 
     def _appending(self, progress: Progress) -> Callable[[Database], Rest | None]:
         claim, batches, opening = self.claim, self._flying.copy(), self._opening

@@ -1,7 +1,7 @@
 """The store's SQL, for PostgreSQL."""
 
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager
 from typing import cast
 
@@ -18,7 +18,9 @@ _APPEND = f"""
         WHERE {_CLAIMED} RETURNING number, rest
     ), saved AS (
         INSERT INTO hercules_batches
-        SELECT number, batch.* FROM run, unnest(%s::integer[], %b::bytea[], %s::bigint[]) AS batch
+        SELECT number, position, coalesce(lo_get(object), data), checksum
+        FROM run, unnest(%s::integer[], %s::oid[], %b::bytea[], %s::bigint[])
+            AS batch (position, object, data, checksum)
         ON CONFLICT DO NOTHING
     )
     SELECT number, rest FROM run
@@ -35,6 +37,16 @@ class Postgres:
 
     def transaction(self, *, writes: bool) -> AbstractContextManager[None]:
         return self._link.transaction(writes=writes)
+
+    def report_progress_to(self, on_progress: Callable[[], None]) -> None:
+        self._link.on_progress = on_progress
+
+    def upload(self, batches: Sequence[Batch]) -> None:
+        for batch in batches:
+            self._link.upload(batch.data)
+            for digest, content in batch.files:
+                if not self._has_file(digest):
+                    self._link.upload(content)
 
     def close(self) -> None:
         self._link.close()
@@ -56,12 +68,15 @@ class Postgres:
         return next(iter(self._rows(f"number = ({number})", prefix, f"{prefix}~")), None)
 
     def batches(self, row: Row) -> list[Batch]:
-        query = "SELECT position, data, checksum FROM hercules_batches WHERE run = %s ORDER BY 1"
-        return [Batch(*found) for found in self._run(query, (row.number,))]
+        query = (
+            "SELECT position AS key, data, checksum AS more FROM hercules_batches WHERE run = %s"
+        )
+        return [Batch(*found) for found in self._link.download(query, (row.number,))]
 
     def file(self, digest: str) -> bytes | None:
-        found = self._run("SELECT data FROM hercules_files WHERE digest = %s", (digest,))
-        return found[0][0] if found else None
+        query = "SELECT 0 AS key, data, 0 AS more FROM hercules_files WHERE digest = %s"
+        found = self._link.download(query, (digest,))
+        return found[0][1] if found else None
 
     def page(self, rest: Rest | None, *, owned: bool, before: int | None, limit: int) -> list[Row]:
         # Pruning will need it, and to take it after the rows would invite a deadlock.
@@ -88,24 +103,27 @@ class Postgres:
         )
 
     def append(self, claim: Claim, batches: Sequence[Batch], progress: Progress) -> Rest | None:
-        positions, data, checksums, files = map(list, zip(*batches, strict=True))
-        if any(files):
+        columns = zip(
+            *((it.position, *self._link.parameters_for(it.data), it.checksum) for it in batches),
+            strict=True,
+        )
+        if files := [file for batch in batches for file in batch.files]:
             # Pruning must not remove a file that this run is about to share.
             self._link.lock_what_is_shared()
         now, count = self.now(), batches[-1].position + 1
         changes = count, progress.summary, progress.seconds, time.monotonic(), now, now
-        found = self._run(_APPEND, (*changes, progress.rest, *claim, positions, data, checksums))
+        found = self._run(_APPEND, (*changes, progress.rest, *claim, *map(list, columns)))
         if not found:
             return None
         [(number, rest)] = found
-        for batch in batches:
-            for digest, content in batch.files:
-                for table, values in (
-                    ("files", (digest, content)),
-                    ("file_uses", (number, digest)),
-                ):
-                    query = f"INSERT INTO hercules_{table} VALUES (%s, %s) ON CONFLICT DO NOTHING"
-                    self._run(query, values)
+        for digest, content in files:
+            if not self._has_file(digest):
+                self._run(
+                    "INSERT INTO hercules_files VALUES (%s, coalesce(lo_get(%s::oid), %b))",
+                    (digest, *self._link.parameters_for(content)),
+                )
+            query = "INSERT INTO hercules_file_uses VALUES (%s, %s) ON CONFLICT DO NOTHING"
+            self._run(query, (number, digest))
         return cast(Rest, rest)
 
     def release(self, claim: Claim) -> None:
@@ -159,6 +177,9 @@ class Postgres:
 
     def scrub(self) -> None:
         """The server's files are its own: it reuses the space when it vacuums."""
+
+    def _has_file(self, digest: str) -> bool:
+        return bool(self._run("SELECT 1 FROM hercules_files WHERE digest = %s", (digest,)))
 
     def _rows(self, where: str, *values: object) -> list[Row]:
         lock = " FOR UPDATE" if self._link.is_writing else ""

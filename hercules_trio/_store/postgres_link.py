@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 # The server ends a write whose process has gone quiet for this long, and so frees its locks.
 FROZEN_SECONDS = 2
+# Large data travels in pieces, so that a slow network is not taken for such a process.
+PIECE_BYTES = 256 * 1024
 
 # The URL may set these otherwise. Without them, a network that drops packets would hold the
 # store's thread for a quarter of an hour.
@@ -61,7 +63,11 @@ class Link:
                 f"cannot open the store {name}: its URL has an unknown setting or a bad escape; "
                 "in a password, write % as %25 and a space as %20"
             ) from None
-        self._settings.update(client_encoding="UTF8", autocommit=True)
+        # A prepared statement stays on the server's connection, which a pooler gives to others.
+        self._settings.update(client_encoding="UTF8", autocommit=True, prepare_threshold=None)
+        self.on_progress: Callable[[], None] = lambda: None
+        # The large objects of this transaction, by the data that they hold.
+        self._uploaded: dict[bytes, int] = {}
         self.is_writing = self._has_the_lock = self._is_closed = False
         # The database's clock, less this process's steady one.
         self._offset = 0.0
@@ -91,6 +97,37 @@ class Link:
         cursor = self._connection.execute(query, values, binary=True)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
+    def upload(self, data: bytes) -> None:
+        """If the data is large, put it in a large object that lasts for this transaction."""
+        if len(data) > PIECE_BYTES and data not in self._uploaded:
+            [(oid,)] = self.run("SELECT lo_create(0)")
+            for start in range(0, len(data), PIECE_BYTES):
+                piece = data[start : start + PIECE_BYTES]
+                self.run("SELECT FROM lo_put(%s::oid, %s, %b)", (oid, start, piece))
+                self.on_progress()
+            self._uploaded[data] = oid
+
+    def parameters_for(self, data: bytes) -> tuple[int | None, bytes]:
+        """Two parameters from which `coalesce(lo_get(first), second)` gives the data."""
+        self.upload(data)
+        return (self._uploaded[data], b"") if len(data) > PIECE_BYTES else (None, data)
+
+    def download(self, query: str, values: Sequence[object]) -> list[tuple[Any, ...]]:
+        """The rows of a query whose columns are `key`, `data` and `more`, in the order of keys."""
+        # Without the empty text, the server would decompress the data anew for each piece.
+        in_pieces = (
+            f"SELECT key, more, substring(whole, start, {PIECE_BYTES})"
+            f" FROM (SELECT key, more, data || '' AS whole FROM ({query}) AS found"
+            " ORDER BY key OFFSET 0) AS unpacked,"
+            f" generate_series(1, greatest(length(whole), 1), {PIECE_BYTES}) AS start"
+            " ORDER BY key, start"
+        )
+        pieces: dict[tuple[Any, Any], list[bytes]] = {}
+        for key, more, piece in self._connection.cursor().stream(in_pieces, values, binary=True):
+            pieces.setdefault((key, more), []).append(piece)
+            self.on_progress()
+        return [(key, b"".join(data), more) for (key, more), data in pieces.items()]
+
     def lock_what_is_shared(self) -> None:
         """In a write, keep others from all that is no one run's: accounts, files and unused ids.
 
@@ -110,8 +147,10 @@ class Link:
             self._begin_even_after_a_restart()
             may_be_committed = False
             yield
+            for oid in self._uploaded.values():
+                self.run("SELECT lo_unlink(%s::oid)", (oid,))
             may_be_committed = True
-            self._connection.execute("COMMIT", prepare=False)
+            self._connection.execute("COMMIT")
         except BaseException as error:
             was_lost = self._connection.closed
             with suppress(psycopg.Error):
@@ -123,6 +162,8 @@ class Link:
             kind = Undone if was_frozen or (is_passing and not may_be_committed) else StoreError
             verb = "write to" if writes else "read"
             raise kind(f"cannot {verb} the store {self._name}: {_cause(error)}") from None
+        finally:
+            self._uploaded.clear()
 
     def _alone(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
         """A transaction of its own, for before there are tables to look at."""
@@ -146,7 +187,7 @@ class Link:
 
     def _begin(self) -> None:
         begin = _BEGIN_WRITING if self.is_writing else _BEGIN_READING
-        cursor = self._connection.execute(f"{begin}; {_LOOK}", prepare=False)
+        cursor = self._connection.execute(f"{begin}; {_LOOK}")
         while cursor.nextset():
             pass
         [(version, now)] = cursor.fetchall()

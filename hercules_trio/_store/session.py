@@ -78,6 +78,7 @@ class Session:
             finally:
                 del self._leases[claim]
                 await lease.release(None, by=0.0)
+                lease.stop_reporting()
 
     def tell_of_cancellation(self, run_id: str) -> None:
         """A run of this session need not wait for the next heartbeat to hear of it."""

@@ -3,7 +3,7 @@
 import sqlite3
 import time
 import weakref
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 
 from .._data.errors import StoreError
@@ -38,6 +38,12 @@ class SQLite:
         except (sqlite3.Error, OSError, FileError) as error:
             verb = "write to" if writes else "read"
             raise StoreError(f"cannot {verb} the store {self._path}: {_cause(error)}") from None
+
+    def report_progress_to(self, on_progress: Callable[[], None]) -> None:
+        """Nothing takes long to reach a local file."""
+
+    def upload(self, batches: Sequence[Batch]) -> None:
+        """`append` writes them directly."""
 
     def close(self) -> None:
         self._connection.close()
