@@ -237,7 +237,11 @@ async def test_a_cancelled_run_can_no_longer_be_approved(desk):
     async with desk.agent(refund(1)) as agent:
         paused = await agent.handle("go", run_id="r")
         assert await desk.store.cancel("r") == "paused"
-        result = await agent.resume("r", every(paused, True))
+        with pytest.raises(
+            ConfigError, match=f"was cancelled .* {paused.pending[0].id} cannot run"
+        ):
+            await agent.resume("r", every(paused, True))
+        result = await agent.resume("r", every(paused, False))
     assert (result.stop_reason, result.pending, desk.paid) == ("cancelled", [], [])
 
 

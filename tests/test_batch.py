@@ -146,7 +146,8 @@ async def test_an_edited_row_cancels_its_run_and_can_be_changed_back(job):
     assert report.paused == (old["run_id"], kept["run_id"])
     await job.run("pay 10", "pay 2")
     assert job.asked == ["pay 10"]
-    assert (await job.approve(old)).stop_reason == "cancelled"
+    with pytest.raises(ConfigError, match="was cancelled"):
+        await job.approve(old)
     assert (await job.approve(kept)).answer == "done"
 
     for asked in (["pay 1"], []):

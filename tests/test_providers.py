@@ -204,7 +204,8 @@ async def test_a_key_never_shows(provider, caplog):
 
     caplog.set_level(logging.DEBUG)
     echo = sse(*(delta(content=c) for c in f"It is {KEY}, sk"), "[DONE]")
-    calls = [tool_call("leak", {"loudly": v}, f"c{v}") for v in (True, False, KEY)]
+    calls = [tool_call("leak", {"loudly": v}, f"c{v}") for v in (True, False)]
+    calls.append(tool_call(KEY, {}, KEY))
     server = provider(
         failure(500, KEY, {"retry-after": "0"}),
         completion(None, *calls),

@@ -75,7 +75,9 @@ async def test_the_policy_the_transcript_and_the_tool_see_the_mended_call(play, 
     asked = []
     result = await play(step, policy=lambda call, ctx: asked.append(call))
     assert_shipped(result, **more)
-    assert tuple(asked) == result.messages[1].tool_calls
+    [seen], [in_transcript] = asked, result.messages[1].tool_calls
+    assert (seen.id, seen.name) == (in_transcript.id, "ship")
+    assert DEFAULTS | seen.arguments == DEFAULTS | in_transcript.arguments
 
 
 # JSON Schema itself takes 12.0 for an integer.

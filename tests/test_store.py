@@ -106,7 +106,9 @@ async def test_after_finishes_the_earlier_run_so_that_its_calls_cannot_run(autoj
             assert_valid(result.messages)
             assert await store.result(result.run_id) == result
             assert (await agent.resume(earlier)).stop_reason == "cancelled"
-        late = await agent.resume("paused", {paused.pending[0].id: True})
+        with pytest.raises(ConfigError, match="was cancelled or has ended"):
+            await agent.resume("paused", {paused.pending[0].id: True})
+        late = await agent.resume("paused")
     assert observations(late)[0].startswith("not run")
     assert len(await ids(store, "finished")) == 4
 

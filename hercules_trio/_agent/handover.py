@@ -54,6 +54,9 @@ class Handover(Visit[InQueue], kw_only=True):
             )
         return await super().go_on(saved, decisions)
 
+    def _check_can_go_on(self, saved: Saved, decisions: Mapping[str, Decided]) -> None:
+        """The worker that takes the run checks this, with its own deps and keys."""
+
     async def _claim(self, work: Callable[[Database], bool], *, batches: int, by: float) -> bool:
         # Nothing is saved if Temporal is out of reach from the start.
         await self.engine.connect()

@@ -188,4 +188,5 @@ class Runner(Struct, frozen=True, eq=False):
             instructions_checksum=self.inventory.instructions_checksum,
             has_window=window is not None,
             last_view=last,
+            has_deps=order.deps is not None,
         )

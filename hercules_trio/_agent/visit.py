@@ -16,7 +16,7 @@ from .._data.messages import UserMessage
 from .._data.pacing import paced
 from .._data.result import Result
 from .._data.secrets import redact
-from .._durable.decisions import check_against_earlier, records_of
+from .._durable.decisions import check_against_earlier, check_none_is_too_late, records_of
 from .._durable.lease_keeper import LeaseKeeper
 from .._durable.saved import Saved, load
 from .._durable.store import check_run_id
@@ -106,6 +106,7 @@ class Visit(Struct, Generic[G], eq=False):
         check_is_of(saved, inventory.name)
         check_against_earlier(decisions, tree)
         if saved.row.rest == "finished":
+            check_none_is_too_late(decisions, tree)
             return saved.result(await output_of(root, order.output))
         decided = await records_of(
             decisions,
@@ -115,6 +116,8 @@ class Visit(Struct, Generic[G], eq=False):
         )
         if saved.row.rest == "paused" and not decided and not self.waiting.is_called_off():
             return saved.result()
+        if not self.waiting.is_called_off():
+            self._check_can_go_on(saved, decisions)
         order = _without_accounts_of_sub_agents(order, tree)
         setup = self.runner.setup_for(order, root)
         take = partial(rules.take, claim=self.lease.claim, seen=saved.row)
@@ -135,6 +138,26 @@ class Visit(Struct, Generic[G], eq=False):
         if self.lease.failure is not None:
             return await self._run(order, setup, journal, root)
         return await self._set_going(order, setup, journal, root)
+
+    def _check_can_go_on(self, saved: Saved, decisions: Mapping[str, Decided]) -> None:
+        """Without what a store cannot hold, an approval would be used up on a call that fails."""
+        request, order, run = saved.request(), self.order, f"the run {saved.row.run_id!r}"
+        if request.has_deps and order.deps is None:
+            raise ConfigError(
+                f"{run} was given deps, so it can go on only with deps: "
+                "resume it from the program that began it, with resume(..., deps=...)"
+            )
+        known = {tool.name for tool in order.tools} | self.runner.inventory.tool_names()
+        if lacking := [name for name in request.own_tools if name not in known]:
+            raise ConfigError(
+                f"{run} was given the tool {lacking[0]!r}, so it can go on only with it: "
+                "resume it from the program that began it, and give its `tools` again"
+            )
+        if name := saved.tool_that_lacks_a_key(decisions):
+            raise ConfigError(
+                f"{run} has a call of {name} with an API key in its arguments, and the store "
+                "holds no keys: resume it where that key is configured, or deny the call"
+            )
 
     async def _set_going(
         self, order: Order, setup: Setup, journal: Journal, earlier: RunState | None

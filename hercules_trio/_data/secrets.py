@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
 MASK = "[redacted]"
+_REVERSIBLE_MASK = re.compile(r"\[redacted]\([0-9a-f]{16}\)")
 
 # Local servers take words such as "ollama" as a key. Masking those would garble answers.
 _SHORTEST_SECRET = 10
@@ -105,10 +106,44 @@ def remember(value: str, variable: str | None = None, *, holder: Holder | None =
 def redact(text: str) -> str:
     if not _registry.longest:
         return text
-    found = [secret for secret in _registry.candidates(text) if secret in text]
-    for secret in sorted(found, key=len, reverse=True):
+    for secret in _secrets_in(text):
         text = text.replace(secret, MASK)
     return text
+
+
+def _secrets_in(text: str) -> list[str]:
+    """The longest come first, since one may hold another."""
+    found = [secret for secret in _registry.candidates(text) if secret in text]
+    return sorted(found, key=len, reverse=True)
+
+
+def redact_reversibly(text: str, salt: str) -> str:
+    """For the arguments of calls in a store, which must hold no key and must not alter a call.
+
+    Each mask has a fingerprint, by which a process that knows the secret can put it back.
+    """
+    for secret in _secrets_in(text) if _registry.longest else ():
+        text = text.replace(secret, _reversible_mask(secret, salt))
+    return text
+
+
+def unredact(text: str, salt: str) -> str:
+    """Undo `redact_reversibly`, for the secrets that this process knows."""
+    if not has_reversible_mask(text):
+        return text
+    secrets = {_reversible_mask(secret, salt): secret for secret in tuple(_registry.in_order)}
+    return _REVERSIBLE_MASK.sub(lambda found: secrets.get(found[0], found[0]), text)
+
+
+def has_reversible_mask(text: str) -> bool:
+    return _REVERSIBLE_MASK.search(text) is not None
+
+
+def _reversible_mask(secret: str, salt: str) -> str:
+    import hashlib
+
+    fingerprint = hashlib.sha256(f"{salt} {secret}".encode(errors="replace")).hexdigest()
+    return f"{MASK}({fingerprint[:16]})"
 
 
 def unfinished_secret(text: str) -> int:

@@ -86,6 +86,12 @@ class _LoopTool(Tool):
     def bind(self, arguments: dict[str, Any]) -> Any:
         return self._inner.bind(arguments)
 
+    def bound_as_json(self, bound: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._inner.bound_as_json(bound, arguments)
+
+    def runs_as(self) -> str:
+        return self._inner.runs_as()
+
     async def invoke(self, bound: Any, ctx: LoopContext) -> Any:
         return await on_loop(self.name, self._invoke_there, bound, ctx)
 

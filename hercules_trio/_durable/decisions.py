@@ -74,6 +74,13 @@ def check_against_earlier(decisions: Mapping[str, Decided], tree: TreeState) -> 
             raise ConfigError(f"the call {name} has already been approved, with other arguments")
 
 
+def check_none_is_too_late(decisions: Mapping[str, Decided], tree: TreeState) -> None:
+    """For a run that has finished. An approver must not go away thinking that the call ran."""
+    for name, decided in decisions.items():
+        if decided.verdict == "approved" and tree.questions[name].decided is None:
+            raise ConfigError(f"the run was cancelled or has ended, so the call {name} cannot run")
+
+
 async def records_of(
     decisions: Mapping[str, Decided],
     tree: TreeState,
@@ -107,6 +114,8 @@ async def records_of(
 async def _validate(arguments: dict[str, Any], waiting: Waiting, tool: Tool | None) -> None:
     """If the tool has gone there is nothing to check by, and the call will fail as unknown."""
     name = waiting.question.id
+    if arguments == waiting.call.values:
+        return
     # It would run again under the same idempotency key, and a service would take it for the same.
     if waiting.call.starts and arguments != waiting.call.request.arguments:
         raise ConfigError(f"the call {name} has started before, so its arguments cannot change")

@@ -10,10 +10,13 @@ from .._bounds.scope import Scope
 from .._bounds.slot import Slot
 from .._data.account import Account
 from .._data.result import PendingCall, Usage
-from .._data.secrets import redact
+from .._data.secrets import MASK, redact, redact_reversibly, unredact
 from .._run.pending import pending_in
 from .._run.records import Entry, Record
+from .._run.records.of_approval import CallDecided, CallPaused
+from .._run.records.of_models import ModelReplied
 from .._run.records.of_runs import RunBegan, RunEnded
+from .._run.records.of_work import CallApproved
 from .._run.state import TreeState
 from .._store.database import Progress, Rest
 from .._store.lease import Lease
@@ -23,6 +26,7 @@ from .account_hold import StoredHold
 from .files import WithFiles, filed
 
 _Stored = tuple[int, RunBegan | Record | WithFiles]
+_WITH_ARGUMENTS = ModelReplied | CallPaused | CallApproved | CallDecided
 
 _encode = msgspec.json.Encoder().encode
 # A model of the user's own may count its tokens in floats.
@@ -37,9 +41,14 @@ class Summary(msgspec.Struct, frozen=True):
     pending: list[PendingCall]
 
 
-def as_stored(value: Any) -> bytes:
-    """JSON on one line, with no key in it."""
-    return redact(_encode(value).decode()).encode()
+def as_stored(value: Any, salt: str | None = None) -> bytes:
+    """JSON on one line, with no API key in it. With a `salt`, `from_stored` can put those back."""
+    text = _encode(value).decode()
+    return (redact(text) if salt is None else redact_reversibly(text, salt)).encode()
+
+
+def from_stored(data: bytes, salt: str) -> bytes:
+    return unredact(data.decode(), salt).encode() if MASK.encode() in data else data
 
 
 class LeaseKeeper:
@@ -92,7 +101,8 @@ class LeaseKeeper:
             record = replace(record, request=replace(record.request, history=[]))
         stored, files = filed(record)
         try:
-            line = as_stored((number, stored))
+            has_arguments = isinstance(record, _WITH_ARGUMENTS)
+            line = as_stored((number, stored), self._key if has_arguments else None)
             # A record that could not be read back must fail now, while the caller can be told.
             ENTRIES.decode(line)
         except (msgspec.MsgspecError, TypeError, ValueError, RecursionError) as error:
@@ -130,4 +140,4 @@ class LeaseKeeper:
         tree, root = self._tree, self._tree.runs[0]
         pending = pending_in(root, tree) if rest == "paused" else []
         summary = Summary(root.request.agent, root.usage(), pending)
-        return Progress(rest, as_stored(summary), tree.time)
+        return Progress(rest, as_stored(summary, self._key), tree.time)

@@ -1,6 +1,6 @@
 """Reads a stored run back: its state, and its result where it has stopped."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -9,17 +9,18 @@ from msgspec.structs import replace
 
 from .._data.messages import Message
 from .._data.result import Result
+from .._data.secrets import has_reversible_mask
 from .._run import wording
 from .._run.records import fold
 from .._run.records.of_runs import RunBegan, RunEnded
 from .._run.restart import closing_of_lost_steps
 from .._run.result import result_of
-from .._run.state import Ending, Request, TreeState
+from .._run.state import Decided, Ending, Request, TreeState
 from .._store.database import Database, Row
 from .._store.lane import HEARTBEAT_SECONDS
 from .._store.rules import RawRun, damaged, file, find, lineage
 from .files import WithFiles, rejoined
-from .lease_keeper import ENTRIES
+from .lease_keeper import ENTRIES, from_stored
 
 
 class Saved(NamedTuple):
@@ -46,6 +47,17 @@ class Saved(NamedTuple):
             if call.question and call.stage != "settled" and not call.starts
             if call.is_approved_by_a_person() or call.question.id in also
         }
+
+    def tool_that_lacks_a_key(self, decisions: Mapping[str, Decided]) -> str | None:
+        """The tool of a call that may yet run, if a key in its arguments is not known here."""
+        for call in (call for run in self.tree.runs for call in run.round):
+            decided = decisions.get(call.question.id) if call.question else None
+            is_to_run = decided == Decided("approved") if call.stage == "pending" else True
+            if is_to_run and call.stage != "settled":
+                arguments = msgspec.json.encode((call.request.arguments, call.values))
+                if has_reversible_mask(arguments.decode()):
+                    return call.request.name
+        return None
 
     def result(self, output: Any = None) -> Result[Any]:
         """The state is of no use for resuming afterwards."""
@@ -99,7 +111,7 @@ def _fold(raw: RawRun, history: list[Message], read: Callable[[str], bytes]) -> 
     try:
         entries = [
             (number, rejoined(stored, read) if isinstance(stored, WithFiles) else stored)
-            for number, stored in ENTRIES.decode_lines(raw.data)
+            for number, stored in ENTRIES.decode_lines(from_stored(raw.data, raw.row.key))
         ]
     except (msgspec.DecodeError, RecursionError) as error:
         raise damaged(raw.row.run_id, error) from None

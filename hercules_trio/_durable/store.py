@@ -25,7 +25,7 @@ from .._store.session import Session
 from .._store.sqlite import SQLite
 from .._store.sqlite_file import MEMORY
 from .._tool.tool import Owner
-from .lease_keeper import Summary
+from .lease_keeper import Summary, from_stored
 from .saved import Saved, load, peek
 
 T = TypeVar("T")
@@ -218,8 +218,8 @@ def check_run_id(run_id: object) -> None:
 
 def _info(row: Row, status: RunStatus) -> RunInfo:
     try:
-        summary = _read_summary(row.summary) if row.summary else _NOTHING_YET
-    except msgspec.DecodeError as error:
+        summary = _read_summary(from_stored(row.summary, row.key)) if row.summary else _NOTHING_YET
+    except (msgspec.DecodeError, UnicodeError, TypeError) as error:
         # Its records may be whole, and the other runs must still be listed.
         logger.warning("the listing of the run %r is damaged: %s", row.run_id, error)
         summary = _NOTHING_YET

@@ -1,10 +1,15 @@
-"""Puts a call to the policies, and holds it for a person where it needs one."""
+"""Puts a call to the policies, and holds it for a person where it needs one.
 
-import copy
+Both are shown the values that will run, which are the call's arguments after validation. A stored
+run saves what they were shown. When it goes on, the call runs with those values and as the same
+kind of tool, or else they are asked again.
+"""
+
 import inspect
 import time
+from collections.abc import Iterable
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import trio
 from msgspec import Struct
@@ -13,16 +18,22 @@ from .._bounds.budget import Budget
 from .._bounds.call_key import CallKey
 from .._bounds.context import LoopContext
 from .._bounds.run_scope import RunScope
+from .._data.errors import ToolError
 from .._data.log import logger
+from .._data.messages import ToolCall
+from .._data.pacing import paced
 from .._data.secrets import redact
 from .._data.text import cut, encodable
+from .._data.typed.shown import as_json, is_same_json, with_saved_defaults, with_saved_stamps
+from .._tool.observation import as_tool_error
 from .._tool.policy import Deny, Pause, Verdict
+from .._tool.tool import Tool
 from .call import CALLS_USED_UP, Call
 from .journal import Journal
 from .records.of_approval import CallPaused
 from .records.of_work import CallApproved
 from .setup import Setup
-from .state import RunState
+from .state import CallState, RunState
 from .work import Performer, Work
 
 # Asking a policy is charged to no limit, so a policy that crashes the process needs this bound.
@@ -41,23 +52,61 @@ class Approver(Struct, eq=False, kw_only=True):
 
     async def objection_to(self, call: Call) -> str | None:
         """Why the call must be refused, if it must. Otherwise it is now approved, or pending."""
-        setup = self.setup
+        setup, tool = self.setup, call.tool
         state = None if call.slot is None else self.state.round[call.slot]
         if state and state.stage == "pending":
             return None
-        asks_policies = setup.policies and (state is None or state.stage == "asked")
-        if asks_policies and (objection := await self._ask_policies(call)):
+        if not (setup.policies or tool.name in setup.gated or (state and state.runs_as)):
+            return None
+        try:
+            values = tool.bound_as_json(call.bound, call.request.arguments)
+            change = await _restore_saved_values(call, values, state) if state else None
+        except Exception as error:
+            expose = setup.config.expose_tool_errors
+            return str(as_tool_error(error, f"tool {tool.name}", expose))
+        if state and state.values is not None and not change:
+            values = state.values
+        if state and change and state.starts:
+            # A service would take it for the same call, since it has the same idempotency key.
+            return change
+        asks_policies = setup.policies and (state is None or state.stage == "asked" or change)
+        if asks_policies and (objection := await self._ask_policies(call, values)):
             return objection
-        reason = call.pause_reason
-        if reason is None and call.tool.name in setup.gated:
-            reason = f"{call.tool.name} needs approval"
-        if reason is not None and not (state and state.is_approved_by_a_person()):
-            return self._obstacle(call) or self._pause(call, reason)
-        if asks_policies and call.slot is not None:
-            self.journal.commit(self.state, CallApproved(call.slot))
+        reason = None
+        if state and state.is_approved_by_a_person():
+            reason = await self._reason_to_ask_again(call, values, change)
+        elif call.pause_reasons:
+            reason = self._worded(call.pause_reasons)
+        elif tool.name in setup.gated:
+            reason = f"{tool.name} needs approval"
+        if reason is not None:
+            return self._obstacle(call) or self._pause(call, values, reason)
+        if state and call.slot is not None and (asks_policies or state.values is None):
+            self.journal.commit(self.state, CallApproved(call.slot, *self._to_save(call, values)))
         return None
 
-    async def _ask_policies(self, call: Call) -> str | None:
+    async def _reason_to_ask_again(
+        self, call: Call, values: dict[str, Any], change: str | None
+    ) -> str | None:
+        """A person has approved the call. This says why that approval may not cover it any more."""
+        assert call.slot is not None
+        state = self.state.round[call.slot]
+        assert state.question and state.question.decided
+        if change:
+            return self._worded((change, *call.pause_reasons))
+        if state.values is not None or state.question.decided.arguments is None:
+            return None
+        # From here on, the person has corrected the arguments.
+        if call.pause_reasons and self._worded(call.pause_reasons) != state.question.reason:
+            return self._worded(call.pause_reasons)
+        # A validator may turn euros into cents, and the person was shown cents and wrote cents.
+        if not is_same_json(values, call.request.arguments):
+            again = await _bound(call.tool, values)
+            if again is None or not is_same_json(call.tool.bound_as_json(again, values), values):
+                return "validation has changed the corrected arguments"
+        return None
+
+    async def _ask_policies(self, call: Call, values: dict[str, Any]) -> str | None:
         """One that fails, or gives no verdict in time, denies the call."""
         if obstacle := self._obstacle(call):
             return obstacle
@@ -68,7 +117,7 @@ class Approver(Struct, eq=False, kw_only=True):
             return call.halt(self.scope) or "the request was stopped"
         await self.performer.perform(
             work,
-            partial(self._hear_policies, call),
+            partial(self._hear_policies, call, values),
             opening=opening,
             under=call.under,
             # Its own calls must not shift the keys of the tool's, since it is not always asked.
@@ -79,28 +128,27 @@ class Approver(Struct, eq=False, kw_only=True):
             return f"denied: {work.error}" if work.error else "no approval came in time"
         return cast(str | None, work.value)
 
-    async def _hear_policies(self, call: Call, ctx: LoopContext) -> str | None:
-        # What an approver is shown must be what is saved, whatever a policy does to its argument.
-        request = call.request
-        if self.journal.keeper is not None and call.slot is not None:
-            request = copy.deepcopy(request)
+    async def _hear_policies(
+        self, call: Call, values: dict[str, Any], ctx: LoopContext
+    ) -> str | None:
         for policy in self.setup.policies:
             await trio.lowlevel.checkpoint_if_cancelled()
             if reason := call.halt(self.scope):
                 return reason
-            answer = policy(request, ctx)
+            # Each gets a copy, so that what it does to its argument misleads nobody after it.
+            answer = policy(ToolCall(call.request.id, call.tool.name, as_json(values, values)), ctx)
             verdict: Verdict = await answer if inspect.isawaitable(answer) else answer
             if isinstance(verdict, Deny):
                 return f"denied: {verdict.reason}"
             if verdict is False:
                 return "denied"
             if isinstance(verdict, Pause):
-                call.pause_reason = call.pause_reason or str(verdict.reason)
+                call.pause_reasons += (str(verdict.reason),)
             elif verdict is not None and verdict is not True:
                 raise TypeError(f"a policy returns None, a bool, Deny or Pause, not {verdict!r}")
         return None
 
-    def _pause(self, call: Call, reason: str) -> str | None:
+    def _pause(self, call: Call, values: dict[str, Any], reason: str) -> str | None:
         """Make the call pending. Where that cannot be saved and resumed, it gives a denial."""
         journal = self.journal
         if journal.keeper is None or call.slot is None or not self.is_resumable:
@@ -110,10 +158,57 @@ class Approver(Struct, eq=False, kw_only=True):
             return f"denied: {denial} ({reason})"
         # The key keeps a decision that was meant for another run from matching.
         name = f"{len(journal.tree.questions) + 1}-{journal.key()[:6]}"
-        reason = cut(encodable(redact(reason)), self.setup.config.max_tool_output_chars)
-        journal.commit(self.state, CallPaused(call.slot, name, reason, time.time()))
+        saved, runs_as = self._to_save(call, values)
+        paused = CallPaused(call.slot, name, reason, time.time(), values=saved, runs_as=runs_as)
+        journal.commit(self.state, paused)
         return None
+
+    def _to_save(
+        self, call: Call, values: dict[str, Any]
+    ) -> tuple[dict[str, Any] | None, str | None]:
+        """The arguments of `CallState.fix`. A request without a store has no use for them."""
+        if self.journal.keeper is None:
+            return None, None
+        is_as_written = is_same_json(values, call.request.arguments)
+        return None if is_as_written else values, _runs_as(call.tool)
+
+    def _worded(self, reasons: Iterable[str]) -> str:
+        text = "; ".join(dict.fromkeys(reasons))
+        return cut(encodable(redact(text)), self.setup.config.max_tool_output_chars)
 
     def _obstacle(self, call: Call) -> str | None:
         """Nobody should be asked to approve a call that cannot run."""
         return CALLS_USED_UP if self.budget.calls_left() <= 0 else call.halt(self.scope)
+
+
+def _runs_as(tool: Tool) -> str:
+    return encodable(redact(tool.runs_as()))
+
+
+async def _restore_saved_values(call: Call, fresh: dict[str, Any], state: CallState) -> str | None:
+    """Bind the call to the values that were saved for it, or else say what has changed.
+
+    `fresh` are the values that validation has just given. They differ from the saved ones if a
+    default is generated, as an id or a timestamp is, or if the tool's code has changed.
+    """
+    tool, written, saved = call.tool, call.request.arguments, state.values
+    if state.runs_as not in (None, now := _runs_as(tool)):
+        return f"it was approved as {state.runs_as}, and would now run as {now}"
+    if saved is None or is_same_json(fresh, saved):
+        return None
+    # The saved values themselves serve where a validator reads the clock, as for "tomorrow".
+    for arguments in (with_saved_defaults(written, fresh, saved), saved):
+        if (bound := await _bound(tool, arguments)) is not None:
+            bound = with_saved_stamps(bound, written, saved)
+            if is_same_json(tool.bound_as_json(bound, written), saved):
+                call.bound = bound
+                return None
+    return "the tool has changed, and would not run with the values that were approved"
+
+
+async def _bound(tool: Tool, arguments: dict[str, Any]) -> Any:
+    """`None` if the tool refuses them."""
+    try:
+        return await paced(tool.bind, arguments)
+    except ToolError:
+        return None

@@ -30,8 +30,8 @@ class Call(Work, eq=False):
     bound: Any = None
     # Whether a tool call has been taken from the budget for this one, which has not started yet.
     is_reserved: bool = False
-    # Why a policy wants a person to decide on it, if one does.
-    pause_reason: str | None = None
+    # Why policies want a person to decide on it, if any do.
+    pause_reasons: tuple[str, ...] = ()
 
     def halt(self, scope: RunScope) -> str | None:
         """Why nothing more may be done for this call, if that is so. `scope` is its run's."""
@@ -52,4 +52,5 @@ class Call(Work, eq=False):
             name=self.request.name,
             slot=self.slot,
             direct_call=storable(self.request) if self.slot is None else None,
+            is_repeatable=self.tool.repeatable,
         )

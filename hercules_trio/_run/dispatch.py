@@ -37,7 +37,7 @@ class Dispatcher(Struct, eq=False):
     scope: RunScope
     budget: Budget
     performer: Performer
-    # `None` if the run has no policy, and no tool that needs approval.
+    # `None` if the run has no policy, no tool that needs approval and no call that was approved.
     approver: Approver | None
 
     def call_in(self, slot: int, under: Place) -> Call:
@@ -121,6 +121,10 @@ class Dispatcher(Struct, eq=False):
             self._refuse(call, reason)
 
     def may_repeat(self, call: Call) -> bool:
+        """Its first start may have been under other code, which must have allowed that too."""
+        assert call.slot is not None
+        if self.state.round[call.slot].was_repeatable is False:
+            return False
         tool = self.setup.tools.get(call.request.name)
         return tool is not None and tool.repeatable
 

@@ -85,7 +85,7 @@ def host_for(
     """Put together what a run needs once any of the user's code is to run in it."""
     performer, approver = Performer(setup.config, journal, state, scope), None
     can_go_on = outer is None or outer.is_resumable(state.step)
-    if setup.policies or setup.gated:
+    if setup.policies or setup.gated or any(call.runs_as for call in state.round):
         approver = Approver(
             setup=setup,
             journal=journal,

@@ -33,7 +33,7 @@ def pending_in(run: RunState, tree: TreeState) -> list[PendingCall]:
         PendingCall(
             id=waiting.question.id,
             name=waiting.call.request.name,
-            arguments=waiting.call.request.arguments,
+            arguments=waiting.call.shown_arguments(),
             reason=waiting.question.reason,
             depth=waiting.run.depth,
         )

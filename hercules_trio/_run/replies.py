@@ -27,10 +27,10 @@ _encode = msgspec.json.Encoder().encode
 
 
 async def cleaned(reply: ModelReply, setup: Setup) -> ModelReply:
-    """`reply`, encodable, without secrets, and with its calls found and mended."""
+    """`reply`, encodable, without secrets in its text, and with its calls found and mended."""
     if not isinstance(reply, ModelReply):
         raise TypeError(f"complete() must return a ModelReply, not {type(reply).__name__}")
-    text, calls = reply.text and redact(encodable(reply.text)), reply.tool_calls
+    text, calls = reply.text and encodable(reply.text), reply.tool_calls
     repair = setup.config.repair_calls
     if not calls:
         reads_markup = repair and not isinstance(reply, StatedAnswer)
@@ -40,6 +40,8 @@ async def cleaned(reply: ModelReply, setup: Setup) -> ModelReply:
             logger.info("read the text of the reply as a call")
         elif not (text.strip() or reply.truncated or isinstance(reply, PausedReply)):
             raise ModelError("the model's reply was empty", kind="empty_reply", retryable=True)
+    # Only now, since calls that were written as text must keep their arguments.
+    text = text and redact(text)
     if len(calls) > MAX_CALLS_IN_A_REPLY:
         problem = f"it has {len(calls)} calls, and a reply may have {MAX_CALLS_IN_A_REPLY}"
         raise ModelError(problem, kind="bad_tool_call")
@@ -84,13 +86,11 @@ async def _mended(calls: tuple[ToolCall, ...], setup: Setup) -> tuple[ToolCall, 
 
 
 def storable(call: ToolCall) -> ToolCall:
-    """`call` without secrets, or without its arguments if those could not be saved."""
-    if type(call) is not ToolCall:
-        call = ToolCall(call.id, call.name, call.arguments, call.error)
+    """`call` itself, or without its arguments if those could not be saved. They are not masked."""
+    error = call.error and redact(call.error)
+    call = ToolCall(redact(call.id), redact(call.name), call.arguments, error)
     try:
-        encoded = _encode(call).decode()
-        if (masked := redact(encoded)) != encoded:
-            call = msgspec.json.decode(masked, type=ToolCall)
+        encoded = _encode(call)
         if len(encoded) < 2 * MAX_ARGUMENT_DEPTH or _depth(call.arguments) <= MAX_ARGUMENT_DEPTH:
             return call
         problem = f"they nest more than {MAX_ARGUMENT_DEPTH} deep"

@@ -71,6 +71,7 @@ def start_run(
             needs_approval=setup.needs_approval,
             accounts=setup.accounts,
             reopens_view=_may_have_more_room(setup, setup.models[model], state),
+            has_deps=deps is not None,
         )
         journal.resume(state, resumed, listener)
     return Run(

@@ -64,6 +64,10 @@ class Request(Struct, frozen=True, kw_only=True):
     # Whether its first model's window is known, and the view that the request before it had.
     has_window: bool = False
     last_view: LastView | None = None
+    # Whether its tools were given `deps`, which a caller who resumes it must then give again.
+    has_deps: bool = False
+    # Whether the caller named its skill. Older stores do not say.
+    is_skill_forced: bool | None = None
 
 
 class Tally(Struct, gc=False):
@@ -193,6 +197,21 @@ class CallState(Struct):
     failed: bool = True
     # What the model is told ahead of the observation, if a person changed the arguments.
     preface: str = ""
+    # The validated arguments and the `Tool.runs_as` that a policy or a person was shown. The call
+    # may run only with these, unless they are asked again.
+    values: dict[str, Any] | None = None
+    runs_as: str | None = None
+    # Whether its tool was `repeatable` when it first started. Older stores do not say.
+    was_repeatable: bool | None = None
+
+    def shown_arguments(self) -> dict[str, Any]:
+        return self.request.arguments if self.values is None else self.values
+
+    def fix(self, values: dict[str, Any] | None, runs_as: str | None) -> None:
+        """A record leaves out `values` that equal the call's arguments. Older ones have neither."""
+        if runs_as is not None:
+            self.values = self.request.arguments if values is None else values
+            self.runs_as = runs_as
 
     def is_approved_by_a_person(self) -> bool:
         decided = self.question.decided if self.question else None

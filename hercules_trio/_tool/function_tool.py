@@ -8,6 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from .._bounds.context import LoopContext
 from .._data.errors import ConfigError
 from .._data.limits import check_count
+from .._data.typed.shown import as_json
 from .signature import Signature
 from .threads import Threads
 from .tool import Tool
@@ -50,6 +51,13 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self.signature.bind(arguments)
+
+    def bound_as_json(self, bound: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+        shown: dict[str, Any] = as_json(self.signature.by_schema_keys(bound), arguments)
+        return shown
+
+    def runs_as(self) -> str:
+        return "a function"
 
     async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> Any:
         if parameter := self.signature.context_parameter:

@@ -37,7 +37,7 @@ class Signature:
         for parameter in _parameters_of(function, name):
             _check_parameter(parameter, name)
             hint = hints.get(parameter.name, Any)
-            if _is_context(hint):
+            if hint is LoopContext:
                 self.context_parameter = parameter.name
             elif parameter.name not in fixed:
                 fields.append(Parameter(parameter.name, hint, parameter.default))
@@ -49,9 +49,17 @@ class Signature:
             cause = re.split(r" (?:Please|requires either)", str(error))[0]
             raise ConfigError(f"tool {name}: a parameter has no JSON form: {cause}") from None
         # By position, since an alias may stand in a parameter's place.
-        for field, schema in zip(fields, self.parameters["properties"].values(), strict=False):
+        self._keys: dict[str, str] = {}
+        for field, (key, schema) in zip(
+            fields, self.parameters["properties"].items(), strict=False
+        ):
+            self._keys[field.name] = key
             if field.name in notes:
                 schema.setdefault("description", notes[field.name])
+
+    def by_schema_keys(self, bound: dict[str, Any]) -> dict[str, Any]:
+        """What `bind` gave, in the schema's order and under the names that the model knows."""
+        return {key: bound[name] for name, key in self._keys.items() if name in bound}
 
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Validate and convert arguments. The values are copies, so a tool may change them."""
@@ -79,6 +87,8 @@ def _hints_of(function: Any, name: str) -> dict[str, Any]:
     annotations = dict(getattr(original, "__annotations__", {}))
     annotations.pop("return", None)
     scope = {"LoopContext": LoopContext, **getattr(original, "__globals__", {})}
+    # The context's own argument, as in `LoopContext[Deps]`, may be for type checkers alone too.
+    annotations |= {key: LoopContext for key, it in annotations.items() if _is_context(it, scope)}
     holder = types.SimpleNamespace(__annotations__=annotations)
     try:
         return typing.get_type_hints(holder, scope, include_extras=True)
@@ -105,11 +115,37 @@ def _check_parameter(parameter: inspect.Parameter, name: str) -> None:
         raise ConfigError(f"tool {name}: to use a method, pass tool(instance.{name})")
 
 
-def _is_context(hint: Any) -> bool:
-    origin = typing.get_origin(hint)
+def _is_context(hint: Any, scope: dict[str, Any]) -> bool:
+    """`hint` may still be text, in which a name that `scope` lacks stands for anything."""
+    if isinstance(hint, typing.ForwardRef):
+        hint = hint.__forward_arg__
+    if isinstance(hint, str):
+        try:
+            found = eval(hint, scope, _WithUnknownNames(scope))
+        except Exception:
+            return False
+        return found != hint and _is_context(found, scope)
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType, Annotated):
-        return any(map(_is_context, typing.get_args(hint)))
+        return any(_is_context(it, scope) for it in arguments[: 1 if origin is Annotated else None])
     return hint is LoopContext or origin is LoopContext
+
+
+class _Unknown(type):
+    """A class that stands for any name, so that `models.Deps[int]` can be evaluated."""
+
+    def __getattr__(cls, name: str) -> "_Unknown":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return cls
+
+    def __getitem__(cls, arguments: object) -> "_Unknown":
+        return cls
+
+
+class _WithUnknownNames(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        return _Unknown(name, (), {})
 
 
 def _docstring_of(function: Any, source: Any) -> str:

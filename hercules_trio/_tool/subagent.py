@@ -36,6 +36,9 @@ class SubAgentTool(Tool):
         """The agent that does the work, or `None` if that is the caller's own."""
         return None
 
+    def runs_as(self) -> str:
+        return "a sub-agent"
+
 
 class TaskTool(SubAgentTool):
     """Hands a task to a nested run, which ends with this call.

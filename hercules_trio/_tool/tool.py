@@ -14,6 +14,7 @@ from .._data.limits import AgentConfig, check_amount
 from .._data.schema import checker_for
 from .._data.text import encodable
 from .._data.tool_names import TOOL_NAME, name_in_toolset
+from .._data.typed.shown import as_json, members_of
 from .._model.model import ToolSpec
 
 ResourceT = TypeVar("ResourceT", bound=Resource)
@@ -125,6 +126,24 @@ class Tool(ABC):
     @abstractmethod
     def bind(self, arguments: dict[str, Any]) -> Any:
         """Validate arguments for `invoke`. Raising `ToolError` refuses the call, at no charge."""
+
+    def bound_as_json(self, bound: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The values that will run, which policies and approvers are shown.
+
+        `bound` is what `bind` made of `arguments`. By default it is shown if it is a dict or a
+        struct whose keys are the tool's parameters, and otherwise `arguments` are.
+        """
+        members, names = members_of(bound), self.parameters.get("properties", ())
+        is_of_parameters = members and all(key in names for key in members)
+        shown: dict[str, Any] = as_json(members if is_of_parameters else arguments, arguments)
+        return shown
+
+    def runs_as(self) -> str:
+        """What kind of tool this is, and where it acts, in words for an approver.
+
+        A pause saves it. If it has changed when the run goes on, the approver is asked again.
+        """
+        return f"a tool of the class {type(self).__name__}"
 
     @abstractmethod
     async def invoke(self, bound: Any, ctx: LoopContext) -> Any:

@@ -28,6 +28,9 @@ class ClientTool(SchemaTool):
     client: "ClientTools"
     request_id: Id
 
+    def runs_as(self) -> str:
+        return "a tool of the client"
+
     async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> Any:
         return await self.client.call(self.request_id, self.name, bound, ctx)
 

@@ -148,7 +148,9 @@ class MCPServer(Toolset):
         tools: list[Tool] = []
         for remote in filter(chosen.__contains__, names):
             try:
-                tools.append(_MCPTool(names[remote], by_name[remote], self._call, self._timeout))
+                made = _MCPTool(names[remote], by_name[remote], self._call, self._timeout)
+                made.server = self._label
+                tools.append(made)
                 tools[-1].needs_approval = remote in gated
             except ConfigError as error:
                 # Every call of it would fail, or a provider refuse every request that offered it.
@@ -172,6 +174,8 @@ class MCPServer(Toolset):
 class _MCPTool(SchemaTool):
     """One of a server's tools. The model may know it by another name than the server does."""
 
+    server: str
+
     def __init__(
         self,
         name: str,
@@ -189,6 +193,9 @@ class _MCPTool(SchemaTool):
         )
         self._call = call
         self._remote_name = entry.name
+
+    def runs_as(self) -> str:
+        return f"a tool of the {self.server}"
 
     async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> object:
         return await self._call(self._remote_name, bound)

@@ -121,6 +121,9 @@ class _Shell(Tool):
         except ValueError as error:
             raise ToolError(f"bad arguments: {error}") from None
 
+    def runs_as(self) -> str:
+        return f"a command in {os.path.realpath(self._cwd or '.')}"
+
     async def invoke(self, bound: str, ctx: LoopContext) -> str:
         try:
             result = await run_command(

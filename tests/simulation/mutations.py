@@ -278,8 +278,12 @@ OF_LIVES = [
         "asked.needs_approval if asked.settled else base.needs_approval",
     ),
     Mutation("approval: names are not inherited", TAILOR, "|= above.needs_approval", "|= set()"),
+    Mutation("approval: Pause allows", APPROVAL, "+= (str(verdict.reason),)", "+= ()"),
     Mutation(
-        "approval: Pause allows", APPROVAL, "call.pause_reason or str(verdict.reason)", "None"
+        "approval: a correction never pauses",
+        APPROVAL,
+        "if call.pause_reasons and self",
+        "if False and self",
     ),
     Mutation("approval: a pending call runs", ROUND, 'state.stage == "pending" or ', ""),
     Mutation(

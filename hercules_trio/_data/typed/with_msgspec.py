@@ -1,36 +1,40 @@
-"""Msgspec's own schemas and validation, with paths and untagged unions added."""
+"""Msgspec's own schemas and validation, with paths, untagged unions and unknown keys added."""
 
 import inspect
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
 
 import msgspec
+import msgspec.inspect
 from msgspec.structs import asdict
 
+from ..errors import suggest
+from ..text import one_line
 from .form import Form, OneOf, Parameter, Schema, written_out
 
 Rewrite = Callable[[Any], Any]
+Decode = Callable[[bytes | str], Any]
 
 _OF_A_UNION = ("If a type union", "Type unions may not")
 
 
 def of_type(kind: Any) -> Form:
-    return _with_unions(lambda rewrite: _form_of(rewrite(kind)))
+    return _with_unions(lambda rewrite: _form_of(rewrite(kind), _decoder_of), _decoder_of)
 
 
 def of_parameters(parameters: Sequence[Parameter]) -> Form:
     def make(rewrite: Rewrite) -> Form:
         fields = [_field_of(it._replace(hint=rewrite(it.hint))) for it in parameters]
         struct = msgspec.defstruct("_Arguments", fields, kw_only=True, forbid_unknown_fields=True)
-        return _form_of(struct)
+        return _form_of(struct, _strict_decoder_of)
 
-    schema, decode = _with_unions(make)
+    schema, decode = _with_unions(make, _strict_decoder_of)
     return Form(schema, lambda data: asdict(decode(data)))
 
 
-def _with_unions(make: Callable[[Rewrite], Form]) -> Form:
+def _with_unions(make: Callable[[Rewrite], Form], decoder_of: Callable[[Any], Decode]) -> Form:
     """Make the form of the types as they are, or else with the unions that msgspec refuses."""
     try:
         return make(lambda hint: hint)
@@ -40,15 +44,15 @@ def _with_unions(make: Callable[[Rewrite], Form]) -> Form:
     from .unions import HOW_TO_TAG, with_choices
 
     try:
-        return make(lambda hint: with_choices(hint, _decoder_of))
+        return make(lambda hint: with_choices(hint, decoder_of))
     except TypeError as error:
         if not str(error).startswith(_OF_A_UNION):
             raise
         raise TypeError(f"{error}. If its members are classes, {HOW_TO_TAG}") from None
 
 
-def _form_of(kind: Any) -> Form:
-    decode, definitions = _decoder_of(kind), dict[str, Schema]()
+def _form_of(kind: Any, decoder_of: Callable[[Any], Decode]) -> Form:
+    decode, definitions = decoder_of(kind), dict[str, Schema]()
     (root,) = _schemas_of([kind], definitions)
     return Form(written_out(root, definitions), decode)
 
@@ -79,8 +83,80 @@ def _schemas_of(kinds: Sequence[Any], definitions: dict[str, Schema]) -> tuple[S
     return schemas
 
 
-def _decoder_of(kind: Any) -> Callable[[bytes | str], Any]:
+def _decoder_of(kind: Any) -> Decode:
     return msgspec.json.Decoder(kind, dec_hook=_as_custom).decode
+
+
+def _strict_decoder_of(kind: Any) -> Decode:
+    """Msgspec drops a key that a class does not have, so `dryRun` would leave `dry_run` false."""
+    decode, info = _decoder_of(kind), msgspec.inspect.type_info(kind)
+    if not _may_drop_keys(info):
+        return decode
+
+    def decode_strictly(data: bytes | str) -> Any:
+        value = decode(data)
+        _refuse_unknown_keys(msgspec.json.decode(data), info, "$")
+        return value
+
+    return decode_strictly
+
+
+def _may_drop_keys(info: Any) -> bool:
+    """It need only be right where it says no, as it does for a tool whose parameters are plain."""
+    if isinstance(info, msgspec.inspect.StructType) and info.cls.__name__ == "_Arguments":
+        return any(_may_drop_keys(field.type) for field in info.fields)
+    inner = [getattr(info, name, None) for name in ("type", "item_type", "value_type")]
+    inner += [*getattr(info, "types", ()), *getattr(info, "item_types", ())]
+    return hasattr(info, "fields") or any(_may_drop_keys(it) for it in inner if it is not None)
+
+
+def _refuse_unknown_keys(value: Any, info: Any, path: str) -> None:
+    """`value` is JSON data that msgspec has accepted as the type that `info` describes."""
+    if type(value) not in (dict, list):
+        return
+    inside: Iterable[tuple[str | int, Any]] = ()
+    if isinstance(info, msgspec.inspect.Metadata | msgspec.inspect.UnionType):
+        for member in info.types if isinstance(info, msgspec.inspect.UnionType) else [info.type]:
+            _refuse_unknown_keys(value, member, path)
+    elif hasattr(info, "fields"):
+        inside = _fields_in(value, info, path)
+    elif isinstance(value, dict):
+        inside = (
+            (key, info.value_type) for key in value if isinstance(info, msgspec.inspect.DictType)
+        )
+    elif isinstance(info, msgspec.inspect.TupleType):
+        inside = enumerate(info.item_types)
+    elif isinstance(info, msgspec.inspect.CollectionType):
+        inside = ((index, info.item_type) for index in range(len(value)))
+    for key, its_type in inside:
+        step = f"[{key}]" if isinstance(key, int) else f".{key}"
+        _refuse_unknown_keys(value[key], its_type, path + step)
+
+
+def _fields_in(value: Any, info: Any, path: str) -> list[tuple[str | int, Any]]:
+    """Where a class's fields are in `value`, and their types. Another class's value has none."""
+    is_array = isinstance(info, msgspec.inspect.NamedTupleType) or getattr(
+        info, "array_like", False
+    )
+    tag_field = getattr(info, "tag_field", None)
+    if is_array != isinstance(value, list):
+        return []
+    if tag_field and (value[0] if is_array else value.get(tag_field, info.tag)) != info.tag:
+        return []
+    known = {
+        place if is_array else field.encode_name: field.type
+        for place, field in enumerate(info.fields, 1 if tag_field else 0)
+    }
+    keys = range(1 if tag_field else 0, len(value)) if is_array else value
+    for key in keys:
+        if key not in known and key != tag_field:
+            problem = "Array has too many items" if is_array else _unknown(str(key), known)
+            raise msgspec.ValidationError(f"{problem} - at `{one_line(path, 200)}`")
+    return [(key, known[key]) for key in keys if key in known]
+
+
+def _unknown(key: str, known: Iterable[Any]) -> str:
+    return f"Object contains unknown field `{one_line(key, 80)}`{suggest(key, known)}"
 
 
 def _as_custom(kind: type, value: Any) -> Any:

@@ -3,21 +3,25 @@
 import inspect
 import types
 import typing
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from pydantic import Strict, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import PydanticOmit, SchemaError, ValidationError
+from pydantic_core import ErrorDetails, PydanticOmit, SchemaError, ValidationError
 
 from ..text import one_line
 from .form import Form, Parameter, Unenforceable, written_out
-from .parts import choices_in, is_field, notes_on, with_default
+from .parts import choices_in, is_field, notes_on, types_in, with_default
+from .shown import members_of
 
 _SHOWN_ERRORS = 5
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 _PLAINER = {
     "missing_keyword_only_argument": "Field required",
     "unexpected_keyword_argument": "Unknown field",
+    "extra_forbidden": "Unknown field",
 }
 
 
@@ -30,7 +34,10 @@ class _ForModels(GenerateJsonSchema):
         return False
 
 
-def of_type(kind: Any) -> Form:
+Validate = Callable[[TypeAdapter[Any], bytes | str], Any]
+
+
+def of_type(kind: Any, validate: Validate = TypeAdapter.validate_json) -> Form:
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(kind)
         schema = adapter.json_schema(schema_generator=_ForModels)
@@ -41,9 +48,9 @@ def of_type(kind: Any) -> Form:
 
     def decode(data: bytes | str) -> Any:
         try:
-            return adapter.validate_json(data)
+            return validate(adapter, data)
         except ValidationError as error:
-            raise ValueError(_described(error)) from None
+            raise ValueError(_described(_faults_in(error))) from None
 
     definitions = schema.pop("$defs", {})
     schema.pop("title", None)
@@ -64,7 +71,50 @@ def of_parameters(parameters: Sequence[Parameter]) -> Form:
             for name, hint, default in parameters
         ]
     )
-    return of_type(arguments)
+    if "extra" not in inspect.signature(TypeAdapter.validate_json).parameters:
+        raise Unenforceable("only pydantic 2.12 and later can refuse unknown keys: upgrade it")
+    kinds = (kind for parameter in parameters for kind in types_in(parameter.hint, set()))
+    return of_type(arguments, _refusing_some if any(map(_takes_extras, kinds)) else _refusing_all)
+
+
+def _refusing_all(adapter: TypeAdapter[Any], data: bytes | str) -> Any:
+    """By default pydantic drops an unknown key, so `dryRun` would leave `dry_run` false."""
+    return adapter.validate_json(data, extra="forbid")
+
+
+def _refusing_some(adapter: TypeAdapter[Any], data: bytes | str) -> Any:
+    """Pydantic's switch would also overrule a class that takes extras, so those are let through."""
+    value = adapter.validate_json(data)
+    try:
+        _refusing_all(adapter, data)
+    except ValidationError as error:
+        unknown = (fault for fault in _faults_in(error) if fault["type"] in _UNKNOWN_KEY)
+        if faults := [fault for fault in unknown if not _is_taken(value, fault["loc"])]:
+            raise ValueError(_described(faults)) from None
+    return value
+
+
+def _takes_extras(kind: Any) -> bool:
+    config = getattr(kind, "model_config", None) or getattr(kind, "__pydantic_config__", None)
+    return isinstance(config, dict) and config.get("extra") in ("allow", "ignore")
+
+
+def _is_taken(value: Any, path: Sequence[str | int]) -> bool:
+    """Whether the object that `path` leads to has the path's last key, or takes any key."""
+    *steps, key = path
+    for step in steps:
+        while getattr(type(value), "__pydantic_root_model__", False):
+            value = value.root
+        if isinstance(value, list | tuple | deque) and isinstance(step, int):
+            value = value[step] if step < len(value) else value
+        else:
+            # A step that is no key names the member of a union.
+            value = (members_of(value) or {}).get(str(step), value)
+    return _takes_extras(type(value)) or key in (members_of(value) or ())
+
+
+def _faults_in(error: ValidationError) -> list[ErrorDetails]:
+    return error.errors(include_url=False, include_input=False)
 
 
 def _hint_of(parameter: Parameter) -> Any:
@@ -89,9 +139,8 @@ def _is_scalar(hint: Any) -> bool:
     return hint in (int, float, bool) if others[0] is hint else _is_scalar(others[0])
 
 
-def _described(error: ValidationError) -> str:
+def _described(faults: Sequence[ErrorDetails]) -> str:
     """In msgspec's manner, and without the values, which the model has just written."""
-    faults = error.errors(include_url=False, include_input=False)
     lines = []
     for fault in faults[:_SHOWN_ERRORS]:
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])

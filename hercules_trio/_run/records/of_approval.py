@@ -1,5 +1,7 @@
 """Records of calls that wait for a person, and of what that person decides."""
 
+from typing import Any
+
 import msgspec
 from msgspec.structs import replace
 
@@ -13,11 +15,14 @@ class CallPaused(Change, frozen=True):
     id: str
     reason: str
     asked_at: float
+    values: dict[str, Any] | None = None
+    runs_as: str | None = None
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         call = run.round[self.slot]
         call.question = tree.questions[self.id] = Question(self.id, self.reason, self.asked_at)
         call.stage, call.times_asked = "pending", 0
+        call.fix(self.values, self.runs_as)
         if not call.starts:
             call.observation = f"{NOT_RUN}: it needs an approval, and has not had one"
 
@@ -39,7 +44,9 @@ class CallDecided(Change, frozen=True):
         call.stage = "asked"
         if not call.starts:
             call.observation = NOT_RUN
-        if decided.arguments is not None:
+        if decided.arguments is not None and decided.arguments != call.values:
+            if decided.arguments != call.request.arguments:
+                call.values = None
             call.request = replace(call.request, arguments=decided.arguments)
             written = msgspec.json.encode(decided.arguments).decode()
             call.preface = f"[The approver changed the arguments to {written}.]\n"

@@ -106,6 +106,7 @@ class RunResumed(Change, frozen=True):
     accounts: tuple[Account, ...] = ()
     # Whether its model may have room for more than the view has.
     reopens_view: bool = False
+    has_deps: bool = False
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         run.request = replace(
@@ -113,6 +114,7 @@ class RunResumed(Change, frozen=True):
             limits=self.limits,
             needs_approval=self.needs_approval,
             accounts=self.accounts,
+            has_deps=self.has_deps or run.request.has_deps,
         )
         run.conversation.model = self.model
         tree.is_queued = False

@@ -3,6 +3,8 @@
 A `slot` is a call's place in the run's open round. A call made by `ctx.call_tool` has none.
 """
 
+from typing import Any
+
 from ..._data.attachment import Attachment
 from ..._data.messages import INTERRUPTED, NOT_RUN, ToolCall
 from ..._data.result import Outcome, Step, StepKind
@@ -19,9 +21,12 @@ class CalledDirectly(Change, frozen=True):
 
 class CallApproved(Change, frozen=True):
     slot: int
+    values: dict[str, Any] | None = None
+    runs_as: str | None = None
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         run.round[self.slot].stage = "approved"
+        run.round[self.slot].fix(self.values, self.runs_as)
 
 
 class CallRefused(Change, frozen=True):
@@ -44,6 +49,7 @@ class WorkBegan(Change, frozen=True, kw_only=True):
     slot: int | None = None
     # A call that has no slot is given here, for listeners. It is never run again.
     direct_call: ToolCall | None = None
+    is_repeatable: bool | None = None
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         step = Step(
@@ -63,6 +69,8 @@ class WorkBegan(Change, frozen=True, kw_only=True):
             if self.slot is not None:
                 call = run.round[self.slot]
                 call.stage, call.step, call.observation = "running", self.step, INTERRUPTED
+                if not call.starts:
+                    call.was_repeatable = self.is_repeatable
                 call.starts += 1
         elif self.slot is not None:
             run.round[self.slot].times_asked += 1

@@ -287,7 +287,7 @@ async def _work(ctx: LoopContext, n: int, size: int = 0):
     story, task = STORY.get(), TASK.get()
     dice, call = story.dice, _call_of(ctx.call_id, {"n": n})
     await story.life.unless_dead()
-    check_starts.tool(story, call, {"n": n, "size": size} if size else {"n": n})
+    check_starts.tool(story, call, {"n": n, "size": size})
     check_starts.key(story, call.identity, ctx.idempotency_key)
     await _nest(story, ctx, call.identity)
     try:

@@ -87,6 +87,11 @@ def pending_calls(story, result):
         call.was_listed_last = any(pending.id == name for pending in result.pending)
     for pending in result.pending:
         call = story.calls[number_in(pending.arguments)]
+        if call.must_pause_again() and pending.id != call.pending_id:
+            story.reached["paused again"] += 1
+            del story.listed[call.pending_id]
+            call.begin_another_pause()
+        call.reason = pending.reason
         is_same = story.listed.setdefault(pending.id, call) is call
         story.expect(
             is_same and call.pending_id in (None, pending.id), "a pending id changed", call

@@ -104,6 +104,8 @@ def _is_allowed(story, call, arguments):
         story.reached["approved call"] += 1
         expect(call.is_approved(), "a call ran unapproved", call, call.decision)
     wanted = call.decision if isinstance(call.decision, dict) else call.arguments
+    wanted = {"size": 0} | wanted if "n" in wanted else wanted
+    expect(not call.must_pause_again(), "a correction ran that a policy had paused", call)
     expect(arguments == wanted, "a call ran with other arguments than were approved", call)
     expect(not call.is_denied, "a call ran that a policy had denied", call)
     is_seen = all(call.seen.get(agent) == arguments for agent in policies_over(call.task))

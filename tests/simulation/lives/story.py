@@ -10,6 +10,8 @@ from contextvars import ContextVar
 
 import trio
 
+from hercules_trio import Pause
+
 from ..cases import Dice
 from ..ledger import DEFAULTS, Ledger
 from .bill import Bill
@@ -224,7 +226,7 @@ class Call:
 
     def __init__(self, task, name, identity, is_direct=False):
         self.task, self.name, self.identity, self.is_direct = task, name, identity, is_direct
-        self.arguments = self.reply = self.life = self.outcome = None
+        self.arguments = self.reason = self.reply = self.life = self.outcome = None
         self.starts = 0
         # Each policy's verdicts before and after a decision, and the arguments that it last saw.
         self.verdicts, self.seen = {}, {}
@@ -237,6 +239,16 @@ class Call:
 
     def __repr__(self):
         return f"{self.name}{self.identity}"
+
+    def must_pause_again(self):
+        """Whether it was corrected, and a policy then paused it for a reason that is new."""
+        later = [it for (_, is_undecided), it in self.verdicts.items() if not is_undecided]
+        is_new = any(isinstance(it, Pause) and it.reason != self.reason for it in later)
+        return is_new and isinstance(self.decision, dict) and self.decision != self.arguments
+
+    def begin_another_pause(self):
+        self.arguments, self.decision, self.pending_id = self.decision, None, None
+        self.is_delivered = False
 
     def is_approved(self):
         return not self.is_expired and (self.decision is True or isinstance(self.decision, dict))

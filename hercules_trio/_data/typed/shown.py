@@ -1,0 +1,150 @@
+"""The validated arguments of a call as JSON, which is what policies and approvers are shown.
+
+A type's own serializer is not used, because it may leave out defaults, exclude a field or print a
+value differently from how the tool will get it. This reads the fields themselves.
+
+A pause saves that JSON. When the run goes on, perhaps days later and under new code, the arguments
+are validated again, and the second half of this module makes them come out as they were saved.
+"""
+
+import copy
+import dataclasses
+import datetime
+import decimal
+import enum
+import math
+import uuid
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from ..text import encodable
+
+# Stands where the model wrote nothing.
+_ABSENT: Any = object()
+_KNOWN_TO_MSGSPEC = (datetime.date, datetime.time, datetime.timedelta, uuid.UUID, decimal.Decimal)
+# The classes of these modules are fully described by their `str`.
+_WRITTEN_AS_TEXT = ("pathlib", "ipaddress", "fractions", "pydantic.networks", "pydantic_core")
+
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+def is_same_json(one: Any, other: Any) -> bool:
+    """Unlike `==`, this tells `true` from 1."""
+    return _canonical(one) == _canonical(other)
+
+
+def as_json(value: Any, written: Any = _ABSENT) -> Any:
+    """A validated value as JSON data. `written` is what it was made from.
+
+    An object with no JSON form is shown as it was written. If it is a default, such as a client or
+    a `SecretStr`, only its class is named.
+    """
+    if isinstance(value, enum.Enum):
+        return as_json(value.value)
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, str):
+        return encodable(str.__str__(value))
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, _KNOWN_TO_MSGSPEC):
+        return msgspec.to_builtins(value)
+    if isinstance(value, list | tuple | deque):
+        is_aligned = isinstance(written, list) and len(written) == len(value)
+        return list(map(as_json, value, written) if is_aligned else map(as_json, value))
+    if isinstance(value, set | frozenset):
+        return sorted(map(as_json, value), key=_canonical)
+    if getattr(type(value), "__pydantic_root_model__", False):
+        return as_json(value.root, written)
+    if (members := members_of(value)) is not None:
+        if isinstance(value, msgspec.Struct) and value.__struct_config__.array_like:
+            return as_json(list(members.values()), written)
+        given = written if isinstance(written, dict) else {}
+        return {key: as_json(item, given.get(key, _ABSENT)) for key, item in members.items()}
+    if type(value).__module__.startswith(_WRITTEN_AS_TEXT):
+        return encodable(str(value))
+    return f"<{type(value).__name__}>" if written is _ABSENT else written
+
+
+def members_of(value: Any) -> dict[str, Any] | None:
+    """What a mapping or an object with fields holds, by the keys that a model would write."""
+    if isinstance(value, Mapping):
+        return {_as_key(key): item for key, item in value.items() if item is not msgspec.UNSET}
+    if (names := _attributes_of(value)) is None:
+        return None
+    members = {key: getattr(value, name, msgspec.UNSET) for key, name in names.items()}
+    if isinstance(value, msgspec.Struct) and (tag_field := value.__struct_config__.tag_field):
+        members = {tag_field: value.__struct_config__.tag} | members
+    return members_of(members | (getattr(value, "__pydantic_extra__", None) or {}))
+
+
+def _attributes_of(value: Any) -> dict[str, str] | None:
+    """The names of an object's fields, by their keys in JSON."""
+    kind = type(value)
+    if isinstance(value, msgspec.Struct):
+        return dict(zip(value.__struct_encode_fields__, value.__struct_fields__, strict=True))
+    if (fields := getattr(kind, "__pydantic_fields__", None)) is not None:
+        aliases = {name: field.validation_alias for name, field in fields.items()}
+        return {it if isinstance(it, str) else name: name for name, it in aliases.items()}
+    if dataclasses.is_dataclass(kind):
+        return {field.name: field.name for field in dataclasses.fields(kind)}
+    if (fields := getattr(kind, "__attrs_attrs__", None)) is not None:
+        return {field.name: field.name for field in fields}
+    return None
+
+
+def _as_key(key: Any) -> str:
+    shown = as_json(key, str(key) if isinstance(key, bytes) else _ABSENT)
+    return shown if isinstance(shown, str) else _canonical(shown).decode()
+
+
+def with_saved_defaults(written: Any, fresh: Any, saved: Any) -> Any:
+    """`written`, with the `saved` value of each default that has come out differently in `fresh`.
+
+    What the model wrote stays as it was, since a validator must not be applied to its own result.
+    """
+    if all(isinstance(it, dict) for it in (written, fresh, saved)):
+        changed = (key for key in saved if not is_same_json(saved[key], fresh.get(key)))
+        return dict(written) | {
+            key: with_saved_defaults(written.get(key), fresh.get(key), saved[key])
+            for key in changed
+        }
+    if all(isinstance(it, list) and len(it) == len(saved) for it in (saved, written, fresh)):
+        return list(map(with_saved_defaults, written, fresh, saved))
+    return saved if written is None else written
+
+
+def with_saved_stamps(value: Any, written: Any, saved: Any) -> Any:
+    """A validated `value`, with the `saved` value of each field that its class fills in itself.
+
+    A timestamp that `__post_init__` sets, for one, cannot be passed in as an argument.
+    """
+    if is_same_json(as_json(value, written), saved):
+        return value
+    if type(value) is list and all(isinstance(it, list) for it in (written, saved)):
+        is_aligned = len(value) == len(written) == len(saved)
+        return list(map(with_saved_stamps, value, written, saved)) if is_aligned else value
+    if not isinstance(saved, dict):
+        with suppress(msgspec.ValidationError, TypeError):
+            return msgspec.convert(saved, type(value)) if written is _ABSENT else value
+        return value
+    given = written if isinstance(written, dict) else {}
+
+    def restored(key: str, item: Any) -> Any:
+        return (
+            with_saved_stamps(item, given.get(key, _ABSENT), saved[key]) if key in saved else item
+        )
+
+    if type(value) is dict:
+        return {key: restored(_as_key(key), item) for key, item in value.items()}
+    if not (names := _attributes_of(value)):
+        return value
+    twin = copy.copy(value)
+    put = msgspec.structs.force_setattr if isinstance(twin, msgspec.Struct) else object.__setattr__
+    for key, name in names.items():
+        put(twin, name, restored(key, getattr(value, name)))
+    return twin
