@@ -10,7 +10,14 @@ from ._data.attachment import Attachment
 from ._data.errors import ConfigError, RunInUse, ToolError
 from ._data.history import dump_history, load_history
 from ._data.limits import AgentConfig, BoundedExecutionOptions, Limits, StopReason
-from ._data.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+from ._data.messages import (
+    AssistantMessage,
+    Message,
+    SystemMessage,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+)
 from ._data.prices import Prices
 from ._data.result import ErrorInfo, PendingCall, Result, Step, TokenUsage, Usage
 from ._model.model import Model, ModelError, ModelReply, ModelRequest, ToolSpec
@@ -69,6 +76,7 @@ __all__ = [
     "Step",
     "StopReason",
     "Store",
+    "SystemMessage",
     "TokenUsage",
     "Tool",
     "ToolCall",

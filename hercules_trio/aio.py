@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self
@@ -18,6 +18,7 @@ from ._data.result import OutputT, Result
 from ._doors.cancel_scope import CancelScope
 from ._doors.door import Door
 from ._doors.for_asyncio import LoopPolicy, skill_for_asyncio, tool_for_asyncio
+from ._doors.on_loop import on_loop
 from ._doors.stay import Stay
 from ._doors.streaming import Streaming
 from ._skills.skill import Skill
@@ -77,7 +78,7 @@ class Agent(Door[DepsT]):
         clean-up. To get a result instead, cancel its `cancel_scope`.
         """
         given, caller = dict(locals()), LoopCaller()
-        return await caller.run(self._request(self._core.handle, given, caller))
+        return await caller.run(self._request(self._handle_in_core, given, caller))
 
     async def resume(
         self,
@@ -161,6 +162,11 @@ class Agent(Door[DepsT]):
 
     def _adapt_policy(self, policy: Policy) -> Policy:
         return LoopPolicy(policy)
+
+    def _override_of_handle(self) -> Callable[..., Awaitable[Result[Any]]] | None:
+        return (
+            None if type(self).handle is Agent.handle else partial(on_loop, self.name, self.handle)
+        )
 
 
 class EventStream(Generic[OutputT]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self
@@ -17,7 +17,7 @@ from ._data.messages import Message
 from ._data.result import OutputT, Result
 from ._doors.cancel_scope import CancelScope
 from ._doors.door import Door
-from ._doors.for_threads import joining_caller, policy_for_threads
+from ._doors.for_threads import ThreadHandle, joining_caller, policy_for_threads
 from ._doors.stay import Stay
 from ._doors.streaming import Streaming
 from ._tool.policy import Decision, Policy
@@ -75,7 +75,7 @@ class Agent(Door[DepsT]):
         raised after the clean-up. To get a result instead, cancel its `cancel_scope`.
         """
         given, caller = dict(locals()), joining_caller(detached=detached)
-        return caller.run(self._request(self._core.handle, given, caller))
+        return caller.run(self._request(self._handle_in_core, given, caller))
 
     def resume(
         self,
@@ -151,6 +151,11 @@ class Agent(Door[DepsT]):
 
     def _adapt_policy(self, policy: Policy) -> Policy:
         return policy_for_threads(policy)
+
+    def _override_of_handle(self) -> Callable[..., Awaitable[Result[Any]]] | None:
+        if type(self).handle is Agent.handle:
+            return None
+        return ThreadHandle(self.name, self.handle, self._core.interrupt)
 
     @contextmanager
     def _stream(self, given: dict[str, Any]) -> Iterator[EventStream[Any]]:

@@ -46,7 +46,7 @@ def test_a_run_stops_at_the_cap_and_the_printed_commands_go_on(configure, server
     configure("[accounts.job]\nmax_cost_usd = 0.01")
     assert cli("run", "one").stdout == "done\n"
     stopped = cli("run", "two")
-    assert (stopped.returncode, "job" in stopped.stdout, len(server.bodies)) == (3, True, 1)
+    assert (stopped.returncode, "job" in stopped.stderr, len(server.bodies)) == (3, True, 1)
 
     def paste(command):
         return subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)

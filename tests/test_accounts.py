@@ -68,9 +68,9 @@ async def test_a_request_that_cannot_fit_stops_and_goes_on_with_more_room(store)
         assert (stopped.stop_reason, stopped.complete) == ("account_exhausted", False)
         assert stopped.exhausted == ["account_exhausted"]
         assert (
-            "the account 'acme' has too little left: 1,500 tokens, and the next" in stopped.answer
+            "the account 'acme' has too little left: 1,500 tokens, and the next" in stopped.detail
         )
-        assert "note gave noted" in stopped.answer
+        assert "note gave noted" in stopped.detail
         assert_valid(stopped.messages)
         assert [run.status for run in await store.runs()] == ["interrupted"]
         # The run has kept its account, so leaving it out lifts nothing.
@@ -120,7 +120,7 @@ async def test_a_sub_agent_stops_the_whole_request_and_goes_on_where_it_was(stor
     async with desk(2500) as agent:
         stopped = await agent.handle("go", run_id="r")
     assert stopped.stop_reason == "account_exhausted"
-    assert "'clerks'" in stopped.answer and "add gave 3" in stopped.answer
+    assert "'clerks'" in stopped.detail and "add gave 3" in stopped.detail
     assert_valid(stopped.messages)
     async with desk(9000) as agent:
         result = await agent.resume("r")

@@ -320,7 +320,7 @@ async def test_trios_things_under_asyncio_name_the_mistake():
         await asyncio.sleep(0.001)
 
     assert "it uses Trio" in (await aio.Agent(calling("nap"), [nap]).handle("Go.")).answer
-    assert "runs on Trio" in (await aio.Agent(ScriptedModel([model])).handle("Go.")).answer
+    assert "runs on Trio" in (await aio.Agent(ScriptedModel([model])).handle("Go.")).detail
     core = hercules_trio.Agent(ScriptedModel([echo]))
     for attempt in (core.handle("Go."), core.__aenter__(), Store(":memory:").runs()):
         with pytest.raises(RuntimeError, match=r"hercules_trio\.aio\.Agent"):

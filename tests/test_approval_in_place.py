@@ -150,7 +150,7 @@ def test_a_policy_can_pause_with_no_store_and_nothing_is_saved(
 def test_a_terminal_that_a_tool_left_raw_can_answer(terminal, provider, paid):
     spoil = completion(None, tool_call("spoil", {}))
     server = provider(spoil, paying("a"), spoil, completion("Done."))
-    run = terminal(server, "run", "go", "--tool", "mine:spoil")
+    run = terminal(server, "run", "go", "--tool", "mine:spoil", "--max-iterations", 4)
     run.answer("y")
     assert (run.status(), paid(), run.has_echo) == (0, ["a"], True)
 

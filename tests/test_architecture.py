@@ -38,7 +38,8 @@ PUBLIC = {
         BoundedExecutionOptions ConfigError Deny ErrorInfo
         Event EventStream Fleet Limits LoopContext Message Model ModelError ModelReply
         ModelRequest Pause
-        PendingCall Policy Prices Result RunInUse RunInfo Skill Step StopReason Store TokenUsage
+        PendingCall Policy Prices Result RunInUse RunInfo Skill Step StopReason Store SystemMessage
+        TokenUsage
         Tool ToolCall ToolError ToolMessage ToolSpec Toolset Usage UserMessage dump_history
         load_history tool""",
     ".aio": "Agent AgentStore CancelScope EventStream",
@@ -60,8 +61,9 @@ MEMBERS = {
         recursion_depth remaining_cost_usd remaining_iterations remaining_seconds remaining_tokens
         remaining_tool_calls request_cancellation start_time tick_recursion wall_clock_timeout
         with_max_iterations with_timeout""",
-    "Result": """abandoned answer breaks compactions complete elapsed_seconds error exhausted limits
-        messages output pending run_id skill steps stop_reason usage version view""",
+    "Result": """abandoned answer breaks compactions complete detail elapsed_seconds error exhausted
+        forced_skill limits messages output pending run_id skill steps stop_reason usage version
+        view""",
     "Store": "attach cancel prune result runs spent",
     "Fleet": "attach",
 }
@@ -194,7 +196,7 @@ def test_heavy_libraries_are_imported_only_when_used():
     script = "import sys, hercules_trio.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = {"httpx2", "jsonschema", "mcp", "numpy", "opentelemetry", "rich", "xllamacpp", "yaml"}
-    heavy |= {"genai_prices", "httpcore2", "sqlite3", "pypdf", "imagesize", "filetype", "chardet"}
+    heavy |= {"genai_prices", "httpcore2", "sqlite3", "pypdf", "imagesize", "filetype"}
     heavy |= {"asyncio", "pydantic", "pydantic_core", "hercules_trio._data.typed.parts"}
     heavy |= {
         "prompt_toolkit",

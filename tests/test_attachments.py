@@ -81,15 +81,22 @@ def test_a_pdf_may_have_something_around_it(tmp_path, data):
 
 
 @pytest.mark.parametrize("line", ["Größe überschritten\n", "Нет места\n", "容量が不足\n"])
-def test_a_stray_byte_garbles_no_utf_8(line):
-    found = Attachment(b"\xa9" + line.encode() * 50 + b"caf\xe9", "text/plain")
-    assert found.data.decode() == f"\ufffd{line * 50}caf\ufffd"
+def test_a_stray_byte_is_refused_with_its_line(line):
+    with pytest.raises(ConfigError, match="line 51 is not UTF-8"):
+        Attachment(line.encode() * 50 + b"caf\xe9", "text/plain")
 
 
-def test_a_code_page_is_guessed_from_its_accents_however_late_and_is_named(caplog):
-    text = "all is well\n" * 50_000 + "Le café était déjà payé, à 5 €.\n"
-    assert Attachment(text.encode("cp1252"), "text/plain", "log").data.decode() == text
-    assert "'log' is not Unicode, so it is read as" in caplog.text
+def test_a_code_page_is_never_guessed_and_can_be_given(tmp_path):
+    text = "Müller owes £500"
+    (path := tmp_path / "a.txt").write_bytes(data := text.encode("cp1252"))
+    with pytest.raises(ConfigError, match=r"'a.txt' .* line 1 is not UTF-8.*charset=cp1252"):
+        Attachment.from_path(path)
+    assert Attachment.from_path(path, encoding="cp1252").data == text.encode()
+    assert Attachment(data, "text/csv; charset=windows-1252") == Attachment(
+        text.encode(), "text/csv"
+    )
+    with pytest.raises(ConfigError, match="no encoding 'klingon'"):
+        Attachment.from_path(path, encoding="klingon")
 
 
 def test_a_wrong_type_is_corrected():
@@ -97,7 +104,7 @@ def test_a_wrong_type_is_corrected():
     assert Attachment(b"{}", "Application/JSON; charset=utf-8").media_type == "application/json"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_text_is_kept_as_utf_8_however_it_was_saved(tmp_path, encoding):
     text = "Le café coûte 5 €, et la crème brûlée était déjà payée.\n"
     (tmp_path / "a.txt").write_bytes(text.replace("\n", "\r\n").encode(encoding))

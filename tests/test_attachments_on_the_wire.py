@@ -110,7 +110,7 @@ async def test_a_refused_picture_of_the_user_is_an_error_that_says_so(provider, 
     server = provider(refusal)
     result = await ask(OpenAIModel, server, own=[SHOT])
     assert (result.stop_reason, result.error.kind) == ("model_error", "bad_request")
-    assert "refused an attachment (shot.png, image/png" in result.answer
+    assert "refused an attachment (shot.png, image/png" in result.detail
     assert len(server.bodies) == 1
 
 
@@ -158,4 +158,4 @@ async def test_a_server_that_takes_one_picture_gets_the_latest(provider):
 async def test_data_that_a_server_echoes_stays_out_of_the_error(provider):
     server = provider(lambda body: failure(400, f"bad image: {body['messages'][-1]}"))
     result = await ask(OpenAIModel, server, own=[SHOT])
-    assert "bad image" in result.answer and PNG[:40] not in result.answer
+    assert "bad image" in result.detail and PNG[:40] not in result.detail

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import pytest
 import trio
-from support import using
+from provider import completion
+from support import add, using
 
 from hercules_trio import (
     Agent,
@@ -108,7 +109,7 @@ async def test_records_are_in_input_order_whenever_rows_end(job, autojump_clock,
     job.reply = reply
     report = await job.run("a", {"id": "x", "input": "bb"}, {"input": 7}, {"id": 9, "input": "ccc"})
     first, _, bad, _ = job.records()
-    assert list(first) == ["id", "run_id", "answer", "stop_reason", "output", "usage"]
+    assert list(first) == ["id", "run_id", "answer", "stop_reason", "complete", "output", "usage"]
     assert job.column("id") == [1, "x", 3, 9]
     assert job.column("answer") == ["a\u2028\x9b", "bb\u2028\x9b", None, "ccc\u2028\x9b"]
     assert job.out.read_bytes().isascii()
@@ -200,18 +201,18 @@ async def test_after_a_restart_the_batch_goes_on_from_the_restart(job):
         ({"skills": [Skill("s", instructions="Be brief.")]}, "the instructions have changed"),
     ],
 )
-async def test_a_changed_agent_is_warned_of_until_a_restart(job, caplog, change, words):
+async def test_a_changed_agent_is_refused_until_the_user_chooses(job, change, words):
     await job.run("a", "b")
-    await job.run()
-    assert caplog.text == ""
-    await job.run(agent=job.agent(**change))
-    assert words in caplog.text
-    assert job.asked == []
-    caplog.clear()
+    before = job.out.read_bytes()
+    with pytest.raises(ConfigError, match=f"{words}.*--restart.*--keep-answers"):
+        await job.run("a", "b", "c", agent=job.agent(**change))
+    assert (job.asked, job.out.read_bytes()) == ([], before)
+    await job.run(agent=job.agent(**change), keep_answers=True)
+    assert job.asked == ["c"]
     await job.run(agent=job.agent(**change), restart=True)
-    assert len(job.asked) == 2
+    assert len(job.asked) == 3
     await job.run(agent=job.agent(**change))
-    assert words not in caplog.text
+    assert job.asked == []
 
 
 async def test_cancelling_writes_the_file_and_keeps_what_was_answered(job):
@@ -475,10 +476,13 @@ async def test_a_table_has_the_inputs_columns_and_the_typed_fields(job):
     for _ in range(2):
         await job.run(*rows, prompt="{text}", output_type=Label)
         header, good, bad = job.table()
-        assert " ".join(header) == "id text answer stop_reason answer_2 score tags sure error"
+        assert (
+            " ".join(header) == "id text answer stop_reason complete answer_2 score tags sure error"
+        )
         assert good[:2] + good[3:] == [
             *rows[0].values(),
             "answered",
+            "true",
             good[1],
             "-1.5",
             '["é"]',
@@ -500,11 +504,11 @@ async def test_no_cell_of_a_table_is_a_formula(job):
     rows = [{"@text": text} for text in risky + harmless + inner]
     await job.run(*rows, prompt="{@text}", output_type={"type": "object"})
     header, *table = job.table(delimiter="\t")
-    assert header == ["'@text", "answer", "stop_reason", "'=name"]
+    assert header == ["'@text", "answer", "stop_reason", "complete", "'=name"]
     expected = [f"'{text}" for text in risky] + harmless
     expected += [text.replace(";", ";'") for text in inner]
     assert [row[0] for row in table] == expected
-    assert [row[3] for row in table] == [text.replace("'\r", "\\r") for text in expected]
+    assert [row[4] for row in table] == [text.replace("'\r", "\\r") for text in expected]
 
 
 async def test_a_model_cannot_steer_a_terminal_through_a_table(job):
@@ -513,7 +517,7 @@ async def test_a_model_cannot_steer_a_terminal_through_a_table(job):
 
     job.reply, job.out = reply, job.out.with_suffix(".csv")
     await job.run({"text": "a"}, prompt="{text}")
-    assert job.table()[1] == ["a", "\\x1b[2Jhi\\x00\nthere", "answered"]
+    assert job.table()[1] == ["a", "\\x1b[2Jhi\\x00\nthere", "answered", "true"]
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
@@ -567,7 +571,7 @@ async def test_a_run_that_a_row_left_behind_still_counts(job, autojump_clock, no
     assert (second.cost_usd, second.total_tokens) == (2 * first.cost_usd, 2 * first.total_tokens)
     stopped = await job.run(agent=agent, total_cost_usd=second.cost_usd)
     assert stopped.stopped_by == "account_exhausted"
-    assert "has too little left: $0.0000," in job.column("answer")[0]
+    assert "has too little left: $0.0000," in job.column("detail")[0]
 
 
 async def test_a_restart_does_not_refill_the_total(job, autojump_clock, no_threads):
@@ -604,3 +608,76 @@ async def test_rows_share_a_total_that_one_call_could_use_up(job, autojump_clock
     assert report.counts == {"answered": 80}
     # One at a time, they would take 80 s.
     assert trio.current_time() - began < 30
+
+
+async def test_a_row_that_ran_out_of_rounds_is_counted_apart(job):
+    def step(request):
+        is_long = request.messages[0].content == "long"
+        return call("add", a=request.turn, b=1) if is_long and request.tools_enabled else "So far."
+
+    agent = Agent(ScriptedModel([step]), [add], store=job.store)
+    for _ in range(2):
+        report = await job.run("short", "long", agent=agent)
+        assert report.counts == {"answered": 1, "incomplete": 1}
+        assert (job.column("complete"), report.exhausted) == ([True, False], ("max_iterations",))
+
+
+def copies_of(job):
+    return [path.read_bytes() for path in job.out.parent.glob(f"out.[0-9]*{job.out.suffix}")]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl"])
+@pytest.mark.parametrize("change", ["a corrected answer", "a note", "another program", "pruning"])
+async def test_an_output_that_the_store_cannot_reproduce_is_copied(job, suffix, change):
+    job.out, rows = job.out.with_suffix(suffix), [{"text": text} for text in ("first", "second")]
+    await job.run(*rows, prompt="{text}")
+    data = job.out.read_bytes()
+    if change == "a corrected answer":
+        data = data.replace(b"FIRST", b"SECOND")
+    elif change == "a note":
+        data = data.replace(b"}\n", b',"note":"check"}\n').replace(b"\r\n", b",note\r\n")
+    elif change == "another program":
+        data = data.decode().encode("utf-16")
+    else:
+        # The later request keeps the second row's run from being pruned.
+        async with job.agent() as agent:
+            await agent.handle("pay", after=(await job.store.runs())[0].run_id)
+        assert await job.store.prune(0) == 1
+        job.reply = lambda text: job.shout(f"{text} again")
+    job.out.write_bytes(data)
+    await job.run(prompt="{text}")
+    assert copies_of(job) == [data]
+    await job.run(prompt="{text}")
+    assert copies_of(job) == [data]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+async def test_a_batch_that_only_gets_further_makes_no_copy(job, suffix):
+    job.out = job.out.with_suffix(suffix)
+    rows = [{"id": text, "answer": text} for text in ("first", "pay 1", "third")]
+    await job.run(*rows[:2], {"id": "third"}, prompt="{answer}")
+    async with job.agent() as agent:
+        [paused] = await job.store.runs("paused")
+        await agent.resume(paused.run_id, {paused.pending[0].id: True})
+    report = await job.run(
+        {"id": "new", "answer": "new"}, *rows[:2], {"id": "third"}, prompt="{answer}"
+    )
+    assert (report.counts["answered"], copies_of(job)) == (3, [])
+
+
+def openai_line(**body):
+    return {"body": {"messages": [{"role": "user", "content": "hi"}], **body}}
+
+
+async def test_a_line_that_asks_for_other_settings_than_the_models_is_refused(job, provider):
+    server = provider(completion("Hello."))
+    model = OpenAIModel("m", base_url=server.url, temperature=0, max_output_tokens=50)
+    agent = Agent(model, store=job.store)
+    agreeing = openai_line(model="m", temperature=0, max_tokens=50, user="someone")
+    others = [openai_line(**it) for it in ({"model": "big"}, {"temperature": 1}, {"seed": 0})]
+    with pytest.raises(ConfigError, match=r"no row can be run; line 1: `body.model` is 'big'"):
+        await job.run(*others, agent=agent)
+    report = await job.run(agreeing, *others, agent=agent)
+    assert report.counts == {"answered": 1, "error": 3}
+    assert "`body.temperature` is 1, and the batch's model has 0" in job.records()[2]["error"]
+    assert [body["temperature"] for body in server.bodies] == [0]

@@ -1,5 +1,6 @@
 """A batch's input, as people save it."""
 
+import base64
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import tracemalloc
 
 import pytest
+from samples import picture
 
 from hercules_trio import ConfigError
 from hercules_trio.batch import _csv_rows, _text_file
@@ -55,6 +57,7 @@ def test_unicode_is_read_without_a_word(read, caplog, encoding, line_end):
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
+        ("cp1252", "Müller owes £500"),
         ("cp1252", "El niño está aquí"),
         ("cp1252", "Café crème à emporter"),
         ("cp1252", "It’s “fine” – €5"),
@@ -63,10 +66,11 @@ def test_unicode_is_read_without_a_word(read, caplog, encoding, line_end):
         ("cp932", "注文がまだ届いていません。確認してください"),
     ],
 )
-def test_a_code_page_is_guessed_and_named(read, caplog, encoding, text, english_rows):
+def test_a_code_page_is_refused_until_it_is_named(read, encoding, text, english_rows):
     table = "text\n" + "My order has not arrived yet, I am afraid\n" * english_rows + text
-    assert read(table.encode(encoding))[-1].text == text
-    assert f"read as {encoding}; if that is wrong, give --encoding" in caplog.text
+    with pytest.raises(ConfigError, match=f"line {english_rows + 2} is not text.*--encoding"):
+        read(table.encode(encoding))
+    assert read(table.encode(encoding), encoding=encoding)[-1].text == text
 
 
 @pytest.mark.parametrize(
@@ -278,7 +282,7 @@ def test_a_request_of_serve_keeps_its_settings(read):
     assert {name: getattr(row, name) for name in settings} == settings
 
 
-def test_a_line_of_openais_batch_api_becomes_a_request(read, caplog):
+def test_a_line_of_openais_batch_api_becomes_a_request(read):
     turns = [("system", "Be brief"), ("user", "One"), ("assistant", "Two"), ("user", "Three")]
     body = {
         "model": "gpt",
@@ -290,7 +294,63 @@ def test_a_line_of_openais_batch_api_becomes_a_request(read, caplog):
     assert (row.id, row.text, row.instructions) == ("r-1", "Three", "Be brief")
     assert [message.content for message in row.history] == ["One", "Two"]
     assert row.output_schema == {"type": "object"}
-    assert "not body.model" in caplog.text
+    assert row.model_settings == {"model": "gpt"}
+
+
+@pytest.mark.parametrize("api", ["chat/completions", "responses"])
+def test_a_line_of_either_api_may_have_a_picture(read, api):
+    url = f"data:image/png;base64,{base64.b64encode(picture().data).decode()}"
+    if api == "responses":
+        parts = [{"type": "input_text", "text": "What?"}, {"type": "input_image", "image_url": url}]
+        body = {
+            "instructions": "Be brief",
+            "input": [{"type": "message", "role": "user", "content": parts}],
+            "text": {"format": {"type": "json_schema", "name": "n", "schema": {"type": "object"}}},
+        }
+    else:
+        parts = [
+            {"type": "text", "text": "What?"},
+            {"type": "image_url", "image_url": {"url": url}},
+        ]
+        body = {
+            "messages": [
+                {"role": "system", "content": "Be brief"},
+                {"role": "user", "content": parts},
+            ],
+            "response_format": {"type": "json_object"},
+        }
+    line = json.dumps({"url": f"/v1/{api}", "body": body})
+    row, remote = read(f"{line}\n{line.replace(url, 'https://example.org/a.png')}", None)
+    assert (row.text, row.instructions) == ("What?", "Be brief")
+    assert (row.output_schema, row.attachments[0].data) == ({"type": "object"}, picture().data)
+    assert url not in row.columns["body"]
+    assert "nothing is fetched" in remote.error
+
+
+def test_the_input_of_a_line_for_responses_may_be_a_text(read):
+    [row] = read(lines({"url": "/v1/responses", "body": {"input": "Hi"}}), None)
+    assert (row.text, row.history) == ("Hi", None)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'id\ttext\n1\t"Big screen\n2\tSmall one\n3\tMonitor 24"\n',
+        'text\tprice\n"Big screen\t5\nMonitor 24"\t7\n',
+        'id\ttext\tnote\n1\t"Big screen\n2\tMonitor 24"\n',
+        'id,text\n1,"Big screen\n2,Monitor 24"\n',
+        'text\n"Big screen\nMonitor 24"\n',
+    ],
+)
+def test_rows_between_two_stray_quotes_are_not_merged(read, table):
+    with pytest.raises(ConfigError, match=r"line 2 opens a quote and line \d ends it"):
+        read(table, name="rows.tsv")
+
+
+@pytest.mark.parametrize("separator", ["\t", ","])
+def test_a_quoted_value_of_several_lines_is_still_one_value(read, separator):
+    table = f'id{separator}text\n1{separator}"Main Street 1\nOslo, 0150"\n'
+    assert asked(read(table)) == [("1", "Main Street 1\nOslo, 0150")]
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ def test_always_lasts_and_other_endings_run_nothing(terminal, provider, tmp_path
 def test_piped_input_is_a_turn_a_line(provider, tmp_path):
     server = provider(completion("**One**"), SUM, completion("So far."), completion("Done."))
     done = piped(server, tmp_path, "\ufeffa\r\n\nb\n/continue", "--max-iterations", 1)
-    assert (done.returncode, done.stdout) == (0, "**One**\nSo far.\nDone.\n")
+    assert (done.returncode, done.stdout) == (3, "**One**\nSo far.\nDone.\n")
     assert "tool calculator" in done.stderr and "/continue goes on" in done.stderr
     assert piped(None, tmp_path, "c\n", "--continue").stdout == "Done.\n"
     sent = said(server.bodies[-1])
@@ -190,7 +190,7 @@ def test_a_refused_attachment_does_not_spoil_the_conversation(provider, tmp_path
     (tmp_path / "a.png").write_bytes(picture().data)
     server = provider(completion("One."), failure(400, "No images."), completion("Two."))
     done = piped(server, tmp_path, "a\n/attach a.png\nb\n" + "c\n" * (not is_continued))
-    assert (done.returncode, "left out" in done.stderr) == (int(is_continued), True)
+    assert (done.returncode, "left out" in done.stderr) == (1, True)
     if is_continued:
         piped(None, tmp_path, "c\n", "--continue")
     assert said(server.bodies[-1]) == ["a", "One.", "c"]
@@ -257,3 +257,27 @@ def test_a_refused_key_loses_no_attachment(provider, tmp_path):
     server = provider(failure(401, "Wrong key."), completion("Read."))
     assert piped(server, tmp_path, "/attach a.txt\na\n/continue\n").stdout.endswith("Read.\n")
     assert "marmalade" in str(said(server.bodies[1]))
+
+
+def test_a_continued_chat_keeps_its_limit_flags(provider, tmp_path):
+    server = provider(completion("One."), SUM, completion("So far."))
+    assert piped(server, tmp_path, "a\n", "--max-iterations", 1).returncode == 0
+    assert piped(None, tmp_path, "b\n", "--continue").returncode == 3
+    piped(None, tmp_path, "c\n", "--continue", "--max-iterations", 7)
+    allowed = [body["messages"][0]["content"].split()[5] for body in server.bodies]
+    assert allowed == ["1", "1", "1", "7"]
+
+
+def test_a_chat_that_another_has_overtaken_shows_its_turns_first(terminal, provider, tmp_path):
+    server = provider(*map(completion, ["One.", "Two.", "Three."]))
+    chat = terminal(server, "chat")
+    chat.send("a")
+    chat.shows("One.*tokens")
+    assert piped(None, tmp_path, "b\n", "--continue").stdout == "Two.\n"
+    chat.send("c")
+    chat.shows("> b.*Two.*another chat has added 1 turn")
+    chat.send("c")
+    chat.shows("Three")
+    assert said(server.bodies[-1]) == ["a", "One.", "b", "Two.", "c"]
+    first = json.loads(command_line("runs", "--json", cwd=tmp_path).stdout.splitlines()[-1])
+    assert "begins a branch" in piped(None, tmp_path, "d\n", "--continue", first["run_id"]).stderr

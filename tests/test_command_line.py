@@ -30,7 +30,7 @@ def test_it_prints_the_answer_alone(provider, run):
 @pytest.mark.parametrize(
     ("script", "flags", "status", "reason", "note"),
     [
-        ([SUM, completion("42")], ["--max-iterations", 1], 0, "answered", "--max-iterations"),
+        ([SUM, completion("42")], ["--max-iterations", 1], 3, "answered", "--max-iterations"),
         ([SUM], ["--max-tool-calls", 1], 3, "max_tool_calls", "--max-tool-calls"),
         ([HANG], ["--timeout", 0.2], 124, "timeout", "model m — wall-clock timeout reached"),
         ([failure(401, "Bad key")], [], 1, "model_error", "Bad key"),
@@ -73,10 +73,11 @@ def test_a_mistake_is_one_line(tmp_path, arguments, why):
 def test_an_interrupt_still_gives_the_result(provider, tmp_path, number):
     server = provider(SUM, lambda body: process.send_signal(number) or HANG)
     arguments = ["run", "go", "--base-url", server.url, "--model", "m"]
-    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, stdout=subprocess.PIPE) as process:
-        output, _ = process.communicate(timeout=60)
-    assert process.returncode == 130
-    assert b"cancelled. 1 tool call finished: calculator gave 42" in output
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, **pipes) as process:
+        output, notes = process.communicate(timeout=60)
+    assert (process.returncode, output) == (130, b"Stopped because the request was cancelled.\n")
+    assert b"cancelled. 1 tool call finished: calculator gave 42" in notes
 
 
 def test_the_file_is_found_from_its_folder_and_flags_win(provider, tmp_path):

@@ -1,6 +1,7 @@
 """The same mistake gets the same refusal from every command, and costs nothing."""
 
 import json
+import sys
 
 import pytest
 from provider import completion
@@ -75,3 +76,38 @@ def test_a_schema_file_with_a_reference_to_nothing(tmp_path):
         read_schema(path)
     path.write_text(json.dumps(schema := schema | {"$defs": {"a": False}}))
     assert read_schema(path) == schema
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["run", "go", "--root", "nowhere"], "--root nowhere is not a folder"),
+        (["run", "go", "--drop-skill"], "--drop-skill goes with --history"),
+        (["chat", "--drop-skill"], "--drop-skill goes with --continue"),
+        (["serve", "--description", "Helps."], "--description goes with --mcp"),
+        (["run", "go", "--encoding", "cp1252"], "--encoding goes with --attach"),
+        (["run", "M\udcfcller"], "the prompt is not UTF-8"),
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused(tmp_path, words, complaint):
+    done = command_line(*words, cwd=tmp_path, input="")
+    assert (done.returncode, complaint in done.stderr) == (2, True)
+
+
+def test_an_attachment_in_a_code_page_needs_its_encoding(provider, tmp_path):
+    (tmp_path / "a.txt").write_bytes("Müller owes £500".encode("cp1252"))
+    server = provider(completion("Noted."))
+    command = "run", "Read.", "--attach", "a.txt", "--base-url", server.url, "--model", "m"
+    assert "--encoding cp1252" in command_line(*command, cwd=tmp_path).stderr
+    assert command_line(*command, "--encoding", "cp1252", cwd=tmp_path).returncode == 0
+    [body] = server.bodies
+    assert "Müller owes £500" in body["messages"][-1]["content"]
+
+
+def test_each_mcp_file_adds_to_the_others(tmp_path):
+    for name in "abc":
+        server = {"command": sys.executable, "args": ["-m", "mcp_server_time"]}
+        (tmp_path / f"{name}.json").write_text(json.dumps({"mcpServers": {name: server}}))
+    (tmp_path / "hercules.toml").write_text('[agent]\nmcp_config = "a.json"')
+    done = command_line("check", "--mcp-config", "b.json", "--mcp-config", "c.json", cwd=tmp_path)
+    assert [f"{name}_convert_time" in done.stdout for name in "abc"] == [True] * 3

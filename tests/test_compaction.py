@@ -429,7 +429,7 @@ async def test_a_request_too_big_by_itself_fails_at_once(attached):
     files = [Attachment(text.encode(), "text/plain")] if attached else []
     result, _ = await run(researcher(model), "Go." if attached else text, attachments=files)
     assert (result.error.kind, result.usage.model_calls) == ("context_overflow", 0)
-    assert "too big for the context window" in result.answer and "2,000" in result.answer
+    assert "too big for the context window" in result.detail and "2,000" in result.detail
 
 
 async def test_where_the_window_is_unknown_it_fails_after_one_call_or_falls_back():

@@ -489,3 +489,67 @@ async def test_a_configuration_takes_any_of_them_as_a_sub_agent(door):
     )
     with pytest.raises(ConfigError, match="choose from helper"):
         load_agent(path, into=door.Agent)
+
+
+def guarded(door, seen):
+    """A subclass that checks each request."""
+
+    class Guarded(door.Agent):
+        @door.code
+        async def handle(self, text, options=None, **settings):
+            seen.append(text)
+            text = text.replace("4111", "****")
+            return await door.done(super().handle(text, options, **settings))
+
+    return Guarded
+
+
+@through_every_door
+async def test_an_override_of_handle_sees_streams_sub_agents_and_delegated_tasks(door):
+    def step(request):
+        text = request.messages[0].content
+        return call("delegate", task="Card 4111.") if text == "Go." and not request.turn else text
+
+    helper = guarded(door, seen := [])(ScriptedModel([step]), [delegate], name="helper")
+    async with door.entered(helper.stream("Card 4111.", Options(max_iterations=1))) as stream:
+        events = [event async for event in door.events(stream)]
+    assert (stream.result.answer, stream.result.limits.max_iterations) == ("Card ****.", 1)
+    assert "".join(it.text for it in events if isinstance(it, TextDelta)) == "Card ****."
+
+    outer = door.Agent(calling("helper", task="Go."), [helper.as_tool()])
+    result = await door.done(outer.handle("Ask."))
+    assert (result.answer, result.usage.max_depth) == ("Go.", 2)
+    assert seen == ["Card 4111.", "Go.", "Card 4111."]
+
+
+@through_every_door
+async def test_a_stream_through_an_override_is_stopped_like_any_other(door):
+    started, store = threading.Event(), Store(door.folder / "runs.db")
+    async with door.entered(guarded(door, [])(hanging(started), store=store)) as agent:
+
+        async def read():
+            async with door.entered(agent.stream("Go.", run_id="interrupted")) as stream:
+                async for _ in door.events(stream):
+                    pass
+
+        await door.interrupt(read, started)
+        async with door.entered(agent.stream("Go.", run_id="finished")) as stream:
+            pass
+        runs = await door.done(door.store_of(agent, store).runs())
+    assert stream.result.stop_reason == "cancelled"
+    assert (
+        [run.status for run in runs] == [run.run_id for run in runs] == ["finished", "interrupted"]
+    )
+
+
+@through_every_door
+async def test_a_sub_agent_with_an_override_pauses_and_goes_on(door):
+    helper = guarded(door, [])(
+        calling("calculator", expression="6 * 7"), [calculator], name="helper"
+    )
+    store, model = Store(door.folder / "runs.db"), calling("helper", task="Go.")
+    outer = door.Agent(model, [helper.as_tool()], store=store, needs_approval=["calculator"])
+    async with door.entered(outer):
+        paused = await door.done(outer.handle("Ask."))
+        result = await door.done(outer.resume(paused.run_id, {paused.pending[0].id: True}))
+    assert (result.answer, result.usage.tool_calls) == ("42", 2)

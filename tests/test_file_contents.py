@@ -59,15 +59,16 @@ async def test_one_word_of_chinese_is_text(read, encoding):
     assert await read("你好".encode(encoding)) == "你好"
 
 
-async def test_text_in_an_old_code_page_is_read_as_far_as_it_can_be(read):
-    assert await read("BMW für 5 €".encode("cp1252")) == "BMW f\ufffdr 5 \ufffd"
-    assert await read(b"map \x02 \xe8\nmap \x03 \xe6\n") == "map \x02 \ufffd\nmap \x03 \ufffd\n"
+async def test_text_in_an_old_code_page_is_refused_and_not_garbled(read):
+    for data in ("BMW für 5 €".encode("cp1252"), b"map \x02 \xe8\nmap \x03 \xe6\n"):
+        assert (await read(data)).startswith("error: file: line 1 is not UTF-8")
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize("text", ["1\x01José\x01Madrid\x1e" * 20, "BMW café\x03 log\x1f\n"])
 async def test_a_few_kinds_of_control_character_do_not_make_text_binary(read, text, encoding):
-    assert await read(text.encode(encoding)) in (text, text.replace("é", "\ufffd"))
+    found = await read(text.encode(encoding))
+    assert "line 1 is not UTF-8" in found if encoding == "cp1252" else found == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])

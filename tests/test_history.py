@@ -5,9 +5,12 @@ import pytest
 from support import Recorder, agent_of, assert_valid, busy, observations
 
 from hercules_trio import (
+    Agent,
     AssistantMessage,
     ConfigError,
     ModelReply,
+    Store,
+    SystemMessage,
     ToolCall,
     ToolMessage,
     UserMessage,
@@ -141,7 +144,7 @@ async def test_a_failing_listener_is_logged_once_and_fails_nothing(caplog):
     assert len(caplog.records) == 1
 
 
-def test_a_history_in_openais_format_is_read(caplog):
+def test_a_history_in_openais_format_is_read():
     function = {"name": "add", "arguments": '{"a": 1, "b": 2}'}
     parts = [{"type": "text", "text": "Add"}, {"type": "text", "text": "1 and 2."}]
     messages = [
@@ -157,13 +160,18 @@ def test_a_history_in_openais_format_is_read(caplog):
     ]
     for saved in (messages, {"model": "m", "messages": messages}):
         assert load_history(json.dumps(saved)) == [
+            SystemMessage("Be brief."),
+            SystemMessage("Be kind."),
             UserMessage("Add\n1 and 2."),
             AssistantMessage("", (ToolCall("c", "add", {"a": 1, "b": 2}),)),
             ToolMessage("3", "c", "add"),
             AssistantMessage("3"),
         ]
-    assert "2 system or developer messages" in caplog.text
-    for kind, why in (("image_url", "only text"), ("text", "no text")):
+    for kind, why in (
+        ("image_url", "without its data"),
+        ("audio", "cannot be read"),
+        ("text", "no text"),
+    ):
         with pytest.raises(ConfigError, match=why):
             load_history(json.dumps([{"role": "user", "content": [{"type": kind}]}]))
 
@@ -176,3 +184,16 @@ def test_a_misspelt_key_is_not_passed_over_as_another_formats():
 async def test_content_that_is_not_text_is_refused():
     with pytest.raises(ConfigError, match=r"history\[0\] must be text, not list"):
         await agent_of(["ok"]).handle("go", history=[UserMessage([{"text": "hi"}])])
+
+
+async def test_a_system_message_of_a_history_reaches_the_model_on_every_turn():
+    saved = [{"role": "system", "content": "Never refund."}, {"role": "user", "content": "Hi."}]
+    model = Recorder(["Hello."])
+    async with Agent(model, instructions="Be kind.", store=Store(":memory:")) as agent:
+        first = await agent.handle(None, history=load_history(json.dumps(saved)))
+        second = await agent.handle("And?", after=first.run_id)
+        await agent.handle(None, history=load_history(dump_history(second.messages)))
+        with pytest.raises(ConfigError, match="nothing to continue"):
+            await agent.handle(None, history=first.messages[:1])
+    assert [request.system for request in model.requests] == ["Be kind.\n\nNever refund."] * 3
+    assert [request.messages[0] for request in model.requests] == [UserMessage("Hi.")] * 3

@@ -21,7 +21,7 @@ async def test_a_check_of_the_answer_that_overruns(mock_clock):
     agent = Agent(ScriptedModel(['{"n": 1}']))
     result = await agent.handle("go", Options(timeout_seconds=1), output_type=Slow)
     assert (result.stop_reason, result.complete, result.output) == ("timeout", False, None)
-    assert result.answer.endswith('The model had written: {"n": 1}')
+    assert result.detail.endswith('The model had written: {"n": 1}')
 
 
 @pytest.mark.parametrize("text", ["go", "hours"])
@@ -51,6 +51,6 @@ async def test_an_answer_that_is_saved_late_is_there_when_asked_for_again(mock_c
     async with Agent(ScriptedModel(["It is 3."]), store=Store(":memory:")) as agent:
         late = await agent.handle("go", Options(timeout_seconds=1), run_id="r")
         again = await agent.resume("r")
-    assert (late.stop_reason, late.answer.endswith("It is 3.")) == ("timeout", True)
+    assert (late.stop_reason, late.detail.endswith("It is 3.")) == ("timeout", True)
     assert late.elapsed_seconds == 2
     assert (again.stop_reason, again.answer) == ("answered", "It is 3.")

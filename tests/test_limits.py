@@ -83,7 +83,7 @@ async def test_calls_on_the_last_turn_are_not_run():
     result = await agent_of([busy], max_tool_iterations=2).handle("go")
     assert result.stop_reason == "max_iterations"
     assert observations(result) == ["1", "2", "not run"]
-    assert result.answer == (
+    assert result.detail == (
         "Stopped because the limit on iterations was reached (max_iterations = 2). "
         "2 tool calls finished: add gave 1; add gave 2."
     )
@@ -184,7 +184,7 @@ async def test_a_timeout_keeps_the_work_and_names_the_step(autojump_clock, caplo
     script = [[call("add", a=1, b=2), call("nap", seconds=99)]]
     result = await agent_of(script).handle("go", Options(timeout_seconds=2))
     assert observations(result) == ["3", "interrupted, outcome unknown"]
-    assert "add gave 3" in result.answer
+    assert "add gave 3" in result.detail
     assert {step.name: step.outcome for step in result.steps[1:]} == {"add": "ok", "nap": "timeout"}
     assert [(r.levelname, r.message) for r in caplog.records] == [
         ("WARNING", "tool nap — wall-clock timeout reached")
@@ -199,7 +199,7 @@ async def test_an_endless_stream_ends_and_keeps_its_text(autojump_clock):
 
     result = await agent_of([endless]).handle("go", Options(timeout_seconds=2.5))
     assert (result.stop_reason, result.elapsed_seconds) == ("timeout", 2.5)
-    assert result.answer.endswith("The model had written: la la la")
+    assert result.detail.endswith("The model had written: la la la")
     assert result.usage.model_calls == 1
     assert result.usage.input_tokens > result.usage.output_tokens > 0
 
@@ -296,7 +296,7 @@ async def test_an_answer_cut_by_the_models_own_cap_keeps_its_text():
 async def test_an_empty_reply_is_a_model_error_with_an_answer():
     result = await agent_of([" "]).handle("go")
     assert (result.stop_reason, result.error.kind) == ("model_error", "empty_reply")
-    assert "empty" in result.answer
+    assert "empty" in result.detail
 
 
 async def test_calls_that_the_wrap_up_refuses_do_not_use_up_the_limit(autojump_clock):

@@ -87,7 +87,7 @@ async def test_a_sub_agent_cut_by_the_requests_deadline_loses_no_findings(autoju
     helper = agent_of([call("add", a=20, b=22), call("nap", seconds=999)])
     result = await agent_of([call("agent", task="x")], helper.as_tool()).handle("go")
     assert "add gave 42" in observations(result)[0]
-    assert "add gave 42" in result.answer
+    assert "add gave 42" in result.detail
     assert caplog.messages == ["tool nap — wall-clock timeout reached"]
 
 
@@ -354,4 +354,4 @@ async def test_the_answer_counts_nested_calls_that_finished(autojump_clock):
         await trio.sleep_forever()
 
     result = await agent_of([call("outer")], outer, add).handle("go")
-    assert result.answer.endswith("1 nested tool call finished. outer was interrupted.")
+    assert result.detail.endswith("1 nested tool call finished. outer was interrupted.")

@@ -29,7 +29,7 @@ def test_with_no_file_descriptor_left_a_request_gives_a_result(provider, path):
     starved, later = json.loads(done.stdout)
     assert later["stop_reason"] == USUAL_STOPS.get(path, "answered")
     if path in ("openai", "anthropic"):
-        assert "Raise the limit on open files" in starved["answer"]
+        assert "Raise the limit on open files" in starved["detail"]
     elif path in NEED_ONE:
         assert "Too many open files" in str(starved) or starved["answer"] == later["answer"]
     else:

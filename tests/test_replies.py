@@ -5,11 +5,11 @@ import json
 
 import msgspec
 import pytest
-from provider import completion, tool_call
+from provider import completion, delta, sse, tool_call
 from support import Recorder, add, agent_of, assert_valid, observations
 
 from hercules_trio import Agent, AgentConfig, ConfigError, ModelReply, tool
-from hercules_trio.models import OpenAIModel
+from hercules_trio.models import OpenAIModel, OpenAIResponsesModel
 from hercules_trio.models._openai_reply import OpenAIReader
 from hercules_trio.testing import call
 
@@ -64,12 +64,18 @@ class Price(msgspec.Struct):
     ("text", "euros"),
     [
         ('Here you go: {"euros": 68}', 68),
-        ('{"euros": 68} is the price [in total].', 68),
+        ('**The price:**\n{"euros": 68}.', 68),
+        ('It is this.\n```json\n{"euros": 68}\n```\nAnything else?', 68),
+        ('{"euros": 68} is the price [in total].', 1),
+        ('I could not find it. I would answer like {"euros": 100}. Which order?', 1),
+        ('I could not find it. I would answer like {"euros": 100}', 1),
+        ('For example: {"euros": 100}. Which order?', 1),
+        ('Either\n```json\n{"euros": 68}\n```\nor\n```json\n{"euros": 70}\n```', 1),
         ('Either {"euros": 68} or {"euros": 70}', 1),
         ('Here you go: {"parts": [{"euros": 68}', 1),
     ],
 )
-async def test_a_typed_answer_among_prose_is_taken_if_it_is_the_only_value(text, euros):
+async def test_a_typed_answer_among_prose_is_taken_only_if_it_is_plainly_the_answer(text, euros):
     result = await agent_of([text, '{"euros": 1}']).handle("go", output_type=Price)
     assert (result.output, result.usage.iterations) == (Price(euros), euros == 1)
 
@@ -143,3 +149,45 @@ async def test_a_reply_with_too_many_calls_is_sent_back():
     result = await agent_of(script).handle("go")
     assert (result.answer, result.usage.tool_calls) == ("Done.", 0)
     assert "it has 10001 calls, and a reply may have 10000" in result.messages[1].content
+
+
+ADD = tool_call("add", {"a": 1, "b": 2})
+REFUSAL = {"type": "message", "content": [{"type": "refusal", "refusal": "I will not."}]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply"),
+    [
+        (OpenAIModel, completion(None, ADD, finish="content_filter")),
+        (OpenAIModel, sse(delta(tool_calls=[{"index": 0, **ADD}]), delta("content_filter"))),
+        (OpenAIModel, completion(None, refusal="I will not.")),
+        (OpenAIModel, sse(delta(refusal="I will"), delta("stop", refusal=" not."), "[DONE]")),
+        (OpenAIModel, completion([{"type": "refusal", "refusal": "I will not."}], ADD)),
+        (OpenAIResponsesModel, {"status": "completed", "output": [REFUSAL]}),
+        (
+            OpenAIResponsesModel,
+            sse(
+                {"type": "response.refusal.delta", "delta": "I will not."},
+                {"type": "response.completed", "response": {"output": []}},
+            ),
+        ),
+    ],
+)
+async def test_a_filtered_or_refused_reply_is_no_answer_and_runs_nothing(provider, kind, reply):
+    server = provider(reply)
+    async with agent_of(kind("m", base_url=server.url)) as agent:
+        result = await agent.handle("go")
+    assert (result.stop_reason, result.error.kind) == ("model_error", "refused")
+    assert (result.usage.tool_calls, len(server.bodies)) == (0, 1)
+    assert "I will not." in result.error.message or "content filter" in result.error.message
+
+
+@pytest.mark.parametrize("target", ["#/$defs/Item", "#item", "item.json", "#/properties/b"])
+async def test_a_reference_to_nowhere_is_refused_before_any_call(target):
+    schema, model = {"properties": {"a": {"items": {"$ref": target}}}}, Recorder(["{}"])
+    with pytest.raises(ConfigError, match=r"\$ref to .* which it does not contain"):
+        await agent_of(model).handle("go", output_type=schema)
+    assert model.requests == []
+    schema["properties"]["b"] = {"$id": "item.json"}
+    schema["$defs"] = {"Item": {"$anchor": "item"}}
+    assert (await agent_of(model).handle("go", output_type=schema)).complete

@@ -6,7 +6,8 @@ import sys
 import time
 
 import pytest
-from fixtures.processes import Caller, alive, linux_only, observe, read_pids, stubborn_tree
+import trio
+from fixtures.processes import Caller, alive, linux_only, observe, read_pids, stubborn_tree, until
 
 from hercules_trio import Agent, AgentConfig, BoundedExecutionOptions, ConfigError
 from hercules_trio._data.secrets import remember
@@ -123,3 +124,22 @@ async def test_an_agent_that_launches_itself_stops_at_the_depth_limit(tmp_path):
     await say(command, max_recursion_depth=2, max_wall_clock_timeout_seconds=50)
     notes = [json.loads(line) for line in log.read_text().splitlines()]
     assert notes == [[1, True], [2, True], ["max_recursion_depth"], ["answered"], ["answered"]]
+
+
+@pytest.mark.parametrize("how", ["timeout", "cancelled"])
+async def test_a_command_that_is_killed_keeps_what_it_printed(tmp_path, how):
+    model = ScriptedModel([call("shell", command="echo 41 tests passed; touch begun; sleep 600")])
+    agent, scope = Agent(model, [shell_tool(cwd=tmp_path)]), trio.CancelScope()
+
+    async def stop():
+        await until((tmp_path / "begun").exists)
+        if how == "cancelled":
+            scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(stop)
+        options = BoundedExecutionOptions(timeout_seconds=3, wrap_up_seconds=0)
+        result = await agent.handle("Test.", options, cancel_scope=scope)
+    seen = "interrupted, outcome unknown. It had printed:\n41 tests passed\n"
+    assert (result.stop_reason, result.messages[-1].content) == (how, seen)
+    assert "41 tests passed" in result.detail

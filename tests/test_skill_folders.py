@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from fixtures.processes import linux_only
 from provider import completion, tool_call
-from support import agent_of, command_line, observations
+from support import Recorder, add, agent_of, command_line, observations
 
+from hercules_trio import Agent, ConfigError, Skill
 from hercules_trio import BoundedExecutionOptions as Options
-from hercules_trio import ConfigError, Skill
 from hercules_trio.config import load_skills
 from hercules_trio.testing import Cassette, ScriptedModel, call
 from hercules_trio.tools import shell
@@ -94,21 +94,62 @@ def test_what_other_agents_publish(load):
     assert skill.instructions.endswith("---\nMore.")
 
 
+def test_a_near_miss_is_warned_of(load, caplog):
+    load(CLEAN.replace("triggers", "trigger"))
+    [warning] = caplog.messages
+    assert "SKILL.md" in warning and "'triggers' under metadata" in warning
+
+
 @pytest.mark.parametrize(
-    ("old", "new", "meant"),
+    ("old", "new"),
     [
-        ("max_iterations", "max_iteration", "'max_iterations' under metadata"),
-        ("max_iterations", "max_tool_iterations", "'max_iterations' under metadata"),
-        ("max_iterations", "timeout", "'timeout_seconds' under metadata"),
-        ("  max_iterations", "max_iterations", "'max_iterations' under metadata"),
-        ("triggers", "trigger", "'triggers' under metadata"),
-        ("allowed-tools", "allowed_tools", "'allowed-tools' at the top level"),
+        ("  max_iterations", "max_iterations"),
+        ("max_iterations", "max-iterations"),
+        ("allowed-tools", "allowed_tools"),
+        ("allowed-tools", "allowedTools"),
+        ("allowed-tools", "tools"),
+        (
+            "allowed-tools: lookup calculator\nmetadata:",
+            "metadata:\n  allowed-tools: lookup calculator",
+        ),
     ],
 )
-def test_a_near_miss_is_warned_of(load, caplog, old, new, meant):
-    load(CLEAN.replace(old, new))
-    [warning] = caplog.messages
-    assert "SKILL.md" in warning and meant in warning
+def test_a_restriction_applies_in_any_place_and_spelling(load, caplog, old, new):
+    assert load(CLEAN.replace(old, new)) == load(CLEAN)
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("max_iterations", "max_iteration", "did you mean 'max_iterations'"),
+        ("max_iterations", "max_tool_iterations", "did you mean 'max_iterations'"),
+        ("max_iterations", "timeout", "did you mean 'timeout_seconds'"),
+        ("allowed-tools", "alowed-tools", "did you mean 'allowed-tools'"),
+        ("metadata:", "max_iterations: 2\nmetadata:", "max_iterations is given twice"),
+        ('  triggers: "refund, money back"\n  max', "  - max", "metadata has max_iterations"),
+    ],
+)
+def test_a_restriction_that_cannot_be_applied_is_refused(load, old, new, words):
+    with pytest.raises(ConfigError, match=words):
+        load(CLEAN.replace(old, new))
+
+
+@pytest.mark.parametrize("names", ["shell", "Bash(rm:*) WebFetch", "[mcp__box__shell]"])
+async def test_a_disallowed_tool_is_refused_at_any_depth(load, names):
+    skill = load(CLEAN.replace("allowed-tools: lookup calculator", f"disallowed-tools: {names}"))
+    forbidden, shell = call("shell", a=1, b=2), add.renamed("shell")
+    helper = Agent(ScriptedModel([forbidden, lambda it: it.messages[-1].content]), [shell])
+    model = Recorder([[forbidden, call("agent", task="Go.")], "Done."])
+    result = await Agent(model, [shell, helper.as_tool()], skills=[skill]).handle("A refund.")
+    assert observations(result) == ["not run: the skill does not allow the tool shell"] * 2
+    assert [spec.name for spec in model.requests[0].tools] == ["agent"]
+
+
+def test_a_misspelt_disallowed_tool_is_refused(load):
+    skill = load(CLEAN.replace("allowed-tools: lookup calculator", "disallowed-tools: refunds"))
+    with pytest.raises(ConfigError, match="did you mean 'refund'"):
+        Agent(ScriptedModel(["Done."]), [add.renamed("refund")], skills=[skill])
 
 
 @pytest.mark.parametrize(

@@ -225,7 +225,7 @@ async def test_after_refuses_before_it_finishes_the_earlier_run(store):
     async with Agent(model, [add], skills=skills, needs_approval=["add"], store=store) as agent:
         await agent.handle("go", run_id="r", skill="sums")
     async with Agent(model, store=store) as bare, Agent(model, name="b", store=store) as other:
-        with pytest.raises(ConfigError, match="no skill is named 'sums'"):
+        with pytest.raises(ConfigError, match="under the skill 'sums'"):
             await bare.handle(None, after="r")
         with pytest.raises(ConfigError, match="of the agent 'agent'"):
             await other.handle("more", after="r")

@@ -537,12 +537,12 @@ async def test_no_key_reaches_the_file(path, provider):
     )
     model = OpenAIModel("m", base_url=server.url, api_key=key)
     async with Agent(model, [echo], policy=policy, store=Store(path)) as agent:
-        text = f"request-mark {key}"
-        paused = await agent.handle(text, run_id="run", instructions=f"instructions-mark {key}")
+        text, instructions = f"request-mark {key}", f"instructions-mark {key}"
+        paused = await agent.handle(text, run_id="run", instructions=instructions)
         first, second = (pending.id for pending in paused.pending)
         decisions = {first: Deny(f"denial-mark {key}"), second: {"text": f"correction-mark {key}"}}
         assert (await agent.resume("run", decisions)).stop_reason == "model_error"
-        assert (await agent.handle(text, run_id="run")).stop_reason == "answered"
+        assert (await agent.handle(text, run_id="run", instructions=instructions)).complete
         # The log has every version of every page.
         written = Path(f"{path}-wal").read_bytes()
     written += path.read_bytes()

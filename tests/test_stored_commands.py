@@ -113,7 +113,7 @@ def test_a_pause_shows_whole_arguments_and_commands_that_survive_a_shell(provide
     flags += ["--store", "my runs.db", f"--instructions={instructions}", "--save", "r.json"]
     paused = cli("run", "go", "--run-id=-a 'b' $(touch ran)", *flags)
     assert paused.stderr.replace("\n", "").isprintable() and "Жанна" in paused.stderr
-    assert json.loads(paused.stderr.splitlines()[1].partition(" pay ")[2]) == {"to": payee}
+    assert json.loads(paused.stderr.splitlines()[2].partition(" pay ")[2]) == {"to": payee}
     assert paste(paused, tmp_path, 0).stdout == "done\n"
     assert server.bodies[1]["messages"][0]["content"].startswith(instructions)
     assert not server.bodies[1].get("stream")

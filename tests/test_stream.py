@@ -95,4 +95,4 @@ async def test_a_stream_has_a_result_after_a_cancellation_from_outside(autojump_
     assert outer.cancelled_caught
     result = stream.result
     assert (result.stop_reason, result.usage.tool_calls) == ("cancelled", 1)
-    assert "add gave 3" in result.answer
+    assert "add gave 3" in result.detail

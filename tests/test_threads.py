@@ -6,10 +6,11 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 import trio.testing
+from fixtures.processes import until
 from provider import completion
 from support import agent_of, hang, observations
 
-from hercules_trio import Agent
+from hercules_trio import Agent, ToolError
 from hercules_trio.models import OpenAIModel
 from hercules_trio.testing import call
 
@@ -94,3 +95,23 @@ async def test_a_thread_tool_cannot_join_its_request_from_a_trio_run_of_its_own(
 
     result = await agent_of([call("ask"), "done"], ask, expose_tool_errors=True).handle("go")
     assert ("hello" if detached else "trio.from_thread.run") in observations(result)[0]
+
+
+async def test_an_abandoned_thread_cannot_start_a_request_outside_its_limits():
+    stopped, outcomes, helper = threading.Event(), [], agent_of(["ok"])
+
+    def linger() -> None:
+        """Outlast the request."""
+        trio.from_thread.run_sync(scope.cancel)
+        stopped.wait(30)
+        try:
+            outcomes.append(trio.from_thread.run(helper.handle, "go", trio_token=token))
+        except ToolError as error:
+            outcomes.append(str(error))
+
+    scope, token = trio.CancelScope(), trio.lowlevel.current_trio_token()
+    result = await agent_of([call("linger")], linger).handle("go", cancel_scope=scope)
+    stopped.set()
+    await until(lambda: outcomes)
+    assert result.abandoned == ["linger"]
+    assert outcomes == ["this call has been stopped, so it can start no more requests"]

@@ -1,6 +1,7 @@
 import datetime
 import enum
 import functools
+import json
 import sys
 import threading
 from dataclasses import dataclass
@@ -266,3 +267,32 @@ def test_other_docstring_styles(parameters, rest):
     made = tool(count)
     assert made.description == f"Count.\n\n{rest.strip()}"
     assert made.parameters["properties"]["n"]["description"] == "How many."
+
+
+async def test_a_table_keeps_its_labels():
+    import pandas
+
+    sales = pandas.DataFrame({"city": ["Oslo", "Bergen", "Oslo"], "euros": [10, 20, 30]})
+    values = [
+        sales.groupby("city")["euros"].sum(),
+        sales.groupby("city").sum(),
+        sales.set_index("city")["euros"],
+        sales.groupby(["city", "euros"]).size().head(1),
+        pandas.Series([1], [pandas.Timestamp("2027-01-02")]),
+        sales,
+    ]
+
+    async def table(number: int):
+        """Give a table."""
+        return values[number]
+
+    calls = [call("table", number=number) for number in range(len(values))]
+    result = await agent_of([calls, "done"], table).handle("go")
+    assert list(map(json.loads, observations(result))) == [
+        {"Bergen": 20, "Oslo": 40},
+        {"euros": {"Bergen": 20, "Oslo": 40}},
+        [["Oslo", 10], ["Bergen", 20], ["Oslo", 30]],
+        {"Bergen, 20": 1},
+        {"2027-01-02 00:00:00": 1},
+        {"city": ["Oslo", "Bergen", "Oslo"], "euros": [10, 20, 30]},
+    ]

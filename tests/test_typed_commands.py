@@ -44,7 +44,7 @@ def test_a_resumed_run_keeps_its_schema(run, tmp_path):
         assert command_line("resume", "r", "--approve", "all", cwd=tmp_path).stdout == '{"n":42}\n'
 
 
-@pytest.mark.parametrize(("flags", "status"), [((), 0), (("--strict",), 3)])
+@pytest.mark.parametrize(("flags", "status"), [((), 3), (("--strict",), 3), (("--no-strict",), 0)])
 def test_strict_fails_an_answer_that_came_after_a_limit(run, flags, status):
     done = run([SUM, completion("So far.")], "--max-iterations", 1, *flags)
     assert (done.returncode, done.stdout) == (status, "So far.\n")

@@ -157,7 +157,7 @@ async def test_a_limit_on_bytes_costs_pictures_and_teaches_no_window(provider):
         own = await agent.handle(REQUEST, attachments=[picture("big.png", filler=10**6)])
     assert result.complete and not any(step.is_summary for step in result.steps)
     assert "output cut" not in str(endpoint.bodies)
-    assert "too many bytes for the server: attach less than big.png" in own.answer
+    assert "too many bytes for the server: attach less than big.png" in own.detail
 
 
 async def test_a_summary_suits_a_server_whose_roles_must_alternate(provider):

@@ -123,7 +123,6 @@ THINKING_PART = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}
         completion("Yes", reasoning="hm", finish=""),
         completion("<thought>a</thought> <think>b</think>Yes"),
         sse("null", "ping", delta("stop", content="Yes"), "DONE"),
-        completion(None, refusal="Yes"),
         sse(*(delta(content=c) for c in "<think>h</m</think> Yes"), "[DONE]"),
         sse(delta(reasoning_content="hm"), delta(content="Yes"), delta("stop")),
         ": ping\n\n" + sse({"choices": []}, delta(content="Yes"), "[DONE]", "noise"),

@@ -14,7 +14,7 @@ from .._data.attachment import Attachment, checked_attachments
 from .._data.errors import ConfigError
 from .._data.history import valid_history
 from .._data.limits import AgentConfig, BoundedExecutionOptions
-from .._data.messages import Message
+from .._data.messages import Message, system_texts
 from .._data.result import OutputT, Result
 from .._data.tool_names import name_for_agent
 from .._data.wrong_loop import require_trio
@@ -31,7 +31,7 @@ from ..events import Listener
 from .arguments import check_listener, checked_text, checked_tools, place_to_join
 from .inventory import Inventory
 from .live import LiveRuns
-from .runner import DRAIN_SECONDS, Order, Runner
+from .runner import DRAIN_SECONDS, Order, Runner, notes_of_a_program
 from .stream import EventStream, Feed, open_stream
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class Agent(Resource, Generic[DepsT]):
             fleet=fleet,
         )
         self._suits_many_threads = not self._inventory.needs_opening
-        self._runner = Runner(self._inventory, LiveRuns())
+        self._runner = Runner(self._inventory, LiveRuns(), notes_of_a_program() if store else None)
 
     @overload
     async def handle(
@@ -183,14 +183,16 @@ class Agent(Resource, Generic[DepsT]):
             text: The request, or `None` to continue `history` with a fresh budget.
             options: Limits for this request, which win over its skill's and the agent's.
             history: Earlier messages, such as the `messages` of the last result.
-            skill: Forces the skill of that name.
+            skill: Forces the skill of that name, here and in the requests that come `after` this
+                one. An empty name drops the skill that an earlier request forced.
             instructions: Added to the system text, and kept out of the transcript.
             deps: Your own object, which tools, the policy and nested runs read as `ctx.deps`.
             on_event: A plain function that is called with each event, nested runs' included.
             cancel_scope: An unentered scope. Cancelling it gives a result with `cancelled`.
             detached: Start a request of its own even during a tool call.
             tools: More tools for this request alone, of kinds that need no opening.
-            run_id: The id to store the run under. If the store has it, that run is resumed.
+            run_id: The id to store the run under. If the store has it for the same request, that
+                run is resumed. If it has it for another, that is a `ConfigError`.
             after: A result or a run id to take the history from. If that run is paused or
                 interrupted, it is first finished as `cancelled`.
             accounts: More caps to count against. Where two share a name, the lower applies.
@@ -205,13 +207,12 @@ class Agent(Resource, Generic[DepsT]):
             raise ConfigError("after must be a Result or a run id, and takes the place of history")
         if isinstance(after, Result):
             history = after.messages
-            skill = after.skill if skill is None and text is None else skill
         messages = valid_history(history) if history else []
         if text is not None:
             text = checked_text(text, "the request")
         elif attachments:
             raise ConfigError("attachments need a text to go with")
-        elif not (messages or isinstance(after, str)):
+        elif len(messages) == len(system_texts(messages)) and not isinstance(after, str):
             raise ConfigError("there is nothing to continue: give a text, or a history")
 
         runner, inventory = self._runner, self._inventory
@@ -233,6 +234,8 @@ class Agent(Resource, Generic[DepsT]):
             parent=parent,
             accounts=checked_accounts(accounts) if accounts else (),
         )
+        if isinstance(after, Result):
+            order = runner.following(order, after)
         if not wait or (inventory.engine is not None and outer is None):
             return await self._remote(order).handle(run_id=run_id, after=after, wait=wait)
         if inventory.session is not None and outer is None:

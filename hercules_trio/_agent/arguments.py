@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._bounds.place import Place, current_place
-from .._data.errors import ConfigError
+from .._bounds.place import Place, current_place, is_left_behind
+from .._data.errors import ConfigError, ToolError
 from .._data.text import encodable
 from .._tool.decorator import tool_from
 from .._tool.function_tool import is_async
@@ -20,6 +20,9 @@ def check_listener(on_event: Listener | None) -> None:
 
 
 def place_to_join() -> Place | None:
+    # It would be a new request, free of the policy, the budget and the accounts of the old one.
+    if is_left_behind():
+        raise ToolError("this call has been stopped, so it can start no more requests")
     place = current_place()
     # A thread inherits the place that started it, but cannot share scopes with another Trio run.
     if place is not None and not place.scope.is_in_this_trio_run():

@@ -122,7 +122,7 @@ class Inventory:
         # Most requests differ in their options at most, and the same options come again.
         self.plain_setup = lru_cache(64)(lambda options: tailor(base, Asked(options), None))
         if are_all_known and self.skills.skills:
-            self.skills.warn_of_unknown_tools(self.tool_names())
+            self.skills.check_names_of_tools(self.tool_names())
         if are_all_known and base.needs_approval:
             known = self.tool_names()
             if name := min(base.needs_approval - known, default=None):

@@ -1,19 +1,22 @@
 """Turns the checked arguments of `handle` or `resume` into a run, and sees it to its end."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .._bounds.place import Place
 from .._bounds.run_scope import RunScope
 from .._data.account import Account
 from .._data.attachment import Attachment
 from .._data.limits import BoundedExecutionOptions
-from .._data.messages import Message
+from .._data.messages import Message, system_texts
 from .._data.result import Result
+from .._data.text import encodable
 from .._data.view import LastView
 from .._model.output import OutputFormat, output_format
 from .._run.journal import Journal
@@ -34,6 +37,16 @@ MAX_CONCURRENCY = 10_000
 # A worker's defaults.
 WORKER_CONCURRENCY = 20
 DRAIN_SECONDS = 5.0
+# The key under which a run that a program began notes that program's working folder.
+PROGRAM_FOLDER = "program_folder"
+
+
+def notes_of_a_program() -> dict[str, Any] | None:
+    """With these, the `resume` command finds the program's own `hercules.toml` from any folder."""
+    with suppress(OSError):
+        if encodable(folder := os.getcwd()) == folder:
+            return {PROGRAM_FOLDER: folder}
+    return None
 
 
 class Order(Struct, frozen=True, kw_only=True):
@@ -45,7 +58,10 @@ class Order(Struct, frozen=True, kw_only=True):
     history: list[Message]
     # The view that the request before this one ended with.
     last_view: LastView | None = None
+    # The skill that is forced. An empty name forces none, even after a request that did.
     skill: str | None = None
+    # The skill that was triggered for the request which this one continues.
+    continued_skill: str | None = None
     instructions: str | None = None
     deps: Any = None
     listener: Listener | None = None
@@ -66,9 +82,20 @@ class Runner(Struct, frozen=True, eq=False):
     # Raises `ConfigError` for a queued run that this program, as a worker, must not take.
     check: Callable[[Request], None] | None = None
 
+    def following(self, order: Order, earlier: Result[Any]) -> Order:
+        """`order`, with the skill that it takes over from the request that it comes after."""
+        skills, name = self.inventory.skills, earlier.skill
+        if order.skill is not None or name is None:
+            return order
+        if earlier.forced_skill or skills.seems_forced(name, earlier.messages):
+            remedy = 'name another with `skill`, or drop it with skill=""'
+            return replace(order, skill=skills.kept(name, order.text, remedy))
+        return replace(order, continued_skill=name) if order.text is None else order
+
     def setup_for(self, order: Order, earlier: RunState | None) -> Setup:
         """`earlier` is the state of a run that goes on. What was saved of its request wins."""
         inventory, parent = self.inventory, order.parent
+        named = order.skill or order.continued_skill
         if earlier is not None:
             saved, output = earlier.request, order.output
             if output is None and saved.output_schema is not None:
@@ -76,6 +103,7 @@ class Runner(Struct, frozen=True, eq=False):
             asked = Asked(
                 skill=None if saved.skill is None else inventory.skills.choose(saved.skill, None),
                 instructions=saved.instructions,
+                system_messages=system_texts(saved.history),
                 tools=order.tools,
                 output=output,
                 settled=saved.limits,
@@ -86,7 +114,8 @@ class Runner(Struct, frozen=True, eq=False):
             )
             setup = inventory.setup_for(asked, parent)
         elif (
-            (chosen := inventory.skills.choose(order.skill, order.text, order.history))
+            (chosen := inventory.skills.choose(named, order.text, order.history))
+            or (order.history and system_texts(order.history))
             or parent
             or order.instructions
             or order.tools
@@ -96,8 +125,9 @@ class Runner(Struct, frozen=True, eq=False):
             asked = Asked(
                 options=order.options,
                 skill=chosen,
-                skill_is_forced=order.skill is not None,
+                skill_is_forced=bool(named),
                 instructions=order.instructions,
+                system_messages=system_texts(order.history),
                 tools=order.tools,
                 output=order.output,
                 accounts=order.accounts,
@@ -188,5 +218,6 @@ class Runner(Struct, frozen=True, eq=False):
             instructions_checksum=self.inventory.instructions_checksum,
             has_window=window is not None,
             last_view=last,
+            is_skill_forced=bool(order.skill),
             has_deps=order.deps is not None,
         )

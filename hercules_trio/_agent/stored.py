@@ -4,7 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+from msgspec.structs import replace
+
+from .._data.attachment import Attachment
 from .._data.errors import ConfigError, StoreError
+from .._data.messages import Message
 from .._data.result import Result
 from .._data.secrets import redact
 from .._durable.decisions import read_decisions
@@ -85,12 +90,45 @@ async def go_on_with(visit: Visit[G], decisions: Mapping[str, Decided]) -> Resul
 
 
 def _check_is_same_request(saved: Saved, order: Order, after: Result[Any] | str | None) -> None:
+    """An id that two requests share would give one caller the other's answer and transcript."""
+    if what := _difference(saved, order, after):
+        raise ConfigError(
+            f"the run {saved.row.run_id!r} is of another request, with {what}: "
+            "give this one its own id"
+        )
+
+
+def _difference(saved: Saved, order: Order, after: Result[Any] | str | None) -> str | None:
     row, request = saved.row, saved.request()
+    if _as_saved(request.text) != _as_saved(order.text):
+        return "another text"
+    if request.attachments != order.attachments:
+        return "other attachments"
+    if _as_saved(request.instructions or None) != _as_saved(order.instructions or None):
+        return "other instructions"
+    if _as_saved(request.output_schema) != _as_saved(order.output and order.output.schema):
+        return "another schema for its answer"
     # A result that was not of this store left no reference to compare with.
-    is_comparable = isinstance(after, str) or (after is not None and row.after is not None)
-    if (
-        request.text != (order.text and redact(order.text))
-        or request.attachments != order.attachments
-        or (is_comparable and row.after != id_of(after))
+    if isinstance(after, str) or (after is not None and row.after is not None):
+        if row.after != id_of(after):
+            return "another history"
+    elif list(map(_message_as_saved, request.history)) != list(
+        map(_message_as_saved, order.history)
     ):
-        raise ConfigError(f"the run {row.run_id!r} is of another request: give this one its own id")
+        return "another history"
+    # A request that names no skill may have taken one over from the run before it.
+    is_inherited = order.skill is None and after is not None
+    has_lost_its_skill = not order.skill and request.is_skill_forced and not is_inherited
+    if has_lost_its_skill or (order.skill and order.skill != request.skill):
+        return "another skill"
+    return None
+
+
+def _as_saved(value: Any) -> str:
+    """A store holds its texts with keys masked."""
+    return redact(msgspec.json.encode(value, order="sorted").decode())
+
+
+def _message_as_saved(message: Message) -> tuple[str, tuple[Attachment, ...]]:
+    bare = replace(message, attachments=()) if message.attachments else message
+    return _as_saved(bare), tuple(message.attachments)

@@ -25,6 +25,8 @@ class Asked(NamedTuple):
     skill: LoadedSkill | None = None
     skill_is_forced: bool = False
     instructions: str | None = None
+    # The texts of the history's system messages.
+    system_messages: Sequence[str] = ()
     tools: Sequence[Tool] = ()
     output: OutputFormat | None = None
     # For a run that is resumed, the limits that it began with. Only a ceiling can change them.
@@ -73,9 +75,13 @@ def tailor(base: Setup, asked: Asked, parent: Place | None) -> Setup:
         allowed = listed if allowed is None else allowed & listed
     if allowed is not None:
         allowed |= {tool.name for tool in skill_tools}
+    disallowed = above.disallowed_tools if above else frozenset()
+    if skill:
+        disallowed |= frozenset(skill.disallowed_tools)
+    base = replace(base, allowed_tools=allowed, disallowed_tools=disallowed)
     specs = base.specs
-    if tools is not base.tools or allowed is not None:
-        specs = tuple(t.spec() for t in tools.values() if allowed is None or t.name in allowed)
+    if tools is not base.tools or allowed is not None or disallowed:
+        specs = tuple(t.spec() for t in tools.values() if base.allows(t.name))
 
     ceiling = _lower(base.ceiling, above.ceiling if above else None)
     limits = _limits(base, own.state.request.limits if own else None, asked, parent)
@@ -90,12 +96,13 @@ def tailor(base: Setup, asked: Asked, parent: Place | None) -> Setup:
     gated = frozenset(
         name
         for name, tool in tools.items()
-        if (tool.needs_approval or name in needs_approval) and (allowed is None or name in allowed)
+        if (tool.needs_approval or name in needs_approval) and base.allows(name)
     )
     system = (
         base.system,
         skill_text,
         instructions,
+        *asked.system_messages,
         specs and allowance(limits),
         asked.output and asked.output.instructions(),
     )
@@ -108,7 +115,7 @@ def tailor(base: Setup, asked: Asked, parent: Place | None) -> Setup:
         tools=tools,
         specs=specs,
         policies=policies + tuple(policy for policy in base.policies if policy not in policies),
-        allowed_tools=allowed,
+        has_system_messages=bool(asked.system_messages),
         needs_approval=needs_approval,
         gated=gated,
         ceiling=ceiling,

@@ -88,9 +88,9 @@ class Visit(Struct, Generic[G], eq=False):
         if follows and earlier:
             if follows.row.rest != "finished":
                 check_is_of(follows, self.runner.inventory.name)
-            skill = earlier.skill if order.skill is None and order.text is None else order.skill
             history = valid_history(earlier.messages)
-            order = replace(order, history=history, last_view=earlier.view, skill=skill)
+            order = replace(order, history=history, last_view=earlier.view)
+            order = self.runner.following(order, earlier)
             setup = self.runner.setup_for(order, None)
         create = partial(
             rules.create, claim=self.lease.claim, key=key, after=follows and follows.row
@@ -224,7 +224,7 @@ async def output_of(root: RunState, output: OutputFormat | None) -> Any:
     if output is None or ending is None or ending.reason != "answered":
         return None
     try:
-        return await paced(output.read, ending.answer)
+        return await paced(partial(output.read, is_accepted=True), ending.answer)
     except ValueError as error:
         raise ConfigError(f"the run's saved answer is not of that output_type: {error}") from None
 

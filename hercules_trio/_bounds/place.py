@@ -74,6 +74,8 @@ class Place(Struct, eq=False):
     around: Place | None = None
     # If its step has ended with the user's code still running, the event for that code's end.
     abandoned_until: threading.Event | None = None
+    # What its tool had found, for the observation if the step is interrupted.
+    findings: str = ""
     _token: Token[Place | None] | None = None
 
     def abandon(self, name: str, finished: threading.Event) -> None:

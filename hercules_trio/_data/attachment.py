@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -9,11 +10,10 @@ from msgspec import Struct
 from msgspec.structs import force_setattr
 
 from .errors import ConfigError, ToolError
-from .file_kinds import encoding_of, media_type_of, text_in
-from .log import logger
+from .file_kinds import is_text, media_type_of
 from .media_sizes import pages_of, pixels_of
 from .secrets import redact
-from .text import decode_file, one_line
+from .text import bad_line, check_encoding, decode_file, one_line
 
 MAX_ATTACHMENT_BYTES = 20 * 2**20
 # These two are for one message.
@@ -24,6 +24,7 @@ PDF = "application/pdf"
 # What all three APIs take, beside text.
 MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", PDF)
 _TEXT_ENDINGS = ("json", "jsonl", "xml", "yaml", "toml", "sql", "script", "x-python", "x-sh")
+_CHARSET = re.compile(r';\s*charset="?([^";\s]+)', re.IGNORECASE)
 _SUPPORTED = "an attachment is a PNG, JPEG, GIF or WebP picture, a PDF or text"
 
 
@@ -36,8 +37,8 @@ class Attachment(
 ):
     """A PNG, JPEG, GIF or WebP picture, a PDF or a text file, of up to 20 MiB.
 
-    Anything else is a `ConfigError`. A picture's or a PDF's type is taken from its data, and text
-    is kept as UTF-8, however it was saved.
+    Anything else is a `ConfigError`. A picture's or a PDF's type is taken from its data. Text is
+    kept as UTF-8. If it is not Unicode, name its encoding, as in `text/plain; charset=cp1252`.
     """
 
     data: bytes
@@ -52,30 +53,35 @@ class Attachment(
             raise self._refusal(f"must be bytes, not {type(self.data).__name__}")
         self._keep(bytes(self.data))
         declared = one_line(self.media_type.partition(";")[0], 100).lower()
-        is_text = declared.startswith("text/") or declared.endswith(_TEXT_ENDINGS)
-        if is_text and text_in(self.data) is not None:
+        says_text = declared.startswith("text/") or declared.endswith(_TEXT_ENDINGS)
+        if says_text and is_text(self.data):
+            self._keep(self._decoded().encode(errors="replace"))
             force_setattr(self, "media_type", declared)
-            self._keep(_decoded(self.data, self.name).encode())
         elif (found := _type_of(self.data)) in MEDIA_TYPES:
             force_setattr(self, "media_type", found)
             if found == PDF:
                 self._keep(self.data[self.data.index(b"%PDF") :])
                 # This can take long, so it is done by whoever makes it, who may be in a thread.
                 _ = self.extent
-        elif not found and (is_text or declared in MEDIA_TYPES):
+        elif not found and (says_text or declared in MEDIA_TYPES):
             raise self._refusal(f"is said to be {declared}, and its data is not: {_SUPPORTED}")
         else:
             raise self._refusal(f"is {found or declared or 'of no type'}: {_SUPPORTED}")
 
     @classmethod
-    def from_path(cls, path: str | os.PathLike[str]) -> "Attachment":
-        """Read a file. Its type comes from its content, and its name is the path's last part."""
+    def from_path(
+        cls, path: str | os.PathLike[str], *, encoding: str | None = None
+    ) -> "Attachment":
+        """Read a file. Its type comes from its content, and its name is the path's last part.
+
+        `encoding` is that of a text file that is not Unicode.
+        """
         try:
             with open(path, "rb") as file:
                 data = file.read(MAX_ATTACHMENT_BYTES + 1)
         except OSError as error:
             raise ConfigError(f"cannot attach {os.fspath(path)}: {error.strerror}") from None
-        return attachment_of(data, os.path.basename(path))
+        return attachment_of(data, os.path.basename(path), encoding)
 
     def __repr__(self) -> str:
         """It leaves the data out, so that no log or traceback has it."""
@@ -100,6 +106,18 @@ class Attachment(
 
         return hashlib.sha256(self.data).hexdigest()
 
+    def _decoded(self) -> str:
+        charset = _CHARSET.search(self.media_type)
+        if charset:
+            check_encoding(charset[1])
+        try:
+            return decode_file(self.data, charset[1] if charset else None)
+        except UnicodeError as error:
+            raise self._refusal(
+                f"cannot be read: {bad_line(error)}; save it as UTF-8, or give its encoding, "
+                'as in --encoding cp1252 or the media type "text/plain; charset=cp1252"'
+            ) from None
+
     def _keep(self, data: bytes) -> None:
         if not data:
             raise self._refusal("is empty")
@@ -112,12 +130,13 @@ class Attachment(
         return BadAttachment(f"{subject} {problem}")
 
 
-def attachment_of(data: bytes, name: str) -> Attachment:
+def attachment_of(data: bytes, name: str, encoding: str | None = None) -> Attachment:
     """An attachment of whatever type `data` has."""
     # A PDF may be all ASCII, and a note may begin with the signature of some format.
     is_pdf = (found := _type_of(data)) == PDF and b"endobj" in data
-    is_text = not is_pdf and text_in(data) is not None
-    return Attachment(data, "text/plain" if is_text else found or "binary data", name)
+    if is_pdf or not is_text(data):
+        return Attachment(data, found or "binary data", name)
+    return Attachment(data, f"text/plain; charset={encoding}" if encoding else "text/plain", name)
 
 
 def restored(data: bytes, media_type: str, name: str, *, digest: str, extent: int) -> Attachment:
@@ -175,19 +194,6 @@ def _type_of(data: bytes) -> str | None:
     found = media_type_of(data)
     # An animated PNG is a PNG of its first frame.
     return "image/png" if found == "image/apng" else found
-
-
-def _decoded(data: bytes, name: str) -> str:
-    try:
-        return decode_file(data)
-    except UnicodeDecodeError:
-        text = data.decode(errors="replace")
-    # A log in UTF-8 often has a stray byte. In a code page, hardly any accent is valid UTF-8.
-    if len(text) - len(text.encode("ascii", "ignore")) <= 2 * text.count("\ufffd"):
-        encoding = encoding_of(b"\n".join(it for it in data.splitlines() if not it.isascii()))
-        logger.warning("the attachment %r is not Unicode, so it is read as %s", name, encoding)
-        text = data.decode(encoding, "replace")
-    return decode_file(text.encode())
 
 
 _BLANK = Attachment(b" ", "text/plain")

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from .attachment import Attachment
 
-# The second adds attachments.
+# The second adds attachments and system messages.
 FORMAT_VERSIONS = (1, 2)
 
 NOT_RUN = "not run"
@@ -40,6 +40,12 @@ class UserMessage(_Message, frozen=True, tag="user"):
     attachments: tuple[Attachment, ...] = ()
 
 
+class SystemMessage(UserMessage, frozen=True, tag="system"):
+    """Instructions that came with a history. The model gets them as part of the system text."""
+
+    role: ClassVar[str] = "system"
+
+
 class AssistantMessage(_Message, frozen=True, tag="assistant"):
     """A model's turn. `provider_state` is opaque: what its provider needs to be sent back."""
 
@@ -65,13 +71,17 @@ class ToolMessage(_Message, frozen=True, tag="tool"):
         return f"{self.content}\n\n{self.note}" if self.note else self.content
 
 
-Message = UserMessage | AssistantMessage | ToolMessage
+Message = UserMessage | AssistantMessage | ToolMessage | SystemMessage
 """One entry of a transcript. Each kind has `role`, `content` and `attachments`."""
 
 
 def version_for(messages: Iterable[Message]) -> int:
     """The oldest saved format that can hold these, so that as many releases as possible read it."""
     for message in messages:
-        if message.attachments:
+        if message.attachments or type(message) is SystemMessage:
             return 2
     return 1
+
+
+def system_texts(messages: Iterable[Message]) -> list[str]:
+    return [message.content for message in messages if type(message) is SystemMessage]

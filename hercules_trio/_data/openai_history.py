@@ -1,24 +1,32 @@
 """Reads a history in the message format of OpenAI's Chat Completions API."""
 
+import base64
+import re
 from difflib import get_close_matches
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
+from .attachment import Attachment
 from .calls.json_calls import call_with
 from .errors import ConfigError
-from .log import logger
-from .messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
-from .text import counted
+from .messages import AssistantMessage, Message, SystemMessage, ToolCall, ToolMessage, UserMessage
 
 _OUR_KEYS = ("content", "tool_calls", "call_id", "is_error", "note", "provider_state")
+_ATTACHED = ("image_url", "input_image", "file", "input_file")
+_DATA_URL = re.compile(r"data:([^,]{0,200}?);base64,")
 
 
 class _Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    # Chat Completions puts a picture's URL and a file's data in objects, and Responses does not.
+    image_url: str | dict[str, Any] | None = None
+    file: dict[str, Any] | None = None
+    file_data: str | None = None
+    filename: str | None = None
 
 
 class _Function(Struct):
@@ -51,30 +59,40 @@ def is_openai_format(messages: object) -> bool:
 
 
 def from_openai_format(items: list[Any]) -> list[Message]:
-    """Raises `msgspec.ValidationError`, or `ConfigError` for a part that is not text."""
+    """Raises `msgspec.ValidationError`, or `ConfigError` for a part that cannot be read."""
     messages: list[Message] = []
     names: dict[str, str] = {}
     for index, item in enumerate(msgspec.convert(items, list[_Message])):
         text = _text_of(item, index)
         if item.role == "user":
-            messages.append(UserMessage(text))
+            parts = item.content if isinstance(item.content, list) else ()
+            files = (_attachment(part, index) for part in parts if part.type in _ATTACHED)
+            messages.append(UserMessage(text, tuple(files)))
         elif item.role == "assistant":
             calls = tuple(map(_call, item.tool_calls or ()))
             names.update((call.id, call.name) for call in calls)
             messages.append(AssistantMessage(text, calls))
         elif item.role == "tool":
             messages.append(ToolMessage(text, item.tool_call_id, names.get(item.tool_call_id, "")))
-    if left_out := len(items) - len(messages):
-        logger.warning(
-            "left %s out of the history; give that text as instructions",
-            counted(left_out, "system or developer message"),
-        )
+        else:
+            messages.append(SystemMessage(text))
     return messages
 
 
-def text_of_openai_message(item: Any) -> str:
-    """The text of one message of any role. Raises as `from_openai_format` does."""
-    return _text_of(msgspec.convert(item, _Message), 0)
+def _attachment(part: _Part, index: int) -> Attachment:
+    picture, file = part.image_url, part.file or {}
+    url = picture.get("url") if isinstance(picture, dict) else picture
+    url = url or part.file_data or file.get("file_data")
+    if not (isinstance(url, str) and (start := _DATA_URL.match(url))):
+        raise ConfigError(
+            f"history[{index}] has a part of type {part.type!r} without its data: nothing is "
+            "fetched, so give it as a URL that begins like data:image/png;base64,"
+        )
+    try:
+        data = base64.b64decode(url[start.end() :])
+    except ValueError:
+        raise ConfigError(f"history[{index}] has a data URL that is not valid base64") from None
+    return Attachment(data, start[1], str(part.filename or file.get("filename") or ""))
 
 
 def _call(item: _Call) -> ToolCall:
@@ -89,9 +107,11 @@ def _text_of(message: _Message, index: int) -> str:
         return message.content or message.refusal or ""
     pieces: list[str] = []
     for part in message.content:
+        if part.type in _ATTACHED and message.role == "user":
+            continue
         if part.type not in ("text", "input_text", "output_text", "refusal"):
             raise ConfigError(
-                f"history[{index}] has a part of type {part.type[:80]!r}, and only text can be read"
+                f"history[{index}] has a part of type {part.type[:80]!r}, which cannot be read"
             )
         if part.text is None and part.refusal is None:
             raise ConfigError(f"history[{index}] has a part with no text")

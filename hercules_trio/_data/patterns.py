@@ -3,13 +3,17 @@
 They are ECMAScript's in name, but many are written for Python, Go or Rust. The `regex` package
 reads nearly all of those, with the lookaheads and back references that a linear-time engine would
 refuse. Unlike `re`, it takes a time limit, and lets other threads run while it matches.
+
+A pattern has ECMAScript's meaning: `$` does not match before a final line end, and digits and word
+characters are ASCII. One with an anchor or an inline flag that ECMAScript lacks was written for
+another engine, so it keeps its own idea of a word and of `.`.
 """
 
 import re
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, NamedTuple
 
 from .pacing import breathe, without_breath
 from .text import one_line
@@ -43,15 +47,27 @@ _NEVER_IN_PYTHON = re.compile(
     r"\\[pPkc]|\\u\{|\(\?<\w|\[\^?\](?![^\]]*+\])"
     r"|\[(?:[^\]\\]|\\.)*?(?:\\[pPc]|\\u\{|\\[wds]-[^\]]|(?i:\\ud[c-f]..-\\ud[89ab]))"
 )
-# Go, Java and Rust have these anchors and flags.
-_NEVER_IN_ECMASCRIPT = re.compile(r"\\[Az]|\(\?[a-zA-Z-]++[):]")
+# Python, Go, Java and Rust have these anchors and flags.
+_NEVER_IN_ECMASCRIPT = re.compile(r"\\[AzZ]|\(\?[a-zA-Z-]++[):]")
 _EMPTY_CLASSES = {"[]": "(?!)", "[^]": r"[\s\S]"}
 _AS_IN_ECMASCRIPT = {"$": r"\Z", ".": r"[^\n\r\u2028\u2029]"}
 _AS_IN_ECMASCRIPT |= {f"\\{letter}": f"(?a:\\{letter})" for letter in "dDwWbB"}
 _RANGES_IN_ECMASCRIPT = {r"\d": "[:posix_digit:]", r"\w": "A-Za-z_[:posix_digit:]", "-": r"\-"}
 _RANGES_IN_ECMASCRIPT |= {r"\D": r"\x00-/:-\U0010ffff", r"\W": r"\x00-/:-@\[-\^`\{-\U0010ffff"}
 
-_Dialect = Literal["python", "ecmascript", "other"]
+_MULTILINE = re.compile(r"\(\?[a-ln-z]*+m")
+
+
+class _Dialect(NamedTuple):
+    """How to respell a pattern's items, and the members of its classes."""
+
+    items: dict[str, str]
+    members: dict[str, str]
+    # To Python, two surrogates in a row are two members, which may be the ends of two ranges.
+    splits_surrogates: bool = False
+
+
+_PLAIN = _Dialect({}, {})
 
 
 class PatternError(ValueError):
@@ -122,9 +138,12 @@ def _dialect_of(items: list[re.Match[str]]) -> _Dialect:
     def has(sign: re.Pattern[str]) -> bool:
         return any(sign.match(item.string, item.start()) for item in items)
 
-    if not has(_NEVER_IN_PYTHON):
-        return "python"
-    return "other" if has(_NEVER_IN_ECMASCRIPT) else "ecmascript"
+    respelt, members = _AS_IN_ECMASCRIPT, _RANGES_IN_ECMASCRIPT
+    if has(_NEVER_IN_ECMASCRIPT):
+        strict = (r"\d", r"\D") if has(_MULTILINE) else (r"\d", r"\D", "$")
+        respelt = {item: respelt[item] for item in strict}
+        members = {member: members[member] for member in (r"\d", r"\D")}
+    return _Dialect(respelt, members, splits_surrogates=not has(_NEVER_IN_PYTHON))
 
 
 def _respelt(item: str, dialect: _Dialect) -> str:
@@ -132,8 +151,8 @@ def _respelt(item: str, dialect: _Dialect) -> str:
 
     So the engine finds no groups and repeats but those that `_size_written_out` has seen.
     """
-    if dialect == "ecmascript" and item in _AS_IN_ECMASCRIPT:
-        return _AS_IN_ECMASCRIPT[item]
+    if item in dialect.items:
+        return dialect.items[item]
     if item in _EMPTY_CLASSES:
         return _EMPTY_CLASSES[item]
     if len(item) == 1:
@@ -150,10 +169,11 @@ def _respelt(item: str, dialect: _Dialect) -> str:
 
 
 def _respelt_member(member: str, dialect: _Dialect) -> str:
-    if dialect == "ecmascript" and member in _RANGES_IN_ECMASCRIPT:
-        return _RANGES_IN_ECMASCRIPT[member]
-    # To Python, two surrogates in a row are two members, which may be the ends of two ranges.
-    return member if dialect == "python" and _PAIR.fullmatch(member) else _respelt(member, "other")
+    if member in dialect.members:
+        return dialect.members[member]
+    if dialect.splits_surrogates and _PAIR.fullmatch(member):
+        return member
+    return _respelt(member, _PLAIN)
 
 
 def _size_written_out(items: list[re.Match[str]]) -> int:

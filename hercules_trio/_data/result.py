@@ -127,7 +127,7 @@ class Result(Struct, Generic[OutputT], frozen=True):
     """How a request ended. `messages` is valid as the next request's history after any stop.
 
     Attributes:
-        answer: The model's answer, or else a sentence on what stopped it and what got done.
+        answer: The model's text, or else one sentence on what stopped it. Anybody may read it.
         stop_reason: `"answered"`, or why the request stopped without an answer.
         exhausted: The limits that ran out, even if the model then answered.
         complete: Whether it was answered with no limit used up.
@@ -140,13 +140,16 @@ class Result(Struct, Generic[OutputT], frozen=True):
         steps: Each step that started, nested ones included.
         messages: The transcript, starting with the history that it was given.
         abandoned: The names of tools that could not be stopped, and were left running.
-        version: The version of its saved form: 2 if it has an attachment, and otherwise 1.
+        version: The version of its saved form: 2 with an attachment or a system message, or 1.
         run_id: The id of its stored run.
         pending: The calls that wait for a decision.
         breaks: Each time that its stored run stopped and was resumed, with the `time`, the
             `reason` and the `seconds` in between.
         compactions: Each time that older messages were summarized or trimmed.
         view: Opaque. It lets a request that comes `after` this one reuse the summary.
+        detail: If `answer` is only that sentence, the whole cause and what got done. It quotes
+            tools, providers and accounts, so it is not for your end users.
+        forced_skill: Its skill, if the caller named it. That stays in force `after` this request.
     """
 
     answer: str
@@ -171,3 +174,5 @@ class Result(Struct, Generic[OutputT], frozen=True):
     compactions: list[Compaction] = field(default_factory=list)
     # Opaque. It lets `after=` go on with the same summary.
     view: LastView | None = None
+    detail: str = ""
+    forced_skill: str | None = None

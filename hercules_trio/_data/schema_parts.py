@@ -32,16 +32,6 @@ def parts_of(schema: dict[str, Any]) -> list[dict[str, Any]]:
     return parts
 
 
-def dangling_reference(schema: dict[str, Any]) -> str | None:
-    """A `$ref` that points into `schema` and finds nothing, if there plainly is one."""
-    parts = parts_of(schema)
-    # An inner id changes what the references below it start from.
-    if any("$id" in part or "id" in part for part in parts[1:]):
-        return None
-    local = (part["$ref"] for part in parts if str(part.get("$ref")).startswith("#/"))
-    return next((target for target in local if referred_to(target, schema) is None), None)
-
-
 def referred_to(reference: str, root: dict[str, Any]) -> Any:
     """The part of `root` that a `$ref` points to, or `None` if it points anywhere else."""
     document, *keys = unquote(reference).split("/")

@@ -1,5 +1,6 @@
-"""Knows which values are keys, so that they stay out of output and out of child processes."""
+"""Knows which values are secrets, so that they stay out of output and out of child processes."""
 
+import os
 import re
 import threading
 import weakref
@@ -13,10 +14,27 @@ _REVERSIBLE_MASK = re.compile(r"\[redacted]\([0-9a-f]{16}\)")
 
 # Local servers take words such as "ollama" as a key. Masking those would garble answers.
 _SHORTEST_SECRET = 10
-_KEY_VARIABLE = re.compile(
-    r".*_API_?KEY|API_KEY|ANTHROPIC_AUTH_TOKEN|AZURE_OPENAI_(KEY|AD_TOKEN)|OPENAI_(ADMIN_)?KEY"
-    r"|HF_TOKEN|HUGGING_?FACE_HUB_TOKEN|AWS_BEARER_TOKEN_BEDROCK|REPLICATE_API_TOKEN|YC_IAM_TOKEN",
-    re.IGNORECASE,
+# A longer run of letters is more likely a password than a word.
+_PLAIN_WORD = re.compile(r"[a-z]{1,15}|[A-Z]{1,15}|[A-Z][a-z]{1,14}")
+_STAND_IN = re.compile(
+    r"(?i)(?:sk[-_])?(?:no[-_]key(?:[-_]required)?|not[-_](?:needed|required|used)|change[-_]me"
+    r"|(?:dummy|placeholder|your)(?:[-_](?:api|key|token|here))*)"
+)
+# These three are compiled on first use, since most programs start no command.
+_SECRET_VARIABLE = (
+    r"(?i)secret|passw|passphrase|credential|cookie|token(?!s|i[sz]er)|(?:api|access|private)key"
+    r"|(?<![a-z])(?:keys?|pass|pwd|pw|pat|auth|authorization|creds|dsn|jwt|webhook|salt)(?![a-z])"
+    r"|sshpass|connection_?string|^(?:bw|op)_session|_tokens$(?<!max_tokens)"
+)
+_HARMLESS_VARIABLE = r"PWD|GIT_CONFIG_KEY_\d+|GPG_KEY|\w*_(?:INPUT|OUTPUT|TOTAL|CONTEXT)_TOKENS"
+_SECRET_VALUE = (
+    # A URL with a password, and a setting in a URL's query, a connection string or a header.
+    r"://[^\s:/@]*+:(?!\d+/)[^\s@]++@|://[\w-]{20,}+@|-----BEGIN [A-Z ]*PRIVATE KEY"
+    r"|(?i:(?:password|passwd|(?<![a-z])pwd|secret|token|(?:api|access|account)[-_]?key|[?&]sig)"
+    r"[\"']?\s*[=:]\s*[^\s;&]|authorization\s*[=:]|^(?:bearer|basic) [\w.+/=-]{8})"
+    # The keys of well-known services, and JSON web tokens.
+    r"|(?<![\w/.-])(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_"
+    r"|pypi-|AKIA|ASIA|AIza)[\w-]{16}|(?<![\w-])eyJ[\w-]{8,}+\.eyJ|hooks\.slack\.com/"
 )
 # Up to this many, each secret is searched for in turn, and none is forgotten.
 _FEW = 64
@@ -97,10 +115,15 @@ def remember(value: str, variable: str | None = None, *, holder: Holder | None =
     """
     if variable:
         _variables.add(variable)
-    if len(value) >= _SHORTEST_SECRET:
+    if len(value) >= _SHORTEST_SECRET and not is_plain_word(value):
         # As it is, and as a URL or JSON may spell it.
         for form in {value, quote(value, safe="", errors="replace"), value.replace("/", "\\/")}:
             _registry.add(form, None if variable else holder)
+
+
+def is_plain_word(value: str) -> bool:
+    """Such as `placeholder` or `ENGINEERING`. Masking one would garble every text that has it."""
+    return bool(_PLAIN_WORD.fullmatch(value) or _STAND_IN.fullmatch(value))
 
 
 def redact(text: str) -> str:
@@ -159,9 +182,18 @@ def unfinished_secret(text: str) -> int:
 
 
 def without_secrets(environ: Mapping[str, str]) -> dict[str, str]:
-    """A copy of `environ` without provider keys."""
-    return {
-        name: value
-        for name, value in environ.items()
-        if name not in _variables and not _KEY_VARIABLE.fullmatch(name) and redact(value) == value
-    }
+    """A copy of `environ` without the variables whose name or value marks them as secrets."""
+    kept = {name: value for name, value in environ.items() if not _is_secret(name, value)}
+    # Git refuses to run if one of the settings that this counts is missing.
+    if any(name.startswith("GIT_CONFIG_VALUE_") for name in environ.keys() - kept.keys()):
+        kept.pop("GIT_CONFIG_COUNT", None)
+    return kept
+
+
+def _is_secret(name: str, value: str) -> bool:
+    if name in _variables or redact(value) != value or re.search(_SECRET_VALUE, value):
+        return True
+    if not re.search(_SECRET_VARIABLE, name) or re.fullmatch(_HARMLESS_VARIABLE, name):
+        return False
+    # Such as SSH_AUTH_SOCK: it says where a secret is, and programs need that.
+    return not (len(value) > 1 and os.path.isabs(value) and os.path.exists(value))

@@ -1,7 +1,10 @@
 """Keeps text from users, models and tools safe to encode, store and show."""
 
+import io
 import json
 import re
+
+from .errors import ConfigError
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -44,13 +47,37 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def decode_file(data: bytes) -> str:
-    """Decode a file as editors save it: UTF-8, UTF-16 or UTF-32, with any line ends.
+def encoding_of(start: bytes) -> str:
+    """Which of UTF-8, UTF-16 and UTF-32 a file is in, going by its first bytes.
 
-    Raises `UnicodeDecodeError` for anything else, since a guessed code page misreads silently.
+    No code page is ever guessed: short texts fit several, and a wrong guess turns `£500` into
+    `Ł500` without a word.
     """
     # Nothing in it is particular to JSON: it reads the byte-order mark, or else the first zeros.
-    text = data.decode(json.detect_encoding(data))
+    return json.detect_encoding(start)
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding).close()
+    except (LookupError, ValueError):
+        raise ConfigError(
+            f"there is no encoding {encoding[:80]!r}; give one such as utf-8 or cp1252"
+        ) from None
+
+
+def bad_line(error: UnicodeError) -> str:
+    """Says where `decode_file` failed."""
+    if not isinstance(error, UnicodeDecodeError):
+        return "it is not text in that encoding"
+    line = error.object.count(b"\n", 0, error.start) + 1
+    is_unicode = error.encoding.startswith("utf")
+    return f"line {line} is not {error.encoding.upper() if is_unicode else 'in that encoding'}"
+
+
+def decode_file(data: bytes, encoding: str | None = None) -> str:
+    """Decode a file as editors save it, with any line ends, or raise `UnicodeDecodeError`."""
+    text = data.decode(encoding or encoding_of(data))
     text = text.lstrip("\ufeff")
     # Finding one character is many times faster than finding two.
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

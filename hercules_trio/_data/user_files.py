@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from .errors import ConfigError
-from .text import decode_file
+from .text import bad_line, decode_file
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -19,12 +19,11 @@ def read_text(path: Path, max_bytes: int) -> str:
     try:
         return decode_file(data)
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+        raise ConfigError(f"{path}: {bad_line(error)}; save the file as UTF-8") from None
 
 
 def save(path: Path, encoded: bytes) -> None:
-    """Replace the file in one step, since it may be the only copy."""
+    """Replace the file in one step, since it may be the only copy. A new file is private."""
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(encoded)
@@ -32,7 +31,7 @@ def save(path: Path, encoded: bytes) -> None:
         target = path.resolve()
         draft = target.with_name(f".{target.name}.{os.getpid()}")
         try:
-            draft.touch(target.stat().st_mode & 0o777 if target.exists() else 0o666)
+            draft.touch(target.stat().st_mode & 0o777 if target.exists() else 0o600)
             draft.write_bytes(encoded)
             draft.replace(target)
         finally:

@@ -15,6 +15,8 @@ import attrs
 import jsonschema
 import msgspec
 import referencing
+import referencing.exceptions
+import referencing.jsonschema
 from jsonschema import ValidationError
 from jsonschema.exceptions import best_match
 
@@ -43,6 +45,23 @@ _unevaluated: ContextVar[tuple[Any, dict[int, list[str]]] | None] = ContextVar(
 def draft_of(schema: dict[str, Any]) -> Any:
     """The library's validator class for the draft that `schema` names, or else for the latest."""
     return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+
+
+def dangling_reference(schema: dict[str, Any]) -> str | None:
+    """A `$ref` that leads to no part of `schema`, if there is one. Nothing is ever fetched."""
+    root = referencing.Resource.from_contents(schema, referencing.jsonschema.DRAFT202012)
+    registry = referencing.Registry().with_resource(root.id() or "", root).crawl()
+    waiting = [(root, registry.resolver(root.id() or ""))]
+    for resource, resolver in waiting:
+        target = resource.contents.get("$ref") if isinstance(resource.contents, dict) else None
+        try:
+            # The drafts' own schemas come with the library.
+            if isinstance(target, str) and "://json-schema.org/" not in target:
+                resolver.lookup(target)
+        except referencing.exceptions.Unresolvable:
+            return target
+        waiting += ((it, resolver.in_subresource(it)) for it in resource.subresources())
+    return None
 
 
 class Checker:

@@ -1,7 +1,10 @@
 """What models and MCP servers both check in the addresses and headers that users give."""
 
+import os
 import re
 from urllib.parse import SplitResult, urlsplit
+
+from .secrets import is_plain_word
 
 HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 # Of a header, a variable or a query parameter whose value must not show.
@@ -14,6 +17,18 @@ NO_SSE = (
     "The SSE transport is not supported: use the server's streamable HTTP address, which mostly "
     "ends in /mcp"
 )
+
+
+def is_secret_setting(name: str, value: str) -> bool:
+    """Whether to mask the value of an MCP server's variable, header or query parameter.
+
+    `SORT_KEY=customer_name` and `JIRA_PROJECT_KEY=WEB-TEAM` are none: their names are vague, and
+    their values are only words.
+    """
+    is_only_words = all(map(is_plain_word, re.split(r"[-_ .]", value)))
+    is_vague = not re.search("(?i)token|secret|passw|credential|authorization|api.?key", name)
+    is_named = SECRET_NAME.search(name) and not (is_vague and is_only_words)
+    return bool(is_named) and not os.path.exists(value)
 
 
 def split_http_url(url: str) -> SplitResult | None:

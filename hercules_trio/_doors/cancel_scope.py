@@ -1,6 +1,6 @@
 """`CancelScope`: what a caller outside Trio gives as a request's `cancel_scope`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import trio
@@ -35,6 +35,10 @@ class CancelScope:
         finally:
             self._linked.discard(scope)
 
-    def _pass_on(self) -> None:
+    def for_each_request(self, act: Callable[[trio.CancelScope], None]) -> None:
+        """For the agent, in the Trio thread: call `act` with each scope that `link` has given."""
         for scope in self._linked:
-            scope.cancel()
+            act(scope)
+
+    def _pass_on(self) -> None:
+        self.for_each_request(trio.CancelScope.cancel)

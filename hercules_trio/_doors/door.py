@@ -5,13 +5,12 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic
 
-from .._agent.agent import Agent
+from .._agent.agent import Agent, InspectableAgent
 from .._agent.arguments import check_listener
 from .._bounds.context import DepsT
-from .._bounds.place import is_left_behind
 from .._bridge.errand import Caller
 from .._data.account import Account
-from .._data.errors import ConfigError, ToolError
+from .._data.errors import ConfigError
 from .._data.limits import AgentConfig, BoundedExecutionOptions
 from .._data.result import Result
 from .._model.model import Model
@@ -30,6 +29,21 @@ if TYPE_CHECKING:
 # A method's `locals()` at its start. Each door spells out the core's arguments for type checkers
 # and readers, and passes them on in this form.
 Arguments = dict[str, Any]
+
+
+class _Core(InspectableAgent):
+    """The Trio agent inside a door.
+
+    It calls its own `handle` for `as_tool`, `delegate`, skills and streams. If a subclass of the
+    door overrides `handle`, perhaps to check each request, those calls must go through that.
+    """
+
+    override: Callable[..., Awaitable[Result[Any]]] | None = None
+
+    async def handle(self, text: str | None, options: Any = None, **given: Any) -> Result[Any]:
+        if self.override is None:
+            return await super().handle(text, options, **given)
+        return await self.override(text, *([] if options is None else [options]), **given)
 
 
 class Door(ABC, Generic[DepsT]):
@@ -53,7 +67,7 @@ class Door(ABC, Generic[DepsT]):
         # By identity, so that a tool that is given twice is still one tool. The original is kept
         # so that its id is not used again.
         self._tools = {id(given): (given, self._adapt_tool(given)) for given in tools}
-        self._core: Agent[DepsT] = Agent(
+        self._core = _Core(
             model,
             [adapted for _, adapted in self._tools.values()],
             config=config,
@@ -68,7 +82,10 @@ class Door(ABC, Generic[DepsT]):
             accounts=accounts,
             fleet=fleet,
         )
+        # What the door's own `handle` calls, and so an override of it too.
+        self._handle_in_core = partial(Agent.handle, self._core)
         self.config, self.name = self._core.config, name
+        self._core.override = self._override_of_handle()
         self._store = store
         # One for each `with` block that is open. They are alike, so any block may end any of them.
         self._stays: list[Stay] = []
@@ -95,6 +112,10 @@ class Door(ABC, Generic[DepsT]):
     @abstractmethod
     def _adapt_policy(self, policy: Policy) -> Policy: ...
 
+    @abstractmethod
+    def _override_of_handle(self) -> Callable[..., Awaitable[Result[Any]]] | None:
+        """A Trio function that calls a subclass's `handle` where it runs, if there is one."""
+
     def _own_store(self) -> "Store":
         if self._store is None:
             raise ConfigError("this agent has no store: give it one, as in store=Store('runs.db')")
@@ -111,7 +132,9 @@ class Door(ABC, Generic[DepsT]):
                 "cancel_scope must be the CancelScope of hercules_trio.aio or hercules_trio.sync: "
                 "Trio's own cannot be cancelled from another thread"
             )
-        relay = None if listener is None else Relay(caller, listener, None)
+        # An override of `handle` passes on a stream's relay, which already has its own caller.
+        is_relayed = listener is None or isinstance(listener, Relay)
+        relay = listener if is_relayed else Relay(caller, listener, None)
         return partial(_call, method, arguments, relay, scope)
 
     def _work(self, given: Arguments, caller: Caller) -> Callable[[], Awaitable[None]]:
@@ -122,9 +145,22 @@ class Door(ABC, Generic[DepsT]):
         return partial(self._core.work, **arguments, on_event=relay)
 
     def _streaming(self, given: Arguments, caller: Caller) -> Streaming[Any]:
-        arguments = self._for_the_core(given)
-        listener = arguments.pop("on_event")
-        return Streaming(partial(_call, self._core.handle, arguments), caller, listener)
+        if (override := self._core.override) is None:
+            arguments = self._for_the_core(given)
+            listener = arguments.pop("on_event")
+            return Streaming(partial(_call, self._core.handle, arguments), caller, listener)
+        check_listener(listener := given["on_event"])
+        # It gets only what the caller gave, as it would from a call of its own.
+        settings = {
+            name: value
+            for name, value in given.items()
+            if name not in ("self", "text", "on_event") and not _is_default(name, value)
+        }
+
+        async def handle(relay: Relay, scope: CancelScope) -> Result[Any]:
+            return await override(given["text"], on_event=relay, cancel_scope=scope, **settings)
+
+        return Streaming(handle, caller, listener)
 
     def _for_the_core(self, given: Arguments) -> Arguments:
         check_listener(given["on_event"])
@@ -141,15 +177,16 @@ class Door(ABC, Generic[DepsT]):
         return arguments
 
 
+def _is_default(name: str, value: object) -> bool:
+    return value is None or (name != "deps" and (value is False or value == ()))
+
+
 async def _call(
     method: Callable[..., Awaitable[Result[Any]]],
     arguments: Arguments,
     relay: Relay | None,
     scope: CancelScope | None,
 ) -> Result[Any]:
-    # It would be a new request, free of the policy, the budget and the accounts of the old one.
-    if is_left_behind() and not arguments.get("detached"):
-        raise ToolError("this call has been stopped, so it can start no more requests")
     if scope is None:
         return await method(**arguments, on_event=relay)
     with scope.link() as linked:

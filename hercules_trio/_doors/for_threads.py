@@ -3,16 +3,24 @@
 import inspect
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
+from typing import Any, cast
 
+import trio
+
+from .._agent.runner import MAX_CONCURRENCY
 from .._bounds.context import LoopContext
 from .._bounds.place import current_place
 from .._bridge.errand import callers_loop
 from .._bridge.from_thread import ThreadCaller
 from .._data.messages import ToolCall
+from .._data.nursery import open_plain_nursery
+from .._data.result import Result
 from .._tool.function_tool import DEFAULT_THREADS, is_async
 from .._tool.policy import Policy, Verdict
 from .._tool.threads import Threads
+from .cancel_scope import CancelScope
 
 
 def joining_caller(*, detached: bool = False) -> ThreadCaller:
@@ -49,3 +57,43 @@ class _ThreadPolicy:
         answer = await self._threads[ctx.recursion_depth].run(partial(self.policy, call, ctx))
         verdict: Verdict = await answer if inspect.isawaitable(answer) else answer
         return verdict
+
+
+class ThreadHandle:
+    """Calls a subclass's blocking `handle` in a thread.
+
+    `interrupt` stops the request that has a given scope, and leaves it open to resuming.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        handle: Callable[..., Result[Any]],
+        interrupt: Callable[[trio.CancelScope], None],
+    ) -> None:
+        self._handle, self._interrupt = handle, interrupt
+        # The request's limits bound how many run at once, and nested ones must not wait for these.
+        self._threads = Threads(name, MAX_CONCURRENCY)
+
+    async def __call__(self, *arguments: Any, **settings: Any) -> Result[Any]:
+        call = partial(self._handle, *arguments, **settings)
+        if (scope := settings.get("cancel_scope")) is None:
+            # A sub-agent's run joins the current step, and so is cancelled with it.
+            return cast(Result[Any], await self._threads.run(call))
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(self._pass_on_a_cancellation, scope, ended := trio.Event())
+            try:
+                result = await trio.to_thread.run_sync(call, limiter=trio.CapacityLimiter(1))
+            finally:
+                ended.set()
+        return result
+
+    async def _pass_on_a_cancellation(self, scope: CancelScope, ended: trio.Event) -> None:
+        """This stands for a stream's Ctrl-C. The request may not have begun yet, so it repeats."""
+        try:
+            await ended.wait()
+        finally:
+            while not ended.is_set():
+                scope.for_each_request(self._interrupt)
+                with trio.move_on_after(0.01, shield=True):
+                    await ended.wait()

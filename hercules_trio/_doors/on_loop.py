@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,10 +23,10 @@ _running: set[asyncio.Task[None]] = set()
 async def on_loop(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `function` there, and await what it gives if that can be awaited.
 
-    A cancellation is passed on. A task that outlasts the grace is reported as abandoned.
+    A cancellation is passed on. A task that outlasts the grace is reported as abandoned. Only
+    a stream's call of `handle` is in no step, and that is waited for as any request is.
     """
     loop, place = callers_loop.get(), current_place()
-    assert place is not None, "the user's code is called within a step"
     if loop is None:
         raise ToolError(
             f"{name} belongs to an asyncio agent, and this request has no asyncio loop: "
@@ -42,9 +43,10 @@ async def on_loop(name: str, function: Callable[..., Any], /, *args: Any, **kwar
         if not job.call_off():
             with suppress(RuntimeError):
                 loop.call_soon_threadsafe(job.cancel)
-            with trio.CancelScope(deadline=place.scope.grace_deadline(), shield=True):
+            deadline = place.scope.grace_deadline() if place else math.inf
+            with trio.CancelScope(deadline=deadline, shield=True):
                 await job.ended.wait()
-            if not job.finished.is_set():
+            if place and not job.finished.is_set():
                 place.abandon(name, job.finished)
         raise
     return job.outcome()

@@ -141,5 +141,7 @@ def _conclude(row: Row, tree: TreeState) -> None:
     tree.time = _time(row, tree)
     fold(closing_of_lost_steps(tree), onto=tree)
     answer = wording.summary(root, "cancelled", {}, is_own=True)
-    ending = Ending(tree.time, "cancelled", answer, root.exhausted, is_final=is_finished)
+    ending = Ending(
+        tree.time, "cancelled", answer, root.exhausted, is_final=is_finished, is_summary=True
+    )
     fold([(0, RunEnded(ending))], onto=tree)

@@ -21,7 +21,7 @@ def withdraw(database: Database, run_id: str) -> None:
     if saved is None or saved.row.rest == "finished":
         return
     saved.tree.time = time = saved.time()
-    ended = RunEnded(Ending(time, "cancelled", _ANSWER, (), is_final=True))
+    ended = RunEnded(Ending(time, "cancelled", _ANSWER, (), is_final=True, is_summary=True))
     entries: list[Entry] = [*closing_of_lost_steps(saved.tree), (0, ended)]
     data = b"\n".join(map(as_stored, entries))
     claim = Claim(run_id, new_owner(), 1)

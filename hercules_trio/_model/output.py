@@ -22,13 +22,14 @@ class OutputFormat(NamedTuple):
         schema = msgspec.json.encode(self.schema).decode()
         return f"Give your final answer as JSON alone, valid under this JSON Schema: {schema}"
 
-    def read(self, text: str, *, among_prose: bool = True) -> Any:
+    def read(self, text: str, *, among_prose: bool = True, is_accepted: bool = False) -> Any:
         """The value in an answer. Raises `ValueError` if it is invalid.
 
-        It may be bare, in a code fence, or the only JSON object or array among prose.
+        It may be bare, in the one code fence, or end the text after a colon. `is_accepted` is for
+        the answer of a run that has finished.
         """
         problem = ""
-        for body in readings(text, among_prose):
+        for body in readings(text, among_prose, is_accepted):
             try:
                 return self.decode(body)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
@@ -54,7 +55,7 @@ def output_format(output_type: Any) -> OutputFormat:
             raise ConfigError(f"output_type cannot be enforced: {error}") from None
         except (TypeError, NameError) as error:
             raise ConfigError(f"output_type has no JSON form: {error}") from None
-    checker = cache(partial(checker_for, output_type, "the output schema"))
+    checker = cache(partial(checker_for, output_type, "the output schema", is_whole=True))
     # The validator is imported on first use, which fails in a process that has no file descriptor
     # left. The request goes ahead even so, and tries again when there is an answer to check.
     with suppress(OSError):

@@ -92,13 +92,24 @@ async def run(
     merge_stderr: bool,
     grace_seconds: float,
     grace_deadline: Callable[[], float] | None,
+    on_cancel: Callable[[str], None] | None = None,
 ) -> CommandResult:
-    """Run `argv` with no input. When this returns or is cancelled, its whole tree has ended."""
+    """Run `argv` with no input. When this returns or is cancelled, its whole tree has ended.
+
+    If it is cancelled, `on_cancel` is given the standard output so far.
+    """
     with ExitStack() as stack:
         captures = []
         for _ in range(1 if merge_stderr else 2):
             captures.append(Capture(max_output_bytes))
             stack.callback(captures[-1].close)
+
+        def hand_over_output(kind: object, error: object, traceback: object) -> None:
+            if error is not None and on_cancel is not None:
+                captures[0].drain()
+                on_cancel(captures[0].text())
+
+        stack.push(hand_over_output)
         async with open_plain_nursery() as nursery:
             # The pumps outlast a cancel, so that a process that prints as it cleans up can finish.
             pumping = [trio.CancelScope(shield=True) for _ in captures]

@@ -91,7 +91,7 @@ class Dispatcher(Struct, eq=False):
             return self._refuse(
                 call, f"there is no tool named {one_line(request.name, 80)!r}{hint}"
             )
-        if setup.allowed_tools is not None and tool.name not in setup.allowed_tools:
+        if not setup.allows(tool.name):
             return self._refuse(call, f"the skill does not allow the tool {tool.name}")
         try:
             call.tool, call.bound = tool, await paced(tool.bind, request.arguments)

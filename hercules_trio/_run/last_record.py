@@ -27,7 +27,12 @@ async def save_last(
     def failed(failure: str) -> RunEnded:
         said = answer or wording.store_failed(state, failure, tools)
         changed = replace(
-            ending, reason="store_error", answer=said, is_final=False, store_failure=failure
+            ending,
+            reason="store_error",
+            answer=said,
+            is_final=False,
+            store_failure=failure,
+            is_summary=not answer,
         )
         return replace(ended, ending=changed)
 
@@ -43,12 +48,15 @@ async def save_last(
         said = wording.summary(state, "timeout", tools, is_own=False)
         exhausted = tuple(dict.fromkeys((*ending.exhausted, "timeout")))
         time = ending.time + scope.now() - scope.ended_at
-        late = replace(ending, time=time, reason="timeout", answer=said, exhausted=exhausted)
+        late = replace(
+            ending, time=time, reason="timeout", answer=said, exhausted=exhausted, is_summary=True
+        )
         return replace(ended, ending=late)
     if scope.is_flagged() and not ended.ending.is_final:
         # Someone cancelled it in the store just as it stopped.
         said = wording.summary(state, "cancelled", tools, is_own=True)
         return replace(
-            ended, ending=replace(ending, reason="cancelled", answer=said, is_final=True)
+            ended,
+            ending=replace(ending, reason="cancelled", answer=said, is_final=True, is_summary=True),
         )
     return ended

@@ -11,6 +11,7 @@ from .._bounds.room import Ask
 from .._bounds.run_scope import RunScope
 from .._bounds.slot import Slot
 from .._data.log import logger
+from .._data.messages import SystemMessage
 from .._data.view import View
 from .._model.model import (
     AccountedRequest,
@@ -178,6 +179,8 @@ class ModelCalls(Struct, eq=False):
         journal.commit(state, called)
         text = TextStream(journal.audience_of(state), step)
         messages = tuple(shown(state.messages, state.view))
+        if setup.has_system_messages:
+            messages = tuple(it for it in messages if type(it) is not SystemMessage)
         request = (AccountedRequest if setup.accounts else ModelRequest)(
             system=setup.system,
             messages=messages,

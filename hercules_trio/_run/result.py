@@ -8,7 +8,7 @@ from .._data.view import LastView
 from .._window.carry import checksum_of
 from . import wording
 from .pending import pending_in
-from .state import WHOLE, RunState, TreeState
+from .state import WHOLE, Request, RunState, TreeState
 
 
 def result_of(
@@ -23,8 +23,11 @@ def result_of(
         error = ErrorInfo("store", None, ending.store_failure, retryable=True)
     # Calls that a stop left open get observations here, which makes this valid history.
     messages = run.messages + run.observations(wording.STOPPED)
+    answer, detail = wording.answer_and_detail(ending)
     return Result(
-        answer=ending.answer,
+        answer=answer,
+        detail=detail,
+        forced_skill=request.skill if _is_forced(request) else None,
         stop_reason=ending.reason,
         exhausted=list(ending.exhausted),
         complete=is_answered and not ending.exhausted,
@@ -44,6 +47,13 @@ def result_of(
         compactions=list(run.compactions),
         view=_last_view(run, messages) if request.has_window or run.view is not WHOLE else None,
     )
+
+
+def _is_forced(request: Request) -> bool:
+    if request.is_skill_forced is None:
+        # In an older store, only the commands noted this.
+        return bool(request.notes and request.notes.get("skill"))
+    return request.is_skill_forced
 
 
 def _last_view(run: RunState, messages: list[Message]) -> LastView:

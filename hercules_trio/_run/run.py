@@ -265,7 +265,7 @@ class Run(Struct, eq=False, kw_only=True):
 
     def _ending(self, is_aborted: bool) -> Ending:
         state, scope, reason, answer = self.state, self.scope, self._reason, self._answer
-        if reason != "answered" and (is_aborted or not answer.strip()):
+        if is_summary := reason != "answered" and (is_aborted or not answer.strip()):
             is_own_limit = not (self.budget.ancestors or scope.inherits_deadline)
             answer = wording.summary(state, reason, self.setup.tools, is_own_limit, self._cause)
         exhausted = state.exhausted + self.budget.used_up()
@@ -282,4 +282,6 @@ class Run(Struct, eq=False, kw_only=True):
             or (reason == "account_exhausted" and self._is_resumable())
         )
         time = self.journal.time_of(scope.ended_at)
-        return Ending(time, reason, answer, exhausted, is_final=not can_go_on)
+        return Ending(
+            time, reason, answer, exhausted, is_final=not can_go_on, is_summary=is_summary
+        )

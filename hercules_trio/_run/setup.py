@@ -26,12 +26,15 @@ class Setup(Struct, frozen=True, kw_only=True):
     specs: tuple[ToolSpec, ...]
     # An estimate for the system text and the tools, made once.
     fixed_tokens: int = 0
+    # Whether `system` has the history's system messages, which must then not be sent a second time.
+    has_system_messages: bool = False
     # The names of those of its own tools that need approval, for either reason.
     gated: frozenset[str] = frozenset()
 
     # These bind every run nested in this one.
     policies: tuple[Policy, ...] = ()
     allowed_tools: frozenset[str] | None = None
+    disallowed_tools: frozenset[str] = frozenset()
     needs_approval: frozenset[str] = frozenset()
     ceiling: BoundedExecutionOptions | None = None
     accounts: tuple[Account, ...] = ()
@@ -49,3 +52,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     fixed_answer: str | None = None
     handler: Tool | None = None
     output: OutputFormat | None = None
+
+    def allows(self, tool: str) -> bool:
+        is_listed = self.allowed_tools is None or tool in self.allowed_tools
+        return is_listed and tool not in self.disallowed_tools

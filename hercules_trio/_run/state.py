@@ -235,6 +235,8 @@ class Ending(Struct, frozen=True, gc=False):
     is_final: bool
     # For `store_error`, what went wrong.
     store_failure: str | None = None
+    # Whether `answer` is the runtime's summary of a stop, and not the model's text.
+    is_summary: bool | None = None
 
 
 class RunState(Struct, kw_only=True):

@@ -11,7 +11,7 @@ from .._data.limits import Limits, StopReason
 from .._data.messages import INTERRUPTED, AssistantMessage, Message, ToolMessage, UserMessage
 from .._data.text import counted, one_line
 from .._tool.tool import Tool
-from .state import RunState
+from .state import Ending, RunState
 
 # The runtime's messages to the model are in brackets, which tells them from the user's.
 LAST_TURN = "[No more tools can run. Answer now, with what you have.]"
@@ -26,9 +26,10 @@ SHORTEN_THE_REQUEST = (
 
 _LISTED_CALLS = 10
 
-# For each stop: what happened, and the setting that allows more.
 HAD_WRITTEN = "The model had written:"
+_STOPPED_BECAUSE = "Stopped because "
 
+# For each stop: what happened, and the setting that allows more.
 _STOPS: dict[StopReason, tuple[str, str | None]] = {
     "max_iterations": ("the limit on iterations was reached", "max_iterations"),
     "timeout": ("the time limit was reached", "timeout_seconds"),
@@ -42,6 +43,7 @@ _STOPS: dict[StopReason, tuple[str, str | None]] = {
     "max_output_tokens": ("the model reached its cap on output (max_output_tokens)", None),
     "paused": ("a call needs approval", None),
     "account_exhausted": ("an account has too little left", None),
+    "store_error": ("the store failed", None),
 }
 
 
@@ -66,7 +68,7 @@ def place_of_request(messages: Sequence[Message]) -> int | None:
 def is_request(message: Message) -> bool:
     """Whether the user wrote it, and not the runtime in their place."""
     is_ours = message.content.startswith("[") and message.content.endswith(".]")
-    return isinstance(message, UserMessage) and not is_ours
+    return type(message) is UserMessage and not is_ours
 
 
 def allowance(limits: Limits) -> str:
@@ -96,6 +98,22 @@ def correction(problem: str) -> str:
     return f"[That reply could not be used: {one_line(problem, 1000)}. Correct it and reply again.]"
 
 
+def is_about_a_stop(text: str) -> bool:
+    """For a text in a file, where nothing else tells the runtime's words from a model's."""
+    return text.startswith(_STOPPED_BECAUSE) or text == GOES_ON
+
+
+def answer_and_detail(ending: Ending) -> tuple[str, str]:
+    """A summary quotes tools, providers and accounts, so an end user gets only the reason."""
+    is_summary = ending.is_summary
+    if is_summary is None:
+        # Older stores do not say, and all their summaries begin alike.
+        is_summary = ending.reason != "answered" and ending.answer.startswith(_STOPPED_BECAUSE)
+    if not is_summary:
+        return ending.answer, ""
+    return f"{_STOPPED_BECAUSE}{_STOPS[ending.reason][0]}.", ending.answer
+
+
 def summary(
     run: RunState,
     reason: StopReason,
@@ -103,7 +121,7 @@ def summary(
     is_own: bool,
     cause: str | None = None,
 ) -> str:
-    """Stands in for the answer: which limit stopped the run, and what got done.
+    """The `detail` of a stop: which limit stopped the run, and what got done.
 
     The limit's value is named only if it `is_own`, since otherwise one above may have applied.
     """
@@ -118,7 +136,7 @@ def summary(
         what += f" ({setting})"
     if run.unparsed is not None and reason != "model_error":
         what += f", after a call that the provider could not parse ({run.unparsed})"
-    return f"Stopped because {what}. {_findings(run, tools)}"
+    return f"{_STOPPED_BECAUSE}{what}. {_findings(run, tools)}"
 
 
 def too_little(account: str, ask: Ask, left: Room) -> str:
@@ -153,7 +171,7 @@ def silently_cut(model: str, count: int, window: int | None) -> str:
 
 
 def store_failed(run: RunState, failure: str, tools: Mapping[str, Tool]) -> str:
-    return f"Stopped because the store failed: {failure.rstrip('.')}. {_findings(run, tools)}"
+    return f"{_STOPPED_BECAUSE}the store failed: {failure.rstrip('.')}. {_findings(run, tools)}"
 
 
 def _findings(run: RunState, tools: Mapping[str, Tool]) -> str:

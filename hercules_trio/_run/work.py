@@ -119,7 +119,8 @@ class Performer(Struct, eq=False):
                 # Clean-up that passes the deadline does not turn a cancellation into a timeout.
                 is_late = is_late and min(under.scope.stopped_at, self.scope.stopped_at) >= deadline
                 outcome = "timeout" if is_late else "cancelled"
-                text = f"{INTERRUPTED}. {opened.findings}" if opened.findings else INTERRUPTED
+                findings = opened.findings or place.findings
+                text = f"{INTERRUPTED}. {findings}" if findings else INTERRUPTED
             elif outcome == "error" and step.stop_reason == "paused":
                 outcome, text = "paused", _PAUSED
             elif outcome == "error" and opened.wants_room:

@@ -1,27 +1,46 @@
 """The tools that read inside one root folder."""
 
 import os
-from typing import Annotated
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any
 
 from msgspec import Meta
 
 from .._bounds.context import LoopContext
 from .._bounds.place import current_place
 from .._data.attachment import Attachment
+from .._data.errors import ConfigError
 from .._data.limits import AgentConfig
 from .._run.host import host_of
-from .._tool.decorator import tool
 from .._tool.files import Root
+from .._tool.function_tool import DEFAULT_THREADS, ThreadTool
 from .._tool.tool import Tool
 
 _ROOM_FOR_NOTE = 100
 
 
-def file_tools(root: str | os.PathLike[str] | None = None) -> tuple[Tool, Tool]:
-    """`read_file` and `list_files`, held inside `root`: by default the working folder."""
-    fixed = None if root is None else Root(root)
+class _FileTool(ThreadTool[..., Any]):
+    def __init__(self, function: Callable[..., Any], root: str | os.PathLike[str]) -> None:
+        super().__init__(function, max_threads=DEFAULT_THREADS, repeatable=True)
+        self._root = root
 
-    @tool(repeatable=True)
+    def runs_as(self) -> str:
+        return f"a file tool in {os.path.realpath(self._root)}"
+
+
+def file_tools(
+    root: str | os.PathLike[str] | None = None, *, allow: Iterable[str] = ()
+) -> tuple[Tool, Tool]:
+    """`read_file` and `list_files`, held inside `root`: by default the working folder.
+
+    `read_file` refuses well-known secret files, such as `.env` and private keys, unless one of the
+    globs in `allow` names them.
+    """
+    if isinstance(allow, str):
+        raise ConfigError("allow must be a list of globs, not one string")
+    allowed = list(allow)
+    fixed = None if root is None else Root(root, allowed)
+
     def read_file(
         ctx: LoopContext, path: str, offset: Annotated[int, Meta(ge=0)] = 0
     ) -> str | Attachment:
@@ -29,11 +48,12 @@ def file_tools(root: str | os.PathLike[str] | None = None) -> tuple[Tool, Tool]:
         # A thread that its step has left behind is in no run any more.
         host = host_of(current_place())
         limit = (host.setup.config if host else AgentConfig()).max_tool_output_chars
-        return (fixed or Root(".")).read(path, offset, max(limit - _ROOM_FOR_NOTE, limit // 2, 1))
+        room = max(limit - _ROOM_FOR_NOTE, limit // 2, 1)
+        return (fixed or Root(".", allowed)).read(path, offset, room)
 
-    @tool(repeatable=True)
     def list_files(path: str = ".") -> str:
         """List the files in a folder."""
         return (fixed or Root(".")).list(path)
 
-    return read_file, list_files
+    folder = "." if root is None else os.path.abspath(root)
+    return _FileTool(read_file, folder), _FileTool(list_files, folder)

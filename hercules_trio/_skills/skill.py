@@ -34,6 +34,7 @@ class Skill(Struct, frozen=True):
             thread is left behind.
         folder: The model may read the files in it.
         offered: `False` keeps the model from choosing it.
+        disallowed_tools: Tools that it may not use, at any depth.
     """
 
     name: str
@@ -46,11 +47,12 @@ class Skill(Struct, frozen=True):
     handler: Handler | None = None
     folder: str | None = None
     offered: bool = True
+    disallowed_tools: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not self.name.strip():
             raise ConfigError("a skill needs a name")
-        for field in ("triggers", "allowed_tools"):
+        for field in ("triggers", "allowed_tools", "disallowed_tools"):
             if isinstance(getattr(self, field), str):
                 raise ConfigError(f"skill {self.name}: {field} must be a list, not one string")
         if self.answer is not None and not self.answer.strip():

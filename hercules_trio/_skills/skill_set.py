@@ -63,7 +63,7 @@ class SkillSet:
         self, name: str | None, text: str | None, history: Sequence[Message] = ()
     ) -> LoadedSkill | None:
         """The skill that is forced, or else the one that the request's words trigger."""
-        if name is not None:
+        if name:
             if name not in self.loaded:
                 raise ConfigError(f"no skill is named {name[:80]!r}{suggest(name, self.loaded)}")
             return self.loaded[name]
@@ -74,6 +74,24 @@ class SkillSet:
             text = last_request(history)
         routed = self._router.route(text)
         return self.loaded[routed.name] if routed else None
+
+    def seems_forced(self, name: str, messages: Sequence[Message]) -> bool:
+        """For a result that does not say. A skill that its last request does not trigger was."""
+        routed = self.choose(None, None, messages)
+        return name in self.loaded and not (routed and routed.skill.name == name)
+
+    def kept(self, forced: str, text: str | None, remedy: str) -> str | None:
+        """The skill for the next request of a conversation in which one was forced.
+
+        A skill may forbid tools, so no word in a later request can lift it.
+        """
+        if forced not in self.loaded:
+            raise ConfigError(
+                f"the history was saved under the skill {forced[:80]!r}, which this agent does "
+                f"not have; restore it, {remedy}"
+            )
+        # A fixed answer belongs to one question, and would be the reply to every later one.
+        return None if text is not None and self.loaded[forced].skill.answer else forced
 
     def as_tools(self, evaluate: Evaluate, taken: Collection[str]) -> list[Tool]:
         """Tools that run the skills without triggers as sub-agents."""
@@ -91,8 +109,16 @@ class SkillSet:
             self.loaded[skill.name] = self.loaded[skill.name]._replace(as_tool=tools[-1])
         return tools
 
-    def warn_of_unknown_tools(self, known: Collection[str]) -> None:
+    def check_names_of_tools(self, known: Collection[str]) -> None:
+        from difflib import get_close_matches
+
         for skill in self.skills:
+            for name in set(skill.disallowed_tools).difference(known):
+                if close := get_close_matches(name[:80].lower(), known, n=1, cutoff=0.85):
+                    raise ConfigError(
+                        f"skill {skill.name}: no tool is named {name[:80]!r}, so forbidding it "
+                        f"does nothing; did you mean {close[0]!r}?"
+                    )
             listed = skill.allowed_tools or ()
             if unknown := [name for name in listed if name not in known and name != READER_NAME]:
                 logger.warning(

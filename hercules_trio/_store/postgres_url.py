@@ -1,5 +1,6 @@
 """Recognises the URL of a PostgreSQL store, and keeps its password out of sight."""
 
+import os
 import re
 from urllib.parse import parse_qsl, unquote, urlencode
 
@@ -19,7 +20,7 @@ _URL = re.compile(
 # a path, each would name a file after the password.
 _MEANT = re.compile(
     r"(?i)^\W{0,9}postgres(?:ql)?[\w+]{0,20}+(?:://|[:/]{1,3}+[^/:]*+:.*@)"
-    r"|^(?://|[\"'])?\w[\w.%-]++:(?!//)[^@]++@(?!.*\.(?:db|sqlite3?)$)"
+    r"|^(?://|[\"'])?(?:\w[\w.%-]++:(?!//|\d\d@[^/]*$)|\w:(?![/\\]))[^@]++@"
     r"|^(?=\w++=\S*+ \w++=).*\b(?:host|dbname|user)=|(?:^|\s)password="
 )
 # The settings that tell one store from another. Others may be secret.
@@ -28,7 +29,7 @@ _SHOWN = ("host", "port", "dbname", "user", "service", "options")
 
 def is_postgres(url: str) -> bool:
     """Whether it is meant for PostgreSQL, even if `conceal` will refuse it."""
-    return bool(_MEANT.search(url[:MAX_URL_CHARS]))
+    return bool(_MEANT.search(url[:MAX_URL_CHARS])) and not os.path.isfile(url)
 
 
 def conceal(url: str, variable: str | None = None) -> str:
@@ -41,7 +42,8 @@ def conceal(url: str, variable: str | None = None) -> str:
     if not (url.startswith(_SCHEMES) and (parts := _URL.fullmatch(url))):
         raise ConfigError(
             "the store's URL is not postgresql://USER:PASSWORD@HOST/DATABASE; "
-            "in a user or a password, write @ as %40, / as %2F and % as %25"
+            "in a user or a password, write @ as %40, / as %2F and % as %25. "
+            "If it is a file's name, put ./ before it"
         )
     settings = parse_qsl(parts["query"] or "")
     passwords = [value for name, value in settings if name.endswith("password")]

@@ -1,16 +1,17 @@
-"""Reads files and folders inside one root, with no way out of it."""
+"""Reads files and folders inside one root, with no way out of it and none to its secrets."""
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 
 from .._data.attachment import MAX_ATTACHMENT_BYTES, MEDIA_TYPES, Attachment, attachment_of
 from .._data.errors import ConfigError, ToolError
-from .._data.file_kinds import media_type_of, text_in
-from .._data.text import counted
+from .._data.file_kinds import is_text, media_type_of
+from .._data.text import bad_line, counted, decode_file
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_ENTRIES = 1000
@@ -19,11 +20,28 @@ _MAX_SCANNED = 100_000
 _SMALLEST_PICTURE = 24
 _WALKS_SAFELY = os.open in os.supports_dir_fd and hasattr(os, "O_NOFOLLOW")
 
+# The ends of the paths of well-known secret files, and of the default store, in lower case.
+_SECRET_FILES = """
+    .env .env.* .env-* *.env .envrc .flaskenv .dev.vars .secrets secrets.toml secrets.json
+    secrets.yaml secrets.yml credentials credentials.json credentials.toml .credentials.json
+    client_secret*.json service-account*.json service_account*.json *.tfstate *.tfstate.backup
+    .netrc _netrc .pgpass .my.cnf .npmrc .pypirc .htpasswd .vault-token .s3cfg .boto
+    .git-credentials .git/config id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p12 *.pfx
+    *.ppk *.jks *.keystore *.kdbx .ssh/* .aws/* .azure/* .gnupg/* .config/gcloud/* .kube/config
+    kubeconfig .docker/config.json .config/gh/hosts.yml huggingface/token .hercules/runs.db*
+""".split()  # noqa: SIM905
+# These look like such files, and hold no secret.
+_PUBLIC_FILES = ("*.example", "*.sample", "*.template", "*.dist", "*.pub", "*example.env")
+
 
 class Root:
-    """A folder. Symbolic links are followed only as long as they end up inside it."""
+    """A folder. Symbolic links are followed only as long as they end up inside it.
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    `allow` has globs for the secret files that may be read even so.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], allow: Sequence[str] = ()) -> None:
+        self._allow = [pattern.removeprefix("./").removeprefix("**/") for pattern in allow]
         self._folder = Path(os.path.realpath(folder))
         if not self._folder.is_dir():
             raise ConfigError(f"{folder} is not a folder")
@@ -31,7 +49,14 @@ class Root:
     def read(self, path: str, offset: int, limit: int) -> str | Attachment:
         """Up to `limit` characters of text, with a note if there are more, or a picture or PDF."""
         with _explained(path):
-            descriptor = self._open(self._resolve(path))
+            real = self._resolve(path)
+            # A link may give a secret file a plain name, or a secret name to any file.
+            if self._is_secret(real) or self._is_secret(self._folder / os.path.normpath(path)):
+                raise ToolError(
+                    f"{path} may hold secrets, so it is not read; the user can allow it with "
+                    "files_allow in [agent], or file_tools(allow=...)"
+                )
+            descriptor = self._open(real)
             try:
                 mode = os.fstat(descriptor).st_mode
                 if not stat.S_ISREG(mode):
@@ -45,9 +70,16 @@ class Root:
             return found
         if len(data) > MAX_FILE_BYTES:
             raise ToolError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
-        if (text := text_in(data)) is None:
+        if not is_text(data):
             kind = media_type_of(data) or "binary data of an unknown type"
             raise ToolError(f"{path} is not a text file: it holds {kind}")
+        try:
+            text = decode_file(data)
+        except UnicodeDecodeError as error:
+            raise ToolError(
+                f"{path}: {bad_line(error)}, and its encoding is not guessed; "
+                "save the file as UTF-8, as with iconv -f cp1252 -t utf-8"
+            ) from None
         end = offset + limit
         if end >= len(text):
             return text[offset:]
@@ -72,6 +104,13 @@ class Root:
             names[MAX_ENTRIES:] = [f"[and {counted(len(names) - MAX_ENTRIES, 'more name')}]"]
         return "\n".join(names) or "(empty folder)"
 
+    def _is_secret(self, path: Path) -> bool:
+        lowered = path.as_posix().lower()
+        if _ends_like(lowered, _PUBLIC_FILES) or not _ends_like(lowered, _SECRET_FILES):
+            return False
+        inside = f"/{os.path.relpath(path, self._folder)}".replace(os.sep, "/")
+        return not _ends_like(inside, self._allow)
+
     def _resolve(self, path: str) -> Path:
         real = Path(os.path.realpath(self._folder / path))
         if not real.is_relative_to(self._folder):
@@ -92,6 +131,15 @@ class Root:
             finally:
                 os.close(parent)
         return descriptor
+
+
+def _ends_like(path: str, patterns: Iterable[str]) -> bool:
+    """A glob is for a file's name. One with a slash is for the end of its path, at any depth."""
+    name = path.rpartition("/")[2]
+    return any(
+        fnmatchcase(path, f"*/{pattern}") if "/" in pattern else fnmatchcase(name, pattern)
+        for pattern in patterns
+    )
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from enum import Enum
 from typing import Any
 
 import msgspec
@@ -47,12 +48,39 @@ def observed(value: Any) -> tuple[str, tuple[Attachment, ...]]:
 def _fallback(value: Any) -> Any:
     if (written := plain(value, _fallback)) is not value:
         return written
-    dump = getattr(value, "model_dump", None) or getattr(value, "tolist", None)
-    if callable(dump):
+    if callable(dump := getattr(value, "model_dump", None)):
         return dump()
+    # The tables of Polars and Arrow. Iterating over one would give columns without their names.
+    if callable(rows := getattr(value, "to_dicts", None) or getattr(value, "to_pylist", None)):
+        return rows()
     if hasattr(value, "keys") and hasattr(value, "__getitem__"):
-        return plain(dict(value), _fallback)
+        return plain(_labelled(value), _fallback)
+    if callable(items := getattr(value, "tolist", None)):
+        return items()
     return plain(listed(value), _fallback) if isinstance(value, Iterable) else str(value)
+
+
+def _labelled(value: Any) -> Any:
+    """A mapping, or a pandas Series or DataFrame, whose labels may repeat and need not be text."""
+    labels = list(value.keys())
+    if hasattr(value, "tolist"):
+        items = value.tolist()
+        # An index that only numbers the rows says nothing.
+        if type(value.keys()).__name__ == "RangeIndex" and labels == list(range(len(labels))):
+            return items
+    elif hasattr(value, "items"):
+        items = [item for _, item in value.items()]
+    else:
+        items = [value[label] for label in labels]
+    names = [_name_of(label) for label in labels]
+    pairs = list(zip(names, items, strict=True))
+    return dict(pairs) if len(set(names)) == len(names) else pairs
+
+
+def _name_of(label: Any) -> str:
+    if isinstance(label, tuple):
+        return ", ".join(map(_name_of, label))
+    return str(label.value if isinstance(label, Enum) else label)
 
 
 _encode = msgspec.json.Encoder(enc_hook=_fallback, decimal_format="number").encode

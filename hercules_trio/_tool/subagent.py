@@ -20,7 +20,7 @@ _TASK = {
 def observation_of(result: Result[Any]) -> str:
     """A nested run's answer. A stopped one is a `ToolError` with its reason and findings."""
     if result.stop_reason != "answered":
-        raise ToolError(f"stopped with {result.stop_reason}: {result.answer}")
+        raise ToolError(f"stopped with {result.stop_reason}: {result.detail or result.answer}")
     if result.exhausted:
         return f"{result.answer}\n[Answered after running out of: {', '.join(result.exhausted)}]"
     return result.answer

@@ -18,6 +18,7 @@ from .._data.text import encodable
 from .._model.output import output_format
 from ..events import Listener
 from ._brake import Brake
+from ._comparison import would_lose_something
 from ._crew import Crew
 from ._door import Door
 from ._draft import Draft
@@ -42,6 +43,7 @@ async def run_batch(
     concurrency: int | None = None,
     total_cost_usd: float | None = None,
     restart: bool = False,
+    keep_answers: bool = False,
     encoding: str | None = None,
     deps: DepsT | None = None,
     on_event: Listener | None = None,
@@ -63,7 +65,8 @@ async def run_batch(
         concurrency: How many rows run at once: by default the model's `max_concurrency`, or 8.
         total_cost_usd: A cap on all attempts together. It stays until another is given.
         restart: Run every row again, whatever earlier attempts have answered.
-        encoding: That of `source`, where it is not Unicode and the guess is wrong.
+        keep_answers: Go on although the model or the instructions have changed since rows ran.
+        encoding: That of `source`, where it is not Unicode.
         on_progress: A plain function, called before the first row, after each, and at the end.
 
     `output_type`, `options`, `deps` and `on_event` are those of `Agent.handle`, for each row.
@@ -71,6 +74,8 @@ async def run_batch(
     inventory = inventory_of(agent)
     if inventory.store is None or inventory.session is None:
         raise ConfigError("a batch needs a store, as in Agent(..., store=Store('runs.db'))")
+    if restart and keep_answers:
+        raise ConfigError("--restart runs every row again, so it takes no --keep-answers")
     check_limits(inventory, options, total_cost_usd)
     target = target_of(out, source)
     concurrency = concurrency_for(inventory, concurrency)
@@ -88,6 +93,8 @@ async def run_batch(
             )
             survey = Survey(inventory, sheet, names, output)
             await survey.fill_sheet(rows)
+        if not keep_answers:
+            survey.check_agent_is_unchanged()
 
         accounts = await accounts_for(
             inventory.session(), names.account, total_cost_usd, uncounted_usd=survey.uncounted_usd
@@ -124,7 +131,8 @@ async def run_batch(
             with trio.CancelScope(shield=True):
                 report = await crew.last_report()
                 write = partial(write_output, sheet, layout, report.stopped_by or "cancelled")
-                await trio.to_thread.run_sync(draft.publish, write)
+                loses = partial(would_lose_something, layout=layout)
+                await trio.to_thread.run_sync(draft.publish, write, loses)
             crew.tell(report)
     return report
 

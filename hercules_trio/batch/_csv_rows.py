@@ -1,6 +1,7 @@
 """Reads a table as spreadsheets and people save it."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,11 +26,12 @@ class _Record(NamedTuple):
 
 
 class CsvRows:
-    def __init__(self, file: TextFile, template: Template) -> None:
+    def __init__(self, file: TextFile, template: Template, *, is_tsv: bool = False) -> None:
         # The module has one limit for the whole process, so it is only ever raised.
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
         self._file = file
         self._template = template
+        self._is_tsv = is_tsv
         self._header = header = find_header(file.lines(), template.names)
         if len(header.cells) > MAX_COLUMNS:
             raise ConfigError(f"line {header.line}: more than {MAX_COLUMNS} columns")
@@ -81,12 +83,13 @@ class CsvRows:
     def _records(self) -> Iterator[_Record]:
         """From the header on."""
         first = last = self._header.line
-        size, text = 0, ""
+        size, text, first_text = 0, "", ""
 
         def lines() -> Iterator[str]:
-            nonlocal last, size, text
+            nonlocal last, size, text, first_text
             for number, text in islice(enumerate(self._file.lines(), 1), first - 1, None):
                 last, size = number, size + len(text)
+                first_text = text if number == first else first_text
                 if size > MAX_ROW_CHARS:
                     raise ConfigError(f"{too_long(first)}; is a quote in it never closed?")
                 yield text
@@ -96,7 +99,13 @@ class CsvRows:
         reader = split(lines(), strict=True)
         while True:
             try:
-                yield _Record(first, next(reader))
+                cells = next(reader)
+                if last > first and self._could_be_rows(cells, first_text, text):
+                    raise ConfigError(
+                        f"line {first} opens a quote and line {last} ends it, but both look like "
+                        f"whole rows. If they are, {_QUOTING}. If not, give the rows as JSON lines"
+                    )
+                yield _Record(first, cells)
             except StopIteration:
                 return
             except csv.Error:
@@ -107,6 +116,25 @@ class CsvRows:
                 # These cells are never asked, but they show the user which row it is.
                 yield _Record(first, next(split([text], quoting=csv.QUOTE_NONE)), is_misquoted=True)
             first, size = last + 1, 0
+
+    def _could_be_rows(self, cells: list[str], first_line: str, last_line: str) -> bool:
+        """Whether a value of several lines may be rows that lie between two stray quotes.
+
+        Many programs write tab-separated files with no quoting. In one of those, a text that opens
+        with a quote would run on to a later row that ends with inches, as in `24"`.
+        """
+        separator, count = self._header.separator, len(self._header.cells)
+        starts, ends = first_line.split(separator), last_line.split(separator)
+        has_inches = any("\n" in cell and cell[-1].isdigit() for cell in cells)
+        if count == 1:
+            return has_inches and self._is_tsv
+        if separator == "\t":
+            # A value hardly ever has a tab, and a row may leave out its last empty cells.
+            runs_over_a_row = any("\n" in cell and "\t" in cell for cell in cells)
+            return runs_over_a_row and (has_inches or len(starts) == len(ends) == count)
+        # Commas are common in text, so there both lines must also begin with an id of one form.
+        ids = {re.sub(r"\d+", "0", it[0]) for it in (starts, ends)}
+        return has_inches and len(starts) >= len(ends) == count and len(ids) == 1
 
     def _row(self, record: _Record, number: int) -> Row | BadRow:
         cells = record.cells

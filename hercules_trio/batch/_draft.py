@@ -22,6 +22,7 @@ class Draft:
 
     def __init__(self, target: Path) -> None:
         self._target = target
+        self._last_copy: Path | None = None
         self._path = target.with_name(f".{target.name}.draft")
         with self._explaining():
             if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
@@ -49,10 +50,16 @@ class Draft:
                     _copy_whole(target, copy)
                     break
                 if copy.is_file() and filecmp.cmp(target, copy, shallow=False):
+                    if copy == self._last_copy:
+                        return
                     break
+        self._last_copy = copy
         logger.warning("%s will be replaced, so a copy of it is kept as %s", target, copy.name)
 
-    def publish(self, write: Callable[[TextIO], None]) -> None:
+    def publish(
+        self, write: Callable[[TextIO], None], would_lose_something: Callable[[Path, Path], bool]
+    ) -> None:
+        """`would_lose_something` is given the target and the draft that is to replace it."""
         file = self._file
         with self._explaining():
             with suppress(FileNotFoundError):
@@ -61,6 +68,8 @@ class Draft:
             write(file)
             file.flush()
             os.fsync(file.fileno())
+            if self._target.exists() and would_lose_something(self._target, self._path):
+                self.keep_a_copy()
             if sys.platform == "win32":
                 file.close()
             self._path.replace(self._target)

@@ -136,7 +136,7 @@ def _rows_of(file: TextFile, suffix: str, template: Template | None) -> CsvRows 
     if first.startswith("{") or suffix in (".jsonl", ".ndjson"):
         return JsonRows(file, template)
     if template is not None:
-        return CsvRows(file, template)
+        return CsvRows(file, template, is_tsv=suffix == ".tsv")
     if suffix in (".csv", ".tsv") or not any(line.startswith("{") for line in file.lines()):
         raise ConfigError('a table needs a template, such as --prompt "Classify: {text}"')
     return JsonRows(file, None)

@@ -1,5 +1,6 @@
 """Reads JSON lines: requests, or with a template objects of any columns."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +11,13 @@ from .._data.attachment import label_of
 from .._data.errors import ConfigError
 from .._data.json_shape import excess
 from ..server._decode import leading_id, without_half_pairs
-from ._requests import RequestReader
+from ._requests import read_request
 from ._row import ID_COLUMNS, BadRow, Row, checked_id
 from ._template import Template, find_column, no_column
 from ._text_file import TextFile
 
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
+_BASE64 = re.compile(r"(?<=;base64,)[\w+/=\\]++")
 _string = msgspec.json.Decoder(str).decode
 
 
@@ -23,16 +25,11 @@ class JsonRows:
     """The rows of a file with an object on each line. They bring their own columns."""
 
     columns: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def __init__(self, file: TextFile, template: Template | None) -> None:
         self._file = file
         self._template = template
-        self._requests = RequestReader()
-
-    @property
-    def notes(self) -> list[str]:
-        """What a user should be told of the rows that have been read so far."""
-        return self._requests.notes
 
     def __iter__(self) -> Iterator[Row | BadRow]:
         filled = ((line, text) for line, text in enumerate(self._file.lines(), 1) if text.strip())
@@ -46,8 +43,10 @@ class JsonRows:
             columns = source["columns"] = {key: _as_typed(value) for key, value in members.items()}
             source |= _own(_id_among(members, columns))
             fields = self._fields(members, columns)
-            if attachments := fields.get("attachments"):
-                # A table of answers repeats the columns, and no cell could hold the data.
+            # A table of answers repeats the columns, and no cell could hold the data.
+            if "model_settings" in fields:
+                columns["body"] = _BASE64.sub("…", columns["body"])
+            elif attachments := fields.get("attachments"):
                 columns["attachments"] = "; ".join(map(label_of, attachments))
             return Row(**source, **fields)
         except ConfigError as error:
@@ -57,7 +56,7 @@ class JsonRows:
 
     def _fields(self, members: dict[str, Raw], columns: dict[str, str]) -> dict[str, Any]:
         if self._template is None:
-            return self._requests.read(members)
+            return read_request(members)
         values = {}
         for name in self._template.names:
             if (column := find_column(name, columns)) is None:

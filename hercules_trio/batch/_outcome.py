@@ -9,6 +9,7 @@ from .._data.limits import StopReason
 from .._data.result import NO_USAGE, PendingCall, Result, Usage
 from .._data.typed.forms import plain
 from .._durable.lease_keeper import as_stored
+from ._report import INCOMPLETE, REFUSED
 
 _NULL = Raw(b"null")
 
@@ -21,12 +22,23 @@ class Outcome(Struct, frozen=True):
     output: Raw = _NULL
     usage: Usage = NO_USAGE
     pending: list[PendingCall] = []
+    complete: bool = False
+    detail: str = ""
+    exhausted: list[StopReason] = []
 
     @classmethod
     def of(cls, result: Result[Any]) -> "Outcome":
         # Paths and the like have no JSON form of their own.
         output = Raw(msgspec.json.encode(plain(result.output), enc_hook=str))
-        return cls(result.answer, result.stop_reason, output, result.usage, result.pending)
+        copied = {name: getattr(result, name) for name in cls.__struct_fields__}
+        copied["output"] = output
+        return cls(**copied)
+
+    def counts_as(self) -> str:
+        """Its key in `BatchReport.counts`."""
+        if self.stop_reason == "answered" and not self.complete:
+            return INCOMPLETE
+        return self.stop_reason or REFUSED
 
     def encoded(self) -> bytes:
         """Keys are masked as in the store, so that every attempt writes the same record."""

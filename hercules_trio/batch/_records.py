@@ -31,7 +31,9 @@ def _record(source: Source, run_id: str, outcome: Outcome) -> dict[str, Any]:
         "run_id": run_id,
         "answer": outcome.answer,
         "stop_reason": outcome.stop_reason,
+        "complete": outcome.complete,
         "output": outcome.output,
         "usage": outcome.usage,
     }
+    record |= {"detail": outcome.detail} if outcome.detail else {}
     return record | {"pending": outcome.pending} if outcome.pending else record

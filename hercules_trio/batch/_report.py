@@ -6,13 +6,17 @@ from .._data.limits import StopReason
 
 # What a row counts as if it could not be read, or its request was refused before it began.
 REFUSED = "error"
+# What it counts as if the model answered only because a limit had run out.
+INCOMPLETE = "incomplete"
 
 
 class BatchReport(Struct, frozen=True, kw_only=True):
     """A batch as it stands, with the rows that earlier attempts finished.
 
     Args:
-        counts: The rows by their stop reason, or under `"error"` if they cannot be run.
+        counts: The rows by their stop reason, under `"incomplete"` if they were answered after
+            a limit ran out, or under `"error"` if they cannot be run.
+        exhausted: The limits that some row ran out of.
         not_started: The rows that have no run yet, and so are in none of `counts`.
         left: The rows that this attempt has yet to start or resume, or is running.
         cost_usd: What the rows' runs have cost, or `None` if no price is known.
@@ -28,6 +32,7 @@ class BatchReport(Struct, frozen=True, kw_only=True):
     left: int
     cost_usd: float | None
     total_tokens: int
+    exhausted: tuple[StopReason, ...] = ()
     paused: tuple[str, ...] = ()
     stopped_by: StopReason | None = None
     error: str | None = None

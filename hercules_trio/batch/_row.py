@@ -38,6 +38,8 @@ class Row(Source, frozen=True, kw_only=True):
     skill: str | None = None
     options: BoundedExecutionOptions | None = None
     output_schema: dict[str, Any] | None = None
+    # What a line of OpenAI's Batch API asks of the model, by the API's names.
+    model_settings: dict[str, Any] | None = None
 
 
 class BadRow(Source, frozen=True, kw_only=True):

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from .._data.limits import StopReason
 from .._data.result import Usage, total_tokens
 from ._names import Names
 from ._outcome import Outcome, decode_outcome
-from ._report import REFUSED, BatchReport
+from ._report import BatchReport
 from ._row import BadRow, Row, Source
 
 _encode = msgspec.json.Encoder().encode
@@ -59,6 +60,7 @@ class Sheet:
         self._rows = self._left = self._tokens = 0
         self._cost: float | None = None
         self._counts: Counter[str] = Counter()
+        self._exhausted: Counter[StopReason] = Counter()
 
     def close(self) -> None:
         self._connection.close()
@@ -130,6 +132,7 @@ class Sheet:
             counts=dict(+self._counts),
             not_started=self._rows - self._counts.total(),
             left=self._left,
+            exhausted=tuple(+self._exhausted),
             cost_usd=self._cost,
             total_tokens=self._tokens,
         )
@@ -142,7 +145,9 @@ class Sheet:
         return outcome.stop_reason, outcome.encoded()
 
     def _count(self, outcome: Outcome, sign: int) -> None:
-        self._counts[outcome.stop_reason or REFUSED] += sign
+        self._counts[outcome.counts_as()] += sign
+        for limit in outcome.exhausted:
+            self._exhausted[limit] += sign
         self._count_usage(outcome.usage, sign)
 
     def _count_usage(self, usage: Usage, sign: int) -> None:

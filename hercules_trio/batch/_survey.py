@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from .._agent.inventory import Inventory
 from .._data.errors import ConfigError, RunInUse, StoreError
-from .._data.log import logger
 from .._data.result import Result, Usage
 from .._data.text import counted
 from .._durable.saved import Saved, in_the_fleet, load
@@ -23,6 +22,8 @@ from ._brake import got_no_reply
 from ._input import Input
 from ._names import Names, digest_of, successor_of
 from ._outcome import Outcome
+from ._report import REFUSED
+from ._requests import unmet_setting
 from ._row import BadRow, Row
 from ._sheet import Sheet, Turn
 
@@ -49,7 +50,7 @@ class Survey:
         self._of_other_models = self._of_other_instructions = 0
 
     async def fill_sheet(self, rows: Input) -> None:
-        remaining = iter(rows)
+        remaining, first_unmet = iter(rows), None
         while chunk := await trio.to_thread.run_sync(self._next_chunk, remaining):
             found: list[_Found]
             if self._names.has_begun:
@@ -59,18 +60,24 @@ class Survey:
             for (row, _), (run_id, turn, outcome) in zip(chunk, found, strict=True):
                 if isinstance(row, BadRow):
                     self._sheet.add(row, None, Turn.NEVER, Outcome(row.error))
+                elif outcome is None and (unmet := unmet_setting(row, self._inventory.models[0])):
+                    self._sheet.add(row, run_id, Turn.NEVER, Outcome(unmet))
+                    first_unmet = first_unmet or f"line {row.line}: {unmet}"
                 else:
                     self._sheet.add(row, run_id, turn, outcome)
+        if first_unmet and self._sheet.report().counts.get(REFUSED) == rows.count:
+            raise ConfigError(f"no row can be run; {first_unmet}")
+
+    def check_agent_is_unchanged(self) -> None:
+        """Old answers would otherwise pass for those of the new model or instructions."""
         for count, what in (
             (self._of_other_models, "model has"),
             (self._of_other_instructions, "instructions have"),
         ):
             if count:
-                logger.warning(
-                    "the %s changed since %s ran, and what was answered then is kept; "
-                    "--restart runs every row again",
-                    what,
-                    counted(count, "row"),
+                raise ConfigError(
+                    f"the {what} changed since {counted(count, 'row')} ran: --restart runs every "
+                    "row again, and --keep-answers keeps what was answered then"
                 )
 
     async def cancel_strays(self) -> None:
@@ -144,7 +151,7 @@ class Survey:
             # A type's own checks may have become stricter, and the answer's text is still there.
             with suppress(ValueError):
                 if output := self._output if own is None else output_format(own):
-                    return replace(result, output=output.read(result.answer))
+                    return replace(result, output=output.read(result.answer, is_accepted=True))
         return result
 
     def _compare(self, saved: Saved, result: Result[Any]) -> None:

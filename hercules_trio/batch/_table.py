@@ -37,9 +37,10 @@ def write_table(
     """`rows` is called twice, since the header depends on all of them."""
     declared = (schema or {}).get("properties")
     fields = dict.fromkeys(declared if isinstance(declared, dict) else ())
-    has_errors = False
+    has_errors = has_details = False
     for _, _, outcome in rows():
         has_errors |= outcome.stop_reason is None
+        has_details |= bool(outcome.detail)
         for name in _fields_of(outcome):
             if len(fields) < _MOST_FIELDS:
                 fields[name] = None
@@ -47,14 +48,19 @@ def write_table(
     writer = csv.writer(file, delimiter=separator)
     # Without the byte-order mark, Excel reads the file in the system's code page.
     file.write("\ufeff")
+    # The answer's own fields get their names first, since a user's formulas may refer to those.
     added = ["answer", "stop_reason", *map(printable, fields), *["error"] * has_errors]
-    writer.writerow(map(_safe, _header(columns, added)))
+    header = _header(columns, [*added, *["detail"] * has_details, "complete"])
+    header.insert(len(columns) + 2, header.pop())
+    writer.writerow(map(_safe, header))
     for source, _, outcome in rows():
         values, is_error = _fields_of(outcome), outcome.stop_reason is None
         copied = [redact(source.columns.get(name, "")) for name in columns]
         cells = ["" if is_error else outcome.answer, outcome.stop_reason or ""]
+        cells += ["true" if outcome.complete else "false"]
         cells += [_as_text(values[name]) if name in values else "" for name in fields]
         cells += [f"line {source.line}: {outcome.answer}" if is_error else ""] * has_errors
+        cells += [outcome.detail] * has_details
         writer.writerow(map(_safe, [*copied, *map(printable, cells)]))
 
 

@@ -7,14 +7,11 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from .._data.errors import ConfigError
-from .._data.file_kinds import encoding_of
-from .._data.log import logger
-from .._data.text import encodable
+from .._data.text import check_encoding, encodable, encoding_of
 from ._row import MAX_ROW_CHARS, too_long
 
 MAX_FILE_BYTES = 2 * 2**30
 _CHUNK_BYTES = 2**16
-_BLOCK_BYTES = 64
 
 
 class TextFile:
@@ -22,13 +19,13 @@ class TextFile:
 
     def __init__(self, path: str, encoding: str | None) -> None:
         if encoding is not None:
-            _check_known(encoding)
+            check_encoding(encoding)
         # It has no name, so not even a kill leaves it behind.
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             with open(0 if path == "-" else path, "rb", closefd=path != "-") as original:
-                sample = _copy(original, self._copy)
-            self._encoding = encoding or _guess(sample, path)
+                _copy(original, self._copy)
+            self._encoding = encoding or encoding_of(os.pread(self._copy.fileno(), 4, 0))
         except BaseException:
             self.close()
             raise
@@ -53,7 +50,7 @@ class TextFile:
                 number += error.object.count(b"\n", 0, error.start)
             raise ConfigError(
                 f"line {number} is not text in {self._encoding}; "
-                "save the file as UTF-8, or name its encoding with --encoding"
+                "save the file as UTF-8, or name its encoding, as in --encoding cp1252"
             ) from None
 
 
@@ -72,40 +69,10 @@ class _Reader(io.RawIOBase):
         return len(data)
 
 
-def _copy(original: IO[bytes], copy: IO[bytes]) -> bytes:
-    """Returns a sample to guess the encoding from: the start, and then what is not ASCII.
-
-    The first accent may be a million rows in, and English around it only misleads the guess.
-    """
-    sample = b""
+def _copy(original: IO[bytes], copy: IO[bytes]) -> None:
     size = os.fstat(original.fileno()).st_size
     while max(size, copy.tell()) <= MAX_FILE_BYTES:
         if not (chunk := original.read(_CHUNK_BYTES)):
-            copy.flush()
-            return sample
-        if len(sample) < _CHUNK_BYTES and not (sample and chunk.isascii()):
-            for start in range(0, len(chunk), _BLOCK_BYTES):
-                block = chunk[start : start + _BLOCK_BYTES]
-                sample += b"" if sample and block.isascii() else block
+            return copy.flush()
         copy.write(chunk)
     raise ConfigError(f"larger than the limit of {MAX_FILE_BYTES >> 30} GiB; split the file")
-
-
-def _check_known(encoding: str) -> None:
-    try:
-        io.TextIOWrapper(io.BytesIO(), encoding).close()
-    except (LookupError, ValueError):
-        raise ConfigError(
-            f"there is no encoding {encoding!r}; --encoding takes one such as utf-8 or cp1252"
-        ) from None
-
-
-def _guess(sample: bytes, path: str) -> str:
-    encoding = encoding_of(sample)
-    if not (encoding.startswith("utf") or sample.isascii()):
-        logger.warning(
-            "%s: not Unicode, so it is read as %s; if that is wrong, give --encoding",
-            path,
-            encoding,
-        )
-    return encoding

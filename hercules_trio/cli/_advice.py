@@ -41,6 +41,8 @@ def _advice(
         words = [*flags, *_carried_flags(arguments, _CARRIED)]
         if arguments.stream is not None:
             words.append("--stream" if arguments.stream else "--no-stream")
+        if not getattr(arguments, "strict", True):
+            words.append("--no-strict")
         return on_the_run("resume", *words)
 
     def on_the_run(command: str, *words: str) -> str:

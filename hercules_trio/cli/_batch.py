@@ -2,8 +2,8 @@
 
 The same command again goes on: finished rows cost nothing, and edited ones run anew.
 
-exit status: 0 every row answered, 1 stopped by a model or store error,
-2 bad usage or configuration, 3 some row has no answer, 4 the only rows without one
+exit status: 0 every row is complete, 1 stopped by a model or store error,
+2 bad usage or configuration, 3 some row is not complete, 4 the only such rows
 are paused, 5 another batch has the output, 130 interrupted
 
 examples:
@@ -39,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--concurrency", type=int, metavar="N", help="rows at once (default: the model's, or 8)")
     add("--total-cost-usd", type=float, metavar="N", help="US dollars for all rows and attempts")
     add("--restart", action="store_true", help="run every row again, and pay for it again")
-    add("--encoding", metavar="NAME", help="the input's, such as cp1252 (default: found out)")
+    add("--keep-answers", action="store_true", help="go on with another model or instructions")
+    add("--encoding", metavar="NAME", help="the input's if it is not Unicode, such as cp1252")
     add("--no-progress", action="store_true", help="show only the closing counts")
     add_agent_flags(parser)
 
@@ -78,6 +79,7 @@ def main(arguments: argparse.Namespace) -> int:
             concurrency=arguments.concurrency,
             total_cost_usd=arguments.total_cost_usd,
             restart=arguments.restart,
+            keep_answers=arguments.keep_answers,
             encoding=arguments.encoding,
             on_event=None if in_fleet else tracing,
             on_progress=meter.note,

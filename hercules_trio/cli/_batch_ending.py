@@ -9,7 +9,7 @@ from .._data.limits import StopReason
 from .._data.text import counted
 from .._run.wording import setting_behind
 from ..batch import BatchReport
-from ..batch._report import REFUSED
+from ..batch._report import INCOMPLETE, REFUSED
 from ..config._file import Configuration
 from ._advice import advise
 from ._batch_progress import spend_of
@@ -54,7 +54,10 @@ def _notes(
     counts, notes = report.counts, []
     if REFUSED in counts:
         notes.append(f"note: {counted(counts[REFUSED], 'row')} could not run; `error` says why")
-    settings = (setting_behind(reason) for reason in get_args(StopReason) if reason in counts)
+    if INCOMPLETE in counts:
+        rows = counted(counts[INCOMPLETE], "row")
+        notes.append(f"note: {rows} had to be answered when a limit ran out; `complete` says which")
+    settings = (setting_behind(it) for it in get_args(StopReason) if it in report.exhausted)
     if flags := [LIMIT_FLAGS[name][0] for name in settings if name in LIMIT_FLAGS]:
         notes.append(
             f"note: a row that reached a limit is finished; {' or '.join(flags)} allows more, "

@@ -4,8 +4,8 @@ Ctrl-C stops a turn, Ctrl-D leaves, and /help lists the commands. With piped inp
 it reads a turn a line.
 
 exit status: 0 left, 2 bad usage or configuration, 5 the conversation is in use,
-130 interrupted; with piped input also 1 if the last turn had a model or store
-error, and 4 if a turn paused for approval
+130 interrupted; with piped input, the status that `run` would give for the first
+turn that was not complete
 
 examples:
   hercules-trio chat --tool read_file --mcp-config .cursor/mcp.json
@@ -13,18 +13,24 @@ examples:
 """
 
 import argparse
+from typing import TYPE_CHECKING
 
 import trio
 
+from .._data.errors import ConfigError
 from ..config._build import build_agent
 from ..config._store import build_store, is_absent
 from ._console import Output, log_to_stderr, say
 from ._driver import Driver
 from ._flags import add_agent_flags, configuration_from
-from ._remembered import to_remember, with_remembered
+from ._remembered import as_it_began, to_remember
 from ._saved import Conversation
 from ._stores import existing_store
 from ._terminal import can_ask
+
+if TYPE_CHECKING:
+    from .._durable.store import InspectableStore
+    from ._chat_past import Past
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,9 +51,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     from ._chat_past import NO_PAST, read_past
-    from ._chat_session import Session
 
     log_to_stderr(verbose=arguments.verbose)
+    if arguments.drop_skill and not arguments.follows:
+        raise ConfigError("--drop-skill goes with --continue, whose skill it drops")
     output, configuration = Output(), configuration_from(arguments)
     store, follows, past = build_store(configuration), arguments.follows, NO_PAST
     if isinstance(follows, str) or (follows and arguments.store):
@@ -56,19 +63,25 @@ def main(arguments: argparse.Namespace) -> int:
         past = trio.run(read_past, store, configuration.tables.agent.name, follows)
     if follows and past.notes is None:
         say("note: there is no conversation to continue, so this is a new one")
-    elif follows:
-        arguments = with_remembered(arguments, past.notes)
-        configuration = configuration_from(arguments)
+    if past.is_branch:
+        say(f"note: {follows} has later turns, and this begins a branch without them")
     if past.last and past.last.pending and not can_ask():
         say(f"note: {past.last.run_id} waits for approval, and a new message cancels it")
-    agent = build_agent(configuration, store=store)
+    with as_it_began(arguments, past.notes, may_act=True) as remembered:
+        return _hold(remembered, store, past, output)
+
+
+def _hold(
+    arguments: argparse.Namespace, store: "InspectableStore", past: "Past", output: Output
+) -> int:
+    from ._chat_session import Session
+
+    agent = build_agent(configuration_from(arguments), store=store)
     skills = agent.inventory.skills
     if past.last and arguments.skill is None and not arguments.drop_skill:
-        arguments.skill = Conversation.of_run(past.last, past.notes or {}).skill_in_force(
-            "", skills
-        )
+        conversation = Conversation.of_run(past.last, past.notes or {})
+        arguments.skill = conversation.skill_in_force("", skills)
     agent.save_with_runs(to_remember(arguments) | {"skill": arguments.skill})
     # This finds a wrong name before the model has taken its time to start.
     skills.choose(arguments.skill, "")
-    session = Session(Driver(agent, arguments, output), arguments, output, past)
-    return session.hold()
+    return Session(Driver(agent, arguments, output), arguments, output, past).hold()

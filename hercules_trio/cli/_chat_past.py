@@ -1,13 +1,14 @@
 """Finds the conversation that `chat` goes on from. Each turn is a stored run, after the last."""
 
+import hashlib
 import os
 import re
 from contextlib import aclosing, suppress
 from typing import Any, NamedTuple
 
-from .._data.errors import ConfigError, RunInUse
+from .._data.errors import ConfigError, RunInUse, StoreError
 from .._data.result import Result
-from .._durable.store import InspectableStore
+from .._durable.store import InspectableStore, Store
 from .._run.wording import is_request
 from ._stores import pages_of
 
@@ -22,13 +23,40 @@ class Past(NamedTuple):
     last: Result[Any] | None = None
     # The flags that the last turn was saved with.
     notes: dict[str, Any] | None = None
+    # The id that the next turn must have, and whether another turn already follows the last.
+    next_id: str | None = None
+    is_branch: bool = False
 
 
 NO_PAST = Past([])
 
 
-def new_turn_id() -> str:
-    return f"chat-{os.urandom(8).hex()}"
+def turn_id(after: str | None) -> str:
+    """A turn's id follows from that of the turn before it, and only a first turn's is random.
+
+    Two chats that go on from the same turn therefore ask for the same id, and the store gives it
+    to only one. Otherwise the conversation would fork, and one's turns would go missing.
+    """
+    digest = hashlib.sha256(os.urandom(16) if after is None else after.encode()).hexdigest()
+    return f"chat-{digest[:16]}"
+
+
+async def later_turns(store: Store, next_id: str) -> list[Result[Any]]:
+    """The turns that another chat has taken, from `next_id` on. A running one raises `RunInUse`."""
+    turns: list[Result[Any]] = []
+    while (turn := await _turn_if_any(store, next_id)) is not None:
+        turns.append(turn)
+        next_id = turn_id(next_id)
+    return turns
+
+
+async def _turn_if_any(store: Store, run_id: str) -> Result[Any] | None:
+    try:
+        return await store.result(run_id)
+    except StoreError:
+        raise
+    except ConfigError:
+        return None
 
 
 def is_refused(turn: Result[Any]) -> bool:
@@ -68,6 +96,8 @@ async def _past(store: InspectableStore, run_id: str) -> Past:
     saved = await store.saved(run_id)
     turn, notes = saved.result(), saved.request().notes or {}
     typed = [message.content for message in turn.messages if is_request(message)]
-    if not is_refused(turn):
-        return Past(typed, turn, notes)
-    return Past(typed, await store.result(saved.row.after) if saved.row.after else None, notes)
+    last: Result[Any] | None = turn
+    if is_refused(turn):
+        last = await store.result(saved.row.after) if saved.row.after else None
+    is_branch = await _turn_if_any(store, next_id := turn_id(run_id)) is not None
+    return Past(typed, last, notes, turn_id(None) if is_branch else next_id, is_branch)

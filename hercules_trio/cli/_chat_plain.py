@@ -18,8 +18,10 @@ class PlainView:
         with without_display():
             yield _name_call
 
-    def answer(self, text: str) -> None:
+    def answer(self, text: str, detail: str) -> None:
         self._output.text(text)
+        if detail:
+            say_whole(detail)
 
     def aside(self, text: str) -> None:
         say_whole(text)

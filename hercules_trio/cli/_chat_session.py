@@ -56,7 +56,7 @@ class Session:
         self._is_live = can_ask()
         self._source = _source(past, is_live=self._is_live)
         self._view = _view(output, is_plain=arguments.no_progress)
-        self._turns = Turns(driver, arguments, self._view, past.last, is_live=self._is_live)
+        self._turns = Turns(driver, arguments, self._view, past, is_live=self._is_live)
         self._attached: tuple[Attachment, ...] = ()
 
     def hold(self) -> int:
@@ -84,10 +84,9 @@ class Session:
                 elif turn and turn.pending:
                     advise(turn, self._arguments, was_signalled=False)
                     say("Then pipe the remaining turns to `chat --continue`.")
-                    return Status.PAUSED
+                    return status or Status.PAUSED
                 elif turn:
-                    is_failure = status_of(turn) == Status.FAILED
-                    status = Status.FAILED if is_failure else Status.ANSWERED
+                    status = status or status_of(turn)
         return Status.INTERRUPTED if driver.is_interrupted else status
 
     def _greet(self) -> None:
@@ -98,7 +97,7 @@ class Session:
             turns = counted(sum(map(is_request, last.messages)), "turn")
             self._view.aside(f"Going on after {turns}. The last:")
             self._view.aside(f"> {one_line(last_request(last.messages))}")
-            self._view.answer(last.answer)
+            self._view.answer(last.answer, last.detail)
             if not last.complete:
                 say("note: /continue goes on with that turn")
 

@@ -10,13 +10,14 @@ from typing import Any, Protocol
 import trio
 
 from .._data.attachment import Attachment
-from .._data.errors import StoreError
+from .._data.errors import ConfigError, RunInUse, StoreError
 from .._data.result import Result, total_tokens
-from .._data.text import counted
+from .._data.text import counted, one_line
 from .._run.audience import together
+from .._run.wording import last_request
 from .._tool.policy import Decision
 from ..events import Listener
-from ._chat_past import is_refused, new_turn_id
+from ._chat_past import Past, is_refused, later_turns, turn_id
 from ._console import say
 from ._driver import Driver
 from ._flags import options_from
@@ -33,7 +34,7 @@ _Start = Callable[..., Awaitable[Result[Any]]]
 class View(Protocol):
     def showing(self) -> AbstractContextManager[Listener | None]: ...
 
-    def answer(self, text: str) -> None: ...
+    def answer(self, text: str, detail: str) -> None: ...
 
     def aside(self, text: str) -> None: ...
 
@@ -46,22 +47,24 @@ class Turns:
         driver: Driver,
         arguments: argparse.Namespace,
         view: View,
-        last: Result[Any] | None,
+        past: Past,
         *,
         is_live: bool,
     ) -> None:
         self._driver = driver
+        # The command has settled which skill is in force, so none is taken over from a turn.
         self._handle = partial(
-            driver.agent.handle, options=options_from(arguments), skill=arguments.skill
+            driver.agent.handle, options=options_from(arguments), skill=arguments.skill or ""
         )
         self._view = view
         self._is_live = is_live
-        self.last = last
+        self.last = past.last
+        self._next_id = past.next_id or turn_id(None)
         # The cost of each turn since the command began, by its run's id.
         self._costs: dict[str | None, float] = {}
 
     def start_anew(self) -> None:
-        self.last = None
+        self.last, self._next_id = None, turn_id(None)
 
     async def ask(self, text: str | None, attachments: Sequence[Attachment] = ()) -> Result[Any]:
         """A turn that is still paused is cancelled by the next."""
@@ -72,9 +75,36 @@ class Turns:
             after=self.last,
             instructions=_DROPPED if text and is_dropped else None,
             attachments=attachments,
-            run_id=new_turn_id(),
+            run_id=self._next_id,
         )
-        return await self._take(start)
+        await self._check_nobody_went_on()
+        try:
+            return await self._take(start)
+        except ConfigError:
+            # Another chat may have taken the id since the check.
+            await self._check_nobody_went_on()
+            raise
+
+    async def _check_nobody_went_on(self) -> None:
+        """The user must see another chat's turns before sending a message that follows them."""
+        store = self._driver.agent.inventory.store
+        assert store is not None
+        # A store that fails is reported by the turn itself.
+        with suppress(StoreError):
+            if turns := await later_turns(store, self._next_id):
+                for turn in turns:
+                    self._note_turn(turn)
+                    self._view.aside(f"> {one_line(last_request(turn.messages))}")
+                    self._view.aside(turn.answer)
+                raise RunInUse(
+                    f"another chat has added {counted(len(turns), 'turn')} to this conversation, "
+                    "so the message was not sent; send it again to go on after that"
+                )
+
+    def _note_turn(self, turn: Result[Any]) -> None:
+        self._next_id = turn_id(turn.run_id)
+        if not is_refused(turn):
+            self.last = turn
 
     async def go_on(self) -> Result[Any] | None:
         """Put a paused turn's calls to the user again, or give a stopped one a fresh budget."""
@@ -98,8 +128,7 @@ class Turns:
                 turn = await start(
                     on_event=together(shown, driver.tracing), cancel_scope=scopes[-1]
                 )
-            if not is_refused(turn):
-                self.last = turn
+            self._note_turn(turn)
             return turn
 
         async def resume(paused: Result[Any], decisions: dict[str, Decision]) -> Result[Any]:
@@ -124,7 +153,7 @@ class Turns:
         return paused
 
     def _conclude(self, turn: Result[Any]) -> None:
-        self._view.answer(turn.answer)
+        self._view.answer(turn.answer, turn.detail)
         note_trouble(turn, lambda flags: f"/continue goes on, and {flags} allows more")
         if turn.abandoned:
             say(f"note: could not be stopped, and may still run: {', '.join(turn.abandoned)}")

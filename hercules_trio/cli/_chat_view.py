@@ -49,8 +49,9 @@ class TerminalView:
             yield stretch.hear
         self._shown = stretch.last_reply
 
-    def answer(self, text: str) -> None:
-        """Show what of it has not streamed."""
+    def answer(self, text: str, detail: str) -> None:
+        """Show what of it has not streamed. A stop's detail says all that its answer does."""
+        text = detail or text
         if shown := self._shown.strip():
             text = text.removesuffix(f"{HAD_WRITTEN} {shown}")
         if text.strip() != shown:

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, Protocol
 
 import trio
-from msgspec import UNSET
 from msgspec.structs import replace
 
 from .._agent.agent import InspectableAgent
@@ -109,7 +108,6 @@ class Driver:
         start: _Start,
         earlier: Result[Any] | None,
         *,
-        forced_skill: str | None = None,
         schema: dict[str, Any] | None = None,
     ) -> int:
         """Make one request and report it. `earlier` is what the store already has of it."""
@@ -128,13 +126,8 @@ class Driver:
             result = replace(result, run_id=None)
             if result.pending:
                 say("note: nothing was saved, so this run cannot go on; --run-id saves a run")
-        # A stored run has its skill, but does not say whether that was forced.
-        is_known = earlier is None or forced_skill == result.skill
-        skill = forced_skill if is_known else UNSET
         try:
-            status = report(
-                result, skill, self.arguments, self._output, is_typed=schema is not None
-            )
+            status = report(result, self.arguments, self._output, is_typed=schema is not None)
         finally:
             # Even if the result could not be written, the user must learn how to go on.
             advise(result, self.arguments, was_signalled=self.is_interrupted)

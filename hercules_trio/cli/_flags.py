@@ -4,7 +4,6 @@ import argparse
 import os
 from pathlib import Path
 from typing import get_args
-from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
@@ -16,8 +15,9 @@ from .._data.limits import (
     check_limit,
     settings_of,
 )
+from .._data.web import split_http_url
 from ..config._file import Configuration, read_configuration
-from ..config._models import api_of
+from ..config._models import api_of, default_url
 from ..config._sections import API, FirstModelSection, StoreSection
 from ..config._store import located
 from ..models._text_tools import ToolCalls
@@ -44,8 +44,6 @@ def add_store_flags(parser: argparse.ArgumentParser) -> None:
 def add_agent_flags(parser: argparse.ArgumentParser, *, shows_limits: bool = True) -> None:
     add_store_flags(parser)
     add = parser.add_argument
-    # No flag sets this. A stored run remembers it.
-    parser.set_defaults(began_in=None)
     add("-v", "--verbose", action="store_true", help="log more, and tracebacks of tools")
 
     add = parser.add_argument_group("limits (zero means zero, never unlimited)").add_argument
@@ -67,6 +65,8 @@ def add_agent_flags(parser: argparse.ArgumentParser, *, shows_limits: bool = Tru
     )
     add(
         "--mcp-config",
+        action="append",
+        default=[],
         type=os.path.expanduser,
         metavar="FILE",
         help="add the MCP servers of another client's JSON file",
@@ -111,13 +111,12 @@ def configuration_from(arguments: argparse.Namespace) -> Configuration:
     configuration = store_configuration_from(arguments)
     agent = configuration.tables.agent
     limits = settings_of(options_from(arguments))
+    if arguments.root is not None and not os.path.isdir(arguments.root):
+        raise ConfigError(f"--root {arguments.root} is not a folder")
     agent = replace(
         agent,
         tools=(*agent.tools, *arguments.tool),
         root=agent.root if arguments.root is None else os.path.abspath(arguments.root),
-        mcp_config=agent.mcp_config
-        if arguments.mcp_config is None
-        else os.path.abspath(arguments.mcp_config),
         instructions=agent.instructions
         if arguments.instructions is None
         else arguments.instructions,
@@ -126,7 +125,7 @@ def configuration_from(arguments: argparse.Namespace) -> Configuration:
     model = model_from(configuration.tables.model, arguments)
     return configuration._replace(
         tables=replace(configuration.tables, agent=agent, model=model),
-        working_folder=arguments.began_in and Path(arguments.began_in),
+        more_mcp_files=tuple(map(os.path.abspath, arguments.mcp_config)),
     )
 
 
@@ -143,11 +142,12 @@ def model_from(model: FirstModelSection, arguments: argparse.Namespace) -> First
     is_local = arguments.api == "local" if arguments.api else was_local and not arguments.base_url
     if is_local != was_local:
         model = FirstModelSection(fallbacks=model.fallbacks, prices=model.prices)
-    elif (
-        arguments.base_url and model.base_url and _host(arguments.base_url) != _host(model.base_url)
-    ):
-        # The file's credentials are for the file's host.
-        model = replace(model, api_key_env=None, headers=None)
+    elif not is_local:
+        api = api_of(model)
+        wanted = _server(arguments.api or api, arguments.base_url or model.base_url)
+        if wanted != _server(api, model.base_url):
+            # The file's credentials are for the file's server.
+            model = replace(model, api_key_env=None, headers=None)
     name = arguments.model
     flags = {
         "api": arguments.api,
@@ -161,8 +161,8 @@ def model_from(model: FirstModelSection, arguments: argparse.Namespace) -> First
     return replace(model, **{key: value for key, value in flags.items() if value is not None})
 
 
-def _host(url: str) -> str | None:
-    try:
-        return urlsplit(url).hostname
-    except ValueError:
-        return None
+def _server(api: str, base_url: str | None) -> tuple[object, ...]:
+    """The scheme, the host and the port. Another port may be another program, or another user's."""
+    if (parts := split_http_url((base_url or default_url(api)).strip())) is None:
+        return (base_url,)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)

@@ -13,8 +13,7 @@ from .._agent.arguments import MAX_TEXT_CHARS
 from .._data.attachment import MAX_ATTACHMENT_BYTES, Attachment, attachment_of, checked_attachments
 from .._data.errors import ConfigError
 from .._data.schema import MAX_SCHEMA_BYTES, checker_for
-from .._data.schema_parts import dangling_reference
-from .._data.text import decode_file, one_line
+from .._data.text import bad_line, check_encoding, decode_file, encodable
 from .._data.user_files import read_text
 from ._console import say
 
@@ -23,14 +22,23 @@ def prompt_from(arguments: argparse.Namespace) -> str | None:
     text: str | None = arguments.prompt
     if [text, *arguments.attach].count("-") > 1:
         raise ConfigError("standard input can be read only once: give - once")
+    if arguments.encoding is not None:
+        check_encoding(arguments.encoding)
+        if text != "-" and not arguments.attach:
+            raise ConfigError("--encoding goes with --attach, or with the prompt -")
     if text == "-":
         data = _standard_input(MAX_TEXT_CHARS)
         if len(data) > MAX_TEXT_CHARS:
             raise ConfigError(f"the prompt is larger than {MAX_TEXT_CHARS >> 20} MiB")
         try:
-            text = decode_file(data)
-        except UnicodeDecodeError:
-            raise ConfigError("the prompt on standard input is not UTF-8") from None
+            text = decode_file(data, arguments.encoding)
+        except UnicodeError as error:
+            raise ConfigError(
+                f"the prompt on standard input: {bad_line(error)}; "
+                "give its encoding, as in --encoding cp1252"
+            ) from None
+    elif text is not None and encodable(text) != text:
+        raise ConfigError("the prompt is not UTF-8: pipe it to `run -`, and give --encoding")
     if text is None and (arguments.attach or not arguments.history):
         raise ConfigError('give a prompt, as in: hercules-trio run "What is 17 * 23?"')
     if text is not None and not text.strip():
@@ -40,9 +48,9 @@ def prompt_from(arguments: argparse.Namespace) -> str | None:
 
 def attachments_from(arguments: argparse.Namespace) -> tuple[Attachment, ...]:
     return checked_attachments(
-        attachment_of(_standard_input(MAX_ATTACHMENT_BYTES), "standard input")
+        attachment_of(_standard_input(MAX_ATTACHMENT_BYTES), "standard input", arguments.encoding)
         if path == "-"
-        else Attachment.from_path(path)
+        else Attachment.from_path(path, encoding=arguments.encoding)
         for path in arguments.attach
     )
 
@@ -52,10 +60,7 @@ def read_schema(path: Path) -> dict[str, Any]:
         schema = msgspec.json.decode(read_text(path, MAX_SCHEMA_BYTES), type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:
         raise ConfigError(f"{path} is not a JSON Schema: {error}") from None
-    checker_for(schema, str(path))
-    # The model would be asked, again and again, to correct what only the schema's author can.
-    if target := dangling_reference(schema):
-        raise ConfigError(f"{path} has a $ref to {one_line(target, 80)}, which it does not contain")
+    checker_for(schema, str(path), is_whole=True)
     return schema
 
 

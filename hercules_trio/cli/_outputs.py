@@ -6,8 +6,6 @@ from .._data.user_files import check_is_other_file
 from ..config._file import DEFAULT_NAME, Configuration
 from ..config._store import store_url
 
-_READ = {"schema": "the schema", "mcp_config": "the MCP file"}
-
 
 def check_replaces_nothing(
     out: str | None, arguments: argparse.Namespace, configuration: Configuration
@@ -18,7 +16,8 @@ def check_replaces_nothing(
     for what, path in (
         ("the store", store_url(configuration)),
         ("the configuration", arguments.config or DEFAULT_NAME),
-        *((what, given.get(flag)) for flag, what in _READ.items()),
+        ("the schema", given.get("schema")),
+        *(("the MCP file", path) for path in configuration.mcp_files()),
         *(("an attachment", path) for path in given.get("attach", ())),
     ):
         if path:

@@ -1,12 +1,12 @@
 """What `run` and `resume` print and save of a result, and the status that they exit with."""
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import UnsetType
 
 from .._data.errors import ConfigError
 from .._data.limits import settings_of
@@ -15,10 +15,9 @@ from .._data.user_files import save
 from .._run.wording import setting_behind
 from ._console import Output, Status, say, say_whole
 from ._flags import LIMIT_FLAGS, options_from
-from ._saved import check_writable, encode_result
+from ._saved import check_writable
 
 _STATUS = {
-    "answered": Status.ANSWERED,
     "model_error": Status.FAILED,
     "store_error": Status.FAILED,
     "paused": Status.PAUSED,
@@ -32,7 +31,12 @@ def add_report_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print the whole result as JSON")
     add("--save", metavar="FILE", help="save the result, with its transcript")
-    add("--strict", action="store_true", help="exit with 3 if a limit ran out, even with an answer")
+    add(
+        "--strict",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="exit with 3 if a limit ran out, even with an answer (the default)",
+    )
     add("--no-progress", action="store_true", help="show no live progress on a terminal")
     add("--detach", action="store_true", help="hand the run to the fleet, and print only its id")
 
@@ -52,13 +56,12 @@ def note_ignored_limits(earlier: Result[Any], arguments: argparse.Namespace) -> 
 
 def report(
     result: Result[Any],
-    forced_skill: str | UnsetType | None,
     arguments: argparse.Namespace,
     output: Output,
     *,
     is_typed: bool,
 ) -> int:
-    encoded = encode_result(result, forced_skill)
+    encoded = msgspec.json.encode(result)
     try:
         if arguments.save:
             save(Path(arguments.save), encoded + b"\n")
@@ -66,31 +69,35 @@ def report(
         if arguments.json:
             output.json(encoded)
         elif not is_typed and result.stop_reason != "queued":
-            output.text(result.answer)
+            # On one screen, the detail would say the same sentence again.
+            if not (result.detail and output.is_terminal and os.isatty(2)):
+                output.text(result.answer)
         elif result.stop_reason == "answered":
             output.json(msgspec.json.encode(result.output))
-        else:
+        elif not result.detail:
             # Whoever reads the output expects JSON of that schema, or nothing.
             say_whole(result.answer)
+        if result.detail:
+            say_whole(result.detail)
     where = ", in a new run" if result.run_id else ""
     note_trouble(result, lambda flags: f"{flags} allows more{where}")
     if result.abandoned:
         say(f"note: still running, and ended at exit: {', '.join(result.abandoned)}")
-    if arguments.strict and result.stop_reason == "answered" and not result.complete:
-        return Status.LIMIT
-    return status_of(result)
+    is_excused = result.stop_reason == "answered" and not arguments.strict
+    return Status.ANSWERED if is_excused else status_of(result)
 
 
 def report_detached(result: Result[Any], arguments: argparse.Namespace, output: Output) -> int:
     if arguments.json:
-        output.json(encode_result(result, msgspec.UNSET))
+        output.json(msgspec.json.encode(result))
     else:
         output.text(result.run_id or "")
     return Status.ANSWERED
 
 
 def status_of(result: Result[Any]) -> Status:
-    return _STATUS.get(result.stop_reason, Status.LIMIT)
+    """An answer that came after a limit ran out may be of half the work."""
+    return Status.ANSWERED if result.complete else _STATUS.get(result.stop_reason, Status.LIMIT)
 
 
 def note_trouble(result: Result[Any], remedy: Callable[[str], str]) -> None:

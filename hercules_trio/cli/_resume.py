@@ -1,8 +1,8 @@
 """Go on with a stored run, after a pause or an interruption.
 
-Flags for the model and tools are as `run` had them, unless they are given. The run
-keeps its saved limits. With no decision, a paused run asks on a terminal, and
-elsewhere prints its pending calls again.
+The run goes on in the folder where it began, with its own configuration and limits.
+Flags for the model and tools are as `run` had them, unless they are given. With no
+decision, a paused run asks on a terminal, and elsewhere prints its pending calls again.
 
 exit status: as for run
 
@@ -69,13 +69,19 @@ def main(arguments: argparse.Namespace) -> int:
     saved = trio.run(store.peek if in_fleet else store.saved, arguments.run_id)
     earlier = saved.result()
     decisions = _for_pending(asked, earlier.pending)
+    may_act = saved.row.rest != "finished"
+    if asked.get(_ALL) is True and not may_act:
+        # The agent refuses these, so that nobody takes a cancelled call for approved.
+        questions = saved.tree.questions.items()
+        decisions = {name: True for name, it in questions if it.decided is None} | decisions
     if asked and not decisions:
         say("note: no call is pending, so nothing was decided")
-    is_needed = saved.row.rest != "finished" and may_call_the_model(earlier, decisions)
-    agent = agent_for(saved.request().notes, store, arguments, starts_model=is_needed)
-    return Driver(agent, arguments, output).drive(
-        partial(resume, saved, decisions, only_waits=arguments.wait)
-    )
+    is_needed = may_act and may_call_the_model(earlier, decisions)
+    notes = saved.request().notes
+    with agent_for(notes, store, arguments, may_act=may_act, starts_model=is_needed) as agent:
+        return Driver(agent, arguments, output).drive(
+            partial(resume, saved, decisions, only_waits=arguments.wait)
+        )
 
 
 def _decisions_asked(arguments: argparse.Namespace) -> dict[str, Decision]:

@@ -31,9 +31,12 @@ def resume_all(
     groups = trio.run(_interrupted, store, configuration, statuses)
     if not groups and not statuses:
         say("note: this agent has no interrupted run")
-    for notes, run_ids in groups.items():
-        with _reporting_to(statuses):
-            agent = agent_for(msgspec.json.decode(notes), store, arguments, starts_model=True)
+    for encoded, run_ids in groups.items():
+        notes = msgspec.json.decode(encoded)
+        with (
+            _reporting_to(statuses),
+            agent_for(notes, store, arguments, may_act=True, starts_model=True) as agent,
+        ):
             driver = Driver(agent, arguments, output)
             driver.drive(partial(_resume_each, store, run_ids, statuses))
             if driver.is_interrupted:
@@ -58,8 +61,9 @@ async def _interrupted(
         for run_id in [run.run_id for run in sorted(ours, key=lambda run: run.number)]:
             with _reporting_to(statuses):
                 request = (await store.peek(run_id)).request()
-                if request.own_tools:
-                    say(f"note: {run_id!r} is left for the program that gave it tools of its own")
+                if request.own_tools or (request.has_deps and not configuration.tables.temporal):
+                    what = "tools of its own" if request.own_tools else "deps"
+                    say(f"note: {run_id!r} is left for the program that gave it {what}")
                 else:
                     groups.setdefault(msgspec.json.encode(request.notes), []).append(run_id)
     return groups

@@ -1,7 +1,8 @@
 """Goes on with one stored run, on the agent that it remembers."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from .._agent.agent import InspectableAgent
@@ -13,29 +14,35 @@ from ..events import Listener
 from ._driver import Driver
 from ._flags import configuration_from, has_fleet
 from ._outputs import check_replaces_nothing
-from ._remembered import note_ignored_by_the_fleet, with_remembered
+from ._remembered import as_it_began, note_ignored_by_the_fleet
 
 if TYPE_CHECKING:
     from .._durable.saved import Saved
     from .._durable.store import InspectableStore
 
 
+@contextmanager
 def agent_for(
     notes: dict[str, Any] | None,
     store: "InspectableStore",
     arguments: argparse.Namespace,
     *,
+    may_act: bool,
     starts_model: bool,
-) -> InspectableAgent:
-    remembered = with_remembered(arguments, notes)
-    configuration = configuration_from(remembered)
-    check_replaces_nothing(arguments.save, remembered, configuration)
-    in_fleet = has_fleet(configuration, arguments)
-    if in_fleet:
-        note_ignored_by_the_fleet(arguments, notes)
-    return build_agent(
-        configuration, store=store, starts_model=starts_model and not in_fleet, joins_fleet=in_fleet
-    )
+) -> Iterator[InspectableAgent]:
+    """Gives the run's agent, and works in the run's folder until the block ends."""
+    with as_it_began(arguments, notes, may_act=may_act) as remembered:
+        configuration = configuration_from(remembered)
+        check_replaces_nothing(remembered.save, remembered, configuration)
+        in_fleet = has_fleet(configuration, arguments)
+        if in_fleet:
+            note_ignored_by_the_fleet(remembered, notes)
+        yield build_agent(
+            configuration,
+            store=store,
+            starts_model=starts_model and not in_fleet,
+            joins_fleet=in_fleet,
+        )
 
 
 async def resume(

@@ -1,23 +1,25 @@
 """Answer one prompt.
 
-exit status: 0 answered, 1 model or store error, 2 bad usage or configuration,
-3 another limit or an account, 4 paused for approval, 5 run in use, 124 timeout,
+exit status: 0 complete, 1 model or store error, 2 bad usage or configuration,
+3 a limit or an account ran out, 4 paused for approval, 5 run in use, 124 timeout,
 130 interrupted
 
 examples:
   hercules-trio run "What is 17 * 23?" --timeout 30
-  hercules-trio run "Who wrote Emma?" --schema person.json --strict | jq .name
+  hercules-trio run "Who wrote Emma?" --schema person.json | jq .name
   cat log | hercules-trio run "Explain" --attach -
   hercules-trio run "Sum up notes.txt" --tool read_file \\
       --base-url http://localhost:11434/v1 --model gemma4
 """
 
 import argparse
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._data.errors import ConfigError
+from .._data.secrets import redact
 from ..config._build import build_agent
 from ..config._file import Configuration
 from ..config._store import build_store
@@ -26,7 +28,7 @@ from ._driver import Driver, may_call_the_model
 from ._flags import add_agent_flags, configuration_from, has_fleet, options_from
 from ._input import attachments_from, note_unread_input, prompt_from, read_schema
 from ._outputs import check_replaces_nothing
-from ._remembered import note_ignored_by_the_fleet, to_remember
+from ._remembered import as_it_began, note_ignored_by_the_fleet, to_remember
 from ._report import add_report_flags, check_report_flags
 from ._saved import Conversation, read_conversation, sole_writer
 from ._stores import saved_so_far
@@ -47,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="send a picture, a PDF or a text file with the prompt; - is standard input",
     )
+    add("--encoding", metavar="NAME", help="that of text files that are not Unicode, as cp1252")
     add("--schema", metavar="FILE", help="a JSON Schema for the answer, which is printed as JSON")
     add("--run-id", metavar="ID", help="store the run; the same command again goes on with it")
     add("--skill", metavar="NAME", help="force a skill")
@@ -62,20 +65,28 @@ def main(arguments: argparse.Namespace) -> int:
     attachments = attachments_from(arguments)
     schema = None if arguments.schema is None else read_schema(Path(arguments.schema))
     check_report_flags(arguments)
-    with sole_writer(arguments.history, arguments.save):
+    if arguments.drop_skill and arguments.history is None:
+        raise ConfigError("--drop-skill goes with --history, whose skill it drops")
+    with sole_writer(arguments.history, arguments.save), ExitStack() as stack:
         conversation = Conversation()
         if arguments.history is not None:
             conversation = read_conversation(Path(arguments.history))
         output, configuration = Output(), configuration_from(arguments)
         check_replaces_nothing(arguments.save, arguments, configuration)
         store = earlier = None
+        flags = arguments
         in_fleet = has_fleet(configuration, arguments)
         if run_id is not None:
             store = build_store(configuration)
             if saved := saved_so_far(configuration, run_id, even_in_use=in_fleet):
                 earlier, schema = saved.result(), _schema_of(saved, schema)
+                notes = saved.request().notes or {}
+                _check_has_same_instructions(run_id, notes, arguments)
                 if in_fleet:
-                    note_ignored_by_the_fleet(arguments, saved.request().notes)
+                    note_ignored_by_the_fleet(arguments, notes)
+                elif saved.row.rest != "finished":
+                    flags = stack.enter_context(as_it_began(arguments, notes, may_act=True))
+                    configuration = configuration_from(flags)
         spare = _store_for_questions(configuration)
         agent = build_agent(
             configuration,
@@ -89,7 +100,7 @@ def main(arguments: argparse.Namespace) -> int:
             skill = conversation.skill_in_force(text, skills)
         # This finds a wrong name before the model has taken its time to start.
         skills.choose(skill, "")
-        agent.save_with_runs(to_remember(arguments) | {"skill": skill})
+        agent.save_with_runs(to_remember(flags) | {"skill": skill})
         start = partial(
             agent.handle,
             text,
@@ -102,9 +113,7 @@ def main(arguments: argparse.Namespace) -> int:
             **conversation.as_arguments(),
         )
         driver = Driver(agent, arguments, output, saves_runs=agent.inventory.store is not spare)
-        status = driver.drive(
-            lambda it: it.request(start, earlier, forced_skill=skill, schema=schema)
-        )
+        status = driver.drive(lambda it: it.request(start, earlier, schema=schema))
     note_unread_input(arguments)
     return status
 
@@ -117,6 +126,18 @@ def _schema_of(saved: "Saved", given: dict[str, Any] | None) -> dict[str, Any] |
             "give this one its own id"
         )
     return schema
+
+
+def _check_has_same_instructions(
+    run_id: str, notes: dict[str, Any], arguments: argparse.Namespace
+) -> None:
+    """The flag sets the agent's instructions, and the agent compares only a request's own."""
+    given = arguments.instructions and redact(arguments.instructions)
+    if given != notes.get("instructions"):
+        raise ConfigError(
+            f"the run {run_id!r} is of another request, with other --instructions: "
+            "give this one its own id"
+        )
 
 
 def _store_for_questions(configuration: Configuration) -> "Store | None":

@@ -21,7 +21,7 @@ from ._console import say
 
 
 class _Skills(msgspec.Struct, frozen=True):
-    """A result names its skill but not how that was chosen, so `run` adds `forced_skill`."""
+    """An older result names its skill, and may not say whether that was forced."""
 
     skill: str | None = None
     forced_skill: str | UnsetType | None = UNSET
@@ -43,8 +43,9 @@ class Conversation(NamedTuple):
 
     @classmethod
     def of_run(cls, result: Result[Any], notes: dict[str, Any]) -> "Conversation":
-        """Of a stored run. The commands note which skill they forced, and programs do not."""
-        return cls(result.messages, _Skills(result.skill, notes.get("skill", UNSET)))
+        """Of a stored run. Only the commands' older runs note that no skill was forced."""
+        forced = result.forced_skill or notes.get("skill", UNSET)
+        return cls(result.messages, _Skills(result.skill, forced))
 
     def as_arguments(self) -> dict[str, Any]:
         """For `handle`. Only `after` reuses a summary, and it must not finish a stored run."""
@@ -53,31 +54,14 @@ class Conversation(NamedTuple):
         return {"after": replace(self.result, messages=self.messages, run_id=None, skill=None)}
 
     def skill_in_force(self, prompt: str | None, skills: SkillSet) -> str | None:
-        """The skill that `--skill` forced earlier. Raises `ConfigError` if it has gone.
-
-        A skill may forbid tools, so no word in a later prompt can lift it.
-        """
-        name = self._forced_skill(skills)
-        if name is None:
-            return None
-        if name not in skills.loaded:
-            raise ConfigError(
-                f"the history was saved under the skill {name[:80]!r}, which this configuration "
-                "does not have; restore it, name another with --skill, or pass --drop-skill"
-            )
-        # A fixed answer belongs to one question, and would be the reply to every later one.
-        return None if prompt is not None and skills.loaded[name].skill.answer else name
-
-    def _forced_skill(self, skills: SkillSet) -> str | None:
+        """The skill that was forced earlier. Raises `ConfigError` if it has gone."""
         skill, forced = self.saved.skill, self.saved.forced_skill
-        if forced is not UNSET or skill is None:
-            return forced or None
-        # The file does not say. A skill that its last request does not trigger was forced.
-        if skill not in skills.loaded:
-            say(f"note: the history's skill {skill[:80]!r} is not in this configuration")
-            return None
-        routed = skills.choose(None, None, self.messages)
-        return None if routed and routed.skill.name == skill else skill
+        if forced is UNSET and skill is not None:
+            forced = skill if skills.seems_forced(skill, self.messages) else None
+            if skill not in skills.loaded:
+                say(f"note: the history's skill {skill[:80]!r} is not in this configuration")
+        remedy = "name another with --skill, or pass --drop-skill"
+        return skills.kept(forced, prompt, remedy) if forced else None
 
 
 def read_conversation(path: Path) -> Conversation:
@@ -143,10 +127,3 @@ def check_writable(path: Path) -> None:
         path if os.path.lexists(path) else path.absolute().parent, os.W_OK
     ):
         raise ConfigError(f"cannot save to {path}: it is not a file in a writable folder")
-
-
-def encode_result(result: Result[Any], forced_skill: str | UnsetType | None) -> bytes:
-    fields = msgspec.structs.asdict(result)
-    if result.skill is not None and forced_skill is not UNSET:
-        fields["forced_skill"] = forced_skill
-    return msgspec.json.encode(fields)

@@ -28,6 +28,7 @@ from ..config._sections import ServeSection
 from ._console import Output, Status, log_to_stderr, say
 from ._export import tracing_from_environment
 from ._flags import add_agent_flags, configuration_from
+from ._remembered import to_remember
 from ._signals import on_interrupt
 
 if TYPE_CHECKING:
@@ -58,6 +59,8 @@ def main(arguments: argparse.Namespace) -> int:
     from ..server._stderr import unblock_stderr
     from ..server._stdio import Inbox, Outbox, take_input
 
+    if arguments.description is not None and not arguments.mcp:
+        raise ConfigError("--description goes with --mcp, whose one tool it describes")
     if arguments.schema:
         Output().json(msgspec.json.format(msgspec.json.encode(json_schema())))
         return Status.ANSWERED
@@ -76,6 +79,7 @@ def main(arguments: argparse.Namespace) -> int:
     configuration = configuration_from(arguments)
     settings = _settings(configuration.tables.serve, arguments)
     agent = build_agent(configuration, settings.ceiling)
+    agent.save_with_runs(to_remember(arguments))
     if is_typed and not arguments.mcp:
         say('type one request a line, like {"id": 1, "input": "What is 17 * 23?"}; Ctrl-D ends')
     with tracing_from_environment() as tracing:

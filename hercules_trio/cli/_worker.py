@@ -38,6 +38,7 @@ from ..config._tools import import_object
 from ._console import Output, log_to_stderr, say
 from ._driver import Driver
 from ._flags import add_agent_flags, configuration_from
+from ._remembered import mcp_files_in
 from ._signals import unless_stopped
 
 
@@ -141,10 +142,11 @@ def _check_flags(configuration: Configuration, request: Request) -> None:
         "base_url": model.base_url,
         "instructions": agent.instructions,
         "root": os.path.abspath(configuration.locate(agent.root)),
-        "mcp_config": agent.mcp_config and os.path.abspath(configuration.locate(agent.mcp_config)),
     }
     differing = [name for name, value in own.items() if asked.get(name, value) not in (value, MASK)]
     differing += ["tool"] if set(asked.get("tool", ())) - set(agent.tools) else []
+    own_files = map(os.path.abspath, configuration.mcp_files())
+    differing += ["mcp_config"] if set(mcp_files_in(asked)).difference(own_files) else []
     if differing:
         flag = f"--{differing[0].replace('_', '-')}"
         raise ConfigError(f"the worker has another agent: the run was begun with another {flag}")

@@ -24,8 +24,12 @@ class Configuration(NamedTuple):
     path: Path | None = None
     # The keys that the file sets under [agent].
     agent_keys: frozenset[str] = frozenset()
-    # For a stored run that goes on, the folder in which it began.
-    working_folder: Path | None = None
+    # Other clients' files of MCP servers that flags add.
+    more_mcp_files: tuple[str, ...] = ()
+
+    def mcp_files(self) -> list[Path]:
+        own = self.tables.agent.mcp_config
+        return [self.locate(it) for it in (*([] if own is None else [own]), *self.more_mcp_files)]
 
     def locate(self, path: str) -> Path:
         return self.folder / os.path.expanduser(path)

@@ -14,7 +14,7 @@ _DEEPEST = 32
 _PARTS = re.compile(r"(\s*---[ \t]*\n)(.*?)^---[ \t]*$\n?(.*)", re.DOTALL | re.MULTILINE)
 # "Triggers:" and "Tools:" with a capital are common in prose.
 _OUR_KEYS = (
-    r"(?i:allowed.?tools|disable.model.invocation|metadata)|name|tools|triggers|answer"
+    r"(?i:(?:dis)?allowed.?tools|disable.model.invocation|metadata)|name|tools|triggers|answer"
     r"|max_\w+|\w+_seconds"
 )
 # Published skills have prose here that other agents accept, although YAML does not.

@@ -20,19 +20,21 @@ def build_mcp_servers(configuration: Configuration) -> list[MCPServer]:
 
 def _sections(configuration: Configuration) -> Iterator[tuple[str, MCPSection]]:
     """A table with a command or a url replaces the file's server, and any other adds to it."""
-    tables, path = dict(configuration.tables.mcp), configuration.tables.agent.mcp_config
-    if path is not None:
+    tables = dict(configuration.tables.mcp)
+    if paths := configuration.mcp_files():
         from ._mcp_file import ServersFile, server_name
 
-        file = ServersFile(configuration.locate(path), configuration.working_folder or Path.cwd())
+        files = [ServersFile(path, Path.cwd()) for path in paths]
+        # Of two servers with one name, that of the later file is used.
+        file_of = {name: file for file in files for name in file.names}
         tables = {server_name(name): table for name, table in tables.items()}
         for name, table in tables.items():
-            if not _is_whole(table) and name not in file.names:
+            if not _is_whole(table) and name not in file_of:
                 raise ConfigError(
-                    f"[mcp.{name}] has no command or url, and {file.path} has no server of that "
-                    f"name{suggest(name, file.names)}"
+                    f"[mcp.{name}] has no command or url, and {' or '.join(map(str, paths))} has "
+                    f"no server of that name{suggest(name, file_of)}"
                 )
-        for name in file.names:
+        for name, file in file_of.items():
             table = tables.pop(name, MCPSection())
             yield name, table if _is_whole(table) or table.disabled else file.section(name, table)
     yield from tables.items()

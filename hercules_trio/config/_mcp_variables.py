@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .._data.errors import ConfigError
 from .._data.secrets import remember
-from .._data.web import SECRET_NAME
+from .._data.web import is_secret_setting
 
 _REFERENCE = re.compile(r"\$\{((?:[^{}]|\{[^{}]*+\})*+)\}")
 _VARIABLE = re.compile(r"(?:env:)?(\w+)(?::-(.*))?", re.ASCII | re.DOTALL)
@@ -39,6 +39,6 @@ def _from_environment(reference: str, workspace: Path) -> str:
         return expanded(default, workspace)
     if value is None:
         raise ConfigError(f"the environment variable {name} is not set")
-    if SECRET_NAME.search(name) and not os.path.exists(value):
+    if is_secret_setting(name, value):
         remember(value)
     return value

@@ -42,6 +42,11 @@ def api_of(section: ModelSection) -> str:
     return section.api or ("openai" if section.base_url else "local")
 
 
+def default_url(api: str) -> str:
+    url: str = _CLASSES[api].default_url
+    return url
+
+
 def build_model(section: ModelSection, configuration: Configuration) -> Model:
     api = api_of(section)
     settings = {

@@ -27,6 +27,7 @@ class AgentSection(AgentConfig, frozen=True, kw_only=True):
     needs_approval: tuple[str, ...] = ()
     root: str = "."
     shell_pass_env: tuple[str, ...] = ()
+    files_allow: tuple[str, ...] = ()
     mcp_config: str | None = None
 
 

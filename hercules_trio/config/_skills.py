@@ -21,7 +21,21 @@ _LONGEST_LIST = 64_000
 _LIMITS = BoundedExecutionOptions.__struct_fields__
 _OUR_METADATA = ("triggers", "answer", *_LIMITS)
 _UNSET = ("", "null", "~")
-_STANDARD = ("name", "description", "allowed-tools", "disable-model-invocation", "metadata")
+_OF_TOOLS = ("allowed-tools", "disallowed-tools", "disable-model-invocation")
+_STANDARD = ("name", "description", "metadata", *_OF_TOOLS)
+# Dropping one of these would let a skill do more than its author meant. So each counts at the top
+# level or under `metadata`, in any case and with any separators. This has them by their letters.
+_RESTRICTIONS = {re.sub("[-_]", "", name): name for name in (*_OF_TOOLS, *_LIMITS)}
+_RESTRICTIONS["tools"] = "allowed-tools"
+# What other agents call our built-in tools.
+_OTHER_NAMES = {
+    "Bash": "shell",
+    "Read": "read_file",
+    "Glob": "list_files",
+    "LS": "list_files",
+    "Task": "delegate",
+    "Agent": "delegate",
+}
 # Commas as Latin, Chinese, Japanese and Arabic keyboards type them.
 _SEPARATORS = re.compile("[,;\n\uff0c\u3001\u060c]")
 # A name with another agent's pattern after it, such as `Bash(git add:*)`, is one name.
@@ -54,19 +68,26 @@ def _load(path: Path) -> Skill:
         front, body = split_skill(text)
         metadata = front.get("metadata") or {}
         if not isinstance(metadata, dict):
+            lines = metadata if isinstance(metadata, list) else [metadata]
+            words = (word for line in lines for word in _words_of(line))
+            if found := next(filter(_restriction_named, words), None):
+                raise ConfigError(f"metadata has {found}, but is not lines of `key: value`")
             logger.warning("%s: metadata is ignored, since it is not lines of `key: value`", path)
             metadata = {}
-        _warn_of_near_misses(path, front, metadata)
+        _check_near_misses(path, front, metadata)
+        restrictions = _restrictions(front, metadata)
         skill = Skill(
             unicodedata.normalize("NFC", _text(front, "name") or path.resolve().parent.name),
             description=_text(front, "description"),
             instructions=body,
             triggers=_triggers(path, metadata),
-            options=_options(metadata),
-            allowed_tools=_allowed_tools(front),
+            options=_options(restrictions),
+            allowed_tools=_tool_names(restrictions, "allowed-tools"),
+            disallowed_tools=_disallowed_tools(restrictions),
             answer=None if (answer := _text(metadata, "answer")) in _UNSET else answer,
             folder=str(path.parent.absolute()),
-            offered=_text(front, "disable-model-invocation").lower() not in ("true", "yes", "on"),
+            offered=_text(restrictions, "disable-model-invocation").lower()
+            not in ("true", "yes", "on"),
         )
         if not skill.description and not skill.triggers:
             raise ConfigError("it needs a description, by which the model can choose it")
@@ -107,10 +128,40 @@ def _triggers(path: Path, metadata: dict[str, Any]) -> tuple[str, ...]:
     return tuple(phrase.strip() for phrase in phrases if phrase.strip())
 
 
-def _allowed_tools(front: dict[str, Any]) -> tuple[str, ...] | None:
-    if "allowed-tools" not in front:
+def _restriction_named(key: str) -> str | None:
+    return _RESTRICTIONS.get(re.sub(r"[-_ ]", "", key[:80]).lower())
+
+
+def _words_of(line: object) -> list[str]:
+    """The keys in a part of `metadata` that was written as text or as a list."""
+    if isinstance(line, dict):
+        return list(line)
+    return re.findall(r"([\w-]{1,80}+)\"?\s*+[:=]", line) if isinstance(line, str) else []
+
+
+def _restrictions(front: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in (*front.items(), *metadata.items()):
+        if (name := _restriction_named(key)) is None:
+            continue
+        if name in found and _texts(found, name) != _texts({name: value}, name):
+            raise ConfigError(f"{name} is given twice, with different values")
+        found[name] = value
+    return found
+
+
+def _tool_names(restrictions: dict[str, Any], key: str) -> tuple[str, ...] | None:
+    if key not in restrictions:
         return None
-    return tuple(_TOOL_NAMES.findall(" ".join(_texts(front, "allowed-tools"))))
+    return tuple(_TOOL_NAMES.findall(" ".join(_texts(restrictions, key))))
+
+
+def _disallowed_tools(restrictions: dict[str, Any]) -> tuple[str, ...]:
+    """We cannot forbid only some uses of a tool, so `Bash(rm:*)` forbids the whole shell."""
+    names = (it.partition("(")[0] for it in _tool_names(restrictions, "disallowed-tools") or ())
+    # Other agents name an MCP server's tool as `mcp__SERVER__TOOL`.
+    plain = (re.sub(r"^mcp__.+?__", "", name) for name in names)
+    return tuple(it for name in plain for it in (name, _OTHER_NAMES.get(name)) if it)
 
 
 def _options(metadata: dict[str, Any]) -> BoundedExecutionOptions | None:
@@ -132,16 +183,21 @@ def _options(metadata: dict[str, Any]) -> BoundedExecutionOptions | None:
     return BoundedExecutionOptions(**limits) if limits else None
 
 
-def _warn_of_near_misses(path: Path, front: dict[str, Any], metadata: dict[str, Any]) -> None:
+def _check_near_misses(path: Path, front: dict[str, Any], metadata: dict[str, Any]) -> None:
     """Other keys belong to other agents and are ignored, but not in silence if they look ours."""
     for table, own in ((front, _STANDARD), (metadata, _OUR_METADATA)):
         for key in table:
-            if key in own or (table is metadata and key in ("name", "description")):
+            is_about_it = table is metadata and key in ("name", "description")
+            if key in own or is_about_it or _restriction_named(key):
                 continue
             plain = key[:80].lower().replace("-", "_")
             close = get_close_matches(plain, (*_OUR_METADATA, *_STANDARD), n=1, cutoff=0.8)
             meant = meant_key(plain, BoundedExecutionOptions) or (close[0] if close else None)
-            meant = "allowed-tools" if plain == "tools" else meant
+            # Other agents have keys such as `budget: high`, which are no limit of ours.
+            is_number = isinstance(table[key], str) and re.match(r"\W*+\d", table[key])
+            is_no_limit = meant in _LIMITS and not is_number
+            if meant and _restriction_named(meant) and not is_no_limit:
+                raise ConfigError(f"{key[:80]!r} would restrict nothing; did you mean {meant!r}?")
             if meant:
                 where = "under metadata" if meant in _OUR_METADATA else "at the top level"
                 logger.warning(

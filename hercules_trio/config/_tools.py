@@ -21,7 +21,7 @@ def build_tools(configuration: Configuration) -> list[Tool | Toolset | Callable[
     root = configuration.locate(agent.root)
     makers: dict[str, Callable[[], Tool]] = {
         "calculator": lambda: built_in.calculator,
-        "read_file": lambda: built_in.file_tools(root)[0],
+        "read_file": lambda: built_in.file_tools(root, allow=agent.files_allow)[0],
         "list_files": lambda: built_in.file_tools(root)[1],
         "delegate": lambda: built_in.delegate,
         "shell": lambda: built_in.shell_tool(cwd=root, pass_env=agent.shell_pass_env),

@@ -61,7 +61,7 @@ class HTTPModel(Resource):
     """
 
     _codec_type: ClassVar[type[Codec]]
-    _default_url: ClassVar[str]
+    default_url: ClassVar[str]
     _default_key_env: ClassVar[str]
     _default_cap: ClassVar[int | None] = None
 
@@ -108,6 +108,8 @@ class HTTPModel(Resource):
         self.name = name
         self.max_output_tokens = max_output_tokens or self._default_cap
         self.max_retries = max_retries
+        # What it adds to the body of each request, which a batch compares with its lines.
+        self.request_fields = fixed
         self.extra_bytes = len(_encode(fixed))
         self.least_image_bound = rules.least_image_bound(name)
         self._asks_for_many = fixed.get("n") not in (None, 1)
@@ -115,11 +117,11 @@ class HTTPModel(Resource):
         self._largest_cap: int | None = None
         self._calls_as_text = tool_calls == "text"
 
-        host, self._url = endpoint(base_url or self._default_url, self._codec_type.path)
+        host, self._url = endpoint(base_url or self.default_url, self._codec_type.path)
         self.prices, self.prices_source, window = prices_from(prices, name, self._url, fixed)
         self.context_tokens = context_tokens or window
         self._codec = self._codec_type(host, name, fixed)
-        if api_key is None and api_key_env is None and self._url.startswith(self._default_url):
+        if api_key is None and api_key_env is None and self._url.startswith(self.default_url):
             api_key_env = self._default_key_env
         self._holder = Holder()
         self._key = key = key_from(api_key, api_key_env, self._holder)

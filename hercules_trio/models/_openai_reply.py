@@ -8,9 +8,11 @@ from .._data.result import TokenUsage
 from .._model.model import ModelReply
 from ._failures import failure_from
 from ._openai_calls import CallPieces
-from ._reader import Reader, cost_in, count, filtered, limited
+from ._reader import Reader, cost_in, count, filtered, limited, refused
 
 _FAILED_ENDINGS = ("error", "abort", "network_error", "insufficient_system_resource")
+# Gateways pass on the words of the API behind them.
+_FILTERED_ENDINGS = ("content_filter", "refusal", "safety", "prohibited_content", "recitation")
 _TEXT_FIELDS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
@@ -44,6 +46,7 @@ class OpenAIReader(Reader):
         self._details: list[_Detail] = []
         self._extra: Any = None
         self._filtered = False
+        self._refusal: list[str] = []
 
     def read_whole(self, body: dict[str, Any]) -> None:
         if not isinstance(body, dict) or not body.get("choices"):
@@ -57,8 +60,10 @@ class OpenAIReader(Reader):
     def reply(self) -> ModelReply:
         text = self.text.finish()
         found = self._calls.finish()
-        if self._filtered and not found:
+        if self._filtered:
             raise filtered()
+        if self._refusal:
+            raise refused("".join(self._refusal))
         extras = [call.extra for call in found]
         reasoning = {field: "".join(pieces) for field, pieces in self._reasoning.items()}
         if reasoning["reasoning_content"] or self._details:
@@ -93,15 +98,17 @@ class OpenAIReader(Reader):
                 self.finished = True
                 self.truncated |= reason in ("length", "max_tokens", "model_length")
                 # Gemini adds its own reason after a colon.
-                self._filtered |= reason.startswith("content_filter")
+                self._filtered |= reason.startswith(_FILTERED_ENDINGS)
 
     def _read_message(self, message: dict[str, Any], whole: bool) -> None:
-        content = message.get("content") or message.get("refusal")
+        content = message.get("content")
+        self._read_refusal(message)
         for part in limited(content) if isinstance(content, list) else (content,):
             if isinstance(part, dict):
-                is_text = part.get("type", "text") in ("text", "output_text", "refusal")
+                self._read_refusal(part)
+                is_text = part.get("type", "text") in ("text", "output_text")
                 self.generated += 0 if is_text else len(str(part.get("thinking") or ""))
-                part = part.get("text") or part.get("refusal") if is_text else None
+                part = part.get("text") if is_text else None
             if part:
                 self.generated += len(part)
                 self.text.add(part)
@@ -120,6 +127,11 @@ class OpenAIReader(Reader):
             deltas = [{"function": message["function_call"]}]
         for delta in limited(deltas):
             self.generated += self._calls.add(delta, whole)
+
+    def _read_refusal(self, holder: dict[str, Any]) -> None:
+        if (refusal := holder.get("refusal")) and isinstance(refusal, str):
+            self.generated += len(refusal)
+            self._refusal.append(refusal)
 
     def _read_usage(self, body: dict[str, Any]) -> None:
         """The last report stands, since some servers repeat a running total on each chunk."""

@@ -49,7 +49,7 @@ class OpenAIModel(HTTPModel):
 
     provider = "openai"
     _codec_type = OpenAICodec
-    _default_url = "https://api.openai.com/v1"
+    default_url = "https://api.openai.com/v1"
     _default_key_env = "OPENAI_API_KEY"
     _has_moved = False
 
@@ -85,7 +85,7 @@ class OpenAIResponsesModel(HTTPModel):
 
     provider = "openai"
     _codec_type = ResponsesCodec
-    _default_url = "https://api.openai.com/v1"
+    default_url = "https://api.openai.com/v1"
     _default_key_env = "OPENAI_API_KEY"
 
 
@@ -98,7 +98,7 @@ class AnthropicModel(HTTPModel):
 
     provider = "anthropic"
     _codec_type = AnthropicCodec
-    _default_url = "https://api.anthropic.com/v1"
+    default_url = "https://api.anthropic.com/v1"
     _default_key_env = "ANTHROPIC_API_KEY"
     # The API requires a cap, and thinking counts against it.
     _default_cap = 16_384

@@ -9,7 +9,7 @@ import msgspec
 
 from .._data.result import TokenUsage
 from .._data.secrets import redact
-from .._data.text import encodable
+from .._data.text import encodable, one_line
 from .._model.model import LostReply, ModelError, ModelReply
 from ._failures import failure_from, failure_from_body, parse_json, too_large
 from ._sse import EventParser, ServerEvent
@@ -211,6 +211,13 @@ def cut_short() -> ModelError:
 
 def filtered() -> ModelError:
     return ModelError("the provider's content filter stopped the reply", kind="refused", status=200)
+
+
+def refused(reason: str) -> ModelError:
+    """The model has said, in the field that OpenAI has for it, why it will not answer."""
+    return ModelError(
+        f"the model refused: {one_line(redact(reason), 1000)}", kind="refused", status=200
+    )
 
 
 def _unreadable(error: Exception) -> ModelError:

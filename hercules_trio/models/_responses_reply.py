@@ -8,9 +8,8 @@ from .._data.messages import ToolCall
 from .._data.result import TokenUsage
 from .._model.model import ModelReply
 from ._failures import failure_from
-from ._reader import Reader, cost_in, count, cut_short, filtered, limited
+from ._reader import Reader, cost_in, count, cut_short, filtered, limited, refused
 
-_TEXT_DELTAS = ("response.output_text.delta", "response.refusal.delta")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _REASONING_FIELDS = ("type", "id", "summary", "content", "encrypted_content")
 
@@ -52,6 +51,7 @@ class ResponsesReader(Reader):
         self._by_place: dict[Any, _Item] = {}
         self._speaking: _Item | None = None
         self._is_filtered = False
+        self._refusal: list[str] = []
 
     def read_whole(self, body: dict[str, Any]) -> None:
         is_reply = isinstance(body, dict) and isinstance(body.get("output"), list)
@@ -74,18 +74,22 @@ class ResponsesReader(Reader):
         elif kind == "response.output_item.done":
             self._finish_item(self._item_of(event), event["item"])
         elif kind.endswith(".delta") and isinstance(piece := event.get("delta"), str):
-            if kind in _TEXT_DELTAS:
+            if kind == "response.output_text.delta":
                 self._say(self._item_of(event), piece)
             else:
                 self.generated += len(piece)
             if kind == "response.function_call_arguments.delta":
                 self._item_of(event).add(piece)
+            elif kind == "response.refusal.delta":
+                self._refusal.append(piece)
 
     def reply(self) -> ModelReply:
         if not self.finished:
             raise cut_short()
         if self._is_filtered:
             raise filtered()
+        if self._refusal:
+            raise refused("".join(self._refusal))
         calls, kept = [], []
         for item in self._items:
             whole, kind = item.whole, item.whole.get("type")
@@ -140,6 +144,7 @@ class ResponsesReader(Reader):
         item.whole.update({key: value for key, value in whole.items() if value})
         if whole.get("type") == "message":
             self._say(item, item.rest_of(_text_of(whole)))
+            self._refusal = _refusals_in(whole) or self._refusal
         elif not item.pieces and isinstance(arguments := whole.get("arguments"), str):
             self.generated += len(arguments)
             item.add(arguments)
@@ -186,8 +191,10 @@ def _text_of(message: dict[str, Any]) -> str:
     content = message.get("content") or ""
     if isinstance(content, str):
         return content
-    return "".join(
-        part.get("text") or part.get("refusal") or ""
-        for part in limited(content)
-        if part.get("type") in ("output_text", "text", "refusal")
-    )
+    parts = (part for part in limited(content) if part.get("type") in ("output_text", "text"))
+    return "".join(part.get("text") or "" for part in parts)
+
+
+def _refusals_in(message: dict[str, Any]) -> list[str]:
+    parts = content if isinstance(content := message.get("content"), list) else ()
+    return [str(part.get("refusal") or "") for part in parts if part.get("type") == "refusal"]

@@ -122,7 +122,7 @@ class MCPService(Service):
             self._calls -= 1
             self.changes.notify()
         reported = msgspec.to_builtins({name: getattr(result, name) for name in _REPORTED})
-        text = _pause_notice(result) if result.pending else result.answer
+        text = _pause_notice(result) if result.pending else result.detail or result.answer
         return _reply(text, reported, failed=result.stop_reason != "answered")
 
     async def _with_progress(self, task: str, context: ServerRequestContext[Any]) -> Result[Any]:
@@ -185,7 +185,7 @@ def _pause_notice(result: Result[Any]) -> str:
     )
     return "\n".join(
         (
-            result.answer,
+            result.detail,
             f"\nThe run {result.run_id} is saved. These calls wait for a person's decision:",
             *calls,
             "That cannot be given here. Do not send the task again: it would start another run.",

@@ -39,7 +39,7 @@ class MCPServer(Toolset):
         name: Names it in errors, and goes before a tool's name if that clashes with another.
         command: The program and arguments of a stdio server.
         url: The address of a streamable HTTP server.
-        env: Variables to add for `command`. Provider keys are not inherited.
+        env: Variables to add for `command`. Variables that hold secrets are not inherited.
         cwd: The folder in which `command` starts.
         headers: Sent with each request to `url`.
         startup_timeout_seconds: For starting, connecting and listing the tools.

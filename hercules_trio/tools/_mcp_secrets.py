@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from urllib.parse import parse_qsl, urlsplit
 
 from .._data.secrets import MASK, remember
-from .._data.web import SECRET_NAME
+from .._data.web import is_secret_setting
 
 # Stricter than `SECRET_NAME`, which would take `--auth-mode` and `--token-file` too.
 _NAME = r"[\w.-]*(?:key|token|secret|password|passwd|pwd|authorization|(?<![a-z])pat)"
@@ -21,7 +21,7 @@ _LOGIN = re.compile(r"://[^\s:/@]*:([^\s/]+)@")
 def remember_named(settings: Iterable[tuple[str, str]]) -> None:
     """Of variables or headers, those whose names suggest a secret."""
     for name, value in settings:
-        if isinstance(value, str) and SECRET_NAME.search(name) and not os.path.exists(value):
+        if isinstance(value, str) and is_secret_setting(name, value):
             remember(value.rpartition(" ")[2])  # Without a scheme such as "Bearer".
         elif isinstance(value, str) and (login := _LOGIN.search(value)):
             remember(login[1])

@@ -7,7 +7,8 @@ the user who runs the agent can do.
 import copy
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from .._bounds.context import LoopContext
@@ -46,8 +47,8 @@ async def run_command(
 
     Args:
         command: A list is a program and its arguments. A string is given to the shell.
-        env: Variables to add to this process's environment, from which provider keys are removed.
-        pass_env: Names of variables to keep although they hold keys.
+        env: Variables to add to this process's environment, from which secrets are removed.
+        pass_env: Names of variables to keep although they hold secrets.
         timeout_seconds: Stop the command then, and return its output so far with `timed_out`.
         max_output_bytes: For each stream. The head and the tail are kept.
         merge_stderr: Put standard error into `stdout`, in the order written.
@@ -55,21 +56,31 @@ async def run_command(
     if timeout_seconds is not None:
         check_amount("timeout_seconds", timeout_seconds, above_zero=True)
     check_count("max_output_bytes", max_output_bytes, least=1)
+    run = _runner(command, env=env or {}, pass_env=pass_env, timeout_seconds=timeout_seconds)
+    return await run(cwd=cwd, max_output_bytes=max_output_bytes, merge_stderr=merge_stderr)
+
+
+def _runner(
+    command: str | Sequence[str],
+    *,
+    env: Mapping[str, str],
+    pass_env: Iterable[str],
+    timeout_seconds: float | None,
+) -> Callable[..., Awaitable[CommandResult]]:
+    """`commands.run`, with the environment and the times that the current request allows."""
     environment = without_secrets(os.environ)
     environment |= {name: os.environ[name] for name in _names(pass_env) if name in os.environ}
-    environment |= env or {}
+    environment |= env
     scope = place.scope if (place := current_place()) else None
     if scope is not None:
         environment |= scope.child_environment()
         if timeout_seconds is not None and timeout_seconds < scope.remaining_seconds():
             environment[DEADLINE] = f"{time.time() + timeout_seconds:.6f}"
-    return await commands.run(
+    return partial(
+        commands.run,
         [_shell_program(), "-c", _checked(command)] if isinstance(command, str) else command,
         env=environment,
-        cwd=cwd,
         timeout_seconds=timeout_seconds,
-        max_output_bytes=max_output_bytes,
-        merge_stderr=merge_stderr,
         grace_seconds=scope.stop.grace_seconds if scope else _DEFAULTS.grace_seconds,
         grace_deadline=scope.grace_deadline if scope else None,
     )
@@ -125,15 +136,19 @@ class _Shell(Tool):
         return f"a command in {os.path.realpath(self._cwd or '.')}"
 
     async def invoke(self, bound: str, ctx: LoopContext) -> str:
+        run = _runner(bound, env=self._env, pass_env=self._pass_env, timeout_seconds=self._timeout)
+        place = current_place()
+
+        def keep(output: str) -> None:
+            if place is not None and output.strip():
+                place.findings = f"It had printed:\n{output}"
+
         try:
-            result = await run_command(
-                bound,
+            result = await run(
                 cwd=self._cwd,
-                env=self._env,
-                pass_env=self._pass_env,
-                timeout_seconds=self._timeout,
                 max_output_bytes=max(self.max_chars - _ROOM_FOR_NOTES, _ROOM_FOR_NOTES),
                 merge_stderr=True,
+                on_cancel=keep,
             )
         except OSError as error:
             raise ToolError(f"the command could not be started: {error}") from None

@@ -130,6 +130,7 @@ _RESULT = {
 MCP_RESULTS = (json.dumps(_RESULT),)
 MCP_LINES = ('Ready\n{"jsonrpc": "2.0", "id": 1, "result": {"a": ["\\ud83d"]}}\n{"jsonrpc": 1}\n',)
 FILES = (
+    "a,b\r\nCaf\xc3\xa9,1\r\n",
     "a,b\r\nCaf\xe9,\xa31\r\n",
     "\xff\xfea\0b\0 \0",
     "GIF89a\1\0\1\0\0\0\0,",

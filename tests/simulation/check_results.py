@@ -1,5 +1,7 @@
 """What must hold when a run ends, with a result or by a cancellation that passes through."""
 
+import re
+
 import msgspec
 from support import assert_valid
 
@@ -79,6 +81,8 @@ def _reason(ledger, run, result):
     )
     ledger.expect(is_true, "the stop reason is untrue", run, reason)
     ledger.expect(result.answer.strip(), "the answer is empty", run)
+    is_one_sentence = re.fullmatch(r"Stopped because [a-z_() ]+\.", result.answer)
+    ledger.expect(is_one_sentence or not result.detail, "a stop's answer says too much", run)
     ledger.expect((result.error is not None) == (reason == "model_error"), "error is wrong", run)
 
 

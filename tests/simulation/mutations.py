@@ -111,7 +111,7 @@ OF_REQUESTS = [
     Mutation("options: ignored", TAILOR, "overridden(limits, asked.options)", "limits"),
     Mutation("options: not inherited", TAILOR, "inherited or base.limits", "base.limits"),
     Mutation("skill: lifts limits", TAILOR, "inherited and not asked.skill_is_forced", "False"),
-    Mutation("skill: allows all tools", DISPATCH, "setup.allowed_tools is not None", "False"),
+    Mutation("skill: allows all tools", DISPATCH, "not setup.allows(tool.name)", "False"),
     Mutation("ceiling: ignored", TAILOR, "or limits, ceiling)", "or limits, None)"),
     Mutation("ceiling: not inherited", TAILOR, "above.ceiling if above else None", "None"),
     Mutation("policy: not inherited", TAILOR, "above.policies if above else ()", "()"),

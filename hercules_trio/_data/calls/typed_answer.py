@@ -17,16 +17,23 @@ _TO_A_BRACKET = re.compile(
 _NO_DATA = re.compile(r"\[(?: |\d{1,3})\]")
 
 
-def readings(text: str, among_prose: bool) -> Iterator[str]:
-    """What may be the JSON: all of `text`, its last fence, or its only object or array."""
+def readings(text: str, among_prose: bool, is_accepted: bool = False) -> Iterator[str]:
+    """What may be the JSON: all of `text`, its one fence, or a value that ends it after a colon.
+
+    A value anywhere else may be an example or a quotation. An answer that `is_accepted` is in a
+    store, where an earlier release may have taken the last of its fences, or its only value.
+    """
     yield unfenced(text)
     # Searching holds the event loop. No model's cap on output allows a longer answer.
     if len(text) > MAX_SEARCHED_CHARS:
         return
     if not text.lstrip().startswith(("{", "[", '"')):
-        yield from list(islice(_fenced(text), MAX_VALUES))[-1:]
-    if among_prose and (value := _only_value(text)) and not _NO_DATA.fullmatch(value):
-        yield value
+        fences = list(islice(_fenced(text), MAX_VALUES))
+        yield from fences[-1:] if is_accepted or text.count("```") == 2 else ()
+    if among_prose and (found := _only_value(text)) and not _NO_DATA.fullmatch(text[found]):
+        is_announced = text[: found.start].rstrip().rstrip("*_").endswith((":", "\uff1a"))
+        if is_accepted or (is_announced and text[found.stop :].strip() in ("", ".")):
+            yield text[found]
 
 
 def _fenced(text: str) -> Iterator[str]:
@@ -36,8 +43,8 @@ def _fenced(text: str) -> Iterator[str]:
         end += len("```")
 
 
-def _only_value(text: str) -> str | None:
-    """The one outermost object or array, even if it is broken. Words in brackets are neither."""
+def _only_value(text: str) -> slice | None:
+    """Where the one outermost object or array is, even a broken one. Words in brackets are none."""
     if not (opening := _VALUE_START.search(text)):
         return None
     depth, end = 0, len(text)
@@ -46,4 +53,4 @@ def _only_value(text: str) -> str | None:
         if depth == 0:
             end = found.end()
             break
-    return None if _VALUE_START.search(text, end) else text[opening.start() : end]
+    return None if _VALUE_START.search(text, end) else slice(opening.start(), end)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from ..._data.account import Account
 from ..._data.limits import Limits, StopReason
-from ..._data.messages import AssistantMessage, UserMessage
+from ..._data.messages import AssistantMessage, Message, SystemMessage, UserMessage
 from ..._data.result import Break
 from ..repeats import Repeats
 from ..state import WHOLE, Ending, Request, RunState, Tally, TreeState
@@ -33,7 +33,7 @@ class RunBegan(Struct, frozen=True, kw_only=True, tag=True, array_like=True, gc=
                 call_ids.update(call.id for call in message.tool_calls)
         if request.text is not None:
             messages.append(UserMessage(request.text, request.attachments))
-        elif messages and isinstance(messages[-1], AssistantMessage):
+        elif isinstance(_last_turn_of(messages), AssistantMessage):
             messages.append(UserMessage(CONTINUE))
         outer = None if self.outer is None else tree.runs[self.outer]
         run = RunState(
@@ -61,6 +61,10 @@ class RunBegan(Struct, frozen=True, kw_only=True, tag=True, array_like=True, gc=
         tree.runs.append(run)
         tree.time = self.time
         return run
+
+
+def _last_turn_of(messages: list[Message]) -> Message | None:
+    return next((it for it in reversed(messages) if type(it) is not SystemMessage), None)
 
 
 class Restarted(Change, frozen=True):

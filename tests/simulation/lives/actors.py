@@ -110,7 +110,7 @@ class WatchedAgent(Agent):
         story.note(task, "ends:", result.stop_reason)
         check_accounts.task_stopped(story, task, result)
         if task.call and result.stop_reason == "answered":
-            task.call.outcome = Fact(story, task.call.identity, result.answer)
+            task.call.outcome = Fact(story, task.call.identity, result.detail or result.answer)
         return result
 
     def _settle(self, task, text, forced_skill):

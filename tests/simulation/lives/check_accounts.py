@@ -155,7 +155,7 @@ def task_stopped(story, task, result):
     if short:
         story.reached["cut off by an account" if task.is_cut else "refused by an account"] += 1
         story.shortfalls += [entry] if story.root in task.line else []
-        is_told = result.answer in task.drafts or any(repr(name) in result.answer for name in short)
+        is_told = result.answer in task.drafts or any(repr(name) in result.detail for name in short)
         expect(is_told, "the answer is neither the draft nor names the account", result.answer)
 
 

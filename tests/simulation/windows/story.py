@@ -240,7 +240,7 @@ def _check_result(world, agent, task, result, history):
     expect, limits, usage = world.ledger.expect, result.limits, result.usage
     world.reached[result.stop_reason] += 1
     stops = {"answered", "timeout", "max_total_tokens", "max_cost_usd", "account_exhausted"}
-    expect(result.stop_reason in stops, "a request failed", result.answer[:300])
+    expect(result.stop_reason in stops, "a request failed", result.detail[:300])
     expect(result.elapsed_seconds <= limits.timeout_seconds, "a request ended late")
     expect(usage.iterations <= limits.max_iterations, "too many rounds")
     if result.stop_reason == "answered":
@@ -251,7 +251,7 @@ def _check_result(world, agent, task, result, history):
     expect(result.messages[: len(history)] == history, "a result lacks some of its history")
     whole = marks_in(" ".join(map(text_of, result.messages)))
     expect(whole >= marks_in(" ".join(task.outputs.values())), "a result lacks an observation")
-    expect("digest" not in result.answer, "a summary is in the answer")
+    expect("digest" not in result.answer + result.detail, "a summary is in the answer")
     expect(not any("digest" in m.content for m in result.messages), "a summary is in the result")
 
 
@@ -264,7 +264,7 @@ async def _too_big(world, agent):
     expect = world.ledger.expect
     if result.stop_reason == "model_error":
         world.reached["too big"] += 1
-        expect("too big for the context window" in result.answer, "no reason", result.answer)
+        expect("too big for the context window" in result.detail, "no reason", result.detail)
     expect(result.stop_reason != "answered" and not world.spent, "a request that cannot fit ran")
     unknown = sum(model.context_tokens is None for model in world.models)
     expect(world.calls <= unknown, "a request that cannot fit was tried", world.calls)
