@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .roster import ROOT, BenchmarkError
 
-COMMIT = "a1d87d1"
+COMMIT = "154ec69"
 
 
 def export(folder: Path) -> None:

@@ -43,7 +43,7 @@ toc_object_entries_show_parents = "hide"
 DOCS = Path(__file__).parent
 # Members that only the runtime uses.
 INTERNAL = {
-    "CancelScope": "link",
+    "CancelScope": "link for_each_request",
     "Fleet": "attach",
     "MCPServer": "attach",
     "ModelError": "is_queued",

@@ -117,6 +117,7 @@ def account_of(customer: str) -> Account:
 
 
 def summary_of(result: Result[Any]) -> dict[str, Any]:
+    """For the customer, so without `detail`, which quotes what the tools gave."""
     return {
         "run_id": result.run_id,
         "answer": result.answer,

@@ -42,10 +42,11 @@ def require_package_from(folder: Path, tree: Path, environment: dict[str, str]) 
 
 
 def save_files(tree: Path) -> None:
-    script = shutil.copy(ROOT / "tests/release/saved_files.py", tree / "tests/test_saved_files.py")
     environment = os.environ | {"PYTHONPATH": str(tree)}
     require_package_from(tree, tree / "tests", environment)
-    subprocess.run([sys.executable, script], cwd=tree, env=environment, check=True)
+    for name in ("saved_files.py", "saved_stores.py"):
+        script = shutil.copy(ROOT / "tests/release" / name, tree / f"tests/test_{name}")
+        subprocess.run([sys.executable, script], cwd=tree, env=environment, check=True)
 
 
 def keep_public_tests(tree: Path) -> None:

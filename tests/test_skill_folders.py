@@ -126,6 +126,7 @@ def test_a_restriction_applies_in_any_place_and_spelling(load, caplog, old, new)
         ("max_iterations", "max_tool_iterations", "did you mean 'max_iterations'"),
         ("max_iterations", "timeout", "did you mean 'timeout_seconds'"),
         ("allowed-tools", "alowed-tools", "did you mean 'allowed-tools'"),
+        ("allowed-tools: lookup", "disallowed-tools: mcp__box", "must name each tool"),
         ("metadata:", "max_iterations: 2\nmetadata:", "max_iterations is given twice"),
         ('  triggers: "refund, money back"\n  max', "  - max", "metadata has max_iterations"),
     ],

@@ -158,8 +158,8 @@ async def stopped(fault: str, url: str, seconds: float, repeats: int) -> list[fl
             start = time.perf_counter()
             result = await agent.handle(fault if fault in ("hang", "endless") else path, options)
             late.append((time.perf_counter() - start - seconds) * 1000)
-            require(result.stop_reason == "timeout", f"{fault}: {result.answer}")
-            _check_fault(fault, path, str(result.messages) + result.answer, len(result.abandoned))
+            require(result.stop_reason == "timeout", f"{fault}: {result.detail or result.answer}")
+            _check_fault(fault, path, str(result.messages) + result.detail, len(result.abandoned))
     return late
 
 

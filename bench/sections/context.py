@@ -99,7 +99,9 @@ async def _read(compaction: Any, window: str, rounds: int) -> _Model:
     )
     result = await Agent(model, [page], config=config).handle("Read all the pages.")
     if (result.answer, result.usage.tool_calls) != ("Done.", rounds):
-        raise BenchmarkError(f"the request did not finish: {result.answer[:200]}")
+        raise BenchmarkError(
+            f"the request did not finish: {(result.detail or result.answer)[:200]}"
+        )
     return model
 
 

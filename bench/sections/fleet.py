@@ -26,7 +26,7 @@ async def _seconds_of_one(agent: Any) -> float:
     began = time.monotonic()
     result = await agent.handle(_REQUEST)
     if (result.stop_reason, result.usage.tool_calls) != ("answered", 3):
-        raise BenchmarkError(f"a run went wrong: {result.answer}")
+        raise BenchmarkError(f"a run went wrong: {result.detail or result.answer}")
     return time.monotonic() - began
 
 

@@ -158,10 +158,18 @@ def _tool_names(restrictions: dict[str, Any], key: str) -> tuple[str, ...] | Non
 
 def _disallowed_tools(restrictions: dict[str, Any]) -> tuple[str, ...]:
     """We cannot forbid only some uses of a tool, so `Bash(rm:*)` forbids the whole shell."""
-    names = (it.partition("(")[0] for it in _tool_names(restrictions, "disallowed-tools") or ())
-    # Other agents name an MCP server's tool as `mcp__SERVER__TOOL`.
-    plain = (re.sub(r"^mcp__.+?__", "", name) for name in names)
-    return tuple(it for name in plain for it in (name, _OTHER_NAMES.get(name)) if it)
+    found: list[str] = []
+    for written in _tool_names(restrictions, "disallowed-tools") or ():
+        name = written.partition("(")[0]
+        # Other agents write `mcp__SERVER__TOOL`, and we write `SERVER_TOOL` where names clash.
+        of_a_server = re.fullmatch(r"mcp__(.+?)__(.+)", name)
+        if "*" in name or (name.startswith("mcp__") and not of_a_server):
+            raise ConfigError(f"disallowed-tools must name each tool, and {name[:80]!r} does not")
+        if of_a_server:
+            found += [of_a_server[2], "_".join(of_a_server.groups())]
+        else:
+            found += {name: None, _OTHER_NAMES.get(name, name): None}
+    return tuple(found)
 
 
 def _options(metadata: dict[str, Any]) -> BoundedExecutionOptions | None:

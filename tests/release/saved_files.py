@@ -39,6 +39,9 @@ from hercules_trio.tools import delegate
 ROOT = Path(__file__).parent.parent
 SAVED = ROOT / "saved"
 MODULES = ["", ".config", ".events", ".models", ".otel", ".testing", ".tools"]
+MODULES += [".aio", ".batch", ".sync"]
+# `saved_stores.py` has the runs that need a store.
+OF_STORED_RUNS = {"paused", "queued", "store_error", "account_exhausted"}
 
 # For each run of the command line: the example, the arguments, and the model's replies.
 COMMANDS = {
@@ -160,7 +163,7 @@ def save():
     results = trio.run(results_of_the_library, clock=trio.testing.MockClock(autojump_threshold=0))
     results["thinking"] = trio.run(result_with_signed_thinking)
     missing = set(get_args(StopReason)) - {result.stop_reason for result in results.values()}
-    assert not missing, f"no saved result stops with {missing}"
+    assert missing <= OF_STORED_RUNS, f"no saved result stops with {missing}"
     for name, result in results.items():
         (SAVED / f"results/{name}.json").write_bytes(msgspec.json.encode(result))
         (SAVED / f"transcripts/{name}.json").write_bytes(dump_history(result.messages))
