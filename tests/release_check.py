@@ -18,7 +18,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from release.exceptions import EXCEPTIONS, Excepted
-from release.selection import public_part
+from release.selection import public_parts
 
 from bench import release
 from bench.roster import BenchmarkError
@@ -50,10 +50,12 @@ def save_files(tree: Path) -> None:
 
 
 def keep_public_tests(tree: Path) -> None:
-    # This file checks the release's own manual and mutations, and runs none of the package.
-    (tree / "tests/test_guarantees.py").unlink()
-    for path in sorted(tree.glob("tests/test_*.py")):
-        source, left_out = public_part(path.read_text("utf-8"))
+    # These check the release's own manual, mutations and benchmark, and not the package.
+    for name in ("test_guarantees.py", "test_bench_release.py"):
+        (tree / "tests" / name).unlink()
+    sources = {path.stem: path.read_text("utf-8") for path in sorted(tree.glob("tests/test_*.py"))}
+    for module, (source, left_out) in public_parts(sources).items():
+        path = tree / f"tests/{module}.py"
         path.write_text(source, "utf-8")
         if left_out:
             print(f"{path.name}: {len(left_out)} left out for private names", flush=True)
@@ -89,18 +91,21 @@ def outcomes_in(report: Path) -> Outcomes:
     return outcomes
 
 
+def unexplained(outcomes: Outcomes, exceptions: list[Excepted]) -> list[str]:
+    return [
+        case
+        for case, failure in outcomes.failed.items()
+        if not any(exception.explains(case, failure) for exception in exceptions)
+    ]
+
+
 def complaints(outcomes: Outcomes, exceptions: list[Excepted], *, whole: bool) -> list[str]:
-    """What is wrong. Only a `whole` run can tell that an exception names no test."""
-    excepted = {exception.test for exception in exceptions}
-    found = [f"{test} fails" for test in outcomes.failed if test not in excepted]
-    for test, fails_with, _, _ in exceptions:
-        if test in outcomes.failed:
-            if fails_with not in outcomes.failed[test]:
-                found.append(f"{test} fails, but not with {fails_with!r} as its exception says")
-        elif test in outcomes.passed:
-            found.append(f"{test} passes, so remove its exception")
-        elif whole and test not in outcomes.skipped:
-            found.append(f"{test} did not run, so remove its exception")
+    """What is wrong. Only a `whole` run can tell that an exception is not needed."""
+    found = [f"{case} fails" for case in unexplained(outcomes, exceptions)]
+    for exception in exceptions if whole else ():
+        is_needed = any(exception.explains(*failed) for failed in outcomes.failed.items())
+        if not is_needed and not any(map(exception.names, outcomes.skipped)):
+            found.append(f"{exception.test} does not fail with {exception.fails_with!r}")
     return found
 
 
@@ -121,12 +126,11 @@ def main() -> int:
         shutil.rmtree(tree / "hercules_trio")
         require_package_from(ROOT, tree, dict(os.environ))
         outcomes = run_tests(tree, arguments)
-        if options.n and outcomes.failed.keys() - {exception.test for exception in EXCEPTIONS}:
+        if options.n and unexplained(outcomes, EXCEPTIONS):
             retry_alone(tree, outcomes)
     print(f"\nAgainst release {release.COMMIT}, {len(outcomes.passed)} tests pass.")
-    for test, _, kind, reason in EXCEPTIONS:
-        if test in outcomes.failed:
-            print(f"Excepted for {kind.value}: {test}: {reason}")
+    excepted = len(outcomes.failed) - len(unexplained(outcomes, EXCEPTIONS))
+    print(f"{excepted} fail on purpose, as tests/release/exceptions.py explains.")
     found = complaints(outcomes, EXCEPTIONS, whole=not options.k)
     for complaint in found:
         print(f"Wrong: {complaint}")

@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 import pytest
-from release.exceptions import Excepted, Kind
-from release.selection import public_part
+from release.exceptions import Excepted
+from release.selection import public_parts
 from release_check import Outcomes, complaints, outcomes_in
 
 SOURCE = """\
@@ -30,7 +30,10 @@ def test_public():
 
 
 def test_only_what_depends_on_private_names_is_left_out():
-    kept, left_out = public_part(SOURCE)
+    other = "from a import limited\ndef test_through_an_import(limited): ..."
+    parts = public_parts({"a": SOURCE, "b": other})
+    assert parts["b"] == ("\n", ["test_through_an_import"])
+    kept, left_out = parts["a"]
     lines = SOURCE.splitlines()
     assert left_out == ["test_through_a_fixture", "test_through_a_string"]
     assert kept.splitlines() == [lines[0], *[""] * (len(lines) - 3), *lines[-2:]]
@@ -50,13 +53,14 @@ def test_a_failed_fixture_and_a_file_that_cannot_be_imported_are_failures(tmp_pa
     ("passed", "failed", "whole", "due"),
     [
         ({"b"}, {"a": "1 != 2"}, True, []),
-        (set(), {"a": "1 != 2", "b": "1 != 2"}, True, ["b fails"]),
-        (set(), {"a": "KeyError"}, True, ["a fails, but not with '1 != 2' as its exception says"]),
-        ({"a"}, {}, False, ["a passes, so remove its exception"]),
-        ({"b"}, {}, True, ["a did not run, so remove its exception"]),
+        ({"a[0]"}, {"a[1]": "1 != 2"}, True, []),
+        (set(), {"a": "1 != 2", "ab": "1 != 2"}, True, ["ab fails"]),
+        (set(), {"a[0]": "1 != 2", "a[1]": "KeyError"}, True, ["a[1] fails"]),
+        ({"a"}, {}, True, ["a does not fail with '1 != 2'"]),
+        ({"b"}, {}, True, ["a does not fail with '1 != 2'"]),
         ({"b"}, {}, False, []),
     ],
 )
 def test_the_failures_must_be_exactly_the_exceptions(passed, failed, whole, due):
-    exception = Excepted("a", "1 != 2", Kind.CORRECTED_RESULT, "It was wrong.")
+    exception = Excepted("a", "1 != 2")
     assert complaints(Outcomes(passed, set(), failed), [exception], whole=whole) == due

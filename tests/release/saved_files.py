@@ -139,6 +139,8 @@ def examples_as_read():
             "configurations": {
                 path.parent.name: load_agent(path).config
                 for path in ROOT.glob("examples/*/hercules.toml")
+                # This one cannot be loaded without the URL of a PostgreSQL server.
+                if path.parent.name != "fleet"
             },
         }
     )

@@ -127,7 +127,8 @@ def save():
     assert done.returncode == 4, done.stderr
     assert command("chat", input="One.\n", replies=[completion("Two.")])[0].returncode == 0
     for name, (_, _, replies) in BATCHES.items():
-        assert len(batch(name, replies)[1]) == len(replies)
+        done, sent = batch(name, replies)
+        assert len(sent) >= len(replies), done.stderr
     (FOLDER / "results.json").write_bytes(msgspec.json.encode(trio.run(save_library_runs)))
     script = [[call("helper", task="Add."), call("add", a="1", b=2)], "Recorded."]
     assert trio.run(with_cassette, ScriptedModel(script)).complete

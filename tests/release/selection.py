@@ -8,14 +8,28 @@ _PRIVATE = re.compile(r"hercules_trio(\.\w+)*\.(_[a-z]|__file__)")
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
-def public_part(source: str) -> tuple[str, list[str]]:
-    """The source with its private statements blanked, and the names of the tests among them.
+def public_parts(sources: dict[str, str]) -> dict[str, tuple[str, list[str]]]:
+    """Each module's source with its private statements blanked, and the tests among them.
 
     A top-level statement is private if it names something private, or uses a name or fixture that
-    a private statement defines. Every other statement keeps its text and its line numbers.
+    a private statement defines, in its own module or in one that it imports from. Every other
+    statement keeps its text and its line numbers.
     """
+    gone: set[str] = set()
+    while True:
+        parts = {module: _public_part(source, gone) for module, source in sources.items()}
+        found = {f"{module}.{name}" for module, (_, names) in parts.items() for name in names}
+        if found <= gone:
+            return {
+                module: (source, sorted(name for name in names if name.startswith("test_")))
+                for module, (source, names) in parts.items()
+            }
+        gone |= found
+
+
+def _public_part(source: str, gone: set[str]) -> tuple[str, set[str]]:
     statements = ast.parse(source).body
-    private = {statement for statement in statements if _names_something_private(statement)}
+    private = {statement for statement in statements if _names_something_private(statement, gone)}
     while True:
         names = {name for statement in private for name in _defined(statement)}
         users = {statement for statement in statements if names & _used(statement)}
@@ -27,17 +41,18 @@ def public_part(source: str) -> tuple[str, list[str]]:
         decorators = getattr(statement, "decorator_list", [])
         first = min(node.lineno for node in [statement, *decorators])
         lines[first - 1 : statement.end_lineno] = [""] * (statement.end_lineno - first + 1)
-    return "\n".join(lines), sorted(name for name in names if name.startswith("test_"))
+    return "\n".join(lines), names
 
 
-def _names_something_private(statement: ast.stmt) -> bool:
+def _names_something_private(statement: ast.stmt, gone: set[str]) -> bool:
     imported = [
         f"{node.module}.{alias.name}"
         for node in ast.walk(statement)
         if isinstance(node, ast.ImportFrom)
         for alias in node.names
     ]
-    return any(map(_PRIVATE.search, [ast.unparse(statement), *imported]))
+    texts = [ast.unparse(statement), *imported]
+    return any(map(_PRIVATE.search, texts)) or not gone.isdisjoint(imported)
 
 
 def _defined(statement: ast.stmt) -> set[str]:
