@@ -12,6 +12,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import functools
 import math
 import uuid
 from collections import deque
@@ -43,9 +44,14 @@ def as_json(value: Any, written: Any = _ABSENT) -> Any:
     An object with no JSON form is shown as it was written. If it is a default, such as a client or
     a `SecretStr`, only its class is named.
     """
+    kind: type = type(value)
+    if value is None or kind is int or kind is bool or (kind is str and value.isascii()):
+        return value
+    if kind is dict or _attributes_of(kind) is not None:
+        return _object_as_json(value, written)
     if isinstance(value, enum.Enum):
         return as_json(value.value)
-    if value is None or isinstance(value, int):
+    if isinstance(value, int):
         return value
     if isinstance(value, str):
         return encodable(str.__str__(value))
@@ -53,40 +59,52 @@ def as_json(value: Any, written: Any = _ABSENT) -> Any:
         return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, _KNOWN_TO_MSGSPEC):
         return msgspec.to_builtins(value)
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, (list, tuple, deque)):
         is_aligned = isinstance(written, list) and len(written) == len(value)
         return list(map(as_json, value, written) if is_aligned else map(as_json, value))
     if isinstance(value, set | frozenset):
         return sorted(map(as_json, value), key=_canonical)
-    if getattr(type(value), "__pydantic_root_model__", False):
-        return as_json(value.root, written)
-    if (members := members_of(value)) is not None:
-        if isinstance(value, msgspec.Struct) and value.__struct_config__.array_like:
-            return as_json(list(members.values()), written)
-        given = written if isinstance(written, dict) else {}
-        return {key: as_json(item, given.get(key, _ABSENT)) for key, item in members.items()}
-    if type(value).__module__.startswith(_WRITTEN_AS_TEXT):
+    if isinstance(value, Mapping):
+        return _object_as_json(value, written)
+    if kind.__module__.startswith(_WRITTEN_AS_TEXT):
         return encodable(str(value))
-    return f"<{type(value).__name__}>" if written is _ABSENT else written
+    return f"<{kind.__name__}>" if written is _ABSENT else written
+
+
+def _object_as_json(value: Any, written: Any) -> Any:
+    if getattr(value, "__pydantic_root_model__", False):
+        return as_json(value.root, written)
+    members = members_of(value) or {}
+    if isinstance(value, msgspec.Struct) and value.__struct_config__.array_like:
+        return as_json(list(members.values()), written)
+    given = written if isinstance(written, dict) else {}
+    return {key: as_json(item, given.get(key, _ABSENT)) for key, item in members.items()}
 
 
 def members_of(value: Any) -> dict[str, Any] | None:
     """What a mapping or an object with fields holds, by the keys that a model would write."""
-    if isinstance(value, Mapping):
+    kind: type = type(value)
+    if (names := _attributes_of(kind)) is None:
+        if not isinstance(value, Mapping):
+            return None
         return {_as_key(key): item for key, item in value.items() if item is not msgspec.UNSET}
-    if (names := _attributes_of(value)) is None:
-        return None
-    members = {key: getattr(value, name, msgspec.UNSET) for key, name in names.items()}
+    members = {}
     if isinstance(value, msgspec.Struct) and (tag_field := value.__struct_config__.tag_field):
-        members = {tag_field: value.__struct_config__.tag} | members
-    return members_of(members | (getattr(value, "__pydantic_extra__", None) or {}))
+        members[tag_field] = value.__struct_config__.tag
+    for key, name in names.items():
+        if (item := getattr(value, name, msgspec.UNSET)) is not msgspec.UNSET:
+            members[key] = item
+    extras = getattr(value, "__pydantic_extra__", None)
+    return members | (members_of(extras) or {}) if extras else members
 
 
-def _attributes_of(value: Any) -> dict[str, str] | None:
-    """The names of an object's fields, by their keys in JSON."""
-    kind = type(value)
-    if isinstance(value, msgspec.Struct):
-        return dict(zip(value.__struct_encode_fields__, value.__struct_fields__, strict=True))
+@functools.lru_cache(maxsize=1024)
+def _attributes_of(kind: Any) -> dict[str, str] | None:
+    """The names of a class's fields, by their keys in JSON."""
+    if issubclass(kind, enum.Enum):
+        return None
+    if issubclass(kind, msgspec.Struct):
+        return dict(zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True))
     if (fields := getattr(kind, "__pydantic_fields__", None)) is not None:
         aliases = {name: field.validation_alias for name, field in fields.items()}
         return {it if isinstance(it, str) else name: name for name, it in aliases.items()}
@@ -141,7 +159,8 @@ def with_saved_stamps(value: Any, written: Any, saved: Any) -> Any:
 
     if type(value) is dict:
         return {key: restored(_as_key(key), item) for key, item in value.items()}
-    if not (names := _attributes_of(value)):
+    kind: type = type(value)
+    if not (names := _attributes_of(kind)):
         return value
     twin = copy.copy(value)
     put = msgspec.structs.force_setattr if isinstance(twin, msgspec.Struct) else object.__setattr__

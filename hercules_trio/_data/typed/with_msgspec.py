@@ -95,7 +95,8 @@ def _strict_decoder_of(kind: Any) -> Decode:
 
     def decode_strictly(data: bytes | str) -> Any:
         value = decode(data)
-        _refuse_unknown_keys(msgspec.json.decode(data), info, "$")
+        if type(written := msgspec.json.decode(data)) in (dict, list):
+            _refuse_unknown_keys(written, info, "$")
         return value
 
     return decode_strictly
@@ -111,11 +112,9 @@ def _may_drop_keys(info: Any) -> bool:
 
 
 def _refuse_unknown_keys(value: Any, info: Any, path: str) -> None:
-    """`value` is JSON data that msgspec has accepted as the type that `info` describes."""
-    if type(value) not in (dict, list):
-        return
+    """`value` is a JSON object or array that msgspec has accepted as the type of `info`."""
     inside: Iterable[tuple[str | int, Any]] = ()
-    if isinstance(info, msgspec.inspect.Metadata | msgspec.inspect.UnionType):
+    if isinstance(info, (msgspec.inspect.Metadata, msgspec.inspect.UnionType)):
         for member in info.types if isinstance(info, msgspec.inspect.UnionType) else [info.type]:
             _refuse_unknown_keys(value, member, path)
     elif hasattr(info, "fields"):
@@ -129,8 +128,9 @@ def _refuse_unknown_keys(value: Any, info: Any, path: str) -> None:
     elif isinstance(info, msgspec.inspect.CollectionType):
         inside = ((index, info.item_type) for index in range(len(value)))
     for key, its_type in inside:
-        step = f"[{key}]" if isinstance(key, int) else f".{key}"
-        _refuse_unknown_keys(value[key], its_type, path + step)
+        if type(value[key]) in (dict, list):
+            step = f"[{key}]" if isinstance(key, int) else f".{key}"
+            _refuse_unknown_keys(value[key], its_type, path + step)
 
 
 def _fields_in(value: Any, info: Any, path: str) -> list[tuple[str | int, Any]]:
