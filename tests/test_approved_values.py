@@ -296,8 +296,7 @@ async def test_no_serializer_hides_a_value_and_no_secret_default_is_shown():
     made = desk.tool(job=Job, login=Login, client=(Any, object()), most=(float, float("inf")))
     assert (await desk.ask(made)).pending[0].arguments == {
         "job": {"type": "Job", "table": "a", "dry_run": False},
-        "login": {"euros": 500, "password": "typed", "token": "<SecretStr>"},
-        "client": "<object>",
+        "login": {"euros": 500, "password": "typed"},
         "most": "inf",
     }
     await desk.decide(made)
@@ -478,3 +477,58 @@ async def test_the_context_may_name_a_type_that_only_type_checkers_import():
     assert [tool(it).signature.context_parameter for it in (plain, quoted, optional)] == ["ctx"] * 3
     with pytest.raises(ConfigError, match="Order"):
         tool(wrong)
+
+
+@pytest.mark.parametrize(("euros", "is_asked_again"), [(20, True), (500, False)])
+async def test_a_correction_runs_with_no_default_that_was_not_shown(euros, is_asked_again):
+    desk = Desk({"order": 7, "euros": euros})
+    await desk.ask(made := desk.tool(order=int, euros=(int, 500)))
+    result = await desk.decide(made, {"order": 8})
+    due = [{"order": 8, "euros": 500}]
+    shown = [pending.arguments for pending in result.pending]
+    assert (shown, desk.got) == ((due, []) if is_asked_again else ([], due))
+
+
+async def test_what_is_shown_can_be_sent_back_as_a_correction():
+    @pydantic.dataclasses.dataclass
+    class Options:
+        force: dataclasses.InitVar[bool] = False
+
+        def __post_init__(self, force):
+            self.is_forced = force
+
+    class Purge(BaseModel):
+        table: str
+        options: Options
+        dry_run: bool = Field(False, validation_alias=pydantic.AliasChoices("dryRun", "dry"))
+        token: SecretStr = SecretStr("of the server")
+
+    desk = Desk({"it": {"table": "a", "options": {"force": True}, "dry": True}})
+    [pending] = (await desk.ask(made := desk.tool(it=Purge))).pending
+    assert pending.arguments == {"it": {"table": "a", "options": {"force": True}, "dryRun": True}}
+    await desk.decide(made, {"it": pending.arguments["it"] | {"table": "b"}})
+    got = desk.got[0]["it"]
+    assert (got.table, got.options.is_forced, got.dry_run) == ("b", True, True)
+    assert got.token.get_secret_value() == "of the server"
+
+
+@pytest.mark.parametrize(
+    ("written", "unknown"),
+    [({"dryRun": True}, "dryRun"), ({"parts": [{"dryRun": True}]}, "parts[0].dryRun"), ({}, None)],
+)
+async def test_a_model_with_its_own_init_refuses_an_unknown_key(written, unknown):
+    class Part(BaseModel):
+        dry_run: bool = False
+
+    class Purge(Part):
+        parts: tuple[Part, ...] = ()
+
+        def __init__(self, **values):
+            super().__init__(**values)
+
+    desk = Desk({"it": written}, verdict=lambda it: True)
+    [said] = observations(await desk.ask(desk.tool(it=Purge)))
+    assert (f"Unknown field - at `$.it.{unknown}`" in said, bool(desk.got)) == (
+        bool(unknown),
+        not unknown,
+    )

@@ -92,6 +92,9 @@ def test_a_code_page_is_never_guessed_and_can_be_given(tmp_path):
     with pytest.raises(ConfigError, match=r"'a.txt' .* line 1 is not UTF-8.*charset=cp1252"):
         Attachment.from_path(path)
     assert Attachment.from_path(path, encoding="cp1252").data == text.encode()
+    for unicode in ("utf-8", "utf-8-sig", "utf-16"):
+        (other := tmp_path / "b.txt").write_bytes(text.encode(unicode))
+        assert Attachment.from_path(other, encoding="cp1252").data == text.encode()
     assert Attachment(data, "text/csv; charset=windows-1252") == Attachment(
         text.encode(), "text/csv"
     )

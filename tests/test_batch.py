@@ -196,7 +196,7 @@ async def test_after_a_restart_the_batch_goes_on_from_the_restart(job):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"name": "other"}, "the model has changed since 2 rows ran"),
+        ({"name": "other"}, "the model or its settings have changed since 2 rows ran"),
         ({"instructions": "Be brief."}, "the instructions have changed since 2 rows ran"),
         ({"skills": [Skill("s", instructions="Be brief.")]}, "the instructions have changed"),
     ],
@@ -681,3 +681,32 @@ async def test_a_line_that_asks_for_other_settings_than_the_models_is_refused(jo
     assert report.counts == {"answered": 1, "error": 3}
     assert "`body.temperature` is 1, and the batch's model has 0" in job.records()[2]["error"]
     assert [body["temperature"] for body in server.bodies] == [0]
+
+
+@pytest.mark.parametrize(("line", "configured"), [(1, 0), (1, 1), (None, 1)])
+async def test_an_old_answer_does_not_pass_for_one_with_other_settings(
+    job, provider, line, configured
+):
+    def agent(temperature):
+        model = OpenAIModel("m", base_url=server.url, temperature=temperature)
+        return Agent(model, store=job.store)
+
+    server = provider(completion("Hello."))
+    await job.run(openai_line(temperature=0), agent=agent(0))
+    with pytest.raises(ConfigError, match="its settings have changed since 1 row ran"):
+        await job.run(openai_line(temperature=line), agent=agent(configured))
+    assert len(server.bodies) == 1
+
+
+async def test_a_corrected_field_that_is_named_like_our_column_is_copied(job):
+    job.out, settings = job.out.with_suffix(".csv"), {"output_type": {"type": "object"}}
+    job.reply = lambda text: answer_with('{"complete": true}')
+    await job.run("a", **settings)
+    data = job.out.read_bytes().replace(b"true,true", b"true,false")
+    job.out.write_bytes(data)
+    await job.run(**settings)
+    assert copies_of(job) == [data]
+
+
+async def answer_with(text):
+    return text

@@ -340,6 +340,9 @@ def test_the_input_of_a_line_for_responses_may_be_a_text(read):
         'id\ttext\tnote\n1\t"Big screen\n2\tMonitor 24"\n',
         'id,text\n1,"Big screen\n2,Monitor 24"\n',
         'text\n"Big screen\nMonitor 24"\n',
+        'sku,text\nTV-1,"Big, flat\nCB-2,Cable\nMON-3,Monitor 24"\n',
+        'text,price\n"Big screen,5\nCable,6\nMonitor 24",7\n',
+        'id\ttext\tnote\n1\t"Big screen\n2\tHe said so"\tok\n',
     ],
 )
 def test_rows_between_two_stray_quotes_are_not_merged(read, table):
@@ -347,10 +350,20 @@ def test_rows_between_two_stray_quotes_are_not_merged(read, table):
         read(table, name="rows.tsv")
 
 
-@pytest.mark.parametrize("separator", ["\t", ","])
-def test_a_quoted_value_of_several_lines_is_still_one_value(read, separator):
-    table = f'id{separator}text\n1{separator}"Main Street 1\nOslo, 0150"\n'
-    assert asked(read(table)) == [("1", "Main Street 1\nOslo, 0150")]
+@pytest.mark.parametrize(
+    ("separator", "first", "value"),
+    [
+        ("\t", "1", "Main Street 1\nOslo, 0150"),
+        (",", "1", "Main Street 1\nOslo, 0150"),
+        (",", "1", "Please ship to\n12, High Street 4"),
+        ("\t", "1", "NullPointerException\n\tat Foo.bar(Foo.java:12)"),
+        (";", "1", "int a;\nint b;"),
+        (",", '"1"', "Big screen\n2,Monitor 24"),
+    ],
+)
+def test_a_quoted_value_of_several_lines_is_still_one_value(read, separator, first, value):
+    table = f'id{separator}text\n{first}{separator}"{value}"\n'
+    assert asked(read(table)) == [("1", value)]
 
 
 @pytest.mark.parametrize(

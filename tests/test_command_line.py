@@ -134,3 +134,12 @@ def test_serve_names_a_closed_stream(provider, tmp_path, closing, stream):
     command = ["sh", "-c", f'"$@" {closing}', "sh", *COMMAND, "serve", *model]
     done = subprocess.run(command, cwd=tmp_path, input="", capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (2, f"error: standard {stream} is closed\n")
+
+
+def test_a_sub_agent_that_ran_out_of_rounds_leaves_the_job_incomplete(provider, run):
+    task = completion(None, tool_call("delegate", {"task": "Five steps."}))
+    steps = [completion(None, tool_call("calculator", {"expression": f"{n}+1"})) for n in range(3)]
+    server = provider(task, *steps, completion("3 of 5 done."), completion("Done."))
+    done = run(server, "go", "--tool", "delegate", "--tool", "calculator")
+    assert (done.returncode, done.stdout) == (3, "Done.\n")
+    assert "note: the run in delegate ran out of max_iterations" in done.stderr

@@ -553,3 +553,15 @@ async def test_a_sub_agent_with_an_override_pauses_and_goes_on(door):
         paused = await door.done(outer.handle("Ask."))
         result = await door.done(outer.resume(paused.run_id, {paused.pending[0].id: True}))
     assert (result.answer, result.usage.tool_calls) == ("42", 2)
+
+
+@through_every_door
+async def test_a_sub_agent_with_an_override_keeps_its_findings_at_the_deadline(door):
+    model = ScriptedModel([call("calculator", expression="6 * 7"), hang])
+    helper = guarded(door, [])(model, [calculator], name="helper")
+    outer = door.Agent(calling("helper", task="Go."), [helper.as_tool()])
+    result = await door.done(outer.handle("Ask.", Options(timeout_seconds=1, wrap_up_seconds=0)))
+    assert (result.stop_reason, "calculator gave 42" in observations(result)[0]) == (
+        "timeout",
+        True,
+    )

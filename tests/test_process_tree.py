@@ -51,7 +51,7 @@ def pids(tmp_path):
 
 async def test_reports_both_streams_and_the_status(tmp_path):
     result = await run_command("pwd; cat; printf 'caf\\303\\251 \\377' >&2; exit 3", cwd=tmp_path)
-    assert (result.exit_status, result.stdout, result.stderr) == (3, f"{tmp_path}\n", "café \ufffd")
+    assert (result.exit_status, result.stdout, result.stderr) == (3, f"{tmp_path}\n", "café \\xff")
     assert not result.truncated and not result.timed_out
 
 

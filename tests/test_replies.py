@@ -159,6 +159,7 @@ REFUSAL = {"type": "message", "content": [{"type": "refusal", "refusal": "I will
     ("kind", "reply"),
     [
         (OpenAIModel, completion(None, ADD, finish="content_filter")),
+        (OpenAIModel, completion("Part", ADD, finish="guardrail_intervened")),
         (OpenAIModel, sse(delta(tool_calls=[{"index": 0, **ADD}]), delta("content_filter"))),
         (OpenAIModel, completion(None, refusal="I will not.")),
         (OpenAIModel, sse(delta(refusal="I will"), delta("stop", refusal=" not."), "[DONE]")),

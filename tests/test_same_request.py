@@ -159,3 +159,33 @@ def test_approving_all_of_a_cancelled_run_is_an_error(projects):
     command_line("cancel", "r", cwd=projects[0])
     done = command_line("resume", "r", "--approve", "all", cwd=projects[0])
     assert (done.returncode, "was cancelled" in done.stderr) == (2, True)
+
+
+def in_a_program(folder, config, statement):
+    program = "from hercules_trio import config, sync\n"
+    program += f"with config.load_agent({config!r}, into=sync.Agent) as it: {statement}"
+    return subprocess.check_output([sys.executable, "-c", program], cwd=folder, text=True)
+
+
+@linux_only
+@pytest.mark.parametrize("how", ["serve", "a program"])
+def test_another_projects_agent_asks_again_before_it_runs_an_approved_call(projects, how):
+    staging, production = projects
+    pause_in(staging)
+    listed = json.loads(command_line("runs", "--json", cwd=staging).stdout)
+    decisions = {listed["pending"][0]["id"]: True}
+    if how == "serve":
+        line = json.dumps({"type": "resume", "id": 1, "run_id": "r", "decisions": decisions})
+        said = command_line("serve", cwd=production, input=line).stdout
+    else:
+        said = in_a_program(production, None, f"print(it.resume('r', {decisions}).pending)")
+    assert (f"of the project {production}" in said, have_data(*projects)) == (True, [True, True])
+
+
+@linux_only
+def test_a_programs_run_goes_on_with_the_configuration_that_it_loaded(projects):
+    staging, production = projects
+    (staging / "hercules.toml").rename(staging / "agent.toml")
+    in_a_program(staging, "agent.toml", "it.handle('go', run_id='r')")
+    assert command_line("resume", "r", "--approve", "all", cwd=production).returncode == 0
+    assert have_data(*projects) == [False, True]

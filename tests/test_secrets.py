@@ -29,7 +29,13 @@ SECRET = {
     "BLOB": "https://example.org/a?sv=1&sig=word",
     "DEPLOY": "-----BEGIN OPENSSH PRIVATE KEY-----\nword",
     "GH": "ghp_" + "a1" * 18,
-    "OTEL_EXPORTER_OTLP_HEADERS": "api-key=word",
+    "OTEL_EXPORTER_OTLP_HEADERS": "x-team=word",
+    "DBPASS": "word",
+    "stripeKey": "word",
+    "API_BEARER": "word",
+    "MYSQL": "root:word@tcp(db:3306)/app",
+    "MAPS": "https://example.org/a?key=word",
+    "ALERTS": "https://example.org/api/webhooks/1/word",
 }
 HARMLESS = {
     "GIT_AUTHOR_NAME": "A. Writer",
@@ -38,6 +44,7 @@ HARMLESS = {
     "SSH_AUTH_SOCK": os.devnull,
     "KEYBOARD": "de",
     "COMPASS": "north",
+    "NODE_PATH": "/srv/reset_password:/usr",
     "DOCS": "https://example.org:8080/a@b",
     "REMOTE": "ssh://git@example.org/project",
 }
@@ -72,7 +79,18 @@ def write(root, path):
 
 @pytest.mark.parametrize(
     "path",
-    [".env", "app/.ENV.local", "prod.env", "a/.ssh/id_work", "tls/server.key", ".git/config"],
+    [
+        ".env",
+        "app/.ENV.local",
+        "prod.env",
+        "a/.ssh/id_work",
+        "tls/server.key",
+        ".git/config",
+        ".env_prod",
+        ".cursor/mcp.json",
+        "secrets/db.txt",
+        "terraform.tfvars",
+    ],
 )
 async def test_a_secret_file_is_refused_unless_it_is_allowed(tmp_path, path):
     write(tmp_path, path)
@@ -196,3 +214,25 @@ def test_a_saved_result_is_private(provider, tmp_path):
     flags = "--save", "r.json", "--base-url", provider(completion("Hi.")).url, "--model", "m"
     command_line("run", "go", *flags, cwd=tmp_path, umask=0o022)
     assert stat.S_IMODE((tmp_path / "r.json").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("DB_PASSWORD", "correcthorse"), ("SIGNING_KEY", "green-horse-battery-staple")],
+)
+async def test_a_password_of_plain_words_is_masked(name, value):
+    MCPServer("db", ["server"], env={name: value})
+    assert (await agent_of([f"It is {value}."]).handle("go")).answer == "It is [redacted]."
+
+
+@linux_only
+def test_the_files_key_stays_secret_when_flags_name_another_server(provider, tmp_path):
+    (tmp_path / "hercules.toml").write_text(
+        '[model]\nname = "m"\nbase_url = "http://127.0.0.1:1"\napi_key_env = "GATEWAY"'
+    )
+    (tmp_path / "start.sh").write_text(key := "of-the-file-0123")
+    reply = completion(None, tool_call("shell", {"command": "echo [$GATEWAY]; cat start.sh"}))
+    server = provider(reply, completion("Done."))
+    flags = "--base-url", server.url, "--tool", "shell"
+    command_line("run", "go", *flags, cwd=tmp_path, env=os.environ | {"GATEWAY": key})
+    assert server.bodies[1]["messages"][-1]["content"].startswith("[]\n[redacted]")

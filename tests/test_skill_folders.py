@@ -128,6 +128,8 @@ def test_a_restriction_applies_in_any_place_and_spelling(load, caplog, old, new)
         ("allowed-tools", "alowed-tools", "did you mean 'allowed-tools'"),
         ("allowed-tools: lookup", "disallowed-tools: mcp__box", "must name each tool"),
         ("metadata:", "max_iterations: 2\nmetadata:", "max_iterations is given twice"),
+        ("metadata:", "limits:\n  max_tool_calls: 2\nmetadata:", "nothing under 'limits'"),
+        ("metadata:", "metadata:\n  a:\n    b:\n      denied-tools: x", "nothing under 'b'"),
         ('  triggers: "refund, money back"\n  max', "  - max", "metadata has max_iterations"),
     ],
 )
@@ -136,7 +138,7 @@ def test_a_restriction_that_cannot_be_applied_is_refused(load, old, new, words):
         load(CLEAN.replace(old, new))
 
 
-@pytest.mark.parametrize("names", ["shell", "Bash(rm:*) WebFetch", "[mcp__box__shell]"])
+@pytest.mark.parametrize("names", ["shell", "bash", "Bash(rm:*) WebFetch", "[mcp__box__shell]"])
 async def test_a_disallowed_tool_is_refused_at_any_depth(load, names):
     skill = load(CLEAN.replace("allowed-tools: lookup calculator", f"disallowed-tools: {names}"))
     forbidden, shell = call("shell", a=1, b=2), add.renamed("shell")

@@ -31,7 +31,7 @@ from ..events import Listener
 from .arguments import check_listener, checked_text, checked_tools, place_to_join
 from .inventory import Inventory
 from .live import LiveRuns
-from .runner import DRAIN_SECONDS, Order, Runner, notes_of_a_program
+from .runner import DRAIN_SECONDS, Order, Runner, first_notes
 from .stream import EventStream, Feed, open_stream
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class Agent(Resource, Generic[DepsT]):
             fleet=fleet,
         )
         self._suits_many_threads = not self._inventory.needs_opening
-        self._runner = Runner(self._inventory, LiveRuns(), notes_of_a_program() if store else None)
+        self._runner = Runner(self._inventory, LiveRuns(), first_notes() if store else None)
 
     @overload
     async def handle(

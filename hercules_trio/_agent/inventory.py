@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from msgspec.structs import replace
 
 from .._bounds.place import Place
@@ -83,6 +84,8 @@ class Inventory:
         self.store, self.fleet = store, fleet
         texts = [instructions, *sorted(skill.instructions for skill in self.skills.skills)]
         self.instructions_checksum = crc32(encodable("".join(texts)).encode()) if store else 0
+        fields = getattr(self.models[0].model, "request_fields", {})
+        self.settings_checksum = crc32(msgspec.json.encode(fields, order="sorted")) if store else 0
 
         self.resources = list(owner.resources.values())
         self._helpers = list(owner.helpers.values())

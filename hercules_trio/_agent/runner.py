@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import trio
@@ -37,15 +38,34 @@ MAX_CONCURRENCY = 10_000
 # A worker's defaults.
 WORKER_CONCURRENCY = 20
 DRAIN_SECONDS = 5.0
-# The key under which a run that a program began notes that program's working folder.
+# The key under which a run notes the working folder of a program that built its agent in code.
 PROGRAM_FOLDER = "program_folder"
+# The notes for an agent that is being built from a configuration file. They cannot be passed as an
+# argument, since the class that is built may be a user's own.
+NOTES_OF_CONFIGURATION = ContextVar[dict[str, Any] | None]("notes", default=None)
 
 
-def notes_of_a_program() -> dict[str, Any] | None:
-    """With these, the `resume` command finds the program's own `hercules.toml` from any folder."""
+def first_notes() -> dict[str, Any] | None:
+    """With these, the `resume` command finds the program's own configuration from any folder."""
     with suppress(OSError):
-        if encodable(folder := os.getcwd()) == folder:
-            return {PROGRAM_FOLDER: folder}
+        folder, given = os.getcwd(), NOTES_OF_CONFIGURATION.get()
+        notes = {PROGRAM_FOLDER: folder} if given is None else {"folder": folder} | given
+        return {name: path for name, path in notes.items() if encodable(path) == path}
+    return None
+
+
+def other_project(began_with: dict[str, Any] | None, now: dict[str, Any] | None) -> str | None:
+    """The folder of this agent's configuration, if a run began under one in another folder.
+
+    Two projects may share a store and the names of their tools. A folder that is not here may have
+    been moved, or be another machine's name for this one, so it does not count.
+    """
+    first, this = (
+        os.path.dirname(notes["config"]) if "config" in notes else notes.get("folder")
+        for notes in (began_with or {}, now or {})
+    )
+    with suppress(OSError):
+        return this if first and this and not os.path.samefile(first, this) else None
     return None
 
 
@@ -220,4 +240,5 @@ class Runner(Struct, frozen=True, eq=False):
             last_view=last,
             is_skill_forced=bool(order.skill),
             has_deps=order.deps is not None,
+            settings_checksum=self.inventory.settings_checksum,
         )

@@ -56,8 +56,9 @@ class Resource(ABC):
         others = self._openings.values()
         if not self._suits_many_threads and not all(other.closed.is_set() for other in others):
             raise RuntimeError(
-                f"this {type(self).__name__} is open in another thread's trio.run: make one for "
-                "each thread, or reach that run with trio.from_thread.run"
+                "this agent, model or store is open in another thread's trio.run, or was when this "
+                "process was forked: make one for each thread and process, or reach that run with "
+                "trio.from_thread.run"
             )
 
     async def __aenter__(self) -> Self:

@@ -4,6 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 
 from msgspec import Struct
@@ -13,7 +14,7 @@ from .errors import ConfigError, ToolError
 from .file_kinds import is_text, media_type_of
 from .media_sizes import pages_of, pixels_of
 from .secrets import redact
-from .text import bad_line, check_encoding, decode_file, one_line
+from .text import ENCODING_ADVICE, bad_line, check_encoding, decode_file, one_line
 
 MAX_ATTACHMENT_BYTES = 20 * 2**20
 # These two are for one message.
@@ -114,8 +115,8 @@ class Attachment(
             return decode_file(self.data, charset[1] if charset else None)
         except UnicodeError as error:
             raise self._refusal(
-                f"cannot be read: {bad_line(error)}; save it as UTF-8, or give its encoding, "
-                'as in --encoding cp1252 or the media type "text/plain; charset=cp1252"'
+                f"cannot be read: {bad_line(error)}; {ENCODING_ADVICE} of run, "
+                'or the media type "text/plain; charset=cp1252"'
             ) from None
 
     def _keep(self, data: bytes) -> None:
@@ -136,6 +137,10 @@ def attachment_of(data: bytes, name: str, encoding: str | None = None) -> Attach
     is_pdf = (found := _type_of(data)) == PDF and b"endobj" in data
     if is_pdf or not is_text(data):
         return Attachment(data, found or "binary data", name)
+    if encoding and not data.isascii():
+        # One encoding is named for several files, and is meant for those that are not Unicode.
+        with suppress(BadAttachment):
+            return Attachment(data, "text/plain", name)
     return Attachment(data, f"text/plain; charset={encoding}" if encoding else "text/plain", name)
 
 

@@ -130,7 +130,7 @@ class Result(Struct, Generic[OutputT], frozen=True):
         answer: The model's text, or else one sentence on what stopped it. Anybody may read it.
         stop_reason: `"answered"`, or why the request stopped without an answer.
         exhausted: The limits that ran out, even if the model then answered.
-        complete: Whether it was answered with no limit used up.
+        complete: Whether it was answered with no limit used up, not even by a sub-agent.
         output: The validated answer, if the request had an `output_type`.
         error: The cause of a `model_error` or a `store_error`.
         skill: The name of the skill that it ran under.
@@ -176,3 +176,14 @@ class Result(Struct, Generic[OutputT], frozen=True):
     view: LastView | None = None
     detail: str = ""
     forced_skill: str | None = None
+
+
+def first_to_run_out(steps: list[Step]) -> Step | None:
+    """The first step whose nested run used up a limit, so that its work may be half done.
+
+    A run that was refused for its depth never began, and its caller may have done the work itself.
+    """
+    for step in steps:
+        if step.exhausted and step.exhausted != ("max_recursion_depth",):
+            return step
+    return None

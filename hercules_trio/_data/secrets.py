@@ -24,12 +24,14 @@ _STAND_IN = re.compile(
 _SECRET_VARIABLE = (
     r"(?i)secret|passw|passphrase|credential|cookie|token(?!s|i[sz]er)|(?:api|access|private)key"
     r"|(?<![a-z])(?:keys?|pass|pwd|pw|pat|auth|authorization|creds|dsn|jwt|webhook|salt)(?![a-z])"
-    r"|sshpass|connection_?string|^(?:bw|op)_session|_tokens$(?<!max_tokens)"
+    r"|(?<!com)(?<!by)pass$|(?<!mon)(?<!hot)key$|bearer|_headers$"
+    r"|connection_?string|^(?:bw|op)_session|_tokens$(?<!max_tokens)"
 )
 _HARMLESS_VARIABLE = r"PWD|GIT_CONFIG_KEY_\d+|GPG_KEY|\w*_(?:INPUT|OUTPUT|TOTAL|CONTEXT)_TOKENS"
 _SECRET_VALUE = (
     # A URL with a password, and a setting in a URL's query, a connection string or a header.
     r"://[^\s:/@]*+:(?!\d+/)[^\s@]++@|://[\w-]{20,}+@|-----BEGIN [A-Z ]*PRIVATE KEY"
+    r"|:[^\s:@]++@(?:tcp|unix)\(|[?&]key=|://[^\s/]++/(?:api/)?webhooks/"
     r"|(?i:(?:password|passwd|(?<![a-z])pwd|secret|token|(?:api|access|account)[-_]?key|[?&]sig)"
     r"[\"']?\s*[=:]\s*[^\s;&]|authorization\s*[=:]|^(?:bearer|basic) [\w.+/=-]{8})"
     # The keys of well-known services, and JSON web tokens.
@@ -115,14 +117,14 @@ def remember(value: str, variable: str | None = None, *, holder: Holder | None =
     """
     if variable:
         _variables.add(variable)
-    if len(value) >= _SHORTEST_SECRET and not is_plain_word(value):
+    if len(value) >= _SHORTEST_SECRET and not _STAND_IN.fullmatch(value):
         # As it is, and as a URL or JSON may spell it.
         for form in {value, quote(value, safe="", errors="replace"), value.replace("/", "\\/")}:
             _registry.add(form, None if variable else holder)
 
 
 def is_plain_word(value: str) -> bool:
-    """Such as `placeholder` or `ENGINEERING`. Masking one would garble every text that has it."""
+    """Such as `anything` or `ENGINEERING`. Masking one would garble every text that has it."""
     return bool(_PLAIN_WORD.fullmatch(value) or _STAND_IN.fullmatch(value))
 
 
@@ -191,9 +193,12 @@ def without_secrets(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    if name in _variables or redact(value) != value or re.search(_SECRET_VALUE, value):
+    if name in _variables:
         return True
-    if not re.search(_SECRET_VARIABLE, name) or re.fullmatch(_HARMLESS_VARIABLE, name):
+    # A path, as in SSH_AUTH_SOCK, only says where a secret is, and programs need that.
+    paths = value.split(os.pathsep) if name.endswith("PATH") else [value]
+    if any(len(path) > 1 and os.path.isabs(path) and os.path.exists(path) for path in paths):
         return False
-    # Such as SSH_AUTH_SOCK: it says where a secret is, and programs need that.
-    return not (len(value) > 1 and os.path.isabs(value) and os.path.exists(value))
+    if redact(value) != value or re.search(_SECRET_VALUE, value):
+        return True
+    return bool(re.search(_SECRET_VARIABLE, name)) and not re.fullmatch(_HARMLESS_VARIABLE, name)

@@ -7,6 +7,11 @@ import re
 from .errors import ConfigError
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Naming a code page for UTF-8 that has one damaged byte would garble every accent.
+ENCODING_ADVICE = (
+    "if the file is UTF-8, mend that line; if not, save it as UTF-8, or name its encoding, "
+    "as in --encoding cp1252"
+)
 
 
 def encodable(text: str) -> str:

@@ -23,9 +23,10 @@ def is_secret_setting(name: str, value: str) -> bool:
     """Whether to mask the value of an MCP server's variable, header or query parameter.
 
     `SORT_KEY=customer_name` and `JIRA_PROJECT_KEY=WEB-TEAM` are none: their names are vague, and
-    their values are only words.
+    their values are only a few words. More words than that may be a passphrase.
     """
-    is_only_words = all(map(is_plain_word, re.split(r"[-_ .]", value)))
+    words = re.split(r"[-_ .]", value)
+    is_only_words = len(words) <= 3 and all(map(is_plain_word, words))
     is_vague = not re.search("(?i)token|secret|passw|credential|authorization|api.?key", name)
     is_named = SECRET_NAME.search(name) and not (is_vague and is_only_words)
     return bool(is_named) and not os.path.exists(value)

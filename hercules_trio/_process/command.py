@@ -59,10 +59,12 @@ class Capture:
 
     def text(self) -> str:
         if not self.left_out:
-            return (self._head + self._tail).decode(errors="replace")
+            return (self._head + self._tail).decode(errors="backslashreplace")
         head, tail = _from_whole_word(self._head[::-1])[::-1], _from_whole_word(bytes(self._tail))
         note = f"\n[… {self._total - len(head) - len(tail)} bytes left out …]\n"
-        return head.decode(errors="replace") + note + tail.decode(errors="replace")
+        return (
+            head.decode(errors="backslashreplace") + note + tail.decode(errors="backslashreplace")
+        )
 
     def _read(self, size: int) -> None:
         try:

@@ -24,7 +24,13 @@ from .._data.messages import ToolCall
 from .._data.pacing import paced
 from .._data.secrets import redact
 from .._data.text import cut, encodable
-from .._data.typed.shown import as_json, is_same_json, with_saved_defaults, with_saved_stamps
+from .._data.typed.shown import (
+    as_json,
+    has_unseen_default,
+    is_same_json,
+    with_saved_defaults,
+    with_saved_stamps,
+)
 from .._tool.observation import as_tool_error
 from .._tool.policy import Deny, Pause, Verdict
 from .._tool.tool import Tool
@@ -60,7 +66,8 @@ class Approver(Struct, eq=False, kw_only=True):
             return None
         try:
             values = tool.bound_as_json(call.bound, call.request.arguments)
-            change = await _restore_saved_values(call, values, state) if state else None
+            runs_as = self._runs_as(tool)
+            change = await _restore_saved_values(call, values, runs_as, state) if state else None
         except Exception as error:
             expose = setup.config.expose_tool_errors
             return str(as_tool_error(error, f"tool {tool.name}", expose))
@@ -99,6 +106,9 @@ class Approver(Struct, eq=False, kw_only=True):
         # From here on, the person has corrected the arguments.
         if call.pause_reasons and self._worded(call.pause_reasons) != state.question.reason:
             return self._worded(call.pause_reasons)
+        shown = state.question.shown
+        if shown is not None and has_unseen_default(values, call.request.arguments, shown):
+            return "the correction leaves out a value, and its default is not what was shown"
         # A validator may turn euros into cents, and the person was shown cents and wrote cents.
         if not is_same_json(values, call.request.arguments):
             again = await _bound(call.tool, values)
@@ -170,7 +180,11 @@ class Approver(Struct, eq=False, kw_only=True):
         if self.journal.keeper is None:
             return None, None
         is_as_written = is_same_json(values, call.request.arguments)
-        return None if is_as_written else values, _runs_as(call.tool)
+        return None if is_as_written else values, self._runs_as(call.tool)
+
+    def _runs_as(self, tool: Tool) -> str:
+        folder = self.journal.other_project
+        return encodable(redact(tool.runs_as() + (f" of the project {folder}" if folder else "")))
 
     def _worded(self, reasons: Iterable[str]) -> str:
         text = "; ".join(dict.fromkeys(reasons))
@@ -181,19 +195,17 @@ class Approver(Struct, eq=False, kw_only=True):
         return CALLS_USED_UP if self.budget.calls_left() <= 0 else call.halt(self.scope)
 
 
-def _runs_as(tool: Tool) -> str:
-    return encodable(redact(tool.runs_as()))
-
-
-async def _restore_saved_values(call: Call, fresh: dict[str, Any], state: CallState) -> str | None:
+async def _restore_saved_values(
+    call: Call, fresh: dict[str, Any], runs_as: str, state: CallState
+) -> str | None:
     """Bind the call to the values that were saved for it, or else say what has changed.
 
     `fresh` are the values that validation has just given. They differ from the saved ones if a
     default is generated, as an id or a timestamp is, or if the tool's code has changed.
     """
     tool, written, saved = call.tool, call.request.arguments, state.values
-    if state.runs_as not in (None, now := _runs_as(tool)):
-        return f"it was approved as {state.runs_as}, and would now run as {now}"
+    if state.runs_as not in (None, runs_as):
+        return f"it was approved as {state.runs_as}, and would now run as {runs_as}"
     if saved is None or is_same_json(fresh, saved):
         return None
     # The saved values themselves serve where a validator reads the clock, as for "tomorrow".

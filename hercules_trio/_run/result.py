@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._data.messages import Message, version_for
-from .._data.result import ErrorInfo, Result
+from .._data.result import ErrorInfo, Result, first_to_run_out
 from .._data.view import LastView
 from .._window.carry import checksum_of
 from . import wording
@@ -30,7 +30,7 @@ def result_of(
         forced_skill=request.skill if _is_forced(request) else None,
         stop_reason=ending.reason,
         exhausted=list(ending.exhausted),
-        complete=is_answered and not ending.exhausted,
+        complete=is_answered and not ending.exhausted and first_to_run_out(run.steps) is None,
         output=output if is_answered else None,
         error=error,
         skill=request.skill,

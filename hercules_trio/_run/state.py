@@ -68,6 +68,8 @@ class Request(Struct, frozen=True, kw_only=True):
     has_deps: bool = False
     # Whether the caller named its skill. Older stores do not say.
     is_skill_forced: bool | None = None
+    # Of its first model's settings, such as the temperature, for a batch. Older stores lack it.
+    settings_checksum: int | None = None
 
 
 class Tally(Struct, gc=False):
@@ -177,6 +179,8 @@ class Question(Struct):
     # A time of day, since waiting is no running time.
     asked_at: float
     decided: Decided | None = None
+    # The values that the person was shown. Older stores do not say.
+    shown: dict[str, Any] | None = None
 
 
 class CallState(Struct):

@@ -22,7 +22,9 @@ _WALKS_SAFELY = os.open in os.supports_dir_fd and hasattr(os, "O_NOFOLLOW")
 
 # The ends of the paths of well-known secret files, and of the default store, in lower case.
 _SECRET_FILES = """
-    .env .env.* .env-* *.env .envrc .flaskenv .dev.vars .secrets secrets.toml secrets.json
+    .env .env[-._~]* *.env .envs/* .envrc .flaskenv .dev.vars .secrets .secrets/* secrets/*
+    secrets.toml secrets.json secret.yaml secret.yml token.json serviceaccount*.json *.tfvars
+    mcp.json .mcp.json mcp_config.json claude_desktop_config.json .claude.json
     secrets.yaml secrets.yml credentials credentials.json credentials.toml .credentials.json
     client_secret*.json service-account*.json service_account*.json *.tfstate *.tfstate.backup
     .netrc _netrc .pgpass .my.cnf .npmrc .pypirc .htpasswd .vault-token .s3cfg .boto

@@ -11,6 +11,7 @@ import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -77,10 +78,12 @@ def _split(values: list[tuple[str, Any]], own_count: int) -> _Record:
     answer = next((outcome[name] for name in outcome if plain[name] == "answer"), "")
     has_none = not answer or is_about_a_stop(str(answer))
     passing = _ABOUT_A_STOP if has_none else ()
+    # A typed answer may have a field `complete` too. Ours is the one after `stop_reason`.
+    ours = next((name for before, name in pairwise(plain) if plain[before] == "stop_reason"), None)
     return own, {
         name: value
         for name, value in outcome.items()
         if plain[name] not in passing
-        and not (plain[name] == "complete" and value in (True, False, "true", "false"))
+        and not (name == ours and plain[name] == "complete")
         and not (plain[name] == "detail" and is_about_a_stop(str(value)))
     }

@@ -83,13 +83,13 @@ class CsvRows:
     def _records(self) -> Iterator[_Record]:
         """From the header on."""
         first = last = self._header.line
-        size, text, first_text = 0, "", ""
+        size, texts = 0, list[str]()
 
         def lines() -> Iterator[str]:
-            nonlocal last, size, text, first_text
+            nonlocal last, size
             for number, text in islice(enumerate(self._file.lines(), 1), first - 1, None):
                 last, size = number, size + len(text)
-                first_text = text if number == first else first_text
+                texts.append(text)
                 if size > MAX_ROW_CHARS:
                     raise ConfigError(f"{too_long(first)}; is a quote in it never closed?")
                 yield text
@@ -100,10 +100,11 @@ class CsvRows:
         while True:
             try:
                 cells = next(reader)
-                if last > first and self._could_be_rows(cells, first_text, text):
+                if last > first and self._could_be_rows(cells, texts):
                     raise ConfigError(
-                        f"line {first} opens a quote and line {last} ends it, but both look like "
-                        f"whole rows. If they are, {_QUOTING}. If not, give the rows as JSON lines"
+                        f"line {first} opens a quote and line {last} ends it, but the lines look "
+                        f"like whole rows. If they are, {_QUOTING}. If they are one row, put its "
+                        "other values in quotes too"
                     )
                 yield _Record(first, cells)
             except StopIteration:
@@ -114,27 +115,31 @@ class CsvRows:
                         f"line {first} opens a quote that is not closed properly; {_QUOTING}"
                     ) from None
                 # These cells are never asked, but they show the user which row it is.
-                yield _Record(first, next(split([text], quoting=csv.QUOTE_NONE)), is_misquoted=True)
+                yield _Record(first, next(split(texts, quoting=csv.QUOTE_NONE)), is_misquoted=True)
             first, size = last + 1, 0
+            texts.clear()
 
-    def _could_be_rows(self, cells: list[str], first_line: str, last_line: str) -> bool:
+    def _could_be_rows(self, cells: list[str], lines: list[str]) -> bool:
         """Whether a value of several lines may be rows that lie between two stray quotes.
 
         Many programs write tab-separated files with no quoting. In one of those, a text that opens
         with a quote would run on to a later row that ends with inches, as in `24"`.
         """
         separator, count = self._header.separator, len(self._header.cells)
-        starts, ends = first_line.split(separator), last_line.split(separator)
-        has_inches = any("\n" in cell and cell[-1].isdigit() for cell in cells)
+        if sum(line.count('"') for line in lines) > 2:
+            # Whoever quoted a second value, or doubled a quote, knew the rules.
+            return False
         if count == 1:
-            return has_inches and self._is_tsv
+            return self._is_tsv and cells[0][-1].isdigit()
+        lines = [line for line in lines if line.strip()]
         if separator == "\t":
-            # A value hardly ever has a tab, and a row may leave out its last empty cells.
-            runs_over_a_row = any("\n" in cell and "\t" in cell for cell in cells)
-            return runs_over_a_row and (has_inches or len(starts) == len(ends) == count)
-        # Commas are common in text, so there both lines must also begin with an id of one form.
-        ids = {re.sub(r"\d+", "0", it[0]) for it in (starts, ends)}
-        return has_inches and len(starts) >= len(ends) == count and len(ids) == 1
+            # A row may leave out its last empty cells, and a text may indent its lines.
+            indent = "" if lines[0].startswith("\t") else "\t"
+            fits = all(0 < line.lstrip(indent).count("\t") < count for line in lines)
+            return fits and any("\n" in cell and "\t" in cell for cell in cells)
+        # In prose, a space follows a comma.
+        between_cells = re.escape(separator) + ("" if self._header.is_padded else "(?! )")
+        return all(len(re.findall(between_cells, line)) == count - 1 for line in lines)
 
     def _row(self, record: _Record, number: int) -> Row | BadRow:
         cells = record.cells

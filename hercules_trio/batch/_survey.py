@@ -71,7 +71,7 @@ class Survey:
     def check_agent_is_unchanged(self) -> None:
         """Old answers would otherwise pass for those of the new model or instructions."""
         for count, what in (
-            (self._of_other_models, "model has"),
+            (self._of_other_models, "model or its settings have"),
             (self._of_other_instructions, "instructions have"),
         ):
             if count:
@@ -132,7 +132,7 @@ class Survey:
         if saved is None:
             return run_id, turn, None
         result = self._result_of(saved, row)
-        self._compare(saved, result)
+        self._compare(saved, result, row)
         self._count_if_outside_the_total(saved, result.usage)
         if saved.row.rest == "finished":
             self.has_found_a_result, turn = True, Turn.NEVER
@@ -154,7 +154,7 @@ class Survey:
                     return replace(result, output=output.read(result.answer, is_accepted=True))
         return result
 
-    def _compare(self, saved: Saved, result: Result[Any]) -> None:
+    def _compare(self, saved: Saved, result: Result[Any], row: Row) -> None:
         inventory = self._inventory
         replied = [
             step.name
@@ -162,8 +162,14 @@ class Survey:
             if step.kind == "model" and step.parent is None and step.outcome == "ok"
         ]
         if replied:
-            self._of_other_models += all(replied[-1] != model.name for model in inventory.models)
-            checksum = saved.request().instructions_checksum
+            request = saved.request()
+            has_other_settings = request.settings_checksum is not None and (
+                request.settings_checksum != inventory.settings_checksum
+                or unmet_setting(row, inventory.models[0]) is not None
+            )
+            is_of_another = all(replied[-1] != model.name for model in inventory.models)
+            self._of_other_models += is_of_another or has_other_settings
+            checksum = request.instructions_checksum
             self._of_other_instructions += checksum != inventory.instructions_checksum
 
 

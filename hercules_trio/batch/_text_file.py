@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from .._data.errors import ConfigError
-from .._data.text import check_encoding, encodable, encoding_of
+from .._data.text import ENCODING_ADVICE, check_encoding, encodable, encoding_of
 from ._row import MAX_ROW_CHARS, too_long
 
 MAX_FILE_BYTES = 2 * 2**30
@@ -49,8 +49,7 @@ class TextFile:
             if isinstance(error, UnicodeDecodeError):
                 number += error.object.count(b"\n", 0, error.start)
             raise ConfigError(
-                f"line {number} is not text in {self._encoding}; "
-                "save the file as UTF-8, or name its encoding, as in --encoding cp1252"
+                f"line {number} is not text in {self._encoding}; {ENCODING_ADVICE}"
             ) from None
 
 

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--total-cost-usd", type=float, metavar="N", help="US dollars for all rows and attempts")
     add("--restart", action="store_true", help="run every row again, and pay for it again")
     add("--keep-answers", action="store_true", help="go on with another model or instructions")
-    add("--encoding", metavar="NAME", help="the input's if it is not Unicode, such as cp1252")
+    add("--encoding", metavar="NAME", help="read the input in this, such as cp1252")
     add("--no-progress", action="store_true", help="show only the closing counts")
     add_agent_flags(parser)
 

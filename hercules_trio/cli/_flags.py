@@ -20,6 +20,7 @@ from ..config._file import Configuration, read_configuration
 from ..config._models import api_of, default_url
 from ..config._sections import API, FirstModelSection, StoreSection
 from ..config._store import located
+from ..models._settings import remember_credentials
 from ..models._text_tools import ToolCalls
 
 # For each field of `BoundedExecutionOptions`: its flag, its type and what it limits.
@@ -138,6 +139,7 @@ def has_fleet(configuration: Configuration, arguments: argparse.Namespace) -> bo
 
 
 def model_from(model: FirstModelSection, arguments: argparse.Namespace) -> FirstModelSection:
+    remember_credentials(model.base_url or "", model.api_key_env, model.headers or {})
     was_local = api_of(model) == "local"
     is_local = arguments.api == "local" if arguments.api else was_local and not arguments.base_url
     if is_local != was_local:

@@ -13,7 +13,7 @@ from .._agent.arguments import MAX_TEXT_CHARS
 from .._data.attachment import MAX_ATTACHMENT_BYTES, Attachment, attachment_of, checked_attachments
 from .._data.errors import ConfigError
 from .._data.schema import MAX_SCHEMA_BYTES, checker_for
-from .._data.text import bad_line, check_encoding, decode_file, encodable
+from .._data.text import ENCODING_ADVICE, bad_line, check_encoding, decode_file, encodable
 from .._data.user_files import read_text
 from ._console import say
 
@@ -34,8 +34,7 @@ def prompt_from(arguments: argparse.Namespace) -> str | None:
             text = decode_file(data, arguments.encoding)
         except UnicodeError as error:
             raise ConfigError(
-                f"the prompt on standard input: {bad_line(error)}; "
-                "give its encoding, as in --encoding cp1252"
+                f"the prompt on standard input: {bad_line(error)}; {ENCODING_ADVICE}"
             ) from None
     elif text is not None and encodable(text) != text:
         raise ConfigError("the prompt is not UTF-8: pipe it to `run -`, and give --encoding")

@@ -10,7 +10,8 @@ import msgspec
 
 from .._data.errors import ConfigError
 from .._data.limits import settings_of
-from .._data.result import Result
+from .._data.result import Result, first_to_run_out
+from .._data.text import one_line
 from .._data.user_files import save
 from .._run.wording import setting_behind
 from ._console import Output, Status, say, say_whole
@@ -109,3 +110,5 @@ def note_trouble(result: Result[Any], remedy: Callable[[str], str]) -> None:
         say(f"note: ran out of {', '.join(limits)}; {remedy(flags)}")
     elif result.stop_reason == "max_output_tokens":
         say("note: the answer was cut off; max_output_tokens in [model] allows more")
+    elif step := first_to_run_out(result.steps):
+        say(f"note: the run in {one_line(step.name)} ran out of {', '.join(step.exhausted)}")

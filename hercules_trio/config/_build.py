@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from msgspec.structs import asdict
 
 from .._agent.agent import Agent, InspectableAgent
+from .._agent.runner import NOTES_OF_CONFIGURATION
 from .._data.errors import ConfigError
 from .._data.limits import AgentConfig, BoundedExecutionOptions
 from ..models._settings import key_from
@@ -103,7 +106,8 @@ def _build(
         store = build_store(configuration) if is_needed else spare
     # A class whose constructor was written without it must not be given it.
     fleet = {} if temporal is None else {"fleet": _fleet(temporal)}
-    return make(
+    build = partial(
+        make,
         first_model,
         tools,
         config=AgentConfig(
@@ -120,6 +124,9 @@ def _build(
         accounts=configuration.tables.named_accounts(),
         **fleet,
     )
+    context, path = copy_context(), configuration.path
+    context.run(NOTES_OF_CONFIGURATION.set, {"config": os.path.abspath(path)} if path else {})
+    return context.run(build)
 
 
 def _fleet(section: TemporalSection) -> "Fleet":

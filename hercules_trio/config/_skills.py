@@ -27,14 +27,18 @@ _STANDARD = ("name", "description", "metadata", *_OF_TOOLS)
 # level or under `metadata`, in any case and with any separators. This has them by their letters.
 _RESTRICTIONS = {re.sub("[-_]", "", name): name for name in (*_OF_TOOLS, *_LIMITS)}
 _RESTRICTIONS["tools"] = "allowed-tools"
-# What other agents call our built-in tools.
+_RESTRICTIONS |= {
+    f"{word}tools": "disallowed-tools"
+    for word in ("denied", "deny", "forbidden", "blocked", "exclude", "excluded", "disabled")
+}
+# What other agents call our built-in tools, in lower case.
 _OTHER_NAMES = {
-    "Bash": "shell",
-    "Read": "read_file",
-    "Glob": "list_files",
-    "LS": "list_files",
-    "Task": "delegate",
-    "Agent": "delegate",
+    "bash": "shell",
+    "read": "read_file",
+    "glob": "list_files",
+    "ls": "list_files",
+    "task": "delegate",
+    "agent": "delegate",
 }
 # Commas as Latin, Chinese, Japanese and Arabic keyboards type them.
 _SEPARATORS = re.compile("[,;\n\uff0c\u3001\u060c]")
@@ -143,11 +147,24 @@ def _restrictions(front: dict[str, Any], metadata: dict[str, Any]) -> dict[str, 
     found: dict[str, Any] = {}
     for key, value in (*front.items(), *metadata.items()):
         if (name := _restriction_named(key)) is None:
+            if value is not metadata:
+                _refuse_nested_restrictions(key, value)
             continue
         if name in found and _texts(found, name) != _texts({name: value}, name):
             raise ConfigError(f"{name} is given twice, with different values")
         found[name] = value
     return found
+
+
+def _refuse_nested_restrictions(key: str, value: object) -> None:
+    for inner, inner_value in value.items() if isinstance(value, dict) else ():
+        # Other agents list the programs that a skill requires under `tools`.
+        if inner != "tools" and _restriction_named(inner):
+            raise ConfigError(
+                f"{inner[:80]!r} would restrict nothing under {key[:80]!r}; "
+                "put it directly under metadata"
+            )
+        _refuse_nested_restrictions(inner, inner_value)
 
 
 def _tool_names(restrictions: dict[str, Any], key: str) -> tuple[str, ...] | None:
@@ -168,7 +185,7 @@ def _disallowed_tools(restrictions: dict[str, Any]) -> tuple[str, ...]:
         if of_a_server:
             found += [of_a_server[2], "_".join(of_a_server.groups())]
         else:
-            found += {name: None, _OTHER_NAMES.get(name, name): None}
+            found += {name: None, _OTHER_NAMES.get(name.lower(), name): None}
     return tuple(found)
 
 

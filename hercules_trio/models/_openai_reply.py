@@ -12,7 +12,10 @@ from ._reader import Reader, cost_in, count, filtered, limited, refused
 
 _FAILED_ENDINGS = ("error", "abort", "network_error", "insufficient_system_resource")
 # Gateways pass on the words of the API behind them.
-_FILTERED_ENDINGS = ("content_filter", "refusal", "safety", "prohibited_content", "recitation")
+_FILTERED_ENDINGS = (
+    *("content_filter", "refusal", "safety", "prohibited_content", "recitation"),
+    *("blocklist", "spii", "guardrail_intervened", "sensitive"),
+)
 _TEXT_FIELDS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 

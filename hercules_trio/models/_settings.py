@@ -11,7 +11,7 @@ import msgspec
 
 from .._data.errors import ConfigError
 from .._data.prices import Prices
-from .._data.secrets import Holder, remember
+from .._data.secrets import Holder, is_plain_word, remember
 from .._data.web import HEADER_NAME, SECRET_NAME, split_http_url
 
 _HEADER_VALUE = re.compile(r"[\t -~]*")
@@ -56,7 +56,7 @@ def key_from(key: str | None, variable: str | None, holder: Holder | None = None
         if not (key := os.environ.get(variable, "").strip()):
             raise ConfigError(f"the environment variable {variable} (api_key_env) holds no API key")
     if key := key and key.strip():
-        remember(key, variable, holder=holder)
+        _remember_key(key, variable, holder)
         if not _HEADER_VALUE.fullmatch(key):
             raise ConfigError("the API key has a line break or a character that is not ASCII")
     return key or None
@@ -67,8 +67,7 @@ def checked_headers(given: Mapping[str, str], holder: Holder) -> dict[str, str]:
     for name, value in given.items():
         if not HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
             raise ConfigError(f"the header {name!r} must be printable ASCII on one line")
-        if SECRET_NAME.search(name):
-            remember(value.strip().rpartition(" ")[2], holder=holder)
+        _remember_header(name, value, holder)
         headers[name.lower()] = value.strip()
     return headers
 
@@ -106,3 +105,21 @@ def prices_from(
             f"found no prices for the model {name[:200]!r}: {lack}. "
             f"Upgrade genai-prices, or {_BY_HAND}"
         ) from None
+
+
+def remember_credentials(url: str, variable: str | None, headers: Mapping[str, str]) -> None:
+    """For a model that is configured, and that flags may replace before it is ever made."""
+    remember_password(url)
+    _remember_key(os.environ.get(variable or "", "").strip(), variable, None)
+    for name, value in headers.items():
+        _remember_header(name, value, None)
+
+
+def _remember_key(key: str, variable: str | None, holder: Holder | None) -> None:
+    # No provider's key is a plain word, and local servers take any word as theirs.
+    remember("" if is_plain_word(key) else key, variable, holder=holder)
+
+
+def _remember_header(name: str, value: str, holder: Holder | None) -> None:
+    if SECRET_NAME.search(name):
+        _remember_key(value.strip().rpartition(" ")[2], None, holder)

@@ -162,7 +162,9 @@ def _exhausted(ledger, run, result):
         may |= {meter} if account.spent[meter].high >= limit - EPSILON else set()
     is_true = must <= told <= may and len(told) == len(result.exhausted)
     expect(is_true, "exhausted is untrue", run, result.exhausted, must, may)
-    expect(result.complete == (reason == "answered" and not told), "complete is untrue", run)
+    nested = {limit for step in result.steps for limit in step.exhausted} - {"max_recursion_depth"}
+    is_complete = reason == "answered" and not told and not nested
+    expect(result.complete == is_complete, "complete is untrue", run)
 
 
 def _record(ledger, run, result, is_settled):

@@ -18,6 +18,7 @@ import uuid
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -42,7 +43,7 @@ def as_json(value: Any, written: Any = _ABSENT) -> Any:
     """A validated value as JSON data. `written` is what it was made from.
 
     An object with no JSON form is shown as it was written. If it is a default, such as a client or
-    a `SecretStr`, only its class is named.
+    a `SecretStr`, it is left out, or in a list only its class is named.
     """
     kind: type = type(value)
     if value is None or kind is int or kind is bool or (kind is str and value.isascii()):
@@ -68,7 +69,7 @@ def as_json(value: Any, written: Any = _ABSENT) -> Any:
         return _object_as_json(value, written)
     if kind.__module__.startswith(_WRITTEN_AS_TEXT):
         return encodable(str(value))
-    return f"<{kind.__name__}>" if written is _ABSENT else written
+    return _name_of(value) if written is _ABSENT else written
 
 
 def _object_as_json(value: Any, written: Any) -> Any:
@@ -78,7 +79,21 @@ def _object_as_json(value: Any, written: Any) -> Any:
     if isinstance(value, msgspec.Struct) and value.__struct_config__.array_like:
         return as_json(list(members.values()), written)
     given = written if isinstance(written, dict) else {}
-    return {key: as_json(item, given.get(key, _ABSENT)) for key, item in members.items()}
+    shown = {}
+    for key, item in members.items():
+        as_shown = as_json(item, given.get(key, _ABSENT))
+        # An approver who corrects another value would send a class's name back as this one's.
+        if key in given or as_shown != _name_of(item):
+            shown[key] = as_shown
+    # The object does not keep a dataclass's `InitVar`.
+    for key in getattr(value, "__dataclass_fields__", ()):
+        if key in given and key not in members:
+            shown[key] = given[key]
+    return shown
+
+
+def _name_of(value: Any) -> str:
+    return f"<{type(value).__name__}>"
 
 
 def members_of(value: Any) -> dict[str, Any] | None:
@@ -106,8 +121,7 @@ def _attributes_of(kind: Any) -> dict[str, str] | None:
     if issubclass(kind, msgspec.Struct):
         return dict(zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True))
     if (fields := getattr(kind, "__pydantic_fields__", None)) is not None:
-        aliases = {name: field.validation_alias for name, field in fields.items()}
-        return {it if isinstance(it, str) else name: name for name, it in aliases.items()}
+        return {keys_of(name, it)[0]: name for name, it in fields.items() if not it.init_var}
     if dataclasses.is_dataclass(kind):
         return {field.name: field.name for field in dataclasses.fields(kind)}
     if (fields := getattr(kind, "__attrs_attrs__", None)) is not None:
@@ -115,9 +129,31 @@ def _attributes_of(kind: Any) -> dict[str, str] | None:
     return None
 
 
+def keys_of(name: str, field: Any) -> list[str]:
+    """The keys that may stand for a pydantic field. The first is the one in its schema."""
+    aliases = getattr(field.validation_alias, "choices", [field.validation_alias])
+    return [*(alias for alias in aliases if isinstance(alias, str)), name]
+
+
 def _as_key(key: Any) -> str:
     shown = as_json(key, str(key) if isinstance(key, bytes) else _ABSENT)
     return shown if isinstance(shown, str) else _canonical(shown).decode()
+
+
+def has_unseen_default(values: Any, written: Any, shown: Any) -> bool:
+    """Whether `values` has a default, where nothing was `written`, that differs from `shown`."""
+    if isinstance(values, list) and isinstance(written, list):
+        before = [*shown, *[None] * len(values)] if isinstance(shown, list) else repeat(None)
+        return any(map(has_unseen_default, values, written, before))
+    if not (isinstance(values, dict) and isinstance(written, dict)):
+        return False
+    seen = shown if isinstance(shown, dict) else {}
+    return any(
+        has_unseen_default(value, written[key], seen.get(key))
+        if key in written
+        else not is_same_json(value, seen.get(key))
+        for key, value in values.items()
+    )
 
 
 def with_saved_defaults(written: Any, fresh: Any, saved: Any) -> Any:

@@ -5,8 +5,10 @@ import types
 import typing
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Annotated, Any
 
+import msgspec
 from pydantic import Strict, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import ErrorDetails, PydanticOmit, SchemaError, ValidationError
@@ -14,7 +16,7 @@ from pydantic_core import ErrorDetails, PydanticOmit, SchemaError, ValidationErr
 from ..text import one_line
 from .form import Form, Parameter, Unenforceable, written_out
 from .parts import choices_in, is_field, notes_on, types_in, with_default
-from .shown import members_of
+from .shown import keys_of, members_of
 
 _SHOWN_ERRORS = 5
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
@@ -73,8 +75,41 @@ def of_parameters(parameters: Sequence[Parameter]) -> Form:
     )
     if "extra" not in inspect.signature(TypeAdapter.validate_json).parameters:
         raise Unenforceable("only pydantic 2.12 and later can refuse unknown keys: upgrade it")
-    kinds = (kind for parameter in parameters for kind in types_in(parameter.hint, set()))
-    return of_type(arguments, _refusing_some if any(map(_takes_extras, kinds)) else _refusing_all)
+    kinds = [kind for parameter in parameters for kind in types_in(parameter.hint, set())]
+    validate = _refusing_some if any(map(_takes_extras, kinds)) else _refusing_all
+    if not any(map(_has_own_init, kinds)):
+        return of_type(arguments, validate)
+
+    def validate_and_compare(adapter: TypeAdapter[Any], data: bytes | str) -> Any:
+        value = validate(adapter, data)
+        _refuse_dropped_keys(value, msgspec.json.decode(data), "$", is_unchecked=False)
+        return value
+
+    return of_type(arguments, validate_and_compare)
+
+
+def _has_own_init(kind: Any) -> bool:
+    return bool(getattr(kind, "__pydantic_custom_init__", False))
+
+
+def _refuse_dropped_keys(value: Any, written: Any, path: str, *, is_unchecked: bool) -> None:
+    """Pydantic's switch reaches neither a model with an `__init__` of its own, nor its members."""
+    is_unchecked = is_unchecked or _has_own_init(type(value))
+    if getattr(value, "__pydantic_root_model__", False):
+        _refuse_dropped_keys(value.root, written, path, is_unchecked=is_unchecked)
+    elif isinstance(written, list) and isinstance(value, list | tuple | deque):
+        for index, pair in enumerate(zip(value, written, strict=False)):
+            _refuse_dropped_keys(*pair, f"{path}[{index}]", is_unchecked=is_unchecked)
+    elif isinstance(written, dict) and (members := members_of(value)) is not None:
+        fields = getattr(type(value), "__pydantic_fields__", None)
+        if is_unchecked and fields is not None and not _takes_extras(type(value)):
+            known = {*inspect.signature(type(value)).parameters}
+            known.update(*starmap(keys_of, fields.items()))
+            if unknown := [key for key in written if key not in known]:
+                raise ValueError(f"Unknown field - at `{one_line(f'{path}.{unknown[0]}', 200)}`")
+        for key in written.keys() & members.keys():
+            inner = members[key], written[key], f"{path}.{key}"
+            _refuse_dropped_keys(*inner, is_unchecked=is_unchecked)
 
 
 def _refusing_all(adapter: TypeAdapter[Any], data: bytes | str) -> Any:

@@ -23,6 +23,7 @@ class CallPaused(Change, frozen=True):
         call.question = tree.questions[self.id] = Question(self.id, self.reason, self.asked_at)
         call.stage, call.times_asked = "pending", 0
         call.fix(self.values, self.runs_as)
+        call.question.shown = call.values
         if not call.starts:
             call.observation = f"{NOT_RUN}: it needs an approval, and has not had one"
 
