@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import trio
 
@@ -21,9 +21,6 @@ from .._tool.function_tool import DEFAULT_THREADS, is_async
 from .._tool.policy import Policy, Verdict
 from .._tool.threads import Threads
 from .cancel_scope import CancelScope
-
-# How long a cancelled sub-agent's thread is given to return its result.
-_SECONDS_TO_STOP = 0.05
 
 
 def joining_caller(*, detached: bool = False) -> ThreadCaller:
@@ -81,7 +78,8 @@ class ThreadHandle:
     async def __call__(self, *arguments: Any, **settings: Any) -> Result[Any]:
         call = partial(self._handle, *arguments, **settings)
         if (scope := settings.get("cancel_scope")) is None:
-            return await self._as_sub_agent(call)
+            # A sub-agent's run joins the current step, and so is cancelled with it.
+            return cast(Result[Any], await self._threads.run(call))
         async with open_plain_nursery() as nursery:
             nursery.start_soon(self._pass_on_a_cancellation, scope, ended := trio.Event())
             try:
@@ -89,21 +87,6 @@ class ThreadHandle:
             finally:
                 ended.set()
         return result
-
-    async def _as_sub_agent(self, call: Callable[[], Result[Any]]) -> Result[Any]:
-        """Its run joins the current step, and so is cancelled with it."""
-        results: list[Result[Any]] = []
-        try:
-            await self._threads.run(lambda: results.append(call()))
-        except trio.Cancelled:
-            # The run is stopping too, and its result says what it had found.
-            with trio.move_on_after(_SECONDS_TO_STOP, shield=True):
-                while not results:  # noqa: ASYNC110
-                    await trio.sleep(0.001)
-            if results and (place := current_place()):
-                place.findings = results[0].detail
-            raise
-        return results[0]
 
     async def _pass_on_a_cancellation(self, scope: CancelScope, ended: trio.Event) -> None:
         """This stands for a stream's Ctrl-C. The request may not have begun yet, so it repeats."""

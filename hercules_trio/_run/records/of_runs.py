@@ -242,7 +242,8 @@ class RunEnded(Change, frozen=True):
             above.step.exhausted = tuple(
                 dict.fromkeys(above.step.exhausted + self.ending.exhausted)
             )
-        if self.is_aborted or above.wants_room:
+        # A run that was begun from another thread or loop stops with its step, and is not aborted.
+        if self.is_aborted or above.wants_room or self.ending.reason in ("timeout", "cancelled"):
             above.findings = self.ending.answer
 
 
