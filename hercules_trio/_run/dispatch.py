@@ -123,10 +123,9 @@ class Dispatcher(Struct, eq=False):
     def may_repeat(self, call: Call) -> bool:
         """Its first start may have been under other code, which must have allowed that too."""
         assert call.slot is not None
-        if self.state.round[call.slot].was_repeatable is False:
-            return False
+        was_repeatable = self.state.round[call.slot].was_repeatable is not False
         tool = self.setup.tools.get(call.request.name)
-        return tool is not None and tool.repeatable
+        return tool is not None and tool.repeatable and was_repeatable
 
     async def resume(self, call: Call, step: int) -> None:
         """Go on with an unfinished call of a sub-agent, whose run has records of its own.

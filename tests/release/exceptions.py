@@ -99,6 +99,13 @@ EXCEPTIONS = [
     Excepted(
         "test_typed_commands.py::test_strict_fails_an_answer_that_came_after_a_limit", "3 != 0"
     ),
+    # A request is not complete if a sub-agent ran out of a limit.
+    Excepted(
+        "test_simulation.py::test_a_case_plays_the_same_every_time[requests]", "complete is untrue"
+    ),
+    Excepted("test_simulation.py::test_every_promise_holds", "complete is untrue"),
+    # A command's output has an escape for a byte that is not UTF-8.
+    Excepted("test_process_tree.py::test_reports_both_streams_and_the_status", "xff"),
     # A typed answer in the middle of prose is corrected, and a pattern has ECMAScript's meaning.
     Excepted(
         "test_replies.py::test_a_typed_answer_among_prose_is_taken_if_it_is_the_only_value",

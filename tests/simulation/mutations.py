@@ -168,7 +168,7 @@ OF_LIVES = [
     Mutation(
         "resume: a lost tool runs again",
         DISPATCH,
-        "and tool.repeatable",
+        "and tool.repeatable and was_repeatable",
         "and not isinstance(tool, SubAgentTool)",
     ),
     Mutation("resume: no tool is repeated", DISPATCH, "and tool.repeatable", "and False"),
