@@ -17,7 +17,7 @@ from ._data.messages import Message
 from ._data.result import OutputT, Result
 from ._doors.cancel_scope import CancelScope
 from ._doors.door import Door
-from ._doors.for_threads import ThreadHandle, joining_caller, policy_for_threads
+from ._doors.for_threads import BlockingOverride, joining_caller, policy_for_threads
 from ._doors.stay import Stay
 from ._doors.streaming import Streaming
 from ._tool.policy import Decision, Policy
@@ -155,7 +155,7 @@ class Agent(Door[DepsT]):
     def _override_of_handle(self) -> Callable[..., Awaitable[Result[Any]]] | None:
         if type(self).handle is Agent.handle:
             return None
-        return ThreadHandle(self.name, self.handle, self._core.interrupt)
+        return BlockingOverride(self.name, self.handle, self._core.interrupt)
 
     @contextmanager
     def _stream(self, given: dict[str, Any]) -> Iterator[EventStream[Any]]:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 Arguments = dict[str, Any]
 
 
-class _Core(InspectableAgent):
+class _CoreAgent(InspectableAgent):
     """The Trio agent inside a door.
 
     It calls its own `handle` for `as_tool`, `delegate`, skills and streams. If a subclass of the
@@ -67,7 +67,7 @@ class Door(ABC, Generic[DepsT]):
         # By identity, so that a tool that is given twice is still one tool. The original is kept
         # so that its id is not used again.
         self._tools = {id(given): (given, self._adapt_tool(given)) for given in tools}
-        self._core = _Core(
+        self._core = _CoreAgent(
             model,
             [adapted for _, adapted in self._tools.values()],
             config=config,

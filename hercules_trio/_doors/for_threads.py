@@ -59,7 +59,7 @@ class _ThreadPolicy:
         return verdict
 
 
-class ThreadHandle:
+class BlockingOverride:
     """Calls a subclass's blocking `handle` in a thread.
 
     `interrupt` stops the request that has a given scope, and leaves it open to resuming.

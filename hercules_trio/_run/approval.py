@@ -66,8 +66,9 @@ class Approver(Struct, eq=False, kw_only=True):
             return None
         try:
             values = tool.bound_as_json(call.bound, call.request.arguments)
-            runs_as = self._runs_as(tool)
-            change = await _restore_saved_values(call, values, runs_as, state) if state else None
+            change = None
+            if state and state.runs_as:
+                change = await _restore_saved_values(call, values, self._runs_as(tool), state)
         except Exception as error:
             expose = setup.config.expose_tool_errors
             return str(as_tool_error(error, f"tool {tool.name}", expose))
@@ -204,7 +205,7 @@ async def _restore_saved_values(
     default is generated, as an id or a timestamp is, or if the tool's code has changed.
     """
     tool, written, saved = call.tool, call.request.arguments, state.values
-    if state.runs_as not in (None, runs_as):
+    if state.runs_as != runs_as:
         return f"it was approved as {state.runs_as}, and would now run as {runs_as}"
     if saved is None or is_same_json(fresh, saved):
         return None

@@ -10,7 +10,7 @@ from .._data.errors import StoreError
 from .database import Batch, Claim, Progress, Rest, Row
 from .sqlite_books import SQLiteBooks
 from .sqlite_file import Connection
-from .sqlite_locks import FileError
+from .sqlite_locks import StoreFileError
 
 _ROWS = f"SELECT {', '.join(Row._fields)} FROM runs"
 _CLAIMED = "run_id = ? AND owner = ? AND claim = ?"
@@ -35,7 +35,7 @@ class SQLite:
         try:
             with self._connection.transaction(writes=writes):
                 yield
-        except (sqlite3.Error, OSError, FileError) as error:
+        except (sqlite3.Error, OSError, StoreFileError) as error:
             verb = "write to" if writes else "read"
             raise StoreError(f"cannot {verb} the store {self._path}: {_cause(error)}") from None
 

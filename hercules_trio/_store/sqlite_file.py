@@ -11,7 +11,7 @@ from typing import Any
 
 from .._data.errors import StoreError
 from .database import APPLICATION_ID, PATIENCE_SECONDS, check_format
-from .sqlite_locks import FileError, Locks
+from .sqlite_locks import Locks, StoreFileError
 
 MEMORY = ":memory:"
 
@@ -176,7 +176,7 @@ class Connection:
             with self._locks.connecting(_CLOSING_SECONDS):
                 self._locks.mark_disconnected()
                 sqlite.close()
-        except FileError:
+        except StoreFileError:
             # Another process is stuck in connecting. With our mark still set, the log stays.
             sqlite.close()
             self._locks.mark_disconnected()

@@ -26,33 +26,33 @@ from .._data.errors import StoreError
 Mode = Literal["shared", "exclusive", "unlocked"]
 
 
-class FileError(StoreError):
+class StoreFileError(StoreError):
     """The store's files are locked or gone. The message does not say which store it is."""
 
 
-class _Range(NamedTuple):
+class _ByteRange(NamedTuple):
     start: int
     length: int = 1
 
 
 # In the database file. A connection that closes deletes the log unless another has this range.
-_CONNECTED = _Range(0x40000002, 510)
+_CONNECTED = _ByteRange(0x40000002, 510)
 # SQLite does not use these two. Its own exclusive locks cannot be doubled, since a second lock
 # would keep SQLite out too, so our processes take turns at writing and at connecting by these.
-_WRITING = _Range(0x40000200)
-_CONNECTING = _Range(0x40000201)
+_WRITING = _ByteRange(0x40000200)
+_CONNECTING = _ByteRange(0x40000201)
 
 # In the `-shm` file. A connection that opens rebuilds that file unless another has this byte.
-_INDEX_IN_USE = _Range(128)
+_INDEX_IN_USE = _ByteRange(128)
 # The first read lock keeps a checkpoint from changing the database file under a reader, and any
 # of the others keeps the log from being started again.
-_READING = (_Range(123), _Range(127))
+_READING = (_ByteRange(123), _ByteRange(127))
 
 _LONGEST_PAUSE_SECONDS = 0.004
 
 
 class Locks:
-    """One connection's locks. A wait that outlasts its `seconds` raises `FileError`."""
+    """One connection's locks. A wait that outlasts its `seconds` raises `StoreFileError`."""
 
     def __init__(self, path: str) -> None:
         """Creates the file if it is absent."""
@@ -100,7 +100,7 @@ class Locks:
                 is_the_same = False
             if not is_the_same:
                 name = os.path.basename(self._path + ending)
-                raise FileError(f"{name} was deleted, moved or replaced while it was open")
+                raise StoreFileError(f"{name} was deleted, moved or replaced while it was open")
 
     def _close_index(self) -> None:
         if self._index is not None:
@@ -110,7 +110,7 @@ class Locks:
 
 @contextmanager
 def _holding(
-    descriptor: int, ranges: tuple[_Range, ...], mode: Mode, seconds: float
+    descriptor: int, ranges: tuple[_ByteRange, ...], mode: Mode, seconds: float
 ) -> Iterator[None]:
     try:
         for where in ranges:
@@ -121,12 +121,12 @@ def _holding(
             _lock(descriptor, where, "unlocked")
 
 
-def _lock(descriptor: int, where: _Range, mode: Mode, seconds: float = 0.0) -> None:
+def _lock(descriptor: int, where: _ByteRange, mode: Mode, seconds: float = 0.0) -> None:
     """The system's own way of waiting has no time limit, so this polls."""
     give_up_at, pause = time.monotonic() + seconds, _LONGEST_PAUSE_SECONDS / 16
     while not _try_lock(descriptor, where, mode):
         if time.monotonic() >= give_up_at:
-            raise FileError("database is locked")
+            raise StoreFileError("database is locked")
         time.sleep(pause)
         pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 
@@ -138,7 +138,7 @@ if sys.platform == "linux" or sys.platform == "darwin":
     # Python names the command only if it was built against recent headers.
     _SET_LOCK = getattr(fcntl, "F_OFD_SETLK", 37 if sys.platform == "linux" else 90)
 
-    def _try_lock(descriptor: int, where: _Range, mode: Mode) -> bool:
+    def _try_lock(descriptor: int, where: _ByteRange, mode: Mode) -> bool:
         # This is C's `struct flock`, whose fields each system has in another order.
         if sys.platform == "linux":
             request = struct.pack("hhqqi4x", _KINDS[mode], os.SEEK_SET, *where, 0)
@@ -155,5 +155,5 @@ if sys.platform == "linux" or sys.platform == "darwin":
 
 else:
 
-    def _try_lock(descriptor: int, where: _Range, mode: Mode) -> bool:
+    def _try_lock(descriptor: int, where: _ByteRange, mode: Mode) -> bool:
         return True

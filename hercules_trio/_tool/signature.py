@@ -121,7 +121,7 @@ def _is_context(hint: Any, scope: dict[str, Any]) -> bool:
         hint = hint.__forward_arg__
     if isinstance(hint, str):
         try:
-            found = eval(hint, scope, _WithUnknownNames(scope))
+            found = eval(hint, scope, _ScopeWithUnknownNames(scope))
         except Exception:
             return False
         return found != hint and _is_context(found, scope)
@@ -131,21 +131,21 @@ def _is_context(hint: Any, scope: dict[str, Any]) -> bool:
     return hint is LoopContext or origin is LoopContext
 
 
-class _Unknown(type):
+class _UnknownType(type):
     """A class that stands for any name, so that `models.Deps[int]` can be evaluated."""
 
-    def __getattr__(cls, name: str) -> "_Unknown":
+    def __getattr__(cls, name: str) -> "_UnknownType":
         if name.startswith("_"):
             raise AttributeError(name)
         return cls
 
-    def __getitem__(cls, arguments: object) -> "_Unknown":
+    def __getitem__(cls, arguments: object) -> "_UnknownType":
         return cls
 
 
-class _WithUnknownNames(dict[str, Any]):
+class _ScopeWithUnknownNames(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
-        return _Unknown(name, (), {})
+        return _UnknownType(name, (), {})
 
 
 def _docstring_of(function: Any, source: Any) -> str:

@@ -66,7 +66,7 @@ async def run_batch(
         total_cost_usd: A cap on all attempts together. It stays until another is given.
         restart: Run every row again, whatever earlier attempts have answered.
         keep_answers: Go on although the model or the instructions have changed since rows ran.
-        encoding: That of `source`, where it is not Unicode.
+        encoding: The encoding to read `source` in. Without one, it must be Unicode.
         on_progress: A plain function, called before the first row, after each, and at the end.
 
     `output_type`, `options`, `deps` and `on_event` are those of `Agent.handle`, for each row.

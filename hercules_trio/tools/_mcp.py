@@ -150,8 +150,8 @@ class MCPServer(Toolset):
             try:
                 made = _MCPTool(names[remote], by_name[remote], self._call, self._timeout)
                 made.server = self._label
+                made.needs_approval = remote in gated
                 tools.append(made)
-                tools[-1].needs_approval = remote in gated
             except ConfigError as error:
                 # Every call of it would fail, or a provider refuse every request that offered it.
                 logger.warning("MCP server %s: a tool is left out: %s", self.name, error)

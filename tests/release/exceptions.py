@@ -82,6 +82,10 @@ EXCEPTIONS = [
         "nor names the account",
     ),
     Excepted(
+        "test_stored_commands.py::test_a_pause_shows_whole_arguments_and_commands_that_survive_a_shell",
+        "JSONDecodeError",
+    ),
+    Excepted(
         "test_stream.py::test_a_stream_has_a_result_after_a_cancellation_from_outside",
         "Stopped because",
     ),
@@ -112,17 +116,13 @@ EXCEPTIONS = [
         "euros=68",
     ),
     Excepted("test_patterns.py::test_a_pattern", "(False, False) == (True, False)"),
-    # A policy sees a call's defaults too, and a pause shows the folder that the call runs in.
+    # A policy sees a call's defaults too.
     Excepted(
         "test_simulation.py::test_a_case_plays_the_same_every_time[lives]", "had not seen as it is"
     ),
     Excepted(
         "test_simulation.py::test_every_promise_holds_over_all_the_lives_of_a_stored_run",
         "had not seen as it is",
-    ),
-    Excepted(
-        "test_stored_commands.py::test_a_pause_shows_whole_arguments_and_commands_that_survive_a_shell",
-        "JSONDecodeError",
     ),
     # Approving a call of a cancelled run is an error.
     Excepted("test_approval.py::test_a_cancelled_run_can_no_longer_be_approved", "so the call"),
