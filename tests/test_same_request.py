@@ -1,6 +1,7 @@
 """A stored run goes on only as the request that it was, and in the place where it began."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -189,3 +190,32 @@ def test_a_programs_run_goes_on_with_the_configuration_that_it_loaded(projects):
     in_a_program(staging, "agent.toml", "it.handle('go', run_id='r')")
     assert command_line("resume", "r", "--approve", "all", cwd=production).returncode == 0
     assert have_data(*projects) == [False, True]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_a_program_in_another_working_folder_asks_again(tmp_path, monkeypatch, is_nested):
+    def remove(path: str) -> None:
+        """Remove a file."""
+        os.remove(path)
+
+    def agent_in(folder):
+        monkeypatch.chdir(folder)
+        model, tools = ScriptedModel([call("remove", path="data.txt"), "Done."]), [remove]
+        if is_nested:
+            tools = [Agent(model, tools, name="helper").as_tool()]
+            model = ScriptedModel([call("helper", task="Go."), "Done."])
+        settings = {"needs_approval": ["remove"], "policy": lambda call, ctx: True}
+        return Agent(model, tools, store=Store(tmp_path / "runs.db"), **settings)
+
+    folders = staging, production = tmp_path / "staging", tmp_path / "production"
+    for folder in folders:
+        folder.mkdir()
+        (folder / "data.txt").touch()
+    async with agent_in(staging) as agent:
+        [first] = (await agent.handle("go", run_id="r")).pending
+    async with agent_in(production) as agent:
+        [second] = (await agent.resume("r", {first.id: True})).pending
+        assert second.reason.endswith(f"would now run as a function in {production}")
+        assert have_data(*folders) == [True, True]
+        assert (await agent.resume("r", {second.id: True})).complete
+    assert have_data(*folders) == [True, False]

@@ -54,19 +54,27 @@ def first_notes() -> dict[str, Any] | None:
     return None
 
 
-def other_project(began_with: dict[str, Any] | None, now: dict[str, Any] | None) -> str | None:
-    """The folder of this agent's configuration, if a run began under one in another folder.
+def other_place(began_with: dict[str, Any] | None, now: dict[str, Any] | None) -> str:
+    """Words for where this agent works, if a run began somewhere else. Otherwise they are empty.
 
-    Two projects may share a store and the names of their tools. A folder that is not here may have
-    been moved, or be another machine's name for this one, so it does not count.
+    Two projects may share a store and the names of their tools, and a relative path means another
+    file in another working folder. A folder that is not here may have been moved, or be another
+    machine's name for this one, so it does not count.
     """
-    first, this = (
-        os.path.dirname(notes["config"]) if "config" in notes else notes.get("folder")
-        for notes in (began_with or {}, now or {})
-    )
-    with suppress(OSError):
-        return this if first and this and not os.path.samefile(first, this) else None
-    return None
+    for words, folder_in in (("of the project", _project_in), ("in", _working_folder_in)):
+        first, this = folder_in(began_with or {}), folder_in(now or {})
+        with suppress(OSError):
+            if first and this and not os.path.samefile(first, this):
+                return f" {words} {this}"
+    return ""
+
+
+def _project_in(notes: dict[str, Any]) -> str | None:
+    return os.path.dirname(notes["config"]) if "config" in notes else notes.get("folder")
+
+
+def _working_folder_in(notes: dict[str, Any]) -> str | None:
+    return notes.get("folder") or notes.get(PROGRAM_FOLDER)
 
 
 class Order(Struct, frozen=True, kw_only=True):

@@ -184,8 +184,7 @@ class Approver(Struct, eq=False, kw_only=True):
         return None if is_as_written else values, self._runs_as(call.tool)
 
     def _runs_as(self, tool: Tool) -> str:
-        folder = self.journal.other_project
-        return encodable(redact(tool.runs_as() + (f" of the project {folder}" if folder else "")))
+        return encodable(redact(tool.runs_as() + self.journal.other_place))
 
     def _worded(self, reasons: Iterable[str]) -> str:
         text = "; ".join(dict.fromkeys(reasons))

@@ -42,7 +42,7 @@ class Journal:
         "_origin",
         "_unclaimed",
         "keeper",
-        "other_project",
+        "other_place",
         "tree",
     )
 
@@ -54,8 +54,8 @@ class Journal:
     ) -> None:
         self.tree = tree or TreeState()
         self.keeper = keeper
-        # The folder of the agent that goes on with the request, if it began under another's.
-        self.other_project: str | None = None
+        # Words for where the request goes on, if that is not where it began.
+        self.other_place = ""
         self._key = keeper.key() if keeper else ""
         self._unclaimed = self.tree.runs[1:]
         self._now = trio.lowlevel.current_clock().current_time
