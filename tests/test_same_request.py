@@ -219,3 +219,16 @@ async def test_a_program_in_another_working_folder_asks_again(tmp_path, monkeypa
         assert have_data(*folders) == [True, True]
         assert (await agent.resume("r", {second.id: True})).complete
     assert have_data(*folders) == [True, False]
+
+
+async def test_a_call_that_names_no_file_is_approved_from_any_folder(tmp_path, monkeypatch):
+    def agent_in(folder):
+        folder.mkdir()
+        monkeypatch.chdir(folder)
+        model, store = ScriptedModel([call("add", a=1, b=2), "Done."]), Store(tmp_path / "runs.db")
+        return Agent(model, [add], store=store, needs_approval=["add"])
+
+    async with agent_in(tmp_path / "service") as agent:
+        [pending] = (await agent.handle("go", run_id="r")).pending
+    async with agent_in(tmp_path / "desk") as agent:
+        assert observations(await agent.resume("r", {pending.id: True})) == ["3"]

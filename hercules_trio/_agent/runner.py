@@ -21,6 +21,7 @@ from .._data.text import encodable
 from .._data.view import LastView
 from .._model.output import OutputFormat, output_format
 from .._run.journal import Journal
+from .._run.relocation import Relocation
 from .._run.run import Run
 from .._run.setup import Setup
 from .._run.start import start_run
@@ -54,19 +55,21 @@ def first_notes() -> dict[str, Any] | None:
     return None
 
 
-def other_place(began_with: dict[str, Any] | None, now: dict[str, Any] | None) -> str:
-    """Words for where this agent works, if a run began somewhere else. Otherwise they are empty.
+def relocation(began_with: dict[str, Any] | None, now: dict[str, Any] | None) -> Relocation:
+    """Compares the notes that a run began with and those of the agent that goes on with it."""
+    notes = began_with or {}, now or {}
+    return Relocation(
+        projects=_if_different(*map(_project_in, notes)),
+        working_folders=_if_different(*map(_working_folder_in, notes)),
+    )
 
-    Two projects may share a store and the names of their tools, and a relative path means another
-    file in another working folder. A folder that is not here may have been moved, or be another
-    machine's name for this one, so it does not count.
-    """
-    for words, folder_in in (("of the project", _project_in), ("in", _working_folder_in)):
-        first, this = folder_in(began_with or {}), folder_in(now or {})
-        with suppress(OSError):
-            if first and this and not os.path.samefile(first, this):
-                return f" {words} {this}"
-    return ""
+
+def _if_different(first: str | None, this: str | None) -> tuple[str, str] | None:
+    """A folder that is not here may have been moved, or be another machine's name for this one."""
+    with suppress(OSError):
+        if first and this and not os.path.samefile(first, this):
+            return first, this
+    return None
 
 
 def _project_in(notes: dict[str, Any]) -> str | None:

@@ -30,7 +30,7 @@ from .._store import ledger, rules
 from .._store.database import Database
 from .._store.lease import Lease
 from .._store.session import Session
-from .runner import Order, Runner, other_place
+from .runner import Order, Runner, relocation
 
 T = TypeVar("T")
 # What comes of setting a run going.
@@ -131,7 +131,7 @@ class Visit(Struct, Generic[G], eq=False):
             self.lease.fail(str(error))
             decided = []
         journal = Journal(tree, self._keeper(tree, saved.row.key), origin)
-        journal.other_place = other_place(saved.request().notes, self.runner.notes)
+        journal.relocation = relocation(saved.request().notes, self.runner.notes)
         if not tree.is_queued:
             journal.commit(root, Restarted(saved.time(), saved.waited))
         for number, record in closing_of_lost_steps(tree) + decided:

@@ -68,7 +68,8 @@ class Approver(Struct, eq=False, kw_only=True):
             values = tool.bound_as_json(call.bound, call.request.arguments)
             change = None
             if state and state.runs_as:
-                change = await _restore_saved_values(call, values, self._runs_as(tool), state)
+                runs_as = self._runs_as(tool, values)
+                change = await _restore_saved_values(call, values, runs_as, state)
         except Exception as error:
             expose = setup.config.expose_tool_errors
             return str(as_tool_error(error, f"tool {tool.name}", expose))
@@ -181,10 +182,11 @@ class Approver(Struct, eq=False, kw_only=True):
         if self.journal.keeper is None:
             return None, None
         is_as_written = is_same_json(values, call.request.arguments)
-        return None if is_as_written else values, self._runs_as(call.tool)
+        return None if is_as_written else values, self._runs_as(call.tool, values)
 
-    def _runs_as(self, tool: Tool) -> str:
-        return encodable(redact(tool.runs_as() + self.journal.other_place))
+    def _runs_as(self, tool: Tool, values: dict[str, Any]) -> str:
+        place = relocation.words_for(values) if (relocation := self.journal.relocation) else ""
+        return encodable(redact(tool.runs_as() + place))
 
     def _worded(self, reasons: Iterable[str]) -> str:
         text = "; ".join(dict.fromkeys(reasons))

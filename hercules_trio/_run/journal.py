@@ -13,6 +13,7 @@ from .keeper import Keeper
 from .records import Record
 from .records.of_runs import RunBegan, RunResumed
 from .records.of_work import StepWithdrawn
+from .relocation import Relocation
 from .state import RunState, TreeState
 
 _event_ids = itertools.count(1)
@@ -42,7 +43,7 @@ class Journal:
         "_origin",
         "_unclaimed",
         "keeper",
-        "other_place",
+        "relocation",
         "tree",
     )
 
@@ -54,8 +55,8 @@ class Journal:
     ) -> None:
         self.tree = tree or TreeState()
         self.keeper = keeper
-        # Words for where the request goes on, if that is not where it began.
-        self.other_place = ""
+        # It is set for a stored request that goes on, perhaps in other folders than it began in.
+        self.relocation: Relocation | None = None
         self._key = keeper.key() if keeper else ""
         self._unclaimed = self.tree.runs[1:]
         self._now = trio.lowlevel.current_clock().current_time
