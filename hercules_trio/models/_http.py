@@ -13,7 +13,7 @@ Any other failure is raised as a `ModelError`, and the runtime decides whether t
 
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -214,7 +214,7 @@ class HTTPModel(Resource):
         transport = Transport(self._url, self._headers, **self._transport_settings)
         self._throttle = Throttle(self.max_concurrency)
         self._renewable_key = self._fetch_key and RenewableKey(self._fetch_key)
-        async with aclosing(transport.connections):
+        async with transport.multi:
             self._transport = transport
             try:
                 yield

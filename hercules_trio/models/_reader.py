@@ -120,6 +120,10 @@ class Reader(ABC):
             self._read_raw_event(event, cut=False)
         return before != self._progress()
 
+    def is_mid_stream(self) -> bool:
+        """Whether the model has begun its text or a tool call, and has more to write."""
+        return (self.text.has_begun or self.is_in_a_call) and not self.finished
+
     def _progress(self) -> object:
         return self.generated_chars, self.heartbeats, self.finished, self.done, self.is_in_a_call
 
@@ -341,10 +345,10 @@ class VisibleText:
         # The tag that ends the block that is being skipped.
         self._closing = ""
         self._blocks = 0
-        self._is_visible = False
+        self.has_begun = False
 
     def add(self, piece: str) -> None:
-        if not self._is_visible:
+        if not self.has_begun:
             piece = self._skip_thinking(self._held + piece)
         if piece:
             self._pieces.append(piece)
@@ -373,12 +377,12 @@ class VisibleText:
             elif any(tag.startswith(start) for tag in tags) or not start:
                 return ""
             else:
-                self._is_visible = True
+                self.has_begun = True
                 return "".join(self._blanks) + text[position:]
 
     def finish(self) -> str:
         """Return the text. If it is shorter than what was streamed, the runtime withdraws that."""
-        if not self._is_visible:
+        if not self.has_begun:
             return "" if self._closing else "".join(self._blanks) + self._held
         text = "".join(self._pieces)
         return _after_unopened_block(text) if "</think>" in text else text

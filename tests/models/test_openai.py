@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 
 import pytest
 import trio
@@ -92,6 +93,7 @@ async def test_the_deadline_closes_the_connection(provider, reply):
 async def test_a_cancel_at_every_await_leaves_no_socket_and_no_stale_reply(provider, status, warm):
     def echo(body):
         asked = body["messages"][-1]["content"]
+        time.sleep(0.01)  # A reply that came at once would leave the call no await to cancel.
         return Reply(sse(delta("stop", content=asked), "[DONE]"), status if asked == "cut" else 200)
 
     server = provider(echo)
