@@ -174,7 +174,8 @@ class EventStream(Generic[OutputT]):
 
     async def __anext__(self) -> Event:
         buffer = self._streaming.buffer
-        await self._caller.wait(until=buffer.has_any)
+        if not buffer.has_any():
+            await self._caller.wait(until=buffer.has_any)
         if (event := buffer.take()) is None:
             self._streaming.portal_call.outcome()
             raise StopAsyncIteration

@@ -7,9 +7,11 @@ only programs that use `hercules_trio.aio` import asyncio.
 import asyncio
 import contextvars
 import sys
+from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakValueDictionary
 
 from .trio_thread import PortalCall, callers_loop, never, trio_thread
 
@@ -29,6 +31,7 @@ class LoopCaller:
             raise RuntimeError(
                 "no asyncio loop is running here: under Trio use hercules_trio.Agent"
             ) from None
+        self._mailbox = _Mailbox.of(self._loop)
         self._context = contextvars.copy_context()
         self._waiters: set[asyncio.Future[None]] = set()
         self._is_over = False
@@ -39,9 +42,7 @@ class LoopCaller:
         return context
 
     def post(self, callback: Callable[[], object]) -> None:
-        # This fails if the loop has closed, and then nothing is waiting for the callback.
-        with suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._deliver, callback, context=self._context)
+        self._mailbox.post(self, callback)
 
     def finish(self) -> None:
         self.post(self._mark_over)
@@ -98,14 +99,63 @@ class LoopCaller:
         await self.start_and_wait(call)
         return call.outcome()
 
-    def _deliver(self, callback: Callable[[], object]) -> None:
-        callback()
+    def deliver(self, callback: Callable[[], object]) -> None:
+        """On the loop, run a posted callback and wake the tasks that wait."""
+        self._context.run(callback)
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_result(None)
 
     def _mark_over(self) -> None:
         self._is_over = True
+
+
+class _Mailbox:
+    """The callbacks that have been posted to one loop, by all of its callers.
+
+    Waking a loop from another thread takes several system calls. The mailbox wakes it only for the
+    first callback, and the loop then also runs those that have been posted in the meantime.
+    """
+
+    # A mailbox refers to its loop, and lasts for as long as one of its callers does.
+    _by_loop: "ClassVar[WeakValueDictionary[int, _Mailbox]]" = WeakValueDictionary()
+
+    @classmethod
+    def of(cls, loop: asyncio.AbstractEventLoop) -> "_Mailbox":
+        if (mailbox := cls._by_loop.get(id(loop))) is None:
+            mailbox = cls._by_loop[id(loop)] = cls(loop)
+        return mailbox
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._posted = deque[tuple[LoopCaller, Callable[[], object]]]()
+        self._is_scheduled = False
+
+    def post(self, caller: LoopCaller, callback: Callable[[], object]) -> None:
+        self._posted.append((caller, callback))
+        if not self._is_scheduled:
+            self._schedule()
+
+    def _schedule(self) -> None:
+        self._is_scheduled = True
+        try:
+            self._loop.call_soon_threadsafe(self._deliver, context=contextvars.Context())
+        except RuntimeError:
+            # The loop has closed, so nothing is waiting for the callbacks.
+            self._is_scheduled = False
+            self._posted.clear()
+
+    def _deliver(self) -> None:
+        # This comes first, so that a callback that is posted from now on is never missed.
+        self._is_scheduled = False
+        try:
+            for _ in range(len(self._posted)):
+                caller, callback = self._posted.popleft()
+                caller.deliver(callback)
+        except BaseException:
+            # A Ctrl-C inside a listener must not leave the other callbacks undelivered.
+            self._schedule()
+            raise
 
 
 def _shield_from_anyio() -> AbstractContextManager[object]:

@@ -25,11 +25,13 @@ class LineBuffer:
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The lines that `chunk` completes, without their line feeds."""
-        *lines, rest = chunk.split(b"\n")
+        lines = chunk.split(b"\n")
+        rest = lines.pop()
         if lines and self._unfinished:
             self._keep(lines[0])
             lines[0], self._unfinished = bytes(self._unfinished), bytearray()
-        self._keep(rest)
+        if rest:
+            self._keep(rest)
         return lines
 
     def _keep(self, data: bytes) -> None:

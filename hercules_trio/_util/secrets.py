@@ -93,7 +93,7 @@ def redact(text: str) -> str:
 def _secrets_in(text: str) -> list[str]:
     """The secrets in `text`, longest first, since one secret may contain another."""
     found = [secret for secret in _registry.candidates(text) if secret in text]
-    return sorted(found, key=len, reverse=True)
+    return sorted(found, key=len, reverse=True) if found else found
 
 
 def redact_reversibly(text: str, salt: str) -> str:
@@ -128,13 +128,16 @@ def _reversible_mask(secret: str, salt: str) -> str:
 
 def unfinished_secret(text: str) -> int:
     """How many characters at the end of streamed `text` may be the start of a secret."""
-    secrets = _registry.in_order
-    for size in range(min(len(text), _registry.longest - 1), 0, -1):
-        end = text[-size:]
+    secrets, initials = _registry.in_order, _registry.initials
+    if initials is None:
+        return 0
+    position = max(0, len(text) - _registry.longest + 1)
+    while initial := initials.search(text, position):
+        end, position = text[initial.start() :], initial.end()
         # In sorted order, only this secret need be checked for being a continuation of `end`.
         index = bisect_left(secrets, end + "\0")
         if any(secret.startswith(end) for secret in secrets[index : index + 1]):
-            return size
+            return len(end)
     return 0
 
 
@@ -169,6 +172,9 @@ class _Registry:
     def __init__(self) -> None:
         self.in_order: list[str] = []
         self.longest = 0
+        # Matches each character with which a secret has ever begun.
+        self.initials: re.Pattern[str] | None = None
+        self._initials = ""
         self._holders = Counter[str]()
         self._by_sample: dict[str, set[str]] = {}
         # A finalizer can run at any point, even under the lock, so it only queues its secret here.
@@ -180,6 +186,9 @@ class _Registry:
         with self._lock:
             self._holders[secret] += 1
             if self._holders[secret] == 1:
+                if secret[0] not in self._initials:
+                    self._initials += secret[0]
+                    self.initials = re.compile(f"[{re.escape(self._initials)}]")
                 insort(self.in_order, secret)
                 self.longest = max(self.longest, len(secret))
                 for sample in _samples_of(secret):

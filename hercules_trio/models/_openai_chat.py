@@ -165,12 +165,12 @@ class OpenAIReader(Reader):
 
     def read_whole(self, body: dict[str, Any]) -> None:
         if not isinstance(body, dict) or not body.get("choices"):
-            self._read_usage(body if isinstance(body, dict) else {})
+            self._read_usage(isinstance(body, dict) and body.get("usage"))
             raise self.not_a_reply(body, "Chat Completions")
         self._read(body, whole=True)
 
     def read_event(self, event: dict[str, Any]) -> None:
-        self._read(event, whole=False)
+        self._read(event, False)
 
     def reply(self) -> ModelReply:
         text = self.text.finish()
@@ -193,35 +193,43 @@ class OpenAIReader(Reader):
         return ModelReply(text, calls, self.usage(), self.truncated, self.provider_state(kept))
 
     def _read(self, body: dict[str, Any], whole: bool) -> None:
-        self._read_usage(body)
+        """Read a reply or a chunk. A stream has hundreds, so an absent field must cost little."""
+        if usage := body.get("usage") or ("x_groq" in body and (body["x_groq"] or {}).get("usage")):
+            self._read_usage(usage)
         # Every chunk repeats the id and the model, so most chunks can skip this.
-        if len(self.metadata) < 2 or body.get("usage"):
+        if usage or len(self.metadata) < 2:
             self.note_metadata(body)
         is_bare_error = "choices" not in body and "message" in body and "code" in body
         if body.get("error") or body.get("object") == "error" or is_bare_error:
             raise failure_from(body, 200)
-        for choice in (body.get("choices") or ())[:1]:
-            if choice.get("index") and not whole:
-                continue
-            self._read_usage(choice)
-            reason = str(choice.get("finish_reason") or "").lower()
-            if choice.get("error") or reason in _FAILED_ENDINGS or "malformed_function" in reason:
-                raise failure_from(choice.get("error") or f"the reply ended with {reason}", 200)
-            message = choice.get("message") if whole else choice.get("delta")
-            # A stream may hold one whole message, or repeat at its end what it has already said.
-            if message is None and not self.generated_chars:
-                message = choice.get("message")
-            self._read_message(message or {}, whole)
-            if reason:
-                self.finished = True
-                self.note_metadata(body, reason)
-                self.truncated |= reason in ("length", "max_tokens", "model_length")
-                # Gemini adds its own reason after a colon.
-                self._filtered |= reason.startswith(_FILTERED_ENDINGS)
+        if not (choices := body.get("choices")) or (
+            (choice := choices[0]).get("index") and not whole
+        ):
+            return
+        if "usage" in choice:
+            self._read_usage(choice["usage"])
+        if reason := choice.get("finish_reason") or "":
+            reason = str(reason).lower()
+        has_failed = reason and (reason in _FAILED_ENDINGS or "malformed_function" in reason)
+        if has_failed or choice.get("error"):
+            raise failure_from(choice.get("error") or f"the reply ended with {reason}", 200)
+        message = choice.get("message" if whole else "delta")
+        # A stream may hold one whole message, or repeat at its end what it has already said.
+        if message is None and not self.generated_chars:
+            message = choice.get("message")
+        if message:
+            if content := message.get("content"):
+                self._read_content(content)
+            if len(message) > 1 or not content:
+                self._read_other_fields(message, whole)
+        if reason:
+            self.finished = True
+            self.note_metadata(body, reason)
+            self.truncated |= reason in ("length", "max_tokens", "model_length")
+            # Gemini adds its own reason after a colon.
+            self._filtered |= reason.startswith(_FILTERED_ENDINGS)
 
-    def _read_message(self, message: dict[str, Any], whole: bool) -> None:
-        content = message.get("content")
-        self._read_refusal(message)
+    def _read_content(self, content: Any) -> None:
         for part in limited(content) if isinstance(content, list) else (content,):
             if isinstance(part, dict):
                 self._read_refusal(part)
@@ -231,22 +239,25 @@ class OpenAIReader(Reader):
             if part:
                 self.generated_chars += len(part)
                 self.text.add(part)
-        for field, pieces in self._reasoning.items():
-            if isinstance(reasoning := message.get(field), str):
-                pieces.append(reasoning)
-        self.generated_chars += len(
-            message.get("reasoning_content") or message.get("reasoning") or ""
-        )
-        for detail in limited(message.get("reasoning_details") or ()):
-            if self._details and not whole and self._details[-1].continues_in(detail):
-                self._details[-1].add(detail)
-            else:
-                self._details.append(_ReasoningDetail(detail))
+
+    def _read_other_fields(self, message: dict[str, Any], whole: bool) -> None:
+        self._read_refusal(message)
+        if thought := message.get("reasoning_content") or message.get("reasoning"):
+            self.generated_chars += len(thought)
+            for field, pieces in self._reasoning.items():
+                if isinstance(reasoning := message.get(field), str):
+                    pieces.append(reasoning)
+        if details := message.get("reasoning_details"):
+            for detail in limited(details):
+                if self._details and not whole and self._details[-1].continues_in(detail):
+                    self._details[-1].add(detail)
+                else:
+                    self._details.append(_ReasoningDetail(detail))
         self._extra = message.get("extra_content") or self._extra
-        deltas = message.get("tool_calls") or ()
+        deltas = message.get("tool_calls")
         if not deltas and message.get("function_call"):
             deltas = [{"function": message["function_call"]}]
-        for delta in limited(deltas):
+        for delta in limited(deltas) if deltas else ():
             self.generated_chars += self._calls.add(delta, whole)
             self.is_in_a_call = True
 
@@ -255,9 +266,8 @@ class OpenAIReader(Reader):
             self.generated_chars += len(refusal)
             self._refusal.append(refusal)
 
-    def _read_usage(self, body: dict[str, Any]) -> None:
+    def _read_usage(self, usage: object) -> None:
         """The last report counts, because some servers send a running total with each chunk."""
-        usage = body.get("usage") or (body.get("x_groq") or {}).get("usage")
         if not isinstance(usage, dict):
             return
         details = usage.get("prompt_tokens_details") or {}

@@ -14,7 +14,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sized
 from itertools import islice
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
@@ -40,7 +40,13 @@ _SPACE = re.compile(r"\s*+")
 MAX_PARTS = 5000
 
 _BOM = b"\xef\xbb\xbf"
+_CR = ord("\r")
 
+# Subclasses assume the shape of their API's JSON. Any other shape raises one of these.
+_WRONG_SHAPE = (TypeError, AttributeError, LookupError, ValueError, RecursionError)
+
+# A server-sent event's name and data.
+ServerEvent = tuple[bytes, bytes]
 _Parts = TypeVar("_Parts", bound=Sized)
 
 
@@ -116,8 +122,13 @@ class Reader(ABC):
                 return True
             self._parser, chunk = EventParser(), start
         before = self._progress()
-        for event in self._parser.feed(chunk):
-            self._read_raw_event(event, cut=False)
+        try:
+            for name, data in self._parser.feed(chunk):
+                self._read_raw_event(name, data, False)
+        except _WRONG_SHAPE as error:
+            raise _unreadable(error) from None
+        finally:
+            self.text.flush()
         return before != self._progress()
 
     def is_mid_stream(self) -> bool:
@@ -171,14 +182,19 @@ class Reader(ABC):
 
     def close(self, headers: Mapping[str, str]) -> None:
         """Read what is left. This may call `on_text`, so it must run on the event loop."""
-        if self._parser:
-            for event in self._parser.close():
-                self._read_raw_event(event, cut=True)
-            if not (self.finished or self.done):
-                raise stream_cut_error()
-        else:
-            self.decode(headers)
-            self._guarded(self.read_whole, self._decoded.pop())
+        try:
+            if self._parser:
+                for name, data in self._parser.close():
+                    self._read_raw_event(name, data, True)
+                if not (self.finished or self.done):
+                    raise stream_cut_error()
+            else:
+                self.decode(headers)
+                self.read_whole(self._decoded.pop())
+        except _WRONG_SHAPE as error:
+            raise _unreadable(error) from None
+        finally:
+            self.text.flush()
 
     def assembled(self) -> ModelReply:
         """Return the reply after `close`. This makes no callbacks, so it may run in a thread."""
@@ -213,39 +229,33 @@ class Reader(ABC):
             error.message += f" (not a {api} reply: check the settings api and base_url)"
         return error
 
-    def _read_raw_event(self, event: ServerEvent, cut: bool) -> None:
+    def _read_raw_event(self, name: bytes, data: bytes, cut: bool) -> None:
         """Decode one event and read it. With `cut`, the stream has ended, perhaps inside it."""
-        data = event.data.strip()
-        if self.heartbeat and event.name == self.heartbeat.encode():
+        if name and self.heartbeat and name == self.heartbeat.encode():
             self.heartbeats += 1
             return
-        if self.done or not data or event.name == b"ping":
+        if self.done or not (data := data.strip()) or name == b"ping":
             return
         try:
             value = parse_json(data) if data.startswith(b"{") else data.decode(errors="replace")
-        except (ValueError, RecursionError) as error:
+        except (ValueError, RecursionError):
             if b"\n" in data:
                 # These are events with no blank line between them. `EventParser` could not separate
                 # them, because they are not strictly valid JSON.
                 for line in limited(data.split(b"\n", MAX_PARTS)):
-                    self._read_raw_event(ServerEvent(event.name, line), cut)
+                    self._read_raw_event(name, line, cut)
             elif not cut:
-                raise _unreadable(error) from None
+                raise
             return
-        if event.name == b"error":
+        if name == b"error":
             raise failure_from(value, 200)
         if isinstance(value, dict):
-            self.heartbeats += value.get("type", "") == self.heartbeat
-            self._guarded(self.read_event, value)
+            if self.heartbeat and value.get("type") == self.heartbeat:
+                self.heartbeats += 1
+            self.read_event(value)
         # Any other word, such as `ping`, is a keep-alive.
-        self.done |= value in ("[DONE]", "DONE")
-
-    def _guarded(self, read: Callable[[dict[str, Any]], None], value: Any) -> None:
-        """Subclasses assume the shape of their API's JSON. Any other shape is a bad reply."""
-        try:
-            read(value)
-        except (TypeError, AttributeError, LookupError, ValueError, RecursionError) as error:
-            raise _unreadable(error) from None
+        elif value in ("[DONE]", "DONE"):
+            self.done = True
 
 
 class CountReader(Reader):
@@ -261,11 +271,6 @@ class CountReader(Reader):
         return ModelReply(usage=self.reported)
 
 
-class ServerEvent(NamedTuple):
-    name: bytes
-    data: bytes
-
-
 class EventParser:
     """Splits a stream of server-sent events into events, however its bytes are chunked."""
 
@@ -273,8 +278,11 @@ class EventParser:
         self._buffer = LineBuffer()
         self._after_cr = False
         self._name = b""
-        # The data lines of the current event, each with its line feed.
-        self._data = bytearray()
+        # The data lines of the current event, without their line feeds. All but the first are kept
+        # in one buffer, since a list of a million empty lines would be many times their size.
+        self._first_line: bytes | None = None
+        self._later_lines = bytearray()
+        # Whether the event has one data line, which may turn out to be a whole event.
         self._is_one_line = False
         # True if the server has left out a blank line. Each data line is then a separate event,
         # until the next blank line.
@@ -287,11 +295,14 @@ class EventParser:
         # The format ends a line with CR, LF or CRLF, and a chunk may end in the middle of a CRLF.
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
-        self._after_cr = chunk.endswith(b"\r")
+            self._after_cr = False
+        if _CR in chunk:
+            self._after_cr = chunk.endswith(b"\r")
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         events = []
-        for line in self._buffer.feed(chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")):
+        for line in self._buffer.feed(chunk):
             if not line:
-                if self._data:
+                if self._first_line is not None:
                     events.append(self._event())
                 self._name, self._is_unspaced = b"", False
                 continue
@@ -299,18 +310,19 @@ class EventParser:
             # Some servers put no blank line between events, which would merge them into one.
             if self._is_one_line and (field == b"data" or (field == b"event" and self._name)):
                 self._is_one_line = False
-                if self._is_unspaced or _is_an_object(self._data):
+                if self._is_unspaced or _is_an_object(self._first_line or b""):
                     self._is_unspaced = True
                     events.append(self._event())
             if field == b"data":
-                self._is_one_line = not self._data
-                self._data += value.removeprefix(b" ")
-                self._data += b"\n"
+                if self._first_line is None:
+                    self._first_line, self._is_one_line = value.removeprefix(b" "), True
+                else:
+                    self._later_lines += b"\n" + value.removeprefix(b" ")
             elif field == b"event":
                 self._name = value.strip()
             elif field == b"error":
                 # The format has no such field, but llama.cpp has reported failures this way.
-                events.append(ServerEvent(field, value))
+                events.append((field, value))
         return events
 
     def close(self) -> list[ServerEvent]:
@@ -319,12 +331,13 @@ class EventParser:
         return self.feed(b"\n\n")
 
     def _event(self) -> ServerEvent:
-        data, self._data, self._is_one_line = self._data, bytearray(), False
-        del data[-1]
-        return ServerEvent(self._name, bytes(data))
+        data, self._first_line, self._is_one_line = self._first_line or b"", None, False
+        if self._later_lines:
+            data, self._later_lines = data + self._later_lines, bytearray()
+        return self._name, data
 
 
-def _is_an_object(data: bytearray) -> bool:
+def _is_an_object(data: bytes) -> bool:
     """Whether `data` is one JSON object. This checks the syntax without building the value."""
     try:
         return data.startswith(b"{") and bool(msgspec.json.decode(data, type=msgspec.Raw))
@@ -333,11 +346,16 @@ def _is_an_object(data: bytearray) -> bool:
 
 
 class VisibleText:
-    """Collects a reply's text and passes it to `on_text`, without any leading `<think>` blocks."""
+    """Collects a reply's text, without any leading `<think>` blocks.
+
+    Each call of `on_text` becomes an event, which costs more than reading a delta. So the deltas
+    that arrive together are joined, and passed on by `flush`.
+    """
 
     def __init__(self, on_text: Callable[[str], None]) -> None:
         self._on_text = on_text
         self._pieces: list[str] = []
+        self._unflushed: list[str] = []
         # Until the visible text begins, we hold back its leading whitespace and what may be part of
         # a tag.
         self._blanks: list[str] = []
@@ -348,11 +366,18 @@ class VisibleText:
         self.has_begun = False
 
     def add(self, piece: str) -> None:
+        if not isinstance(piece, str):
+            raise TypeError(f"its text is of type {type(piece).__name__}")
         if not self.has_begun:
             piece = self._skip_thinking(self._held + piece)
         if piece:
-            self._pieces.append(piece)
-            self._on_text(piece)
+            self._unflushed.append(piece)
+
+    def flush(self) -> None:
+        if self._unflushed:
+            self._pieces.append(text := "".join(self._unflushed))
+            self._unflushed.clear()
+            self._on_text(text)
 
     def _skip_thinking(self, text: str) -> str:
         """Return the visible part of `text`, which is empty while that has not begun."""
