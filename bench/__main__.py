@@ -15,7 +15,7 @@ import msgspec
 
 from . import machine, release, terminal
 from .plan import Plan
-from .publish import publish
+from .publish import CHARTED, publish
 from .report import Report
 from .roster import PEERS, ROOT, BenchmarkError, install
 from .sections import ON_REQUEST, SECTIONS, SEPARATE, peers_of, whole_run
@@ -56,7 +56,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         sections = options.sections or whole_run(quick=options.quick)
         if not (options.load or _is_publishable(sections, options.quick, options.peers)):
             parser.error(_PUBLISHABLE)
-        if "loop" in sections and not (options.load or importlib.util.find_spec("matplotlib")):
+        if not (options.load or _can_draw(sections)):
             parser.error(_NO_CHARTS)
     if not options.load and sys.platform != "linux":
         parser.error("the benchmark reads /proc, so it runs on Linux only")
@@ -116,6 +116,10 @@ def _is_publishable(sections: list[str], quick: bool, peers: bool) -> bool:
     return fits and not quick and "release" not in sections and (peers or not peers_of(sections))
 
 
+def _can_draw(sections: list[str]) -> bool:
+    return CHARTED.isdisjoint(sections) or importlib.util.find_spec("matplotlib") is not None
+
+
 def main(argv: list[str]) -> int:
     try:
         if argv[:1] == ["tools"]:
@@ -133,7 +137,7 @@ def main(argv: list[str]) -> int:
             had_peers = "--peers" in report.command.split()
             if not _is_publishable(list(report.sections), report.quick, had_peers):
                 raise BenchmarkError(_PUBLISHABLE)
-            if "loop" in report.sections and not importlib.util.find_spec("matplotlib"):
+            if not _can_draw(list(report.sections)):
                 raise BenchmarkError(_NO_CHARTS)
             for path in publish(report, ROOT):
                 print(f"Wrote {path.relative_to(ROOT)}", file=sys.stderr)

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from .report import Report, number
 from .roster import BARE_TRIO, OURS
+from .sections import service
 from .sections.loop import CALLS
 
 _INK, _BLUE, _GREY = "#737d88", "#2f7de1", "#8b949e"
@@ -32,32 +33,39 @@ _STYLE: dict[Any, Any] = {
 )
 
 
-def _medians(report: Report, section: str, column: str) -> dict[str, float]:
-    return {name: median(costs) for name, costs in report.samples(section, column).items()}
+def _medians(samples: dict[str, list[float]]) -> dict[str, float]:
+    return {name: median(costs) for name, costs in samples.items()}
 
 
 def overhead(report: Report, path: Path) -> None:
+    """Of the rows for hercules-trio, this shows those under asyncio, where the peers run."""
+    samples = {
+        name: row
+        for name, row in report.sections["service"].data.items()
+        if name.startswith(service.AIO) or not name.startswith(OURS.name)
+    }
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(9, 3.7), layout="constrained")
         left, right = figure.subplots(1, 2)
-        title = "Median CPU for a request with three tool calls (less is better)"
+        title = "Median CPU for a request with three tool calls over HTTP (less is better)"
         figure.suptitle(title, x=0.006, ha="left", weight="bold")
-        _bars(left, "in-process model", _medians(report, "loop", "3"))
-        _bars(right, "over loopback HTTP, one at a time", _medians(report, "http", "1"))
+        _bars(left, "a long streamed answer, many at once", _medians(service.long_costs(samples)))
+        _bars(right, "a short answer, one at a time", _medians(service.short_costs(samples)))
         figure.savefig(path, metadata={"Date": None})
 
 
-def _bars(axes: Axes, title: str, microseconds: dict[str, float]) -> None:
-    names = sorted(microseconds, key=microseconds.__getitem__)
-    costs = [microseconds[name] / 1000 for name in names]
+def _bars(axes: Axes, title: str, milliseconds: dict[str, float]) -> None:
+    names = sorted(milliseconds, key=milliseconds.__getitem__)
+    costs = [milliseconds[name] for name in names]
     colours = [_BLUE if name.startswith(OURS.name) else _GREY for name in names]
-    bars = axes.barh([name.replace(", ", ",\n") for name in names], costs, 0.62, color=colours)
+    labels = [name.replace(service.AIO, OURS.name).replace(", ", ",\n") for name in names]
+    bars = axes.barh(labels, costs, 0.62, color=colours)
     values = axes.bar_label(bars, [f"{number(cost)} ms" for cost in costs], padding=4)
     for name, label, value in zip(names, axes.get_yticklabels(), values, strict=True):
         label.set_linespacing(0.9)
         if name.startswith(OURS.name):
             for text in (label, value):
-                text.set(color=_BLUE, weight="bold" if name == OURS.name else "normal")
+                text.set(color=_BLUE, weight="bold" if name == service.AIO else "normal")
     axes.set(title=title, xticks=[], xlim=(0, costs[-1] * 1.28))
     axes.invert_yaxis()
     axes.spines["bottom"].set_visible(False)
@@ -65,8 +73,10 @@ def _bars(axes: Axes, title: str, microseconds: dict[str, float]) -> None:
 
 
 def turns(report: Report, path: Path) -> None:
-    costs = {calls: _medians(report, "loop", str(calls)) for calls in CALLS}
-    lines = {name: [costs[n][name] / (n + 1) for n in CALLS] for name in costs[CALLS[0]]}
+    lines = {
+        name: [median(row[str(calls)]) / (calls + 1) for calls in CALLS]
+        for name, row in report.sections["loop"].data.items()
+    }
     peers = [name for name in lines if name not in (OURS.name, BARE_TRIO.name)]
     colours = {OURS.name: _BLUE, BARE_TRIO.name: _INK} | dict(zip(peers, cycle(_LINES)))
     places = [calls + 1 for calls in CALLS]

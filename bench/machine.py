@@ -18,6 +18,6 @@ def describe() -> str:
 
 
 def versions(peers: tuple[Contestant, ...]) -> list[str]:
-    own = [f"{name} {version(name)}" for name in ("hercules-trio", "trio", "msgspec", "httpx2")]
+    own = [f"{name} {version(name)}" for name in ("hercules-trio", "trio", "msgspec", "pycurl")]
     pins = {re.sub(r"(\[.*\])?==", " ", pin) for peer in peers for pin in peer.pins}
     return [f"{platform.python_implementation()} {platform.python_version()}", *own, *sorted(pins)]

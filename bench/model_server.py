@@ -8,6 +8,7 @@ The last user message chooses the reply, which is streamed if the request asks f
     essay S N ...   after S seconds, write N one-token words, or as many as the output limit allows
     calls N ...     call the first tool once in each of N turns, then echo the message
     trip N K ...    like `calls N`, but hang once, at the first request after K turns
+    speak N D S ... like `calls N`, but answer in D deltas, which are written S seconds apart
     fan N ...       call the first tool N times in one turn, then echo the message
     use TEXT        call the first tool with TEXT as its first argument, then echo the message
     stall TEXT      make the same call, then never reply
@@ -21,28 +22,43 @@ being measured. `python -m bench.model_server` prints its URL and serves until i
 import asyncio
 import contextlib
 import http.client
+import itertools
 import re
 import resource
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 import msgspec
 
+from .roster import ROOT
+from .worker.work import spoken_deltas
+
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
-_COMPLETION = {"id": "1", "object": "chat.completion", "created": 1, "model": "bench"}
+# The fields that OpenAI puts in every completion and in every chunk of a stream, beside the id.
+_ENVELOPE = {
+    "created": 1_800_000_000,
+    "model": "bench",
+    "service_tier": "default",
+    "system_fingerprint": "fp_0123456789",
+}
+_CHUNKED = (
+    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+)
 _SAMPLES: dict[str, Any] = {"boolean": True, "array": [], "object": {}}
 _encode = msgspec.json.encode
 _BYTES_A_TOKEN = 4
 _bill = Counter[str]()
 _tripped: set[str] = set()
 _last_messages: list[dict[str, Any]] = []
+_write_times: dict[str, list[float]] = {}
+_ids = (f"chatcmpl-{number:029}" for number in itertools.count())
 
 
 class ModelServer(NamedTuple):
@@ -54,6 +70,10 @@ class ModelServer(NamedTuple):
         `tripped`.
         """
         return Counter(self._ask("bill"))
+
+    def take_write_times(self) -> dict[str, list[float]]:
+        """Return and forget, for each `speak` prompt, the `time.monotonic` of each delta."""
+        return dict(self._ask("write times"))
 
     def last_observations(self) -> list[str]:
         """The tool results in the latest request."""
@@ -68,8 +88,8 @@ class ModelServer(NamedTuple):
 @contextlib.contextmanager
 def model_server() -> Iterator[ModelServer]:
     """Run the server for the length of the block."""
-    command = [sys.executable, str(Path(__file__).resolve())]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, cwd=ROOT) as process:
         assert process.stdout is not None
         if not (url := process.stdout.readline().decode().strip()):
             raise RuntimeError("the model server did not start")
@@ -104,6 +124,9 @@ class _Connection(asyncio.Protocol):
         if body.get("report") == "bill":
             self._send(_ok(b"application/json", _encode(dict(_bill))))
             return _bill.clear()
+        if body.get("report") == "write times":
+            self._send(_ok(b"application/json", _encode(_write_times)))
+            return _write_times.clear()
         _last_messages[:] = body["messages"]
         text, rounds = _question(body)
         order, _, rest = text.partition(" ")
@@ -117,11 +140,34 @@ class _Connection(asyncio.Protocol):
             return self._stream_forever()
         reply = _essay(body, text) if order == "essay" else _reply(_message(body, text, rounds))
         _bill.update(reply.usage, calls=1)
+        if order == "speak" and body.get("stream") and reply.finish == "stop":
+            return self._speak(text, reply)
         response = _response(reply, stream=body.get("stream", False))
         if order in ("sleep", "essay"):
             asyncio.get_running_loop().call_later(float(rest.split()[0]), self._send, response)
         else:
             self._send(response)
+
+    def _speak(self, text: str, reply: _Reply) -> None:
+        """Stream the answer as OpenAI does, with one write for each delta."""
+        count, gap = text.split()[2:4]
+        loop, identifier = asyncio.get_running_loop(), next(_ids)
+        start, deltas = loop.time(), spoken_deltas(int(count))
+        times = _write_times[text] = []
+
+        def write_next() -> None:
+            if self._transport.is_closing():
+                return
+            if len(times) == len(deltas):
+                return self._send(_http_chunk(_ending(identifier, reply)) + _http_chunk(b""))
+            data = _http_chunk(_delta(identifier, {"content": deltas[len(times)]}))
+            times.append(time.monotonic())
+            self._transport.write(data)
+            loop.call_at(start + (len(times) + 1) * float(gap), write_next)
+
+        opening = {"role": "assistant", "content": "", "refusal": None}
+        self._send(_CHUNKED + _http_chunk(_delta(identifier, opening)))
+        loop.call_at(start + float(gap), write_next)
 
     def _stream_forever(self) -> None:
         if not self._transport.is_closing():
@@ -153,7 +199,7 @@ def _message(body: dict[str, Any], text: str, rounds: int) -> dict[str, Any]:
     calls: list[tuple[str, dict[str, Any]]] = []
     if body.get("tools") and body.get("tool_choice") != "none":
         first = body["tools"][0]["function"]
-        if order in ("calls", "trip") and rounds < int(rest.split()[0]):
+        if order in ("calls", "trip", "speak") and rounds < int(rest.split()[0]):
             calls = [_sample_call(first, rounds)]
         elif order == "fan" and not rounds:
             calls = [_sample_call(first, number) for number in range(int(rest.split()[0]))]
@@ -162,6 +208,8 @@ def _message(body: dict[str, Any], text: str, rounds: int) -> dict[str, Any]:
         elif _answers_by_tool(body):
             calls = [("final_answer", {"answer": text})]
     if not calls:
+        if order == "speak":
+            text = "".join(spoken_deltas(int(rest.split()[1])))
         return {"role": "assistant", "content": text}
     asked = [
         {
@@ -206,18 +254,34 @@ def _essay(body: dict[str, Any], text: str) -> _Reply:
 
 
 def _response(reply: _Reply, *, stream: bool) -> bytes:
-    message, finish, usage = reply
+    identifier = next(_ids)
     if stream:
-        chunks = (
-            {"choices": [{"index": 0, "delta": message, "finish_reason": None}]},
-            {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
-            {"choices": [], "usage": usage},
-        )
-        body = b"".join(b"data: %b\n\n" % data for data in (*map(_encode, chunks), b"[DONE]"))
-    else:
-        choice = {"index": 0, "message": message, "finish_reason": finish}
-        body = _encode(_COMPLETION | {"choices": [choice], "usage": usage})
-    return _ok(b"text/event-stream" if stream else b"application/json", body)
+        body = _delta(identifier, reply.message) + _ending(identifier, reply)
+        return _ok(b"text/event-stream", body)
+    choice = {"index": 0, "message": reply.message, "finish_reason": reply.finish}
+    fields = {"id": identifier, "object": "chat.completion", **_ENVELOPE}
+    return _ok(b"application/json", _encode(fields | {"choices": [choice], "usage": reply.usage}))
+
+
+def _event(identifier: str, choices: list[Any], usage: dict[str, int] | None = None) -> bytes:
+    fields = {"id": identifier, "object": "chat.completion.chunk", **_ENVELOPE}
+    # OpenAI pads each chunk with `obfuscation`, to hide the length of its text.
+    fields |= {"choices": choices, "usage": usage, "obfuscation": "Zq3xT"}
+    return b"data: %b\n\n" % _encode(fields)
+
+
+def _delta(identifier: str, delta: dict[str, Any], finish: str | None = None) -> bytes:
+    choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}
+    return _event(identifier, [choice])
+
+
+def _ending(identifier: str, reply: _Reply) -> bytes:
+    finish, usage = _delta(identifier, {}, reply.finish), _event(identifier, [], reply.usage)
+    return finish + usage + b"data: [DONE]\n\n"
+
+
+def _http_chunk(data: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(data), data)
 
 
 def _ok(kind: bytes, body: bytes) -> bytes:

@@ -7,10 +7,13 @@ has its own markers, such as `<!-- bench stored -->`.
 import textwrap
 from pathlib import Path
 
-from .report import Report, Section, Table, number
-from .roster import BARE_TRIO, OURS, BenchmarkError
-from .sections import SEPARATE
-from .spread import fastest_of, ratio, spread
+from .report import Report, Table, number
+from .roster import BenchmarkError
+from .sections import SEPARATE, service
+from .spread import spread
+
+# The sections that have a chart, and so need matplotlib to be published.
+CHARTED = frozenset({"loop", "service"})
 
 _MARK = "bench"
 _OVERHEAD = "![CPU for a request with three tool calls, for each runtime]({}bench-overhead.svg)"
@@ -24,16 +27,23 @@ def publish(report: Report, root: Path) -> list[Path]:
     # A whole run lists the package versions once, in the main block.
     source = _wrap(report.provenance(versions=is_partial))
     for name in report.sections.keys() & SEPARATE.keys():
-        _fill(page, "\n\n".join([*_figures_of(report.sections[name]), source]), f"{_MARK} {name}")
-    if is_partial:
-        return [page]
+        _fill(page, "\n\n".join([*_figures_of(report, name), source]), f"{_MARK} {name}")
+    if not is_partial:
+        _fill(page, figures(report), _MARK)
+    written = [page]
+    if CHARTED.isdisjoint(report.sections):
+        return written
     from . import charts  # Imported late, because only the charts need matplotlib.
 
-    overhead, turns = page.with_name("bench-overhead.svg"), page.with_name("bench-turns.svg")
-    _fill(page, figures(report), _MARK)
-    charts.overhead(report, overhead)
-    charts.turns(report, turns)
-    return [page, overhead, turns, *([readme] if rewrite(readme, headline(report)) else [])]
+    if "loop" in report.sections:
+        written.append(page.with_name("bench-turns.svg"))
+        charts.turns(report, written[-1])
+    if "service" in report.sections:
+        written.append(page.with_name("bench-overhead.svg"))
+        charts.overhead(report, written[-1])
+        if rewrite(readme, headline(report)):
+            written.append(readme)
+    return written
 
 
 def _fill(page: Path, block: str, mark: str) -> None:
@@ -52,31 +62,31 @@ def rewrite(path: Path, block: str, mark: str = _MARK) -> bool:
 
 def figures(report: Report) -> str:
     blocks = [_wrap(report.provenance())]
-    for name, section in report.sections.items():
+    for name in report.sections:
         if name not in SEPARATE:
-            blocks += _figures_of(section)
-        if name == "loop":
-            blocks += [_OVERHEAD.format(""), _TURNS]
+            blocks += _figures_of(report, name)
     return "\n\n".join(blocks)
 
 
-def _figures_of(section: Section) -> list[str]:
+def _figures_of(report: Report, name: str) -> list[str]:
+    section = report.sections[name]
+    chart = {"service": _OVERHEAD.format(""), "loop": _TURNS}.get(name)
     blocks = [f"## {section.title}", _wrap(section.method), *map(_markdown, section.tables)]
-    return [*blocks, _wrap(section.notes)] if section.notes else blocks
+    return [block for block in (*blocks, _wrap(section.notes), chart) if block]
 
 
 def headline(report: Report) -> str:
-    """The summary of the loop benchmark that appears in the README."""
-    costs = report.samples("loop", "3")
-    ours, bare_trio = costs.pop(OURS.name), costs.pop(BARE_TRIO.name)
-    fastest = fastest_of(costs)
-    overhead = ratio(ours, bare_trio).with_unit("times")
+    """The summary of the service benchmark that appears in the README."""
+    samples = report.sections["service"].data
+    costs = service.long_costs(samples)
+    ours, stored = spread(costs[service.AIO]), spread(costs[service.AIO_STORED])
+    fastest, lead, _ = service.long_lead(samples)
     sentence = (
-        f"A request with three tool calls costs **{number(spread(ours).median)} µs of CPU**, with "
-        f"an in-process model. That is {overhead} a bare Trio loop. "
-        f"The fastest of {len(costs)} other runtimes, {fastest}, takes "
-        f"{ratio(costs[fastest], ours).with_unit('times')} as much. Each figure is the median of "
-        f"{len(ours)} interleaved rounds, with the range in brackets. "
+        f"Under asyncio, a request costs **{number(ours.median)} ms of CPU** when it makes "
+        f"{service.workload()}. With a store and an account it costs {number(stored.median)} ms. "
+        f"The fastest of the other runtimes, {fastest}, takes {lead.with_unit('times')} our CPU "
+        f"when neither has a store. Each figure is the median of {len(costs[service.AIO])} "
+        "interleaved rounds, with the range in brackets. "
         "[Benchmarks](docs/benchmarks.md) has the method and the machine, and shows whose "
         "bounds hold."
     )

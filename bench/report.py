@@ -41,10 +41,6 @@ class Report(Struct):
         sections = self.sections.items()
         return [f"{name}: {failure}" for name, section in sections for failure in section.failures]
 
-    def samples(self, section: str, column: str) -> dict[str, list[float]]:
-        """Each contestant's samples for one column of the `loop` or `http` table."""
-        return {name: row[column] for name, row in self.sections[section].data.items()}
-
     def provenance(self, *, versions: bool = True) -> str:
         text = f"Measured on {self.date} by `{self.command}`, on {self.machine}."
         return f"{text} Versions: {', '.join(self.versions)}." if versions else text

@@ -1,7 +1,7 @@
 """Puts `hercules-trio serve` under load through real pipes, for the `serve` section.
 
 `burst` sends thousands of requests at once, and `soak` sends many more while it samples the
-server's memory. The model hangs on one request in five. Memory and CPU are read from /proc.
+server's memory. The model hangs on one request in five. Memory is read from /proc.
 """
 
 import os
@@ -120,7 +120,7 @@ def burst(requests: int = 3000, timeout: float = 1.0) -> dict[str, Any]:
     result, minus `queued_seconds` and the timeout. It includes the time spent in both pipes.
     """
     with model_server() as model, _served(model, requests, hang_every=5) as load:
-        cpu, model_cpu = _cpu_seconds(load.pid), _cpu_seconds(model.pid)
+        cpu, model_cpu = cpu_seconds(load.pid), cpu_seconds(model.pid)
         results = list(load.results(timeout))
         late = [(line, seconds) for line, seconds in results if line.stop_reason == "timeout"]
         return {
@@ -130,9 +130,9 @@ def burst(requests: int = 3000, timeout: float = 1.0) -> dict[str, Any]:
             "seen_overshoot_ms": _spread([s - line.queued_seconds - timeout for line, s in late]),
             "queued_ms": _spread([line.queued_seconds for line, _ in results]),
             "peak_mib": memory_mib(load.pid, "VmHWM"),
-            "cpu_ms_a_request": round((_cpu_seconds(load.pid) - cpu) / requests * 1000, 3),
+            "cpu_ms_a_request": round((cpu_seconds(load.pid) - cpu) / requests * 1000, 3),
             "model_cpu_ms_a_request": round(
-                (_cpu_seconds(model.pid) - model_cpu) / requests * 1000, 3
+                (cpu_seconds(model.pid) - model_cpu) / requests * 1000, 3
             ),
         } | load.finish()
 
@@ -169,6 +169,10 @@ def memory_mib(pid: int, field: str) -> float:
     return round(int(status.partition(f"{field}:")[2].split()[0]) / 1024, 1)
 
 
-def _cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+def cpu_seconds(pid: int) -> float:
+    """The CPU time of another process, in all its threads.
+
+    /proc counts in ticks of 10 ms, which is too coarse for short requests. Python does not have
+    `clock_getcpuclockid`, so this builds the clock's id as Linux defines it.
+    """
+    return time.clock_gettime(~pid << 3 | 2)

@@ -6,8 +6,9 @@ how its coroutines run (see `bench.worker.loops`), and some of these async conte
 `scripted(calls, wait)`
     Yields a function that makes one request. An in-process model calls `add` in each of `calls`
     turns, awaits `wait` if it is given, and answers with the last result.
-`over_http(url, concurrency)`
-    Yields the same kind of function, using the runtime's real HTTP client.
+`over_http(url)`
+    Yields a `Client`, which sends prompts through the runtime's real HTTP client, and gives each
+    answer whole or as it is streamed.
 `with_limits(hazard, url)`
     Yields an `Ask` function for an agent that has the hazard's tool and the runtime's best limits.
 `capped(url, cap)`

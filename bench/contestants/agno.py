@@ -10,17 +10,20 @@ import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from agno.agent import Agent
 from agno.models.base import Model
 from agno.models.openai import OpenAIChat
 from agno.models.response import ModelResponse
+from agno.run.agent import RunContentEvent
 from agno.tools.workspace import Workspace
 
 from ..worker import hazards, work
 from ..worker.loops import ASYNCIO as LOOP
-from ..worker.work import DIRECT_ANSWER, HTTP_QUESTION, QUESTION, Request, Wait
+from ..worker.service import Client, OnText
+from ..worker.work import DIRECT_ANSWER, QUESTION, Request, Wait
 
 add = work.async_add(LOOP.checkpoint)
 
@@ -50,26 +53,31 @@ class _Scripted(Model):
     _parse_provider_response = _parse_provider_response_delta = _unused
 
 
-def _make_request(model: Model, question: str) -> Request:
+def _client(model: Model) -> Client:
     agent = Agent(model=model, tools=[add], telemetry=False)
 
-    async def request() -> str:
-        return str((await agent.arun(question)).content)
+    async def request(prompt: str) -> str:
+        return str((await agent.arun(prompt)).content)
 
-    return request
+    async def stream(prompt: str, on_text: OnText) -> None:
+        async for event in agent.arun(prompt, stream=True):
+            if isinstance(event, RunContentEvent) and event.content:
+                on_text(event.content)
+
+    return Client(request, stream)
 
 
 @asynccontextmanager
 async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
     script = tuple(json.dumps(work.arguments(turn)) for turn in range(calls))
-    yield _make_request(_Scripted(script=script, wait=wait), QUESTION)
+    yield partial(_client(_Scripted(script=script, wait=wait)).request, QUESTION)
 
 
 @asynccontextmanager
-async def over_http(url: str, concurrency: int) -> AsyncIterator[Request]:
+async def over_http(url: str) -> AsyncIterator[Client]:
     model = OpenAIChat(id="bench", base_url=url, api_key="unused")
     async with model.get_async_client():
-        yield _make_request(model, HTTP_QUESTION)
+        yield _client(model)
 
 
 @asynccontextmanager

@@ -24,7 +24,7 @@ from hercules_trio.testing import ScriptedModel, call
 
 from ..worker import hazards, work
 from ..worker.loops import trio_loop
-from ..worker.work import DIRECT_ANSWER, HTTP_CALLS, HTTP_QUESTION, QUESTION, Request, Wait
+from ..worker.work import DIRECT_ANSWER, QUESTION, Request, Wait
 
 LOOP = trio_loop()
 add = tool(work.async_add(LOOP.checkpoint))
@@ -63,13 +63,6 @@ def make_request(agent: Agent, question: str) -> Request:
 async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
     async with Agent(script(calls, wait), [add], config=config_for(calls)) as agent:
         yield make_request(agent, QUESTION)
-
-
-@asynccontextmanager
-async def over_http(url: str, concurrency: int, stream: bool = False) -> AsyncIterator[Request]:
-    model = OpenAIModel("bench", base_url=url, api_key="unused", stream=stream)
-    async with Agent(model, [add], config=config_for(HTTP_CALLS)) as agent:
-        yield make_request(agent, HTTP_QUESTION)
 
 
 @asynccontextmanager

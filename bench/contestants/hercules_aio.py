@@ -5,7 +5,7 @@ import gc
 import sys
 import threading
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import trio
 
@@ -14,8 +14,10 @@ from hercules_trio import LoopContext, aio, tool
 from ..worker import work
 from ..worker.jobs import resident_kib
 from ..worker.loops import ASYNCIO as LOOP
+from ..worker.service import Client
 from ..worker.work import QUESTION, Request, Wait, expected_answer, require
 from .hercules import answer_of, config_for, script
+from .hercules_service import async_client
 
 _CALLS, _AT_ONCE = 3, 99
 
@@ -28,6 +30,10 @@ async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
     add = work.async_add(LOOP.checkpoint)
     async with aio.Agent(script(calls), [add], config=config_for(calls)) as agent:
         yield request
+
+
+def over_http(url: str, stored: bool = False) -> AbstractAsyncContextManager[Client]:
+    return async_client(aio.Agent, work.async_add(LOOP.checkpoint), url, stored)
 
 
 async def _add(a: int, b: int, ctx: LoopContext[asyncio.Task[str] | None]) -> int:

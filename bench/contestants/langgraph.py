@@ -1,5 +1,7 @@
 """The adapter for langgraph: one reused graph from `create_agent`, called through `ainvoke`.
 
+It streams through `astream`, in the mode `messages`.
+
 The hazards are limited by `step_timeout`, the shell middleware's `command_timeout`, the call-limit
 middleware and `recursion_limit`. There is no `capped`, because langgraph's limits count the calls
 of one thread.
@@ -8,6 +10,7 @@ of one thread.
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from langchain.agents import create_agent
@@ -27,7 +30,8 @@ from openai import DefaultAsyncHttpxClient
 
 from ..worker import hazards, work
 from ..worker.loops import ASYNCIO as LOOP
-from ..worker.work import DIRECT_ANSWER, HTTP_QUESTION, QUESTION, Request, Wait
+from ..worker.service import Client, OnText
+from ..worker.work import DIRECT_ANSWER, QUESTION, Request, Wait
 
 add = tool(work.async_add(LOOP.checkpoint))
 
@@ -63,26 +67,31 @@ def graph_input(text: str) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}]}
 
 
-def _make_request(model: BaseChatModel, question: str) -> Request:
+def _client(model: BaseChatModel) -> Client:
     agent = create_agent(model, [add])
 
-    async def request() -> str:
-        return str((await agent.ainvoke(graph_input(question)))["messages"][-1].content)
+    async def request(prompt: str) -> str:
+        return str((await agent.ainvoke(graph_input(prompt)))["messages"][-1].content)
 
-    return request
+    async def stream(prompt: str, on_text: OnText) -> None:
+        async for message, _ in agent.astream(graph_input(prompt), stream_mode="messages"):
+            if message.type != "tool" and message.content:
+                on_text(message.content)
+
+    return Client(request, stream)
 
 
 @asynccontextmanager
 async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
-    yield _make_request(Scripted(calls=calls, wait=wait), QUESTION)
+    yield partial(_client(Scripted(calls=calls, wait=wait)).request, QUESTION)
 
 
 @asynccontextmanager
-async def over_http(url: str, concurrency: int) -> AsyncIterator[Request]:
+async def over_http(url: str) -> AsyncIterator[Client]:
     # By default one client is shared across event loops, and each batch has a new loop.
     async with DefaultAsyncHttpxClient() as client:
         model = ChatOpenAI(model="bench", base_url=url, api_key="unused", http_async_client=client)
-        yield _make_request(model, HTTP_QUESTION)
+        yield _client(model)
 
 
 @asynccontextmanager

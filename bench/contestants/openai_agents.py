@@ -9,6 +9,7 @@ import inspect
 import json
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any
 
 from agents import (
@@ -27,7 +28,10 @@ from openai import AsyncOpenAI
 
 from ..worker import hazards, work
 from ..worker.loops import ASYNCIO as LOOP
-from ..worker.work import DIRECT_ANSWER, HTTP_QUESTION, QUESTION, Request, Wait
+from ..worker.service import Client, OnText
+from ..worker.work import DIRECT_ANSWER, QUESTION, Request, Wait
+
+_TEXT_DELTA = "response.output_text.delta"
 
 add = function_tool(work.async_add(LOOP.checkpoint))
 
@@ -56,24 +60,29 @@ class _Scripted(Model):
         raise NotImplementedError("the benchmark calls only get_response")
 
 
-def _make_request(model: Model, question: str) -> Request:
+def _client(model: Model) -> Client:
     agent = Agent(name="bench", model=model, tools=[add])
 
-    async def request() -> str:
-        return str((await Runner.run(agent, question, max_turns=None)).final_output)
+    async def request(prompt: str) -> str:
+        return str((await Runner.run(agent, prompt, max_turns=None)).final_output)
 
-    return request
+    async def stream(prompt: str, on_text: OnText) -> None:
+        async for event in Runner.run_streamed(agent, prompt, max_turns=None).stream_events():
+            if event.type == "raw_response_event" and event.data.type == _TEXT_DELTA:
+                on_text(event.data.delta)
+
+    return Client(request, stream)
 
 
 @asynccontextmanager
 async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
-    yield _make_request(_Scripted(calls, wait), QUESTION)
+    yield partial(_client(_Scripted(calls, wait)).request, QUESTION)
 
 
 @asynccontextmanager
-async def over_http(url: str, concurrency: int) -> AsyncIterator[Request]:
+async def over_http(url: str) -> AsyncIterator[Client]:
     async with AsyncOpenAI(base_url=url, api_key="unused") as client:
-        yield _make_request(OpenAIChatCompletionsModel("bench", client), HTTP_QUESTION)
+        yield _client(OpenAIChatCompletionsModel("bench", client))
 
 
 class _CountRuns(RunHooks):

@@ -7,6 +7,7 @@ and `UsageLimits`, with `usage` passed to nested runs.
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from pydantic_ai import (
@@ -28,8 +29,9 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 from ..worker import hazards, work
 from ..worker.loops import ASYNCIO as LOOP
+from ..worker.service import Client, OnText
 from ..worker.spending import ANSWER_TOKENS, CALL_DOLLARS, OUTPUT_CAP, Capped, dollars
-from ..worker.work import DIRECT_ANSWER, HTTP_QUESTION, QUESTION, Request, Wait
+from ..worker.work import DIRECT_ANSWER, QUESTION, Request, Wait
 
 add = work.async_add(LOOP.checkpoint)
 
@@ -38,13 +40,18 @@ def client(url: str) -> OpenAIChatModel:
     return OpenAIChatModel("bench", provider=OpenAIProvider(base_url=url, api_key="unused"))
 
 
-def make_request(agent: Agent, question: str) -> Request:
+def client_of(agent: Agent) -> Client:
     limits = UsageLimits(request_limit=None)
 
-    async def request() -> str:
-        return str((await agent.run(question, usage_limits=limits)).output)
+    async def request(prompt: str) -> str:
+        return str((await agent.run(prompt, usage_limits=limits)).output)
 
-    return request
+    async def stream(prompt: str, on_text: OnText) -> None:
+        async with agent.run_stream(prompt, usage_limits=limits) as run:
+            async for text in run.stream_text(delta=True, debounce_by=None):
+                on_text(text)
+
+    return Client(request, stream)
 
 
 def script(calls: int, wait: Wait | None = None) -> FunctionModel:
@@ -68,13 +75,13 @@ def script(calls: int, wait: Wait | None = None) -> FunctionModel:
 @asynccontextmanager
 async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
     async with Agent(script(calls, wait), tools=[add]) as agent:
-        yield make_request(agent, QUESTION)
+        yield partial(client_of(agent).request, QUESTION)
 
 
 @asynccontextmanager
-async def over_http(url: str, concurrency: int) -> AsyncIterator[Request]:
+async def over_http(url: str) -> AsyncIterator[Client]:
     async with Agent(client(url), tools=[add]) as agent:
-        yield make_request(agent, HTTP_QUESTION)
+        yield client_of(agent)
 
 
 async def command(ctx: RunContext, trace: str) -> str:

@@ -8,6 +8,7 @@ an answer at a limit.
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from pydantic_ai import Agent, ModelResponse, RunContext, capture_run_messages
@@ -16,10 +17,11 @@ from pydantic_ai_harness import ReportToolErrors, SubAgents, ToolBudgets, WrapUp
 from pydantic_ai_harness.spend_limits import Budget, SpendLimitExceeded, SpendLimits
 
 from ..worker import hazards, work
+from ..worker.service import Client
 from ..worker.spending import OUTPUT_CAP, Capped, dollars
-from ..worker.work import HTTP_CALLS, HTTP_QUESTION, QUESTION, Request, Wait
+from ..worker.work import HTTP_CALLS, QUESTION, Request, Wait
 from .pydantic_ai import LOOP as LOOP
-from .pydantic_ai import add, client, command, make_request, script
+from .pydantic_ai import add, client, client_of, command, script
 
 
 def _bounded(calls: int) -> list[Any]:
@@ -29,13 +31,13 @@ def _bounded(calls: int) -> list[Any]:
 @asynccontextmanager
 async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
     async with Agent(script(calls, wait), tools=[add], capabilities=_bounded(calls + 1)) as agent:
-        yield make_request(agent, QUESTION)
+        yield partial(client_of(agent).request, QUESTION)
 
 
 @asynccontextmanager
-async def over_http(url: str, concurrency: int) -> AsyncIterator[Request]:
+async def over_http(url: str) -> AsyncIterator[Client]:
     async with Agent(client(url), tools=[add], capabilities=_bounded(HTTP_CALLS + 1)) as agent:
-        yield make_request(agent, HTTP_QUESTION)
+        yield client_of(agent)
 
 
 async def _count_run(ctx: RunContext) -> None:

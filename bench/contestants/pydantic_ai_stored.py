@@ -15,7 +15,7 @@ from pydantic_ai.durable_exec.dbos import DBOSDurability
 from ..worker.storage import Stored
 from ..worker.work import QUESTION
 from .pydantic_ai import LOOP as LOOP
-from .pydantic_ai import add, make_request, script
+from .pydantic_ai import add, client_of, script
 
 
 @asynccontextmanager
@@ -27,11 +27,11 @@ async def stored(path: Path, calls: int, wal: bool = False) -> AsyncIterator[Sto
     # `DBOSDurability` saves only model calls, so the tool must be made a step explicitly.
     step = DBOS.step(name="add")(add)
     agent = Agent(script(calls), name="bench", tools=[step], capabilities=[DBOSDurability()])
-    ask = make_request(agent, QUESTION)
+    ask = client_of(agent).request
 
     @DBOS.workflow()
     async def workflow() -> str:
-        return await ask()
+        return await ask(QUESTION)
 
     async def request(run_id: str) -> str:
         with SetWorkflowID(run_id):

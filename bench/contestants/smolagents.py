@@ -1,4 +1,4 @@
-"""The adapter for smolagents. Its agents block and keep state, so each thread has its own agent.
+"""The adapter for smolagents. Its agents block and keep state, so each runs one request at a time.
 
 The hazards are limited by the client's `timeout`, `interrupt` from a timer, the timeout of
 `CodeAgent`'s executor, and `max_steps`. We found no limit on tool calls or on spending, and no way
@@ -9,6 +9,7 @@ import json
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from smolagents import ChatMessage, CodeAgent, LogLevel, Model, OpenAIModel, ToolCallingAgent, tool
@@ -16,7 +17,8 @@ from smolagents.models import ChatMessageToolCall, ChatMessageToolCallFunction
 
 from ..worker import hazards, work
 from ..worker.loops import THREADS as LOOP
-from ..worker.work import DIRECT_ANSWER, HTTP_CALLS, HTTP_QUESTION, QUESTION, Request, Wait
+from ..worker.service import Client
+from ..worker.work import DIRECT_ANSWER, HTTP_CALLS, QUESTION, Request, Wait
 
 add = tool(work.add)
 
@@ -43,28 +45,26 @@ def _agent(model: Model, offered: Any, steps: int) -> ToolCallingAgent:
     return ToolCallingAgent([offered], model, max_steps=steps, verbosity_level=LogLevel.OFF)
 
 
-def _make_request(idle: list[ToolCallingAgent], question: str) -> Request:
-    async def request() -> str:
-        agent = idle.pop()
-        answer = agent.run(question)
-        idle.append(agent)
-        return str(answer)
+def _client(model: Model, calls: int) -> Client:
+    agent = _agent(model, add, calls + 1)
 
-    return request
+    async def request(prompt: str) -> str:
+        return str(agent.run(prompt))
+
+    # The answer is the argument of a tool call, so there is no text to stream.
+    return Client(request, stream=None)
 
 
 @asynccontextmanager
 async def scripted(calls: int, wait: Wait | None) -> AsyncIterator[Request]:
-    yield _make_request([_agent(_Scripted(calls), add, calls + 1)], QUESTION)
+    yield partial(_client(_Scripted(calls), calls).request, QUESTION)
 
 
 @asynccontextmanager
-async def over_http(url: str, concurrency: int) -> AsyncIterator[Request]:
+async def over_http(url: str) -> AsyncIterator[Client]:
     model = OpenAIModel("bench", api_base=url, api_key="unused")
     with model.client:
-        yield _make_request(
-            [_agent(model, add, HTTP_CALLS + 1) for _ in range(concurrency)], HTTP_QUESTION
-        )
+        yield _client(model, HTTP_CALLS)
 
 
 @asynccontextmanager

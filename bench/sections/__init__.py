@@ -20,20 +20,20 @@ from . import (
     costs,
     deadlines,
     fleet,
-    http,
     imports,
     loop,
     memory,
     release,
     serve,
+    service,
     stalls,
     stored,
 )
 
 SECTIONS: dict[str, Callable[[Plan], Section]] = {
+    "service": service.measure,
     "bounds": bounds.measure,
     "loop": loop.measure,
-    "http": http.measure,
     "memory": memory.measure,
     "import": imports.measure,
     "deadlines": deadlines.measure,
@@ -48,6 +48,7 @@ SECTIONS: dict[str, Callable[[Plan], Section]] = {
 # These sections have their own markers in docs/benchmarks.md, so each can be published alone. The
 # values are the peers that the section measures.
 SEPARATE: dict[str, tuple[Contestant, ...]] = {
+    "service": PEERS,
     "stored": STORED_PEERS,
     "batch": (),
     "cap": (HARNESS,),

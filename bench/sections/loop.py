@@ -1,6 +1,6 @@
 """The `loop` section: the CPU that the agent loop itself uses, with an in-process model.
 
-The charts and the headline in the README are drawn from these samples.
+The chart of CPU for each turn is drawn from these samples.
 """
 
 from ..plan import Plan

@@ -14,8 +14,6 @@ from typing import Any
 from . import hazards
 from .work import (
     DIRECT_ANSWER,
-    HTTP_CALLS,
-    HTTP_QUESTION,
     Request,
     call_log,
     check_answers,
@@ -42,27 +40,6 @@ async def loop_cpu(contestant: ModuleType, calls: int, seconds: float, warm: boo
             check_answers([await request()], expected_answer(calls), calls)
         cost, answers = await batch(request, seconds)
     check_answers(answers, expected_answer(calls), calls)
-    return cost
-
-
-async def http_cpu(
-    contestant: ModuleType, url: str, concurrency: int, seconds: float, **options: bool
-) -> float:
-    """CPU microseconds per HTTP request, for a series if `concurrency` is 1 or else for a burst."""
-    async with contestant.over_http(url, concurrency, **options) as request:
-        check_answers([await request()], HTTP_QUESTION, HTTP_CALLS)
-        if concurrency == 1:
-            cost, answers = await batch(request, seconds)
-        else:
-            answers = []
-
-            async def caller() -> None:
-                answers.append(await request())
-
-            start = time.process_time()
-            await contestant.LOOP.together([caller] * concurrency)
-            cost = (time.process_time() - start) / concurrency * 1e6
-    check_answers(answers, HTTP_QUESTION, HTTP_CALLS)
     return cost
 
 

@@ -54,6 +54,11 @@ def expected_answer(calls: int) -> str:
     return str(2 * (calls - 1)) if calls else DIRECT_ANSWER
 
 
+def spoken_deltas(count: int) -> list[str]:
+    """The pieces of a streamed answer. Each is as long as a token, and no two are the same."""
+    return [f"{' ' if number else ''}w{number}" for number in range(count)]
+
+
 def check_answers(answers: list[str], expected: str, calls: int) -> None:
     require(answers, "no request finished")
     wrong = set(answers) - {expected}
