@@ -213,7 +213,7 @@ def test_heavy_libraries_are_imported_only_when_used():
     script = "import sys, hercules_trio.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = {"httpx2", "jsonschema", "mcp", "numpy", "opentelemetry", "rich", "xllamacpp", "yaml"}
-    heavy |= {"genai_prices", "httpcore2", "sqlite3", "pypdf", "imagesize", "filetype"}
+    heavy |= {"genai_prices", "pycurl", "sqlite3", "pypdf", "imagesize", "filetype"}
     heavy |= {"asyncio", "pydantic", "pydantic_core", "hercules_trio._schema.type_hints"}
     heavy |= {
         "prompt_toolkit",

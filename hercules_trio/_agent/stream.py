@@ -88,9 +88,11 @@ class EventStream(Generic[OutputT]):
         return self
 
     async def __anext__(self) -> Event:
-        await trio.lowlevel.checkpoint()
-        await self._listener.wait()
-        if (event := self._listener.buffer.take()) is None:
+        listener = self._listener
+        if listener.buffer.has_any() or listener.result is not None:
+            await trio.lowlevel.checkpoint()
+        await listener.wait()
+        if (event := listener.buffer.take()) is None:
             raise StopAsyncIteration
         return event
 

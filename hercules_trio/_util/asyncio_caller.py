@@ -10,12 +10,15 @@ import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from .trio_thread import PortalCall, callers_loop, never, trio_thread
 
 T = TypeVar("T")
+
+# The key is the `id` of a loop. A mailbox keeps its loop alive, and lasts as long as its callers.
+_mailboxes: "WeakValueDictionary[int, _Mailbox]" = WeakValueDictionary()
 
 
 class LoopCaller:
@@ -31,7 +34,9 @@ class LoopCaller:
             raise RuntimeError(
                 "no asyncio loop is running here: under Trio use hercules_trio.Agent"
             ) from None
-        self._mailbox = _Mailbox.of(self._loop)
+        if (mailbox := _mailboxes.get(id(self._loop))) is None:
+            mailbox = _mailboxes[id(self._loop)] = _Mailbox(self._loop)
+        self._mailbox: _Mailbox = mailbox
         self._context = contextvars.copy_context()
         self._waiters: set[asyncio.Future[None]] = set()
         self._is_over = False
@@ -116,15 +121,6 @@ class _Mailbox:
     Waking a loop from another thread takes several system calls. The mailbox wakes it only for the
     first callback, and the loop then also runs those that have been posted in the meantime.
     """
-
-    # A mailbox refers to its loop, and lasts for as long as one of its callers does.
-    _by_loop: "ClassVar[WeakValueDictionary[int, _Mailbox]]" = WeakValueDictionary()
-
-    @classmethod
-    def of(cls, loop: asyncio.AbstractEventLoop) -> "_Mailbox":
-        if (mailbox := cls._by_loop.get(id(loop))) is None:
-            mailbox = cls._by_loop[id(loop)] = cls(loop)
-        return mailbox
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop

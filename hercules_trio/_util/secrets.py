@@ -136,7 +136,7 @@ def unfinished_secret(text: str) -> int:
         end, position = text[initial.start() :], initial.end()
         # In sorted order, only this secret need be checked for being a continuation of `end`.
         index = bisect_left(secrets, end + "\0")
-        if any(secret.startswith(end) for secret in secrets[index : index + 1]):
+        if (following := secrets[index : index + 1]) and following[0].startswith(end):
             return len(end)
     return 0
 

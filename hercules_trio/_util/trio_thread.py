@@ -238,9 +238,10 @@ class ThreadCaller:
         # A generator that is closed as Python exits would wait for a thread that has been stopped.
         while not sys.is_finalizing():
             was_over = self._is_over
-            with suppress(Empty):
-                for _ in range(self._posted.qsize()):
-                    self._posted.get_nowait()()
+            if waiting := self._posted.qsize():
+                with suppress(Empty):
+                    for _ in range(waiting):
+                        self._posted.get_nowait()()
             if was_over:
                 # Another thread may be waiting too.
                 self._posted.put(_wake)
@@ -250,8 +251,11 @@ class ThreadCaller:
             if not self._is_over:
                 # The garbage collector can close a stream, and so get here, in any thread.
                 _check_not_in_trio_thread()
-                with suppress(Empty):
-                    self._posted.get(timeout=_LONGEST_WAIT_SECONDS)()
+                try:
+                    callback = self._posted.get(timeout=_LONGEST_WAIT_SECONDS)
+                except Empty:
+                    continue
+                callback()
 
     def start_and_wait(self, call: PortalCall[Any], until: Callable[[], object] = never) -> None:
         """Start `call` and `wait`.

@@ -409,7 +409,7 @@ class VisibleText:
         """Return the text. If it is shorter than what was streamed, the runtime withdraws that."""
         if not self.has_begun:
             return "" if self._closing else "".join(self._blanks) + self._held
-        text = "".join(self._pieces)
+        text = "".join(self._pieces + self._unflushed)
         return _after_unopened_block(text) if "</think>" in text else text
 
 

@@ -39,6 +39,8 @@ _PIECE_BYTES = 2**12
 _LARGE_BYTES = 2**17
 # Polling delays the end of a reply too, so a stream is polled only once it has lasted this long.
 _POLL_AFTER_SECONDS = 0.04
+# For pieces that are further apart than this many seconds, most polls would find nothing.
+_LONGEST_POLLED_GAP = 0.05
 # A stream that has said it is done gets this long to end, so that its connection can be reused.
 _LINGER_SECONDS = 0.05
 # Once the model has finished, the stream gets this long to report the usage.
@@ -46,6 +48,8 @@ _USAGE_SECONDS = 1.0
 # Claude sends an argument of a tool call only once it is complete, which for a long file takes
 # minutes. Its stall timeout is this many times longer inside a call.
 _STALL_FACTOR_IN_A_CALL = 10
+# A stall may be noticed this many times later than its timeout says.
+_STALL_SLACK = 1.01
 
 
 class Transport:
@@ -103,7 +107,7 @@ class Transport:
             trio.move_on_after(self._stall) as stall_scope,
         ):
             try:
-                chunk = await transfer.receive(by_polling=False)
+                chunk = await transfer.receive()
             finally:
                 reader.headers = headers = transfer.headers()
             if (status := transfer.status()) >= 300:
@@ -136,19 +140,41 @@ class Transport:
         """Feed the body of a successful reply to `reader`. `chunk` is its first bytes."""
         pieces_of = _splitter_for(reader.headers)
         now = trio.lowlevel.current_clock().current_time
-        poll_from = now() + _POLL_AFTER_SECONDS
+        read_at, stalls_at = now(), math.inf
+        poll_from = read_at + _POLL_AFTER_SECONDS
+
+        def feed(piece: bytes) -> None:
+            nonlocal stalls_at
+            if reader.bytes_fed + len(piece) > self._max_bytes:
+                problem = f"the reply is larger than max_reply_bytes ({self._max_bytes})"
+                raise ModelError(problem, kind="bad_reply", status=transfer.status())
+            if reader.feed(piece):
+                # Moving a deadline is slow, so it is set a little late and then moved less often.
+                limit = self._stall_limit(reader)
+                if not limit <= stalls_at - now() <= limit * _STALL_SLACK:
+                    stall_scope.deadline = stalls_at = now() + limit * _STALL_SLACK
+
+        def feed_if_small(buffer: bytearray) -> bool:
+            if len(buffer) > _PIECE_BYTES:
+                return False
+            piece = bytes(buffer)
+            buffer.clear()
+            feed(piece)
+            return reader.is_mid_stream()
+
         try:
             while chunk:
                 for index, piece in enumerate(pieces_of(chunk)):
                     if index:
                         await trio.lowlevel.checkpoint()
-                    if reader.bytes_fed + len(piece) > self._max_bytes:
-                        problem = f"the reply is larger than max_reply_bytes ({self._max_bytes})"
-                        raise ModelError(problem, kind="bad_reply", status=transfer.status())
-                    if reader.feed(piece):
-                        stall_scope.deadline = now() + self._stall_limit(reader)
-                by_polling = reader.is_mid_stream() and now() >= poll_from
-                chunk = await transfer.receive(by_polling=by_polling)
+                    feed(piece)
+                gap, read_at = now() - read_at, now()
+                # Polling pays only for frequent small pieces. A compressed one may be of any size.
+                is_small = len(chunk) <= _PIECE_BYTES and pieces_of is _pieces
+                is_steady = gap < _LONGEST_POLLED_GAP and read_at >= poll_from
+                if is_small and is_steady and reader.is_mid_stream():
+                    await transfer.poll(feed_if_small)
+                chunk = await transfer.receive()
         except zlib.error as error:
             transfer.end(TransferFailure(str(error), pycurl.E_BAD_CONTENT_ENCODING))
 
@@ -196,7 +222,7 @@ async def _error_page(transfer: Transfer, chunk: bytes) -> bytes:
                 page += piece
                 if len(page) > _MAX_ERROR_BYTES:
                     return _as_utf8(page, headers)
-            chunk = await transfer.receive(by_polling=False)
+            chunk = await transfer.receive()
     return _as_utf8(page, headers)
 
 

@@ -2,9 +2,16 @@
 
 import gzip
 import json
+import os
+import shutil
 import socket
+import ssl
+import subprocess
+import sys
+import textwrap
 
 import pytest
+import trustme
 
 from hercules_trio import Agent
 from hercules_trio._util.proxies import proxy_for
@@ -81,3 +88,86 @@ def test_no_proxy_takes_names_addresses_and_ranges(monkeypatch, entries, host, i
     monkeypatch.setenv("http_proxy", "proxy.test:3128")
     monkeypatch.setenv("no_proxy", entries)
     assert proxy_for(f"http://{host}/v1") == (None if is_direct else "http://proxy.test:3128")
+
+
+async def test_a_large_request_is_sent_without_waiting_for_permission(provider):
+    server = provider(OK)
+    async with Agent(OpenAIModel("m", base_url=server.url)) as agent:
+        assert (await agent.handle("word " * 1_000_000)).answer == "ok"
+    assert "expect" not in server.heads[0][1]
+    assert len(server.bodies[0]["messages"][-1]["content"]) > 4_000_000
+
+
+def run_program(source, *arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source), *arguments],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=50,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.split()
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs a C compiler")
+def test_a_name_lookup_that_hangs_delays_neither_the_result_nor_the_exit(tmp_path):
+    (tmp_path / "hang.c").write_text("int pause(void); int getaddrinfo() { for (;;) pause(); }")
+    subprocess.run(["cc", "-shared", "-fPIC", "hang.c", "-o", "hang.so"], cwd=tmp_path, check=True)
+    program = """
+        from hercules_trio import AgentConfig, sync
+        from hercules_trio.models import OpenAIModel
+
+        model = OpenAIModel("m", base_url="http://model.test/v1", proxy="")
+        with sync.Agent(model, config=AgentConfig(max_wall_clock_timeout_seconds=0.3)) as agent:
+            print(agent.handle("go").stop_reason)
+    """
+    assert run_program(program, LD_PRELOAD=str(tmp_path / "hang.so")) == ["timeout"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_that_exits_leaves_the_connections_of_its_parent_alone(provider, tmp_path):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("localhost").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    server = provider(OK, tls=tls)
+    program = """
+        import gc, os, sys, warnings
+        from hercules_trio import sync
+        from hercules_trio.models import OpenAIModel
+
+        def opened():
+            model = OpenAIModel("m", base_url=sys.argv[1], ca_file=sys.argv[2], max_retries=0)
+            return sync.Agent(model).__enter__()
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        agent = opened()
+        agent.handle("go")
+        if os.fork() == 0:
+            agent = opened()
+            print(agent.handle("go").answer)
+            agent.__exit__(None, None, None)
+            gc.collect()
+            sys.exit()
+        print(os.wait()[1], agent.handle("go").answer)
+        agent.__exit__(None, None, None)
+    """
+    url = server.url.replace("127.0.0.1", "localhost")
+    assert run_program(program, url, tmp_path / "ca.pem") == ["ok", "0", "ok"]
+    assert server.connections == 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on open files")
+def test_running_out_of_file_descriptors_is_explained(provider):
+    program = """
+        import contextlib, os, resource, sys
+        from hercules_trio import sync
+        from hercules_trio.models import OpenAIModel
+
+        with sync.Agent(OpenAIModel("m", base_url=sys.argv[1], max_retries=0)) as agent:
+            agent.handle("go")
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+            print(agent.handle("go").error.message)
+    """
+    server = provider(Reply(OK, headers={"connection": "close"}))
+    assert "limit on open files" in " ".join(run_program(program, server.url))

@@ -65,7 +65,7 @@ async def test_a_streamed_round_trip_on_one_connection(provider):
     )
     events = []
     result = await ask(server, on_event=events.append)
-    assert [event.text for event in events if isinstance(event, TextDelta)] == ["It is ", "3."]
+    assert [event.text for event in events if isinstance(event, TextDelta)] == ["It is 3."]
     assert (observations(result), result.usage.input_tokens, server.connections) == (["3"], 14, 1)
     assert server.bodies[0]["stream_options"] == {"include_usage": True}
 
@@ -112,7 +112,7 @@ async def test_a_cancel_at_every_await_leaves_no_socket_and_no_stale_reply(provi
         if instrument.left > 0:
             break
     assert result.stop_reason == ("answered" if status == 200 else "model_error")
-    assert n > 5
+    assert n > 3
 
 
 async def test_malformed_arguments_are_corrected_and_never_replayed(provider):
@@ -155,14 +155,20 @@ async def test_the_text_protocol_reads_calls_fenced_or_bare(text, answer):
 
 async def test_the_text_protocol_constrains_replies_and_streams_only_the_answer(provider):
     answer = 'Three "3" \\ 😀\n'
-    server = provider(
-        completion(ACTION), sse(*(delta(content=c) for c in finish(answer)), "[DONE]")
-    )
     events = []
+
+    def one_character_at_a_time():
+        for character in finish(answer):
+            yield sse(delta(content=character))
+            time.sleep(0.005)
+        yield sse("[DONE]")
+
+    server = provider(completion(ACTION), Reply(one_character_at_a_time()))
     async with Agent(TextToolsModel(OpenAIModel("m", base_url=server.url)), [add]) as agent:
         result = await agent.handle("1 + 2?", Options(max_iterations=1), on_event=events.append)
     deltas = [event.text for event in events if isinstance(event, TextDelta)]
-    assert (result.answer, deltas) == (answer, list(answer))
+    assert (result.answer, "".join(deltas)) == (answer, answer)
+    assert len(deltas) > 1
     offered = [
         [
             choice["properties"]["action"]["const"]

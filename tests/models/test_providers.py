@@ -4,6 +4,8 @@ import gzip
 import json
 import logging
 import ssl
+import threading
+import time
 
 import msgspec
 import pytest
@@ -11,7 +13,7 @@ import trustme
 
 from hercules_trio import Agent, ConfigError, Prices, dump_history, load_history, tool
 from hercules_trio import BoundedExecutionOptions as Options
-from hercules_trio.events import TextWithdrawn
+from hercules_trio.events import TextDelta, TextWithdrawn
 from hercules_trio.models import AnthropicModel, OpenAIModel
 from tests.support.agents import add
 from tests.support.provider import (
@@ -203,17 +205,31 @@ async def test_a_key_never_shows(provider, caplog):
         return KEY
 
     caplog.set_level(logging.DEBUG)
-    echo = sse(*(delta(content=c) for c in f"It is {KEY}, sk"), "[DONE]")
+    events, has_heard = [], threading.Event()
+
+    def listen(event):
+        events.append(event)
+        if isinstance(event, TextDelta):
+            has_heard.set()
+
+    def echo():
+        yield sse(delta(content=f"It is {KEY[:3]}"))
+        has_heard.wait(10)
+        for character in f"{KEY[3:]}, sk":
+            yield sse(delta(content=character))
+            time.sleep(0.002)
+        yield sse("[DONE]")
+
     calls = [tool_call("leak", {"loudly": v}, f"c{v}") for v in (True, False)]
     calls.append(tool_call(KEY, {}, KEY))
     server = provider(
         failure(500, KEY, {"retry-after": "0"}),
         completion(None, *calls),
-        echo,
+        Reply(echo()),
         failure(401, "x" * 990 + KEY),
     )
-    model, events = OpenAIModel("m", base_url=server.url, api_key=KEY), []
-    results = [await ask(model, tools=[leak], on_event=events.append) for _ in range(2)]
+    model = OpenAIModel("m", base_url=server.url, api_key=KEY)
+    results = [await ask(model, tools=[leak], on_event=listen) for _ in range(2)]
     heard = "".join("|" if isinstance(e, TextWithdrawn) else getattr(e, "text", "") for e in events)
     assert heard == "It is sk-|It is [redacted], sk"
     assert KEY[:8] not in msgspec.json.encode([results, events]).decode() + caplog.text

@@ -8,6 +8,7 @@ import contextlib
 import json
 import select
 import threading
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -15,6 +16,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 @dataclass
 class Reply:
     """An HTTP response. `body` is JSON, text or bytes, or `None` to send nothing.
+
+    It may also be a generator of texts, each of which is sent as soon as it is yielded.
 
     `ending` says what follows the body: "end" completes the response, "cut" closes the connection,
     "hang" keeps it open, and "repeat" sends the body again until the client disconnects.
@@ -54,6 +57,12 @@ def failure(status, message, headers=None, **fields):
     return Reply({"error": {"message": message, **fields}}, status, headers or {})
 
 
+def _chunk(body):
+    data = body if isinstance(body, str | bytes) else json.dumps(body)
+    data = data.encode() if isinstance(data, str) else data
+    return b"%x\r\n%s\r\n" % (len(data), data) if data else b""
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -88,13 +97,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, reply):
         if reply.body is not None:
-            data = reply.body if isinstance(reply.body, str | bytes) else json.dumps(reply.body)
-            data = data.encode() if isinstance(data, str) else data
-            chunk = b"%x\r\n%s\r\n" % (len(data), data) if data else b""
+            is_gradual = isinstance(reply.body, Generator)
             self.send_response(reply.status)
             for name, value in {"transfer-encoding": "chunked", **reply.headers}.items():
                 self.send_header(name, value)
             self.end_headers()
+            for piece in reply.body if is_gradual else ():
+                self.wfile.write(_chunk(piece))
+            chunk = b"" if is_gradual else _chunk(reply.body)
             self.wfile.write(chunk + (b"0\r\n\r\n" if reply.ending == "end" else b""))
         while reply.ending in ("hang", "repeat") and not self.server.closing:
             if select.select([self.connection], [], [], 0.005)[0]:
