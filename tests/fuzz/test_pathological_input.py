@@ -115,7 +115,7 @@ def test_events_with_no_blank_line_between_them_are_read_as_they_come():
     reader = OpenAIReader("here", shown.append)
     events = delta(content="a"), "ping", delta(content="b"), delta("stop")
     reader.feed(sse(*events).replace("\n\n", "\n").encode())
-    assert shown == ["a", "b"]
+    assert shown == ["ab"]
     assert reader.finish({}).text == "ab"
 
 

@@ -115,9 +115,11 @@ def test_a_name_lookup_that_hangs_delays_neither_the_result_nor_the_exit(tmp_pat
     (tmp_path / "hang.c").write_text("int pause(void); int getaddrinfo() { for (;;) pause(); }")
     subprocess.run(["cc", "-shared", "-fPIC", "hang.c", "-o", "hang.so"], cwd=tmp_path, check=True)
     program = """
+        import logging
         from hercules_trio import AgentConfig, sync
         from hercules_trio.models import OpenAIModel
 
+        logging.disable()
         model = OpenAIModel("m", base_url="http://model.test/v1", proxy="")
         with sync.Agent(model, config=AgentConfig(max_wall_clock_timeout_seconds=0.3)) as agent:
             print(agent.handle("go").stop_reason)

@@ -112,7 +112,7 @@ async def test_a_deadline_closes_a_polled_stream_and_keeps_its_text(provider):
         result = await agent.handle("go")
         assert await trio.to_thread.run_sync(server.hung_up.wait, 10)
     assert result.stop_reason == "timeout"
-    assert "on on" in result.answer
+    assert "on on" in result.detail
 
 
 async def test_a_large_piece_in_a_polled_stream_is_read_whole(provider):
