@@ -1,8 +1,8 @@
 """Runs libcurl's transfers on Trio's event loop.
 
-libcurl does the HTTP, TLS, proxies and connection pooling, and never blocks. Through callbacks it
-says which sockets to watch and when its next timer is due, and `Multi` calls it back at those
-moments. Each POST is a `Transfer`, from which the task that made it receives the reply's bytes.
+libcurl does the HTTP, TLS, proxies and connection pooling, and never waits for the network. Through
+callbacks it says which sockets to watch and when its next timer is due, and `Multi` calls it back
+at those moments. Each POST is a `Transfer`, from which a task receives the reply's bytes.
 
 Waking up and switching tasks cost more than reading a reply does. So a socket is watched in the
 cheapest of three ways that suits it:
@@ -11,41 +11,45 @@ cheapest of three ways that suits it:
 - Once only the reply is awaited, the transfer *claims* the socket, and its own task waits on it.
 - In the middle of a stream, a claimed socket is *polled* on a timer that all streams share.
 
-Ctrl-C inside a callback would make libcurl abort every transfer, so each method that calls libcurl
-is protected from `KeyboardInterrupt`.
+Ctrl-C inside one of libcurl's callbacks or one of these tasks would end every transfer, so they are
+protected from `KeyboardInterrupt`.
 """
 
 from __future__ import annotations
 
 import contextvars
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import pycurl
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._resource import Resource
+from .._util.errors import ConfigError
 
 # No streamed text may be more than 25 ms late. This leaves the rest for handling it.
 _POLL_SECONDS = 0.019
 # A socket that has been silent for this many polls is waited on again.
 _MOST_SILENT_POLLS = 5
 # A transfer stops reading from its socket while this many bytes wait to be received.
-_MOST_BUFFERED = 2**20
-# Above this many connections, libcurl closes each one after its transfer.
-_MOST_CONNECTIONS = 4096
+# Each chunk counts for more than its size, because a flood of tiny ones would hold up the loop.
+_MOST_BUFFERED, _CHUNK_OVERHEAD = 2**20, 256
+_MOST_IDLE_CONNECTIONS = 256
 # How long closing waits for a name lookup that is still running.
 _CLOSE_SECONDS = 0.05
 
+_BLANK_LINES = ([b"\r\n"], [b"\n"])
 _READ, _WRITE = pycurl.CSELECT_IN, pycurl.CSELECT_OUT
 _WAITS: dict[int, Callable[[int], Awaitable[None]]] = {
     _READ: trio.lowlevel.wait_readable,
     _WRITE: trio.lowlevel.wait_writable,
 }
-_shared = trio.lowlevel.RunVar["Multi | None"]("hercules_trio.curl", default=None)
+_shared: WeakValueDictionary[Hashable, Multi] = WeakValueDictionary()
 
 
 class TransferFailure(NamedTuple):
@@ -56,20 +60,30 @@ class TransferFailure(NamedTuple):
     errno: int = 0
 
 
+_CLOSED = TransferFailure("the model was closed", pycurl.E_SEND_ERROR)
+
+
 class Multi(Resource):
     """A libcurl multi handle, which owns the connections and the loaded certificates."""
 
+    _takes_transfers = False
+
     @staticmethod
-    def shared() -> Multi:
-        """Return the `Multi` that all the models of this Trio run use."""
-        if (multi := _shared.get()) is None:
-            _shared.set(multi := Multi())
-        return multi
+    def shared(key: Hashable) -> Multi:
+        """Return the `Multi` for `key` in this Trio run.
+
+        Models with the same key share connections, certificates and the polling timer. A handle
+        caches one set of certificates and has a limited number of threads for looking up names, so
+        the key should differ for another host or other certificates.
+        """
+        return _shared.setdefault((trio.lowlevel.current_trio_token(), key), Multi())
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[None]:
-        self._handle = pycurl.CurlMulti()
-        self._handle.setopt(pycurl.M_MAXCONNECTS, _MOST_CONNECTIONS)
+        try:
+            self._handle = pycurl.CurlMulti()
+        except pycurl.error:
+            raise ConfigError("libcurl cannot start: raise the limit on open files") from None
         self._handle.setopt(pycurl.M_SOCKETFUNCTION, self._on_socket)
         self._handle.setopt(pycurl.M_TIMERFUNCTION, self._on_timer)
         self._transfers: dict[pycurl.Curl, Transfer] = {}
@@ -78,6 +92,7 @@ class Multi(Resource):
         self._requested: dict[int, int] = {}
         self._watchers: dict[int, list[_Watcher]] = {}
         self._claimed: dict[int, Transfer] = {}
+        # This is an ordered set.
         self.polled: dict[Transfer, None] = {}
         self._now = trio.lowlevel.current_clock().current_time
         self._timer_at = self._poll_at = self._alarm_at = math.inf
@@ -85,10 +100,15 @@ class Multi(Resource):
         try:
             async with trio.open_nursery() as self._nursery:
                 self._nursery.start_soon(self._keep_time)
-                yield
-                for transfer in list(self._transfers.values()):
-                    transfer.end(TransferFailure("the model was closed", pycurl.E_RECV_ERROR))
-                    self.remove(transfer)
+                self._takes_transfers = True
+                try:
+                    yield
+                finally:
+                    # The handle is closed in another thread, so nothing may use it from now on.
+                    self._takes_transfers = False
+                    for transfer in list(self._transfers.values()):
+                        transfer.end(_CLOSED)
+                        self.remove(transfer)
                 self._nursery.cancel_scope.cancel()
         finally:
             self._handle.setopt(pycurl.M_SOCKETFUNCTION, None)
@@ -102,7 +122,10 @@ class Multi(Resource):
     @enable_ki_protection
     def add(self, transfer: Transfer) -> None:
         """Start a transfer. On a reused connection, this already sends the request."""
+        if not self._takes_transfers:
+            return transfer.end(_CLOSED)
         self._transfers[transfer.handle] = transfer
+        self._limit_connections()
         self._handle.add_handle(transfer.handle)
         self._timer_at = math.inf
         self._handle.socket_action(pycurl.SOCKET_TIMEOUT, 0)
@@ -113,6 +136,7 @@ class Multi(Resource):
     def remove(self, transfer: Transfer) -> None:
         """Forget a transfer. If it has not ended, this closes its connection."""
         if self._transfers.pop(transfer.handle, None):
+            self._limit_connections()
             self._handle.remove_handle(transfer.handle)
             if (socket := transfer.socket) is not None:
                 # libcurl still waits on the socket, so it has passed it to another transfer.
@@ -132,7 +156,7 @@ class Multi(Resource):
 
     def claim(self, transfer: Transfer) -> None:
         """Hand a transfer its socket, if libcurl waits only to read the reply from it."""
-        if not transfer.attempts:
+        if not transfer.was_sent:
             return
         # An old libcurl reports no socket during a transfer, which then keeps its watcher.
         socket = transfer.handle.getinfo(pycurl.ACTIVESOCKET)
@@ -146,6 +170,10 @@ class Multi(Resource):
         self.polled[transfer] = None
         self._poll_at = min(self._poll_at, self._now() + _POLL_SECONDS)
         self._set_alarm()
+
+    def _limit_connections(self) -> None:
+        """libcurl's limit counts busy connections too, so it has to follow their number."""
+        self._handle.setopt(pycurl.M_MAXCONNECTS, len(self._transfers) + _MOST_IDLE_CONNECTIONS)
 
     def _on_socket(self, events: int, socket: int, *unused: object) -> None:
         self._forget(socket)
@@ -212,6 +240,7 @@ class _Watcher:
         self.event = event
         self.scope = trio.CancelScope()
 
+    @enable_ki_protection
     async def run(self, socket: int, act: Callable[[int, int], None]) -> None:
         # Once cancelled it must not touch the socket, which may have been closed or reused.
         with self.scope as scope:
@@ -224,20 +253,21 @@ class _Watcher:
 class Transfer:
     """One HTTP exchange, which lasts for a `with` block.
 
-    If a reused connection turns out to be closed, libcurl sends the request again by itself. The
-    server may have received the first attempt, so `most_attempts` limits that.
+    If a reused connection turns out to be closed, libcurl would send the request again by itself.
+    The server may have received and billed the first attempt, so the transfer fails instead.
     """
 
-    def __init__(self, multi: Multi, options: Mapping[int, object], most_attempts: int) -> None:
-        # How often libcurl has had a connection and been about to send the request.
-        self.attempts = 0
+    def __init__(self, multi: Multi, options: Mapping[int, object]) -> None:
+        # Whether libcurl has had a connection, and whether it has then tried to start again.
+        self.was_sent = self.is_stale = False
         self.failure: TransferFailure | None = None
         # `Multi` sets this while the transfer has claimed its socket.
         self.socket: int | None = None
 
-        self._multi, self._most_attempts = multi, most_attempts
+        self._multi = multi
         self._header_lines: list[bytes] = []
         self._buffer = bytearray()
+        self._buffered_chunks = 0
         self._has_ended = self._is_paused = False
         # The task waits either on its socket or in the parking lot.
         self._is_on_socket = False
@@ -250,6 +280,7 @@ class Transfer:
         self.handle = handle = pycurl.Curl()
         for option, value in options.items():
             handle.setopt(option, value)
+        handle.setopt(pycurl.SOCKOPTFUNCTION, self._refuse_if_sent)
         handle.setopt(pycurl.PREREQFUNCTION, self._before_sending)
         handle.setopt(pycurl.HEADERFUNCTION, self._header_lines.append)
         handle.setopt(pycurl.WRITEFUNCTION, self._on_body)
@@ -264,19 +295,23 @@ class Transfer:
         self.handle.close()
 
     def status(self) -> int:
-        """The status of the reply, or zero if there is none yet."""
+        """The status of the reply, or zero until all of its headers have arrived."""
         status: int = self.handle.getinfo(pycurl.RESPONSE_CODE)
-        return status if status >= 200 else 0
+        has_headers = self._buffered_chunks or self._header_lines[-1:] in _BLANK_LINES
+        return status if status >= 200 and has_headers else 0
 
     def headers(self) -> dict[str, str]:
-        """The headers that have arrived, with their names in lower case."""
+        """The reply's headers with their names in lower case, or none until it has a `status`."""
         headers: dict[str, str] = {}
-        for line in self._header_lines:
+        has_ended = False
+        for line in self._header_lines if self.status() else ():
             name, colon, value = line.decode("latin-1").partition(":")
-            # A proxy's headers, or those of a 1xx reply, may have come first.
+            # A proxy's headers or those of a 1xx reply may come first, and trailers last.
             if name.startswith("HTTP/"):
-                headers.clear()
-            elif colon:
+                headers, has_ended = {}, False
+            elif not colon:
+                has_ended = has_ended or name.isspace()
+            elif not has_ended:
                 headers[name.lower()] = value.strip()
         return headers
 
@@ -319,7 +354,7 @@ class Transfer:
         if self.socket is None or self._buffer or self._has_ended:
             return
         context = contextvars.copy_context()
-        self._consume, self._silent_polls = lambda buffer: context.run(consume, buffer), 0
+        self._consume, self._silent_polls = partial(_consume_in, context, consume), 0
         self._multi.poll(self)
         try:
             await self._parked.park()
@@ -348,19 +383,37 @@ class Transfer:
             self._parked.unpark()
 
     def end(self, failure: TransferFailure | None) -> None:
+        # libcurl reports no failure if the connection closes in the middle of the headers.
+        if not (failure or self.status()):
+            failure = TransferFailure("the reply's headers were cut off", pycurl.E_PARTIAL_FILE)
         self._has_ended, self.failure = True, failure
         self.wake()
 
-    def _before_sending(self, *addresses: object) -> int:
-        self.attempts += 1
-        is_allowed = self.attempts <= self._most_attempts
-        return pycurl.PREREQFUNC_OK if is_allowed else pycurl.PREREQFUNC_ABORT
+    def _before_sending(self, *unused: object) -> int:
+        is_refused, self.was_sent = self._refuse_if_sent(), True
+        return is_refused
+
+    def _refuse_if_sent(self, *unused: object) -> int:
+        """libcurl calls this before it connects or sends, and gives up if the result is 1."""
+        self.is_stale = self.was_sent
+        return int(self.is_stale)
 
     def _on_body(self, data: bytes) -> int | None:
-        if len(self._buffer) >= _MOST_BUFFERED:
+        if not self._buffer:
+            self._buffered_chunks = 0
+            if not self._consume:
+                self.wake()
+        elif len(self._buffer) + _CHUNK_OVERHEAD * self._buffered_chunks >= _MOST_BUFFERED:
             self._is_paused = True
             return pycurl.WRITEFUNC_PAUSE
-        if not (self._buffer or self._consume):
-            self.wake()
+        self._buffered_chunks += 1
         self._buffer += data
         return None
+
+
+@trio.lowlevel.disable_ki_protection
+def _consume_in(
+    context: contextvars.Context, consume: Callable[[bytearray], bool], buffer: bytearray
+) -> bool:
+    """Ctrl-C may interrupt `consume`, because it calls the user's listeners."""
+    return context.run(consume, buffer)

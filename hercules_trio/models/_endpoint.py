@@ -55,10 +55,15 @@ class Endpoint:
             # not pass the cancellation on to the model.
             pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
             pycurl.MAXAGE_CONN: _IDLE_SECONDS,
+            # libcurl would remember a failed lookup, or a host's old address, through every retry.
+            pycurl.DNS_CACHE_TIMEOUT: 0,
             pycurl.NOSIGNAL: 1,
         }
-        if url.scheme == "https" or (proxy or "").lower().startswith("https:") or ca_file:
-            self.options |= _trust_options(ca_file)
+        is_secure = url.scheme == "https" or (proxy or "").lower().startswith("https:")
+        trust, modified = _trust_options(ca_file) if is_secure or ca_file else ({}, None)
+        self.options |= trust
+        # Endpoints with equal keys may share their connections and loaded certificates.
+        self.key = self.origin, tuple(trust.items()), modified
 
     def url_of(self, path: str) -> str:
         return self._root + path + self._query
@@ -95,31 +100,39 @@ def _proxy_options(proxy: str | None) -> dict[int, object]:
     return options
 
 
-def _trust_options(ca_file: str | None) -> dict[int, object]:
-    """Say which certificate authorities to trust, for both the server and an HTTPS proxy."""
-    file, folder = ca_file or os.environ.get("SSL_CERT_FILE"), None
+def _trust_options(ca_file: str | None) -> tuple[dict[int, object], float | None]:
+    """Say which certificate authorities to trust, for both the server and an HTTPS proxy.
+
+    The second value is the time at which their file was modified, if the user has named one.
+    """
+    file, folder, modified = ca_file or os.environ.get("SSL_CERT_FILE"), None, None
+    # libcurl uses Windows's own TLS, which reads no folder of certificates.
+    reads_folders = sys.platform != "win32"
     # Windows would refuse a private authority that publishes no list of revoked certificates.
     flags = pycurl.SSLOPT_REVOKE_BEST_EFFORT
     if file:
         try:
-            _check_certificates(os.path.abspath(file), os.path.getmtime(file))
+            _check_certificates(os.path.abspath(file), modified := os.path.getmtime(file))
         except OSError as error:
             raise ConfigError(f"{ca_file or 'SSL_CERT_FILE'} cannot be used: {error}") from None
-    elif not (folder := os.environ.get("SSL_CERT_DIR")):
-        if sys.platform in ("darwin", "win32"):
-            flags |= pycurl.SSLOPT_NATIVE_CA
-        else:
-            # If Python's OpenSSL has no file of its own, pycurl finds the distribution's.
-            file = ssl.get_default_verify_paths().cafile
+    elif reads_folders and os.environ.get("SSL_CERT_DIR"):
+        folder = os.environ["SSL_CERT_DIR"]
+    elif sys.platform in ("darwin", "win32"):
+        flags |= pycurl.SSLOPT_NATIVE_CA
+    else:
+        # If Python's OpenSSL has no file of its own, pycurl finds the distribution's.
+        file = ssl.get_default_verify_paths().cafile
     options: dict[int, object] = {pycurl.SSL_OPTIONS: flags, pycurl.PROXY_SSL_OPTIONS: flags}
     if file or folder:
-        # `None` removes libcurl's default, which would otherwise be trusted as well.
-        for path, names in (
-            (file, (pycurl.CAINFO, pycurl.PROXY_CAINFO)),
-            (folder, (pycurl.CAPATH, pycurl.PROXY_CAPATH)),
-        ):
-            options |= dict.fromkeys(names, os.fsencode(os.path.abspath(path)) if path else None)
-    return options
+        options[pycurl.CAINFO] = options[pycurl.PROXY_CAINFO] = _absolute(file)
+        if reads_folders:
+            options[pycurl.CAPATH] = options[pycurl.PROXY_CAPATH] = _absolute(folder)
+    return options, modified
+
+
+def _absolute(path: str | None) -> bytes | None:
+    """`None` removes libcurl's default path, whose certificates would be trusted as well."""
+    return os.fsencode(os.path.abspath(path)) if path else None
 
 
 @lru_cache(maxsize=8)

@@ -69,8 +69,9 @@ class Transport:
         max_reply_bytes: int,
         holds_calls_back: bool,
     ) -> None:
-        self.multi = Multi.shared()
         self._endpoint = Endpoint(url, proxy, ca_file)
+        self.multi = Multi.shared(self._endpoint.key)
+        self._was_stale = False
         self._headers = {**self._endpoint.headers, "accept-encoding": "gzip", **headers}
         self._stall = stall_seconds or math.inf
         # Once connected, only the stall timeout and the caller's cancel scope apply. The connect
@@ -100,10 +101,30 @@ class Transport:
         if auth:
             fresh = {name.lower(): value for name, value in auth.items()}
             options[pycurl.HTTPHEADER] = header_lines(self._headers | fresh)
+        try:
+            await self._exchange(options, reader)
+        except StaleConnection:
+            self._was_stale = True
+            if not may_resend:
+                raise
+            await self._exchange(options, reader)
+
+        headers = reader.headers
+        if reader.bytes_fed <= _LARGE_BYTES:
+            return reader.finish(headers)
+        await self._in_a_thread(lambda: reader.decode(headers))
+        reader.close(headers)
+        return await self._in_a_thread(reader.assembled)
+
+    async def _exchange(self, options: dict[int, object], reader: Reader) -> None:
+        """Make one attempt, and feed the whole reply to `reader`."""
+        # When one idle connection has turned out to be closed, the others may be too.
+        if self._was_stale:
+            options[pycurl.FRESH_CONNECT], self._was_stale = 1, False
         # A call that is already cancelled must not be sent.
         await trio.lowlevel.checkpoint_if_cancelled()
         with (
-            Transfer(self.multi, options, most_attempts=2 if may_resend else 1) as transfer,
+            Transfer(self.multi, options) as transfer,
             trio.move_on_after(self._stall) as stall_scope,
         ):
             try:
@@ -114,10 +135,13 @@ class Transport:
                 raise failure_from_body(status, await _error_page(transfer, chunk), headers)
             await self._read(transfer, chunk, reader, stall_scope)
 
+        if transfer.is_stale:
+            problem = "the server closed a reused connection without a reply"
+            raise StaleConnection(problem, kind="connection", retryable=True)
         # A failure after the model has finished loses only the usage report.
         if not (reader.finished or reader.done):
-            if transfer.failure:
-                raise self._connection_failure(transfer.failure, transfer.attempts, may_resend)
+            if transfer.failure and not _may_be_the_end(transfer.failure, reader):
+                raise self._connection_failure(transfer.failure, transfer.was_sent)
             if stall_scope.cancelled_caught:
                 raise LostReply(
                     f"{self._endpoint.origin} sent nothing for {self._stall_limit(reader):g} s. "
@@ -125,11 +149,6 @@ class Transport:
                     kind="stalled",
                     retryable=True,
                 )
-        if reader.bytes_fed <= _LARGE_BYTES:
-            return reader.finish(headers)
-        await self._in_a_thread(lambda: reader.decode(headers))
-        reader.close(headers)
-        return await self._in_a_thread(reader.assembled)
 
     async def _in_a_thread(self, work: Callable[[], T]) -> T:
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._one_thread)
@@ -138,7 +157,8 @@ class Transport:
         self, transfer: Transfer, chunk: bytes, reader: Reader, stall_scope: trio.CancelScope
     ) -> None:
         """Feed the body of a successful reply to `reader`. `chunk` is its first bytes."""
-        pieces_of = _splitter_for(reader.headers)
+        decompressor = _decompressor_for(reader.headers)
+        pieces_of = decompressor.pieces if decompressor else _pieces
         now = trio.lowlevel.current_clock().current_time
         read_at, stalls_at = now(), math.inf
         poll_from = read_at + _POLL_AFTER_SECONDS
@@ -170,11 +190,13 @@ class Transport:
                     feed(piece)
                 gap, read_at = now() - read_at, now()
                 # Polling pays only for frequent small pieces. A compressed one may be of any size.
-                is_small = len(chunk) <= _PIECE_BYTES and pieces_of is _pieces
+                is_small = len(chunk) <= _PIECE_BYTES and not decompressor
                 is_steady = gap < _LONGEST_POLLED_GAP and read_at >= poll_from
                 if is_small and is_steady and reader.is_mid_stream():
                     await transfer.poll(feed_if_small)
                 chunk = await transfer.receive()
+            if decompressor and decompressor.is_in_a_member and not transfer.failure:
+                raise zlib.error("the compressed reply was cut off")
         except zlib.error as error:
             transfer.end(TransferFailure(str(error), pycurl.E_BAD_CONTENT_ENCODING))
 
@@ -186,35 +208,38 @@ class Transport:
             return min(self._stall, _USAGE_SECONDS)
         return self._stall_in_a_call if reader.is_in_a_call else self._stall
 
-    def _connection_failure(
-        self, failure: TransferFailure, attempts: int, may_resend: bool
-    ) -> ModelError:
+    def _connection_failure(self, failure: TransferFailure, was_sent: bool) -> ModelError:
         """Describe a failed transfer, with advice for the user."""
         detail, advice, retryable = one_line(failure.message), "", True
-        if failure.code == pycurl.E_ABORTED_BY_CALLBACK:
-            detail = "the server closed a reused connection without a reply"
-            if not may_resend:
-                return StaleConnection(detail, kind="connection", retryable=True)
-        elif failure.code == pycurl.E_PEER_FAILED_VERIFICATION:
+        if failure.code == pycurl.E_PEER_FAILED_VERIFICATION:
             advice, retryable = " For a private certificate authority, set ca_file.", False
-        elif failure.errno == errno.ECONNREFUSED:
+        elif failure.code == pycurl.E_COULDNT_CONNECT and failure.errno == errno.ECONNREFUSED:
             detail, advice = "connection refused", " Is the server running, and is base_url right?"
         elif failure.errno in (errno.EMFILE, errno.ENFILE):
             detail = os.strerror(failure.errno)
             advice = " Raise the limit on open files, or run fewer requests at once."
-        elif not attempts:
+        elif not was_sent:
             advice = " Check base_url, the network and any proxy."
-        return (LostReply if attempts else ModelError)(
+        return (LostReply if was_sent else ModelError)(
             f"the connection to {self._endpoint.origin} failed: {detail.rstrip('.')}.{advice}",
             kind="stalled" if failure.code == pycurl.E_OPERATION_TIMEDOUT else "connection",
             retryable=retryable,
         )
 
 
+def _may_be_the_end(failure: TransferFailure, reader: Reader) -> bool:
+    """Whether a server may have ended a body of no stated length by dropping its connection.
+
+    Many do not end their TLS session first. The reader can tell whether the reply is whole.
+    """
+    has_length = "content-length" in reader.headers or "transfer-encoding" in reader.headers
+    return failure.code == pycurl.E_RECV_ERROR and reader.bytes_fed > 0 and not has_length
+
+
 async def _error_page(transfer: Transfer, chunk: bytes) -> bytes:
     """Read the body of an error, as UTF-8. If it is cut off, its status still says enough."""
     headers, page = transfer.headers(), bytearray()
-    pieces_of = _splitter_for(headers)
+    pieces_of = decompressor.pieces if (decompressor := _decompressor_for(headers)) else _pieces
     with suppress(zlib.error):
         while chunk:
             for piece in pieces_of(chunk):
@@ -237,10 +262,9 @@ def _as_utf8(page: bytearray, headers: Mapping[str, str]) -> bytes:
     return bytes(page)
 
 
-def _splitter_for(headers: Mapping[str, str]) -> Callable[[bytes], Iterable[bytes]]:
-    """Return a function that turns each chunk of a body into decompressed pieces."""
-    is_compressed = headers.get("content-encoding", "").lower() in ("gzip", "x-gzip", "deflate")
-    return _Decompressor().pieces if is_compressed else _pieces
+def _decompressor_for(headers: Mapping[str, str]) -> _Decompressor | None:
+    encoding = headers.get("content-encoding", "").lower()
+    return _Decompressor() if "gzip" in encoding or "deflate" in encoding else None
 
 
 def _pieces(chunk: bytes) -> Iterable[bytes]:
@@ -261,6 +285,7 @@ class _Decompressor:
 
     def __init__(self) -> None:
         self._member = zlib.decompressobj(self._EITHER_HEADER)
+        self.is_in_a_member = False
 
     def pieces(self, chunk: bytes) -> Iterator[bytes]:
         for data in _pieces(chunk):
@@ -274,4 +299,5 @@ class _Decompressor:
                     self._member = zlib.decompressobj(self._EITHER_HEADER)
                 yield (piece := self._member.decompress(data, _PIECE_BYTES))
                 data = self._member.unused_data or self._member.unconsumed_tail
+                self.is_in_a_member = not self._member.eof
                 is_drained = len(piece) < _PIECE_BYTES

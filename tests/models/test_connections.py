@@ -9,11 +9,13 @@ import ssl
 import subprocess
 import sys
 import textwrap
+import threading
 
 import pytest
+import trio
 import trustme
 
-from hercules_trio import Agent
+from hercules_trio import Agent, BoundedExecutionOptions, ModelError, ModelRequest, UserMessage
 from hercules_trio._util.proxies import proxy_for
 from hercules_trio.models import OpenAIModel
 from tests.support.provider import HANG, Reply, completion, delta, sse
@@ -129,9 +131,7 @@ def test_a_name_lookup_that_hangs_delays_neither_the_result_nor_the_exit(tmp_pat
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_that_exits_leaves_the_connections_of_its_parent_alone(provider, tmp_path):
-    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("localhost").configure_cert(tls)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    tls, ca_file = private_tls(tmp_path)
     server = provider(OK, tls=tls)
     program = """
         import gc, os, sys, warnings
@@ -155,7 +155,7 @@ def test_a_forked_child_that_exits_leaves_the_connections_of_its_parent_alone(pr
         agent.__exit__(None, None, None)
     """
     url = server.url.replace("127.0.0.1", "localhost")
-    assert run_program(program, url, tmp_path / "ca.pem") == ["ok", "0", "ok"]
+    assert run_program(program, url, ca_file) == ["ok", "0", "ok"]
     assert server.connections == 2
 
 
@@ -173,3 +173,109 @@ def test_running_out_of_file_descriptors_is_explained(provider):
     """
     server = provider(Reply(OK, headers={"connection": "close"}))
     assert "limit on open files" in " ".join(run_program(program, server.url))
+
+
+@pytest.mark.parametrize("cap", [None, 100_000])
+async def test_a_resend_avoids_the_other_idle_connections(provider, cap):
+    all_have_arrived, seen = threading.Barrier(5), set()
+
+    def drop_if_reused(body):
+        # The server has a thread for each connection.
+        if (connection := threading.current_thread()) in seen:
+            return HUNG_UP
+        seen.add(connection)
+        if len(seen) <= 5:
+            all_have_arrived.wait(10)
+        return OK
+
+    server = provider(drop_if_reused)
+    async with Agent(OpenAIModel("m", base_url=server.url, max_retries=0)) as agent:
+        async with trio.open_nursery() as nursery:
+            for _ in range(5):
+                nursery.start_soon(agent.handle, "go")
+        result = await agent.handle("go", BoundedExecutionOptions(max_total_tokens=cap))
+    assert (result.answer, len(server.bodies), server.connections) == ("ok", 7, 6)
+
+
+async def ask_of_a_server_that_sends(data, *, host="127.0.0.1", tls=None, **settings):
+    """The server drops its connection after `data`, without ending any TLS session."""
+
+    def serve():
+        connection = listener.accept()[0]
+        with tls.wrap_socket(connection, server_side=True) if tls else connection as connection:
+            request = b""
+            while not request.endswith(b"}"):
+                request += connection.recv(2**16)
+            connection.sendall(data)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        url = f"http{'s' if tls else ''}://{host}:{listener.getsockname()[1]}/v1"
+        [result] = await ask(url, **settings)
+    return result
+
+
+def private_tls(folder):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("localhost", "127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    return tls, str(folder / "ca.pem")
+
+
+WHOLE = json.dumps(OK).encode()
+CHUNKED = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n%x\r\n%s\r\n" % (len(WHOLE), WHOLE)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"HTTP/1.0 200 OK\r\n\r\n" + WHOLE,
+        b"HTTP/1.1 103 Early Hints\r\ncontent-encoding: gzip\r\n\r\n" + CHUNKED + b"0\r\n\r\n",
+        CHUNKED + b"0\r\ncontent-encoding: gzip\r\n\r\n",
+    ],
+)
+async def test_a_reply_with_no_length_or_with_extra_headers_is_read(tmp_path, data):
+    tls, ca_file = private_tls(tmp_path)
+    assert (await ask_of_a_server_that_sends(data, tls=tls, ca_file=ca_file)).answer == "ok"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"HTTP/1.1 200 OK\r\ncontent-ty",
+        b"HTTP/1.1 400 Bad\r\ncontent-type: text/plain\r\n",
+        b"HTTP/1.0 200 OK\r\ncontent-encoding: gzip\r\n\r\n" + gzip.compress(WHOLE)[:12],
+        CHUNKED,
+    ],
+)
+async def test_a_reply_that_is_cut_anywhere_is_charged_and_may_be_retried(data):
+    result = await ask_of_a_server_that_sends(data, host="localhost")
+    assert (result.error.kind, result.error.retryable) == ("connection", True)
+    assert result.usage.input_tokens > 0
+    assert "refused" not in result.error.message
+
+
+async def test_a_new_model_reads_a_replaced_ca_file(provider, tmp_path):
+    old, ca_file = private_tls(tmp_path)
+    server = provider(OK, tls=old)
+    async with Agent(OpenAIModel("m", base_url=server.url, ca_file=ca_file)) as agent:
+        assert (await agent.handle("go")).answer == "ok"
+        private_tls(tmp_path)
+        os.utime(ca_file, (0, 0))
+        [result] = await ask(server.url, ca_file=ca_file)
+    assert "set ca_file" in result.error.message
+
+
+async def test_closing_a_model_ends_its_calls(provider):
+    server, errors = provider(HANG), []
+    model = OpenAIModel("m", base_url=server.url)
+
+    async def call():
+        with pytest.raises(ModelError, match="the model was closed") as caught:
+            await model.complete(ModelRequest(system="", messages=(UserMessage("go"),)))
+        errors.append(caught.value)
+
+    async with trio.open_nursery() as nursery, model:
+        nursery.start_soon(call)
+        await trio.to_thread.run_sync(server.asked.wait, 10)
+    assert len(errors) == 1
