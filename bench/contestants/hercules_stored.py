@@ -1,6 +1,6 @@
 """The hercules-trio adapter for the `stored` section.
 
-It also has the jobs that no peer runs: a long conversation, and a store that holds many runs.
+It also has the jobs that no peer runs: long conversations, and a store that holds many runs.
 """
 
 import tempfile
@@ -8,10 +8,12 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
-from hercules_trio import Agent, Result, Store
+from hercules_trio import Agent, ModelReply, ModelRequest, Result, Store
+from hercules_trio.testing import ScriptedModel
 
 from ..worker.storage import Stored, size_of
 from ..worker.work import QUESTION, check_answers, expected_answer, require
@@ -21,6 +23,7 @@ from .hercules import add, answer_of, config_for, script
 _FILLING_CALLERS = 200
 # Short runs make a large store quicker to fill.
 _FILLING_CALLS = 1
+_SUMMARY = "The user asked for sums, and the tool added them."
 
 
 def _agent(store: Store, calls: int, *, pauses: bool = False) -> Agent[None]:
@@ -64,6 +67,32 @@ async def conversation(calls: int, lengths: list[int]) -> list[int]:
             sizes.append(size_of(path))
             done = length
     return sizes
+
+
+async def turn_costs(calls: int, turns: int, window: int) -> dict[str, Any]:
+    """The CPU milliseconds of each turn of a conversation, and the turns that made a summary."""
+    working = script(calls)
+
+    async def reply(request: ModelRequest) -> ModelReply | str:
+        # Only a call that asks for a summary has no tools.
+        return await working.complete(request) if request.tools else _SUMMARY
+
+    costs, summarized, last = [], [], None
+    model = ScriptedModel([reply], context_tokens=window)
+    with tempfile.TemporaryDirectory() as folder:
+        store = Store(Path(folder, "runs.db"))
+        async with Agent(model, [add], config=config_for(calls), store=store) as agent:
+            for turn in range(1, turns + 1):
+                start = time.process_time()
+                result = await agent.handle(QUESTION, after=last)
+                costs.append((time.process_time() - start) * 1000)
+                check_answers([answer_of(result)], expected_answer(calls), calls)
+                if any(each.method == "summarize" for each in result.compactions):
+                    summarized.append(turn)
+                last = result.run_id
+            kept = len(_tool_results(await store.result(last)))
+    require(kept == turns * calls, f"{turns} turns left {kept} results in the store")
+    return {"cpu": costs, "summarized": summarized}
 
 
 async def fill(path: str, runs: int, paused: int) -> None:

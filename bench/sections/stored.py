@@ -1,22 +1,25 @@
 """The `stored` section: the CPU and disk space that saving runs to SQLite costs.
 
-It has three parts: a comparison with the peers that can save runs, the growth of a long
+It has three parts: a comparison with the peers that can save runs, the size and CPU of a long
 conversation, and the speed of a store that holds many runs.
 """
 
 import tempfile
 from pathlib import Path
+from statistics import mean
 from typing import Any, NamedTuple
 
 from ..plan import Plan
 from ..processes import Worker, workers
 from ..report import Section, Table, number
 from ..roster import HARNESS, OURS_STORED, STORED_PEERS, BenchmarkError
-from ..spread import spread
+from ..spread import fastest_of, ratio, spread
 
 _CALLS, _LONG = 3, 300
 _OURS = OURS_STORED.name
 _FILLED_IN_ONE_JOB = 10_000
+# This context window is full well before the first turn that is timed.
+_WINDOW_TOKENS = 2000
 
 
 class Variant(NamedTuple):
@@ -61,10 +64,18 @@ def method(plan: Plan) -> str:
 def measure(plan: Plan) -> Section:
     with workers([OURS_STORED, *(STORED_PEERS if plan.peers else ())]) as running:
         requests, request_data = _requests(plan, running)
-        notes, conversation_data = _conversation(plan, running[_OURS])
+        growth, conversation_data = _conversation(plan, running[_OURS])
+        turns, turn_data = _turns(plan, running[_OURS])
         full, full_data = _full_store(plan, running[_OURS])
-    data = {"requests": request_data, "conversation": conversation_data, "full": full_data}
-    return Section("Stored runs", method(plan), [requests, full], data, notes)
+    data = {
+        "requests": request_data,
+        "conversation": conversation_data,
+        "turns": turn_data,
+        "full": full_data,
+    }
+    notes = [lead_over_langgraph(request_data["batches"])] if plan.peers else []
+    notes += [growth, turns]
+    return Section("Stored runs", method(plan), [requests, full], data, " ".join(notes))
 
 
 def _requests(plan: Plan, running: dict[str, Worker]) -> tuple[Table, dict[str, Any]]:
@@ -122,6 +133,16 @@ def requests_table(batches: Batches, sizes: dict[str, int], many: int) -> Table:
     return Table(["ms", "journal", *columns, "MB"], rows)
 
 
+def lead_over_langgraph(batches: Batches) -> str:
+    costs = {name: [batch["cpu"] for batch in row["1"]] for name, row in batches.items()}
+    savers = {name: each for name, each in costs.items() if name.startswith("langgraph")}
+    lead = ratio(savers[fastest_of(savers)], costs[_OURS]).with_unit("times")
+    return (
+        f"For a single request, langgraph with the cheaper of its savers takes {lead} the CPU of "
+        "hercules-trio."
+    )
+
+
 def _conversation(plan: Plan, ours: Worker) -> tuple[str, dict[str, Any]]:
     """Measure both halves of a conversation, to show whether its size grows linearly."""
     half = plan.size(200, 60)
@@ -134,6 +155,30 @@ def _conversation(plan: Plan, ours: Worker) -> tuple[str, dict[str, Any]]:
         f"{number((end - middle) / half)} in the second."
     )
     return notes, {"requests": lengths, "bytes": [empty, middle, end]}
+
+
+def _turns(plan: Plan, ours: Worker) -> tuple[str, dict[str, list[float]]]:
+    """Compare an early turn with a late one, when the model is sent as much in both.
+
+    Only some turns make a summary, so each figure is the mean of the turns on both sides of it.
+    """
+    early, late, reach, rounds = plan.size((50, 500, 10, 3), (25, 40, 2, 1))
+    costs: dict[str, list[float]] = {str(early): [], str(late): []}
+    for _ in plan.interleaved([ours], rounds, f"a conversation of {late} turns"):
+        seen = ours.run("turn_costs", calls=_CALLS, turns=late + reach, window=_WINDOW_TOKENS)
+        if not any(turn < early - reach for turn in seen["summarized"]):
+            raise BenchmarkError(f"the context window was not full before turn {early - reach}")
+        for turn in (early, late):
+            costs[str(turn)].append(mean(seen["cpu"][turn - 1 - reach : turn + reach]))
+    first, last = costs.values()
+    notes = (
+        f"In such a conversation with a context window of {_WINDOW_TOKENS:,} tokens, turn {early} "
+        f"takes {spread(first).with_unit('ms')} of CPU and turn {late} takes "
+        f"{spread(last).with_unit('ms')}, which is {ratio(last, first).with_unit('times')} as "
+        f"much. Each is the mean of the {2 * reach + 1} nearest turns, summaries included, in "
+        f"{rounds} conversations."
+    )
+    return notes, costs
 
 
 def _full_store(plan: Plan, ours: Worker) -> tuple[Table, dict[str, Any]]:

@@ -76,6 +76,18 @@ async def test_a_filled_store_has_real_runs_and_the_paused_ones_resume(tmp_path)
         await ours.list_paused(path, expected=3, repeats=1)
 
 
+async def test_a_timed_conversation_outgrows_its_window():
+    seen = await ours.turn_costs(calls=3, turns=25, window=2000)
+    assert len(seen["cpu"]) == 25
+    assert 0 < len(seen["summarized"]) < 25
+
+
+def test_langgraph_is_compared_by_its_cheaper_saver():
+    costs = {"hercules-trio": (1, 2), "langgraph, a": (9, 30), "langgraph, b": (6, 16), "x": (2, 2)}
+    batches = {name: {"1": [{"cpu": cpu} for cpu in row]} for name, row in costs.items()}
+    assert "7.00 times (6.00 to 8.00)" in stored.lead_over_langgraph(batches)
+
+
 def test_the_table_leaves_concurrent_cells_empty_for_a_variant_that_blocks():
     batches = [{"cpu": cpu, "wall": 9.0, "journal_mode": "WAL"} for cpu in (2.0, 4.0, 1.0)]
     table = stored.requests_table({"blocking": {"1": batches}}, {"blocking": 400_000}, 200)
