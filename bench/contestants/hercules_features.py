@@ -6,6 +6,8 @@ import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
 
 import hercules_trio
 from hercules_trio import (
@@ -166,6 +168,39 @@ async def fault_overshoots(fault: str, url: str, seconds: float, repeats: int) -
             require(result.stop_reason == "timeout", f"{fault}: {result.detail or result.answer}")
             _check_fault(fault, path, str(result.messages) + result.detail, len(result.abandoned))
     return late
+
+
+async def shell_overshoot(calls: int, seconds: float) -> float:
+    """Milliseconds from a deadline that many `shell` calls share until the last has returned.
+
+    A request runs its `shell` calls one at a time, so each call has a request of its own.
+    """
+
+    def use_shell(request: ModelRequest) -> ToolCall:
+        path = shlex.quote(request.messages[0].content)
+        return call("shell", command=f"echo $$ > {path}; sleep {hazards.FAULT_SECONDS}")
+
+    async def caller(path: Path) -> None:
+        options = BoundedExecutionOptions(timeout_seconds=deadline - time.perf_counter())
+        result = await agent.handle(str(path), options)
+        late.append((time.perf_counter() - deadline) * 1000)
+        require(result.stop_reason == "timeout", f"shell: {result.detail or result.answer}")
+
+    late: list[float] = []
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, str(number)) for number in range(calls)]
+        async with Agent(ScriptedModel([use_shell]), [shell]) as agent:
+            deadline = time.perf_counter() + seconds
+            await LOOP.together([partial(caller, path) for path in paths])
+            check_shells(paths)
+    return max(late)
+
+
+def check_shells(paths: list[Path]) -> None:
+    for path in paths:
+        pid = path.read_text().strip() if path.exists() else ""
+        require(pid, "a command did not start before the deadline")
+        require(trace.start_time(int(pid)) is None, "a command outlived its request")
 
 
 def _check_fault(fault: str, path: str, text: str, abandoned: int) -> None:

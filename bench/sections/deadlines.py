@@ -60,8 +60,25 @@ def measure(plan: Plan) -> Section:
     faults, grace = _faults(plan, rounds)
     worst = [[_FAULTS[fault], number(max(late))] for fault, late in faults.items()]
     tables = [Table(["ms", *_COLUMNS], rows), Table(["stuck on", "ms"], worst)]
-    notes = f"The process tree gets a grace period of {grace:g} ms before it is killed."
-    return Section("Deadline overshoot", method(plan), tables, figures | {"faults": faults}, notes)
+    shells, shell_data = _shells(plan)
+    notes = f"The process tree gets a grace period of {grace:g} ms before it is killed. {shells}"
+    data = figures | {"faults": faults, "shells": shell_data}
+    return Section("Deadline overshoot", method(plan), tables, data, notes)
+
+
+def _shells(plan: Plan) -> tuple[str, list[float]]:
+    # The timeout must leave time for every command to start. The job checks that they did.
+    calls, seconds, rounds = plan.size((100, 6.0, 5), (3, 0.8, 1))
+    with worker(FEATURES) as ours:
+        late = [
+            ours.run("shell_overshoot", calls=calls, seconds=seconds)
+            for _ in plan.interleaved([ours], rounds, f"{calls} shell calls")
+        ]
+    notes = (
+        f"When {calls} requests each run `sleep` in the `shell` tool and share one deadline, the "
+        f"last returns {spread(late).with_unit('ms')} after it, in {rounds} rounds."
+    )
+    return notes, late
 
 
 def _faults(plan: Plan, repeats: int) -> tuple[dict[str, list[float]], float]:

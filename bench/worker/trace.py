@@ -17,7 +17,7 @@ FAULT_SECONDS = 30
 
 @contextlib.contextmanager
 def recorded(trace: str, role: str) -> Iterator[None]:
-    _append(trace, f"{role} {os.getpid()} {_start_time(os.getpid())}")
+    _append(trace, f"{role} {os.getpid()} {start_time(os.getpid())}")
     try:
         yield
     finally:
@@ -34,7 +34,7 @@ def running(trace: str) -> dict[str, int]:
     return {
         role: int(process[0])
         for role, process in last.items()
-        if process and _start_time(int(process[0])) == process[1]
+        if process and start_time(int(process[0])) == process[1]
     }
 
 
@@ -44,7 +44,7 @@ def kill_survivors(trace: str) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
-def _start_time(pid: int) -> str | None:
+def start_time(pid: int) -> str | None:
     """A live process's start time, which distinguishes it from a later process with the same id."""
     try:
         with open(f"/proc/{pid}/stat") as file:
