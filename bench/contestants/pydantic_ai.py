@@ -5,7 +5,7 @@ and `UsageLimits`, with `usage` passed to nested runs.
 """
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -13,10 +13,13 @@ from typing import Any
 from pydantic_ai import (
     Agent,
     ModelResponse,
+    PartDeltaEvent,
+    PartStartEvent,
     RequestUsage,
     RunContext,
     RunUsage,
     TextPart,
+    TextPartDelta,
     ToolCallPart,
     UsageLimitExceeded,
     UsageLimits,
@@ -47,9 +50,15 @@ def client_of(agent: Agent) -> Client:
         return str((await agent.run(prompt, usage_limits=limits)).output)
 
     async def stream(prompt: str, on_text: OnText) -> None:
-        async with agent.run_stream(prompt, usage_limits=limits) as run:
-            async for text in run.stream_text(delta=True, debounce_by=None):
-                on_text(text)
+        async def handle(ctx: RunContext, events: AsyncIterable[Any]) -> None:
+            async for event in events:
+                if isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
+                    on_text(event.delta.content_delta)
+                elif isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
+                    on_text(event.part.content)
+
+        # This takes less CPU than `run_stream`, with or without its debouncing.
+        await agent.run(prompt, usage_limits=limits, event_stream_handler=handle)
 
     return Client(request, stream)
 

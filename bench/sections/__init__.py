@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from ..plan import Plan
 from ..report import Section
-from ..roster import DURABLE_PEERS, HARNESS, PEERS, PYDANTIC_AI, STORED_PEERS, Contestant
+from ..roster import DURABLE_PEERS, HARNESS, PEERS, STORED_PEERS, Contestant
 from . import (
     aio,
     batch,
@@ -53,7 +53,7 @@ SEPARATE: dict[str, tuple[Contestant, ...]] = {
     "batch": (),
     "cap": (HARNESS,),
     "stalls": (),
-    "asyncio": (PYDANTIC_AI,),
+    "asyncio": (),
     "fleet": (),
     "chaos": (),
 }

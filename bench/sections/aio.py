@@ -1,10 +1,10 @@
-"""The `asyncio` section: the CPU cost of `aio.Agent`, and a check that the agent leaks nothing."""
+"""The `asyncio` section: what `aio.Agent` adds to the loop's CPU, and whether it leaks."""
 
 from ..plan import Plan
 from ..processes import worker, workers
-from ..report import Section, Table, number
-from ..roster import OURS, OURS_AIO, PYDANTIC_AI
-from ..spread import spread
+from ..report import Section, number
+from ..roster import OURS, OURS_AIO
+from ..spread import ratio
 
 _CALLS = 3
 # Caches and free lists vary by about this many blocks. A leak of one object for each request would
@@ -29,7 +29,7 @@ def method(plan: Plan) -> str:
 def measure(plan: Plan) -> Section:
     rounds, seconds, requests, warm_up = _sizes(plan)
     samples: dict[str, list[float]] = {}
-    with workers([OURS, OURS_AIO, *([PYDANTIC_AI] if plan.peers else [])]) as running:
+    with workers([OURS, OURS_AIO]) as running:
         for name in plan.interleaved(running, rounds, "requests with three tools"):
             cost = running[name].run("loop_cpu", calls=_CALLS, seconds=seconds, warm=True)
             samples.setdefault(name, []).append(cost)
@@ -37,11 +37,14 @@ def measure(plan: Plan) -> Section:
     with worker(OURS_AIO) as fresh:
         left = fresh.run("leaks", requests=requests, warm_up=warm_up)
 
-    costs = Table(["", "µs of CPU"], [[name, str(spread(row))] for name, row in samples.items()])
-    notes = f"Growth over those requests: {', '.join(_counts(left))}."
+    cost = ratio(samples[OURS_AIO.name], samples[OURS.name]).with_unit("times")
+    notes = (
+        f"`aio.Agent` takes {cost} the CPU of the Trio agent. "
+        f"Growth over the {requests:,} requests: {', '.join(_counts(left))}."
+    )
     failures = leak_failures(left, quick=plan.quick)
     data = {**samples, "left": left}
-    return Section("Under asyncio", method(plan), [costs], data, notes, failures)
+    return Section("Under asyncio", method(plan), [], data, notes, failures)
 
 
 def _counts(left: dict[str, float]) -> list[str]:

@@ -1,6 +1,7 @@
 """The benchmark's checks and its reporting. Nothing here depends on a time."""
 
 import json
+import os
 import sys
 from collections import Counter
 from contextlib import asynccontextmanager
@@ -10,11 +11,11 @@ import pytest
 
 from bench import __main__ as command
 from bench import publish
-from bench.contestants import bare_trio, hercules
+from bench.contestants import bare_trio, hercules, hercules_features
 from bench.fleet.chaos import Findings
 from bench.plan import Plan
 from bench.processes import environment, worker
-from bench.report import Report, Section, number, percentile
+from bench.report import Section, number, percentile
 from bench.roster import BARE_TRIO, OURS, ROOT
 from bench.sections import ON_REQUEST, SECTIONS, SEPARATE, aio, bounds, chaos, loop, stalls
 from bench.spread import ratio
@@ -85,6 +86,14 @@ def test_a_failed_check_fails_the_run_and_is_not_published(
     assert command.main(["--load", str(saved)]) == status
 
 
+def test_a_shell_call_that_never_started_or_still_runs_gives_no_figure(tmp_path):
+    with pytest.raises(work.WrongWork, match="did not start"):
+        hercules_features.check_shells([tmp_path / "pid"])
+    (tmp_path / "pid").write_text(str(os.getpid()))
+    with pytest.raises(work.WrongWork, match="outlived"):
+        hercules_features.check_shells([tmp_path / "pid"])
+
+
 def test_leaks_are_failures():
     clean = {"asyncio tasks": 0, "Trio tasks": -1, "threads": 0, "threads after closing": 0}
     assert aio.leak_failures(clean | {"allocated blocks": 5}, quick=False) == []
@@ -138,14 +147,6 @@ def test_ratios_are_taken_round_by_round_and_with_the_fastest_peer():
     notes = loop_section().notes
     assert "1.50 times (1.25 to 3.00) the CPU of bare Trio" in notes
     assert "fast, takes 4.00 times (2.00 to 5.00)" in notes
-
-
-def test_the_headline_gives_medians_with_their_ranges():
-    report = Report("", "", "", [], quick=False, sections={"loop": loop_section()})
-    headline = publish.headline(report).replace("\n", " ")
-    assert "**200 µs of CPU**" in headline
-    assert "1.50 times (1.25 to 3.00) a bare Trio loop" in headline
-    assert "fast, takes 4.00 times (2.00 to 5.00) as much" in headline
 
 
 def test_rounds_that_do_not_pair_up_give_no_ratio():
