@@ -170,9 +170,10 @@ async def fault_overshoots(fault: str, url: str, seconds: float, repeats: int) -
     return late
 
 
-async def shell_overshoot(calls: int, seconds: float) -> float:
-    """Milliseconds from a deadline that many `shell` calls share until the last has returned.
+async def shell_overshoot(calls: int, seconds: float) -> dict[str, float]:
+    """Run many `shell` calls that share a deadline.
 
+    Returns how many milliseconds `late` the last call was, and how many commands were `left` then.
     A request runs its `shell` calls one at a time, so each call has a request of its own.
     """
 
@@ -192,15 +193,13 @@ async def shell_overshoot(calls: int, seconds: float) -> float:
         async with Agent(ScriptedModel([use_shell]), [shell]) as agent:
             deadline = time.perf_counter() + seconds
             await LOOP.together([partial(caller, path) for path in paths])
-            check_shells(paths)
-    return max(late)
+            return {"late": max(late), "left": running_shells(paths)}
 
 
-def check_shells(paths: list[Path]) -> None:
-    for path in paths:
-        pid = path.read_text().strip() if path.exists() else ""
-        require(pid, "a command did not start before the deadline")
-        require(trace.start_time(int(pid)) is None, "a command outlived its request")
+def running_shells(paths: list[Path]) -> int:
+    pids = [path.read_text().strip() if path.exists() else "" for path in paths]
+    require(all(pids), "a command did not start before the deadline")
+    return sum(trace.start_time(int(pid)) is not None for pid in pids)
 
 
 def _check_fault(fault: str, path: str, text: str, abandoned: int) -> None:

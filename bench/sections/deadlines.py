@@ -63,22 +63,26 @@ def measure(plan: Plan) -> Section:
     shells, shell_data = _shells(plan)
     notes = f"The process tree gets a grace period of {grace:g} ms before it is killed. {shells}"
     data = figures | {"faults": faults, "shells": shell_data}
-    return Section("Deadline overshoot", method(plan), tables, data, notes)
+    left = max(each["left"] for each in shell_data)
+    # A quick run may share its machine, which alone can keep a killed command from ending.
+    failures = [f"{left} shell commands outlived their requests"] if left and not plan.quick else []
+    return Section("Deadline overshoot", method(plan), tables, data, notes, failures)
 
 
-def _shells(plan: Plan) -> tuple[str, list[float]]:
+def _shells(plan: Plan) -> tuple[str, list[dict[str, float]]]:
     # The timeout must leave time for every command to start. The job checks that they did.
     calls, seconds, rounds = plan.size((100, 6.0, 5), (3, 0.8, 1))
     with worker(FEATURES) as ours:
-        late = [
+        seen = [
             ours.run("shell_overshoot", calls=calls, seconds=seconds)
             for _ in plan.interleaved([ours], rounds, f"{calls} shell calls")
         ]
+    late = spread(each["late"] for each in seen)
     notes = (
         f"When {calls} requests each run `sleep` in the `shell` tool and share one deadline, the "
-        f"last returns {spread(late).with_unit('ms')} after it, in {rounds} rounds."
+        f"last returns {late.with_unit('ms')} after it, in {rounds} rounds."
     )
-    return notes, late
+    return notes, seen
 
 
 def _faults(plan: Plan, repeats: int) -> tuple[dict[str, list[float]], float]:

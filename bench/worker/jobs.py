@@ -92,6 +92,7 @@ async def overshoots(
         start = time.perf_counter()
         # Starting many requests takes time. Subtract it, so that the deadlines stay as planned.
         timeout = next(remaining) - (start - began if at_once else 0)
+        require(timeout > 0, "the machine is too busy to start every request before its deadline")
         timed_out = await request(timeout)
         late.append((time.perf_counter() - start - timeout) * 1000)
         require(timed_out and late[-1] >= 0, "a request ended before its deadline")

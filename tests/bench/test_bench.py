@@ -86,12 +86,11 @@ def test_a_failed_check_fails_the_run_and_is_not_published(
     assert command.main(["--load", str(saved)]) == status
 
 
-def test_a_shell_call_that_never_started_or_still_runs_gives_no_figure(tmp_path):
+def test_a_shell_command_that_never_started_or_still_runs_is_noticed(tmp_path):
     with pytest.raises(work.WrongWork, match="did not start"):
-        hercules_features.check_shells([tmp_path / "pid"])
+        hercules_features.running_shells([tmp_path / "pid"])
     (tmp_path / "pid").write_text(str(os.getpid()))
-    with pytest.raises(work.WrongWork, match="outlived"):
-        hercules_features.check_shells([tmp_path / "pid"])
+    assert hercules_features.running_shells([tmp_path / "pid"]) == 1
 
 
 def test_leaks_are_failures():
