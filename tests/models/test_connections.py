@@ -244,7 +244,7 @@ async def test_a_reply_with_no_length_or_with_extra_headers_is_read(tmp_path, da
     [
         b"HTTP/1.1 200 OK\r\ncontent-ty",
         b"HTTP/1.1 400 Bad\r\ncontent-type: text/plain\r\n",
-        b"HTTP/1.0 200 OK\r\ncontent-encoding: gzip\r\n\r\n" + gzip.compress(WHOLE)[:12],
+        b"HTTP/1.0 200 OK\r\ncontent-encoding: gzip\r\n\r\n" + gzip.compress(WHOLE, mtime=0)[:12],
         CHUNKED,
     ],
 )
