@@ -25,8 +25,9 @@ Both share one socket to the runtime (`tree.py`), which is used as follows:
    form. Every process gets SIGTERM at once, and SIGKILL at the deadline.
 4. The socket closes when the tree is gone.
 
-This file is run by its path once for every command, so it must start quickly. It imports little,
-and nothing from the package.
+A new interpreter imports this file and calls `main` for every command, so it must start quickly. It
+imports little, and nothing from the package. It must end quickly too, because a hundred trees may
+share one deadline. The work of ending a tree therefore depends only on the size of that tree.
 """
 
 import marshal
@@ -48,9 +49,13 @@ Launch = tuple[list[bytes], dict[bytes, bytes], float]
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+# How often one listing of the tree may start again because the tree changed under it.
+_MOST_WALKS = 3
+# How long to wait for a killed child to exit before looking for descendants that were missed.
+_RETRY_SECONDS = 0.02
 
 
-def _main() -> None:
+def main() -> None:
     # With every signal blocked, only SIGKILL and SIGSTOP affect the supervisor. SIGCHLD is received
     # explicitly, with `sigwait` and `sigtimedwait`.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -97,7 +102,7 @@ def _run_guard(control: int, runtime: int) -> None:
 
     deadline = _wait_for_stop(control, parent_gone, runtime) or time.monotonic() + grace
     if adopting:
-        _end_descendants(deadline)
+        _end_descendants(parent, deadline)
     else:
         _end_group(parent, deadline)
 
@@ -193,32 +198,60 @@ def _prctl(option: int, value: int) -> bool:
 # Ending the tree.
 
 
-def _end_descendants(deadline: float) -> None:
-    """Send SIGTERM to every descendant, and SIGKILL to those that are left at `deadline`."""
+def _end_descendants(leader: int, deadline: float) -> None:
+    """Send SIGTERM to every descendant, and SIGKILL to those that are left at `deadline`.
+
+    The descendants are listed before any is signalled, so that a process which is started in order
+    to clean up does not get SIGTERM too.
+    """
     if not _reap(kill_groups=False):
         return
-    for pid, start_time in _descendants():
+    known = _descendants()
+    for process in _signal_by_group(known, leader, signal.SIGTERM):
         if time.monotonic() >= deadline:
             break
-        _signal_process(pid, start_time, signal.SIGTERM)
-    while _reap(kill_groups=False) and (left := deadline - time.monotonic()) > 0:
+        _signal_process(process, signal.SIGTERM)
+    while _reap(kill_groups=False):
+        if (left := deadline - time.monotonic()) <= 0:
+            break
         signal.sigtimedwait([signal.SIGCHLD], left)
+    else:
+        return
+    # Most trees have not changed since they were listed, and end here without a second walk.
+    for process in _signal_by_group(known, leader, signal.SIGKILL):
+        _signal_process(process, signal.SIGKILL)
+    signal.sigtimedwait([signal.SIGCHLD], _RETRY_SECONDS)
     _kill_descendants()
+
+
+def _signal_by_group(processes: "list[_Process]", leader: int, number: int) -> "list[_Process]":
+    """Signal the group of this process's child `leader`, and return the `processes` outside it.
+
+    That group is usually the whole tree. Once the leader has been reaped, its id could belong to
+    another group, so no signal is sent and all the processes are returned.
+    """
+    try:
+        os.waitid(os.P_PID, leader, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return processes
+    _signal_group(leader, number)
+    return [process for process in processes if process.group != leader]
 
 
 def _kill_descendants() -> None:
     """Send SIGKILL to every descendant, repeatedly, until none is left.
 
-    A scan can miss a process that was forked while it ran. But orphans are adopted, so once the
+    A walk can miss a process that was forked while it ran. But orphans are adopted, so once the
     kernel says that there are no children, there are no descendants either.
     """
     began = time.monotonic()
     while _reap(kill_groups=True):
-        for pid, start_time in _descendants():
-            _signal_process(pid, start_time, signal.SIGKILL)
+        for process in _descendants():
+            _signal_process(process, signal.SIGKILL)
         # A process that survives for a second is stuck in the kernel or belongs to another user, so
         # retry less often after that.
-        signal.sigtimedwait([signal.SIGCHLD], 0.002 if time.monotonic() < began + 1 else 0.5)
+        is_stuck = time.monotonic() > began + 1
+        signal.sigtimedwait([signal.SIGCHLD], 0.5 if is_stuck else _RETRY_SECONDS)
 
 
 def _end_group(leader: int, deadline: float) -> None:
@@ -236,7 +269,7 @@ def _end_group(leader: int, deadline: float) -> None:
 def _reap(*, kill_groups: bool) -> bool:
     """Reap the children that have exited, and return whether any child may remain.
 
-    A process that forks and exits in a loop changes its pid faster than a scan can find it, but it
+    A process that forks and exits in a loop changes its pid faster than a walk can find it, but it
     cannot escape a signal to its process group. `kill_groups` therefore kills the group of each
     dead child. That group is part of the tree, because the guard started a new session. Its id
     cannot have been reused, because the child is reaped only after the signal.
@@ -255,38 +288,7 @@ def _reap(*, kill_groups: bool) -> bool:
     return True
 
 
-def _descendants() -> list[tuple[int, int]]:
-    """Return the pid and start time of each descendant.
-
-    A pid can be reused once its process has gone, but the pair identifies one process.
-    """
-    children: dict[int, list[tuple[int, int]]] = {}
-    for name in os.listdir("/proc"):
-        if name.isdigit() and (stat := _parent_and_start_time(int(name))):
-            children.setdefault(stat[0], []).append((int(name), stat[1]))
-    found = children.pop(os.getpid(), [])
-    for pid, start_time in found:
-        # The scan is not atomic. A "child" that is older than its parent is really the child of an
-        # earlier process with the same pid.
-        found.extend(child for child in children.pop(pid, []) if child[1] >= start_time)
-    return found
-
-
-def _parent_and_start_time(pid: int) -> tuple[int, int] | None:
-    """Read a process's parent pid and start time from /proc. Return `None` if it has gone."""
-    try:
-        fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-        try:
-            # The fields follow the program's name, which is in parentheses and may contain spaces.
-            fields = os.read(fd, 1024).rpartition(b")")[2].split(None, 20)
-        finally:
-            os.close(fd)
-        return int(fields[1]), int(fields[19])
-    except (OSError, IndexError):
-        return None
-
-
-def _signal_process(pid: int, start_time: int, number: int) -> None:
+def _signal_process(process: "_Process", number: int) -> None:
     """Signal a process, unless its pid has since been given to another.
 
     A pidfd refers to one process even if the pid is reused, so checking the start time after
@@ -294,15 +296,15 @@ def _signal_process(pid: int, start_time: int, number: int) -> None:
     an ordinary `kill`.
     """
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = os.pidfd_open(process.pid)
     except (OSError, AttributeError):
         pidfd = None  # The process has gone, or the system has no pidfds.
     try:
-        stat = _parent_and_start_time(pid)
-        if stat is None or stat[1] != start_time:
+        now = _look_up(process.pid)
+        if now is None or now.start_time != process.start_time:
             return
         if pidfd is None:
-            os.kill(pid, number)
+            os.kill(process.pid, number)
         else:
             signal.pidfd_send_signal(pidfd, number)
     except (ProcessLookupError, PermissionError):
@@ -321,5 +323,89 @@ def _signal_group(group: int, number: int) -> bool:
     return True
 
 
-if __name__ == "__main__":
-    _main()
+# Finding the tree.
+
+
+class _Process:
+    """A process as /proc described it. A pid can be reused, but not with the same start time."""
+
+    def __init__(self, pid: int, fields: list[bytes]) -> None:
+        self.pid = pid
+        self.has_exited = fields[0] in b"ZX"
+        self.parent = int(fields[1])
+        self.group = int(fields[2])
+        self.start_time = int(fields[19])
+
+
+def _descendants() -> list[_Process]:
+    """Walk down from this process, reading the kernel's list of each process's children.
+
+    When a process exits, its children move up to a subreaper, whose list may already have been
+    read. They would miss their SIGTERM, so a walk that meets an exit starts again.
+    """
+    me = os.getpid()
+    has_lists = os.access(f"/proc/{me}/task/{me}/children", os.R_OK)
+    for _ in range(_MOST_WALKS):
+        table = None if has_lists else _children_of_every_process()
+        found, has_met_exit = [], False
+        waiting = [(pid, me, 0) for pid in _children(me, table)]
+        for pid, parent, parent_start_time in waiting:
+            # The process is looked up last, to learn whether it was still alive for its listing.
+            children, process = _children(pid, table), _look_up(pid)
+            # A "child" that is older than its parent is really the child of an earlier process with
+            # the same pid.
+            if not process or process.parent != parent or process.start_time < parent_start_time:
+                has_met_exit = True
+                continue
+            has_met_exit |= process.has_exited
+            found.append(process)
+            waiting += [(child, pid, process.start_time) for child in children]
+        if not has_met_exit:
+            break
+    return found
+
+
+def _children(pid: int, table: dict[int, list[int]] | None) -> list[int]:
+    """Return a process's children, from `table` or else from the kernel's list for each thread."""
+    if table is not None:
+        return table.pop(pid, [])
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    lists = [_read(f"/proc/{pid}/task/{thread}/children") for thread in threads]
+    return list(map(int, b" ".join(lists).split()))
+
+
+def _children_of_every_process() -> dict[int, list[int]]:
+    """Read the parent of each process on the machine, for a kernel without `CONFIG_PROC_CHILDREN`.
+
+    This is the last resort, because its cost grows with the machine and not with the tree.
+    """
+    table: dict[int, list[int]] = {}
+    for name in os.listdir("/proc"):
+        if name.isdigit() and (process := _look_up(int(name))):
+            table.setdefault(process.parent, []).append(process.pid)
+    return table
+
+
+def _look_up(pid: int) -> _Process | None:
+    """Read a process's entry in /proc. Return `None` if it has gone."""
+    # The fields follow the program's name, which is in parentheses and may contain spaces.
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split(None, 20)
+    return _Process(pid, fields) if len(fields) > 19 else None
+
+
+def _read(path: str) -> bytes:
+    """Read a file in /proc. The result is empty if its process has gone."""
+    data = b""
+    try:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            while chunk := os.read(fd, 4096):
+                data += chunk
+        finally:
+            os.close(fd)
+    except OSError:
+        return b""
+    return data

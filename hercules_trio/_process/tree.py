@@ -22,10 +22,14 @@ import trio
 from .._util.errors import ConfigError
 from .._util.log import logger
 from .._util.trio_helpers import PerRun
+from . import supervisor
 
 Folder = str | os.PathLike[str]
 
-_SUPERVISOR = os.path.join(os.path.dirname(os.path.abspath(__file__)), "supervisor.py")
+# The supervisor is imported and not run by its path, so that Python uses its cached bytecode.
+# Compiling would leave it a megabyte larger, and so slower both to start and to end.
+_SUPERVISOR_FOLDER = os.path.dirname(os.path.abspath(supervisor.__file__))
+_BOOTSTRAP = "import sys; sys.path.append(sys.argv.pop(1)); import supervisor; supervisor.main()"
 # The supervisor inherits only the variables that Python may need in order to start. The command's
 # environment is sent over the socket.
 _INTERPRETER_VARIABLES = ("PYTHONHOME", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
@@ -125,7 +129,7 @@ class ProcessTree:
             # Trio's clock has an arbitrary offset, so convert to one that the supervisor shares.
             self._control.send(marshal.dumps(time.monotonic() + deadline - trio.current_time()))
         # A process in the tree may have suspended the guard, so wake it. The guard's pid cannot
-        # have been reused, because it is reaped only in `_receive`, after `_closed` is set.
+        # have been reused, because `_closed` is set as soon as it has been reaped.
         with suppress(ProcessLookupError):
             os.kill(self._guard.pid, signal.SIGCONT)
 
@@ -202,10 +206,24 @@ class ProcessTree:
                 data = b""
             self._reports += data
             if not data:
+                await self._reap_guard()
                 self._closed = True
                 self._control.close()
-                # This blocks only briefly, because it was the guard's exit that closed the socket.
-                self._guard.wait()
+
+    async def _reap_guard(self) -> None:
+        """Reap the guard, whose exit has closed the socket.
+
+        On a busy machine the rest of that exit can take tens of milliseconds, for which a plain
+        `wait` would block the event loop. Only a system without pidfds has to accept that.
+        """
+        if sys.platform == "linux" and self._guard.poll() is None:
+            with suppress(OSError, AttributeError):
+                pidfd = os.pidfd_open(self._guard.pid)
+                try:
+                    await trio.lowlevel.wait_readable(pidfd)
+                finally:
+                    os.close(pidfd)
+        self._guard.wait()
 
     async def _reap_later(self) -> None:
         with self._control:
@@ -219,9 +237,11 @@ def _spawn(
     with theirs:
         try:
             # Trio's `open_process` would need a thread, and could not be cancelled while it waits.
-            # `-S` skips `site` for a faster start, and `-P` keeps this folder off `sys.path`.
+            # `-S` skips `site` for a faster start, `-P` keeps the working folder off `sys.path`,
+            # and `-B` leaves it to this process to decide whether bytecode is written.
+            arguments = [_SUPERVISOR_FOLDER, str(theirs.fileno()), str(os.getpid())]
             guard = subprocess.Popen(
-                [sys.executable, "-SP", _SUPERVISOR, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-SPBc", _BOOTSTRAP, *arguments],
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,

@@ -52,6 +52,17 @@ def pids(tmp_path):
     return tmp_path / "pids"
 
 
+@pytest.fixture(params=["lists of children", "no lists"])
+def either_kernel(request, monkeypatch):
+    """Run a test again as if on a kernel that does not list each process's children."""
+    if request.param == "no lists":
+        run_first_in_supervisor(monkeypatch, "os.access = lambda *arguments: False")
+
+
+def run_first_in_supervisor(monkeypatch, code):
+    monkeypatch.setattr(tree, "_BOOTSTRAP", f"import os, sys\n{code}\n{tree._BOOTSTRAP}")
+
+
 async def test_reports_both_streams_and_the_status(tmp_path):
     result = await run_command("pwd; cat; printf 'caf\\303\\251 \\377' >&2; exit 3", cwd=tmp_path)
     assert (result.exit_status, result.stdout, result.stderr) == (3, f"{tmp_path}\n", "café \\xff")
@@ -116,7 +127,7 @@ async def test_jobs_of_a_command_that_succeeded_end_though_they_hold_its_output(
     assert len(read_pids(pids)) == 5 and not alive(read_pids(pids))
 
 
-async def test_a_cancel_ends_the_tree_and_nothing_else(pids):
+async def test_a_cancel_ends_the_tree_and_nothing_else(pids, either_kernel):
     with subprocess.Popen(["sleep", "60"]) as bystander:
         command = stubborn_tree(pids) + "wait"
         await cancel_when(lambda: len(read_pids(pids)) == 5, run_command, command)
@@ -131,6 +142,68 @@ async def test_a_process_can_clean_up_within_the_grace(pids, tmp_path):
     with LoopContext.initial(AgentConfig(grace_seconds=20)):
         await cancel_when(lambda: read_pids(pids), run_command, command)
     assert (tmp_path / "clean").exists()
+
+
+async def test_each_process_gets_sigterm_once_wherever_it_is(pids, tmp_path, either_kernel):
+    """The kernel lists the children of each thread apart, and a daemon is outside the group."""
+    terms = tmp_path / "terms"
+    program = f"""
+import os, signal, threading, time
+
+def note(path):
+    with open(path, "a") as file:
+        file.write(f"{{os.getpid()}}\\n")
+
+def serve():
+    note({str(pids)!r})
+    signal.sigwait([signal.SIGTERM])
+    note({str(terms)!r})
+    if signal.sigtimedwait([signal.SIGTERM], 0.3):
+        note({str(terms)!r})
+    os._exit(0)
+
+def start(leave_group):
+    if os.fork() == 0:
+        leave_group()
+        serve()
+    time.sleep(60)
+
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+for leave_group in (os.setsid, os.setpgrp, lambda: None):
+    threading.Thread(target=start, args=[leave_group]).start()
+serve()
+"""
+    with LoopContext.initial(AgentConfig(grace_seconds=20)):
+        command = [sys.executable, "-Sc", program]
+        await cancel_when(lambda: len(read_pids(pids)) == 4, run_command, command)
+    assert sorted(read_pids(terms)) == sorted(read_pids(pids))
+
+
+async def test_a_daemon_that_is_being_adopted_gets_sigterm(tmp_path, either_kernel):
+    """When a command exits, the guard lists the tree just as the parent hands the tree over."""
+    with LoopContext.initial(AgentConfig(grace_seconds=5)):
+        for number in range(20):
+            ready, clean = tmp_path / f"ready{number}", tmp_path / f"clean{number}"
+            daemon = f'trap "touch {clean}; exit" TERM; : > {ready}; while :; do sleep 0.01; done'
+            await run_command(f"setsid sh -c '{daemon}' & until [ -e {ready} ]; do :; done")
+            assert clean.exists()
+
+
+@pytest.mark.skipif(
+    not os.path.exists("/proc/thread-self/children"), reason="the kernel does not list children"
+)
+async def test_ending_a_tree_reads_about_no_other_process(pids, tmp_path, monkeypatch):
+    log = tmp_path / "opened"
+    run_first_in_supervisor(
+        monkeypatch,
+        f"log = os.open({str(log)!r}, os.O_WRONLY | os.O_CREAT | os.O_APPEND)\n"
+        "sys.addaudithook(lambda name, details: name in ('open', 'os.listdir')"
+        " and os.write(log, f'{details[0]}\\n'.encode()))",
+    )
+    await cancel_when(lambda: len(read_pids(pids)) == 5, run_command, stubborn_tree(pids) + "wait")
+    paths = log.read_text().splitlines()
+    read = {int(path.split("/")[2]) for path in paths if path.startswith("/proc/")}
+    assert read >= set(read_pids(pids)) and not alive(list(read)) and "/proc" not in paths
 
 
 @pytest.mark.parametrize(
@@ -166,7 +239,7 @@ while time.time() < end:
     assert beat.stat().st_size == size
 
 
-async def test_a_tree_that_keeps_growing_ends(pids):
+async def test_a_tree_that_keeps_growing_ends(pids, either_kernel):
     command = f"trap '' TERM; for i in $(seq 500); do setsid sleep 60 & echo $! >> {pids}; done"
     await cancel_when(lambda: len(read_pids(pids)) > 20, run_command, command)
     assert not alive(read_pids(pids))
@@ -194,14 +267,9 @@ async def test_the_tree_ends_after_kill_9_of_the_runtime(pids, tmp_path, forks):
                 os.kill(pid, signal.SIGKILL)
 
 
-async def test_without_adoption_the_process_group_still_ends(pids, tmp_path, monkeypatch):
+async def test_without_adoption_the_process_group_still_ends(pids, monkeypatch):
     """On macOS the supervisor cannot adopt orphans, so it signals the process group."""
-    script = tmp_path / "supervisor.py"
-    script.write_text(
-        f"import runpy, sys; sys.platform = 'darwin'\n"
-        f"runpy.run_path({tree._SUPERVISOR!r}, run_name='__main__')"
-    )
-    monkeypatch.setattr(tree, "_SUPERVISOR", str(script))
+    run_first_in_supervisor(monkeypatch, "sys.platform = 'darwin'")
     result = await run_command(f"trap '' TERM; sleep 60 & echo $! > {pids}; exit 4")
     assert result.exit_status == 4
     await until(lambda: not alive(read_pids(pids)))
