@@ -64,6 +64,10 @@ class Cassette:
             check_model(model)
             self._writer = CassetteWriter(self._path)
         self._replayed: set[Exchange] = set()
+        # This spares a request from being compared with every recorded call.
+        self._by_texts: dict[tuple[str, ...], list[Exchange]] = {}
+        for exchange in self._exchanges:
+            self._by_texts.setdefault(_texts_of(exchange.prompt), []).append(exchange)
 
     def __getattr__(self, name: str) -> Any:
         """Read an attribute of the model each time, since its server may change the value."""
@@ -86,8 +90,7 @@ class Cassette:
     async def count_tokens(self, request: ModelRequest, /) -> int | None:
         """Count a prompt for a tight limit. The count is recorded with the reply to that prompt."""
         if self._writer is None:
-            prompt = Prompt.of(request)
-            found = (exchange.outcome for exchange in self._exchanges if exchange.prompt == prompt)
+            found = (exchange.outcome for exchange in self._recorded(Prompt.of(request)))
             return next((it.counted for it in found if isinstance(it, Reply) and it.counted), None)
         count = getattr(self._source, "count_tokens", None)
         counted: int | None = await count(request) if count else None
@@ -114,9 +117,14 @@ class Cassette:
         writer.add(Exchange(prompt, recorded), traits)
         return reply
 
+    def _recorded(self, prompt: Prompt) -> list[Exchange]:
+        """Return the calls that had this prompt, in the order in which they were recorded."""
+        similar = self._by_texts.get(_texts_of(prompt), ())
+        return [exchange for exchange in similar if exchange.prompt == prompt]
+
     def _find(self, prompt: Prompt) -> Exchange:
         """Identical requests get their replies in the recorded order, and then the last again."""
-        equal = [exchange for exchange in self._exchanges if exchange.prompt == prompt]
+        equal = self._recorded(prompt)
         if not equal:
             problem = self._mismatch(prompt)
             # Log it too, because the error of a sub-agent or of a model with a fallback reaches no
@@ -152,6 +160,10 @@ class _OpeningCassette(Cassette):
 
     async def __aexit__(self, *failure: Any) -> None:
         await self._source.__aexit__(*failure)
+
+
+def _texts_of(prompt: Prompt) -> tuple[str, ...]:
+    return prompt.system, *(str(message.get("content")) for message in prompt.messages)
 
 
 def _nearest(prompt: Prompt, recorded: Sequence[Prompt]) -> int:

@@ -198,7 +198,8 @@ class CassetteWriter:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._prompts: list[Prompt] = []
-        self._calls: list[_Call] = []
+        # The JSON of each call, indented for its place in the file, so that it is formatted once.
+        self._calls: list[str] = []
         self._traits: Traits | None = None
 
     def add(self, exchange: Exchange, traits: Traits) -> None:
@@ -211,19 +212,26 @@ class CassetteWriter:
             reply=outcome if isinstance(outcome, Reply) else None,
             failure=outcome if isinstance(outcome, Failure) else None,
         )
-        for number, earlier in reversed(list(enumerate(self._prompts, 1))):
-            known = len(earlier.messages)
-            if _joined(earlier, _messages_after(prompt, known)) == prompt:
-                call.follows, call.request = number, _messages_after(prompt, known)
+        for number in range(len(self._prompts), 0, -1):
+            earlier = self._prompts[number - 1]
+            if prompt.messages[: len(earlier.messages)] != earlier.messages:
+                continue
+            rest = _messages_after(prompt, len(earlier.messages))
+            if _joined(earlier, rest) == prompt:
+                call.follows, call.request = number, rest
                 break
-        file = _File(cassette=VERSION, model=self._traits, calls=[*self._calls, call])
-        data = redact(msgspec.json.format(msgspec.json.encode(file).decode())).encode() + b"\n"
+        formatted = "    " + _formatted(call).replace("\n", "\n    ")
+        empty = _formatted(_File(cassette=VERSION, model=self._traits, calls=[]))
+        start, _, end = empty.rpartition("[]")
+        calls = ",\n".join([*self._calls, formatted])
+        # The whole text is masked each time, since a secret may have become known after its call.
+        data = redact(f"{start}[\n{calls}\n  ]{end}\n").encode()
         if len(data) > MAX_BYTES:
             raise ConfigError(f"{self._path}: larger than the limit of {MAX_BYTES >> 20} MiB")
         self._path.parent.mkdir(parents=True, exist_ok=True)
         save(self._path, data)
         self._prompts.append(prompt)
-        self._calls.append(call)
+        self._calls.append(formatted)
 
 
 def read_cassette(path: Path) -> tuple[Traits, list[Exchange]]:
@@ -243,6 +251,10 @@ def read_cassette(path: Path) -> tuple[Traits, list[Exchange]]:
             f"{path} cannot be replayed: {error}. To record a cassette there, delete it"
         ) from None
     return file.model, list(exchanges.values())
+
+
+def _formatted(value: _Stored) -> str:
+    return msgspec.json.format(msgspec.json.encode(value).decode(), indent=2)
 
 
 def _comparable(message: Message) -> Json:

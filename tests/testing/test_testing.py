@@ -124,6 +124,19 @@ async def test_concurrent_requests_replay_in_any_order_and_equal_ones_in_theirs(
     assert [(await agent.handle(text)).answer for text in "baaa"] == ["b 1", "a 0", "a 2", "a 2"]
 
 
+async def test_the_file_is_indented_json_in_which_a_call_lists_only_its_new_messages(tmp_path):
+    path = tmp_path / "sums.json"
+    agent = Agent(Cassette(path, summing(name="[]")), [add])
+    for text in ("Sum?\n[]", "Сумма?"):
+        await agent.handle(text)
+    text = path.read_text(encoding="utf-8")
+    assert text == json.dumps(json.loads(text), indent=2, ensure_ascii=False) + "\n"
+    calls = [
+        (it.get("follows"), len(it["request"]["messages"])) for it in json.loads(text)["calls"]
+    ]
+    assert calls == [(None, 1), (1, 2), (None, 1), (3, 2)]
+
+
 @tool(name="add", description="Add two numbers.")
 async def broken_add(a: int, b: int) -> int:
     return a - b
