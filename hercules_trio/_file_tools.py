@@ -63,7 +63,11 @@ def file_tools(
     """
     if isinstance(allow, str):
         raise ConfigError("allow must be a list of globs, not one string")
-    allowed = list(allow)
+    return file_reader(root, list(allow)), _file_lister(root)
+
+
+def file_reader(root: str | os.PathLike[str] | None, allowed: Sequence[str] = ()) -> Tool:
+    """Return the `read_file` tool alone, which is all that a skill's folder needs."""
     fixed_root = None if root is None else _Root(root, allowed)
 
     def read_file(
@@ -76,18 +80,23 @@ def file_tools(
         max_chars = max(limit - _NOTE_CHARS, limit // 2, 1)
         return (fixed_root or _Root(".", allowed)).read(path, offset, max_chars)
 
+    return _FileTool(read_file, root)
+
+
+def _file_lister(root: str | os.PathLike[str] | None) -> Tool:
+    fixed_root = None if root is None else _Root(root)
+
     def list_files(path: str = ".") -> str:
         """List the files in a folder."""
         return (fixed_root or _Root(".")).list(path)
 
-    folder = "." if root is None else os.path.abspath(root)
-    return _FileTool(read_file, folder), _FileTool(list_files, folder)
+    return _FileTool(list_files, root)
 
 
 class _FileTool(ThreadTool[..., Any]):
-    def __init__(self, function: Callable[..., Any], root: str | os.PathLike[str]) -> None:
+    def __init__(self, function: Callable[..., Any], root: str | os.PathLike[str] | None) -> None:
         super().__init__(function, max_threads=DEFAULT_THREADS, repeatable=True)
-        self._root = root
+        self._root = "." if root is None else os.path.abspath(root)
 
     def runs_as(self) -> str:
         return f"a file tool in {os.path.realpath(self._root)}"

@@ -22,7 +22,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from ._file_tools import file_tools
+from ._file_tools import file_reader
 from ._limits.context import LoopContext
 from ._tool.function import DEFAULT_THREADS, Signature, is_async
 from ._tool.observation import render
@@ -302,7 +302,7 @@ def _file_reader_for(skill: Skill) -> tuple[Tool, ...]:
     files = list(islice(_files_in(skill.folder), _MAX_LISTED_FILES))
     if not files:
         return ()
-    reader = file_tools(skill.folder)[0].renamed(READER_NAME)
+    reader = file_reader(skill.folder).renamed(READER_NAME)
     reader.description = f"Read one of this skill's files: {one_line(', '.join(files), 4000)}"
     return (reader,)
 
