@@ -8,7 +8,6 @@ the request through a `Driver` (`_driver.py`), and prints the result (`_report.p
 """
 
 import atexit
-import gc
 import os
 import sys
 import threading
@@ -18,6 +17,7 @@ from .._types.errors import RunInUse
 from .._util.errors import ConfigError, leaves
 from .._util.log import logger
 from ._console import Status, keep_standard_streams_open, say
+from ._imports import frozen_imports
 from ._parser import build_parser, load_command
 
 _THREAD_WAIT_SECONDS = 0.2
@@ -28,9 +28,8 @@ def main() -> NoReturn:
     keep_standard_streams_open()
     try:
         arguments = build_parser().parse_args()
-        command = load_command(arguments)
-        # Everything imported so far lives until exit, so full collections need not scan it.
-        gc.freeze()
+        with frozen_imports():
+            command = load_command(arguments)
         status = command(arguments)
     except (Exception, BaseExceptionGroup, KeyboardInterrupt) as error:
         cause = leaves(error)[0]

@@ -33,6 +33,7 @@ from ._chat_turns import Past, Turns, View, read_past
 from ._console import Output, Status, log_to_stderr, say, say_in_full, title_of
 from ._driver import Driver
 from ._flags import configuration_from
+from ._imports import preload_mcp
 from ._report import advise, status_of
 from ._saved_flags import notes_to_save, restore_flags
 from ._saved_results import Conversation
@@ -81,7 +82,9 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _chat(arguments: argparse.Namespace, store: Store, past: Past, output: Output) -> int:
-    agent = build_agent(configuration_from(arguments), store=store)
+    configuration = configuration_from(arguments)
+    preload_mcp(configuration)
+    agent = build_agent(configuration, store=store)
     driver = Driver(agent, arguments, output)
     skills = driver.inspection.skills
     if past.last and arguments.skill is None and not arguments.drop_skill:

@@ -32,12 +32,14 @@ from ..config._store import default_store_path, is_store_missing, store_url, wit
 from ..models import LocalModel
 from ._console import Output, log_to_stderr, say
 from ._flags import LIMIT_FLAGS, configuration_from, options_from
+from ._imports import preload_mcp
 
 
 def main(arguments: argparse.Namespace) -> int:
     log_to_stderr(verbose=arguments.verbose)
     output = Output()
     configuration = configuration_from(arguments)
+    preload_mcp(configuration)
     inspection = inspect_agent(build_agent(configuration, joins_fleet=True))
     ceiling = configuration.tables.serve.ceiling
     if ceiling and ceiling.max_cost_usd is not None:

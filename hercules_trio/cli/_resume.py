@@ -26,6 +26,7 @@ from ..events import Listener
 from ._console import Output, Status, log_to_stderr, say
 from ._driver import Driver, may_call_model
 from ._flags import check_overwrites_no_input, configuration_from, has_fleet
+from ._imports import preload_mcp
 from ._report import check_report_flags
 from ._saved_flags import note_flags_the_fleet_ignores, restore_flags
 from ._stores import existing_store, pages_of, read_run, store_to_list
@@ -54,6 +55,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     store = existing_store(configuration)
     saved = trio.run(partial(read_run, store, arguments.run_id, even_in_use=in_fleet))
+    preload_mcp(configuration)
     earlier = saved.result()
     decisions = _for_pending(asked, earlier.pending)
     may_act = saved.row.stored_status != "finished"

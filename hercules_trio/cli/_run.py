@@ -32,6 +32,7 @@ from ._flags import (
     options_from,
     read_schema,
 )
+from ._imports import preload_mcp
 from ._report import check_report_flags
 from ._saved_flags import note_flags_the_fleet_ignores, notes_to_save, restore_flags
 from ._saved_results import Conversation, read_conversation, sole_writer
@@ -74,6 +75,7 @@ def main(arguments: argparse.Namespace) -> int:
                     flags = stack.enter_context(restore_flags(arguments, notes, may_act=True))
                     configuration = configuration_from(flags)
         spare = _store_for_pausing(configuration)
+        preload_mcp(configuration)
         agent = build_agent(
             configuration,
             store=store,

@@ -23,6 +23,7 @@ from ..server._service import Service
 from ..server._stdio import Inbox, Outbox, take_input, unblock_stderr
 from ._console import Output, Status, log_to_stderr, say
 from ._flags import configuration_from, flag_for
+from ._imports import frozen_imports, preload_mcp
 from ._saved_flags import notes_to_save
 from ._signals import on_interrupt
 from ._tracing import tracing_from_environment
@@ -49,9 +50,11 @@ def main(arguments: argparse.Namespace) -> int:
     is_interactive = sys.stdin.isatty()
     # Reserve both streams before the user's code is imported, because it might read or print.
     source, sink = take_input(), Output().descriptor
-    service_class = _service_class(mcp=arguments.mcp)
+    with frozen_imports():
+        service_class = _service_class(mcp=arguments.mcp)
     configuration = configuration_from(arguments)
     settings = _settings(configuration.tables.serve, arguments)
+    preload_mcp(configuration)
     agent = build_agent(configuration, settings.ceiling)
     inspect_agent(agent).notes = notes_to_save(arguments)
     if is_interactive and not arguments.mcp:

@@ -32,6 +32,7 @@ from ..config._store import store_url, without_password
 from ._console import Output, log_to_stderr, say
 from ._driver import Driver
 from ._flags import configuration_from, flag_for
+from ._imports import preload_mcp
 from ._saved_flags import mcp_files_in
 from ._signals import ignore_sigterm_in_teardown, unless_stopped
 
@@ -47,6 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise ConfigError(
             'a worker needs [temporal] in its configuration, with address = "HOST:PORT"'
         )
+    preload_mcp(configuration)
     make_deps = arguments.deps and import_object(arguments.deps, configuration.folder)
     if arguments.deps and not callable(make_deps):
         raise ConfigError(f"--deps {arguments.deps} is not a function")

@@ -29,6 +29,22 @@ def test_it_prints_the_answer_alone(provider, run):
     assert [tool["function"]["name"] for tool in server.bodies[0]["tools"]] == ["calculator"]
 
 
+def test_a_file_that_a_tool_left_open_is_flushed_though_the_mcp_sdk_is_frozen(
+    provider, run, tmp_path
+):
+    pytest.importorskip("mcp")
+    (tmp_path / "servers.json").write_text('{"mcpServers": {}}')
+    (tmp_path / "diary.py").write_text(
+        "file = open('diary.txt', 'w')\n"
+        "async def note(text: str) -> int:\n"
+        "    'Note it.'\n"
+        "    return file.write(text)\n"
+    )
+    server = provider(completion(None, tool_call("note", {"text": "kept"})), completion("Done."))
+    done = run(server, "go", "--tool", "diary:note", "--mcp-config", "servers.json")
+    assert (done.returncode, (tmp_path / "diary.txt").read_text()) == (0, "kept")
+
+
 @pytest.mark.parametrize(
     ("script", "flags", "status", "reason", "note"),
     [
