@@ -36,6 +36,9 @@ _MOST_RUNNING = 5
 # An unfinished block is redrawn ten times a second. If it is longer than this, only its end is
 # drawn, as plain text.
 _LIVE_CHARS = 4000
+# Finding the end of a block means parsing all of it, which for a long list or table takes longer
+# than a frame. The next search of a long block waits for this many times what the last one cost.
+_SEARCH_PAUSE = 20
 
 
 class TerminalView:
@@ -80,6 +83,7 @@ class _TurnFrames:
         self._permanent: list[RenderableType] = []
         # The reply that is streaming, and how many of its characters are printed permanently.
         self._reply, self._printed = "", 0
+        self._next_search = 0.0
         self.last_reply = ""
 
     def on_event(self, event: Event) -> None:
@@ -88,7 +92,7 @@ class _TurnFrames:
     def draw(self) -> Frame:
         while self._events:
             self._apply(self._events.popleft())
-        self._make_permanent(split_finished(self._reply[self._printed :])[0])
+        self._print_finished_blocks()
         now = time.monotonic() - self._began
         calls = [step for step in self._running.values() if step.kind != "model"]
         rows = [_call_row(spinner(now), step) for step in calls[-_MOST_RUNNING:]]
@@ -119,6 +123,15 @@ class _TurnFrames:
         elif isinstance(event, MessageAdded | RunFinished) and self._reply:
             self._make_permanent(self._reply[self._printed :])
             self.last_reply, self._reply, self._printed = self._reply, "", 0
+
+    def _print_finished_blocks(self) -> None:
+        text = self._reply[self._printed :]
+        if len(text) > _LIVE_CHARS and time.monotonic() < self._next_search:
+            return
+        began = time.thread_time()
+        finished, _ = split_finished(text)
+        self._next_search = time.monotonic() + _SEARCH_PAUSE * (time.thread_time() - began)
+        self._make_permanent(finished)
 
     def _make_permanent(self, text: str) -> None:
         self._printed += len(text)

@@ -1,11 +1,13 @@
 """Rendering must not change what an answer says."""
 
 import io
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
 
-from hercules_trio.cli._markdown import rendered
+from hercules_trio.cli import _chat_view
+from hercules_trio.cli._markdown import rendered, split_finished
 
 
 def shown(text):
@@ -52,3 +54,21 @@ def test_what_is_no_markup_stays(text):
 )
 def test_markup_is_rendered(text, plain):
     assert shown(text) == plain
+
+
+def test_a_long_list_is_not_parsed_for_every_frame_and_is_printed_once_it_ends(monkeypatch):
+    """On this test's clocks, a frame takes 0.1 s and parsing takes 2 µs for each character."""
+    parsed, now = [], [0.0]
+    clocks = SimpleNamespace(monotonic=lambda: now[0], thread_time=lambda: sum(parsed) * 2e-6)
+    monkeypatch.setattr(_chat_view, "time", clocks)
+    monkeypatch.setattr(
+        _chat_view, "split_finished", lambda text: parsed.append(len(text)) or split_finished(text)
+    )
+    frames = _chat_view._TurnFrames(Console(file=io.StringIO(), width=80))
+    printed = []
+    for text in [f"- {'word ' * 100}\n"] * 100 + ["\nThe end.\n"] + [""] * 30:
+        frames._reply += text
+        now[0] += 0.1
+        printed += frames.draw().permanent
+    assert clocks.thread_time() < now[0] / 10
+    assert len(printed) == 2 and frames._reply[frames._printed :] == "The end.\n"
