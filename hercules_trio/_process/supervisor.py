@@ -49,7 +49,7 @@ Launch = tuple[list[bytes], dict[bytes, bytes], float]
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-# How often one listing of the tree may start again because the tree changed under it.
+# A walk of the tree starts again if the tree changes under it, up to this many walks in all.
 _MOST_WALKS = 3
 # How long to wait for a killed child to exit before looking for descendants that were missed.
 _RETRY_SECONDS = 0.02
@@ -211,17 +211,22 @@ def _end_descendants(leader: int, deadline: float) -> None:
         if time.monotonic() >= deadline:
             break
         _signal_process(process, signal.SIGTERM)
-    while _reap(kill_groups=False):
-        if (left := deadline - time.monotonic()) <= 0:
-            break
-        signal.sigtimedwait([signal.SIGCHLD], left)
-    else:
+    if _has_ended_by(deadline, kill_groups=False):
         return
     # Most trees have not changed since they were listed, and end here without a second walk.
     for process in _signal_by_group(known, leader, signal.SIGKILL):
         _signal_process(process, signal.SIGKILL)
-    signal.sigtimedwait([signal.SIGCHLD], _RETRY_SECONDS)
-    _kill_descendants()
+    if not _has_ended_by(time.monotonic() + _RETRY_SECONDS, kill_groups=True):
+        _kill_descendants()
+
+
+def _has_ended_by(deadline: float, *, kill_groups: bool) -> bool:
+    """Reap children until none is left or until `deadline`, and return whether none is left."""
+    while _reap(kill_groups=kill_groups):
+        if (left := deadline - time.monotonic()) <= 0:
+            return False
+        signal.sigtimedwait([signal.SIGCHLD], left)
+    return True
 
 
 def _signal_by_group(processes: "list[_Process]", leader: int, number: int) -> "list[_Process]":
@@ -235,7 +240,17 @@ def _signal_by_group(processes: "list[_Process]", leader: int, number: int) -> "
     except ChildProcessError:
         return processes
     _signal_group(leader, number)
-    return [process for process in processes if process.group != leader]
+    # The groups are read after the signal, so that a process which has just left is not missed.
+    return [process for process in processes if _group_of(process.pid) not in (leader, None)]
+
+
+def _group_of(pid: int) -> int | None:
+    try:
+        return os.getpgid(pid)
+    except ProcessLookupError:
+        return None
+    except PermissionError:
+        return pid  # A security policy hides the group, so treat the process as being on its own.
 
 
 def _kill_descendants() -> None:
@@ -333,7 +348,6 @@ class _Process:
         self.pid = pid
         self.has_exited = fields[0] in b"ZX"
         self.parent = int(fields[1])
-        self.group = int(fields[2])
         self.start_time = int(fields[19])
 
 

@@ -192,7 +192,7 @@ async def test_a_daemon_that_is_being_adopted_gets_sigterm(tmp_path, either_kern
 @pytest.mark.skipif(
     not os.path.exists("/proc/thread-self/children"), reason="the kernel does not list children"
 )
-async def test_ending_a_tree_reads_about_no_other_process(pids, tmp_path, monkeypatch):
+async def test_ending_a_tree_looks_at_no_other_process(pids, tmp_path, monkeypatch):
     log = tmp_path / "opened"
     run_first_in_supervisor(
         monkeypatch,
