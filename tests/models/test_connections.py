@@ -15,7 +15,7 @@ import pytest
 import trio
 import trustme
 
-from hercules_trio import Agent, BoundedExecutionOptions, ModelError, ModelRequest, UserMessage
+from hercules_trio import Agent, BoundedExecutionOptions, ModelError, ModelRequest
 from hercules_trio._util.proxies import proxy_for
 from hercules_trio.models import OpenAIModel
 from tests.support.provider import HANG, Reply, completion, delta, sse
@@ -272,7 +272,7 @@ async def test_closing_a_model_ends_its_calls(provider):
 
     async def call():
         with pytest.raises(ModelError, match="the model was closed") as caught:
-            await model.complete(ModelRequest(system="", messages=(UserMessage("go"),)))
+            await model.complete(ModelRequest("", (), (), True, None, None, 0, 1e18, print, {}))
         errors.append(caught.value)
 
     async with trio.open_nursery() as nursery, model:
