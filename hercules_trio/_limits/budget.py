@@ -293,6 +293,9 @@ class ConcurrencySlot:
         self._semaphore = semaphore
         self._is_taken = False
 
+    def would_wait(self) -> bool:
+        return self._semaphore is not None and not (self._is_taken or self._semaphore.value)
+
     async def take(self) -> None:
         if self._semaphore is not None and not self._is_taken:
             await self._semaphore.acquire()
