@@ -58,7 +58,7 @@ from .._store.store import check_run_id
 from .._store.writer import StoreWriter
 from .._tool.tool import Decision
 from .._types.attachment import Attachment
-from .._types.errors import StoreError
+from .._types.errors import RunInUse, StoreError
 from .._types.messages import Message, UserMessage, without_marks
 from .._types.result import Result
 from .._util.errors import ConfigError
@@ -121,11 +121,12 @@ async def begin_or_resume(
         if is_fresh and earlier_id is None:
             return await stored.begin_with_fresh_id()
         while True:
-            if (saved := None if is_fresh else await stored.load_saved_run()) is not None:
-                _check_is_same_request(saved, stored.arguments)
-                outcome = await stored.resume(saved, {})
+            if earlier_id is None:
+                outcome = await stored.begin_unless_saved()
+            elif not is_fresh and (saved := await stored.load_saved_run()):
+                outcome = await stored.repeat(saved)
             else:
-                outcome = await stored.begin()
+                outcome = await stored.begin_after(earlier_id)
             if outcome is not None:
                 return outcome
     except StoreError as error:
@@ -150,9 +151,9 @@ async def resume_with_decisions(
 class StoredRequest(Struct, Generic[LaunchedT], eq=False):
     """One call of `handle` or `resume`, from before it owns its run until it releases the run.
 
-    `begin` and `resume` do the checking, claiming and running. They return `None` if the claim
-    fails because the store has changed since it was read. A subclass supplies the last step,
-    `_launch`.
+    The `begin_*` methods and `resume` do the checking, claiming and running. They return `None` if
+    the claim fails because the store has changed since it was read. A subclass supplies the last
+    step, `_launch`.
     """
 
     runtime: AgentRuntime
@@ -175,7 +176,8 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
 
     async def check_accounts(self) -> None:
         """Raise `ConfigError` if the store counts one of the accounts by a different period."""
-        if accounts := self.setup.accounts:
+        accounts = self.setup.accounts
+        if accounts and not self.session.account_queue.are_periods_known(accounts):
             check = partial(look_up, accounts=accounts)
             await self._ask(check, writes=False, by=self.placeholder.deadline)
 
@@ -193,16 +195,44 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         self.lease.claim_with_first_batch(lambda database: database.create(claim, key, None))
         return await self._launch(self.arguments, self.setup, self._new_journal(key), None)
 
-    async def begin(self) -> LaunchedT | None:
-        """Claim and launch a new run, with the history of the run that it comes `after`, if any.
+    async def begin_unless_saved(self) -> Result[Any] | LaunchedT | None:
+        """Begin a run under the caller's id, or `repeat` the run that has that id.
+
+        The store's thread goes straight on from the read to the claim. They are still two
+        transactions, so that a saved result can be read while the store is locked against writes.
+        """
+        claim, key = self.lease.claim, new_key()
+        read = self._reader(claim.run_id, even_queued=self.is_in_fleet)
+        create = partial(ownership.create, claim=claim, key=key, after=None)
+        self.lease.expect_claim()
+        try:
+            found: SavedRun | bool | None = await self._ask(
+                read, writes=False, otherwise=create, flush=False, by=self.placeholder.deadline
+            )
+        except RunInUse:
+            self.lease.expect_no_claim()
+            raise
+        if found is True:
+            self.lease.hold(0)
+            return await self._launch(self.arguments, self.setup, self._new_journal(key), None)
+        self.lease.expect_no_claim()
+        return await self.repeat(found) if found else None
+
+    async def repeat(self, saved: SavedRun) -> Result[Any] | LaunchedT | None:
+        """Resume the run that the store has under the id that was given to `handle`."""
+        _check_is_same_request(saved, self.arguments)
+        return await self.resume(saved, {})
+
+    async def begin_after(self, earlier_id: str) -> LaunchedT | None:
+        """Claim and launch a new run, with the history of the run that it comes `after`.
 
         The new run refers to the previous run and does not copy its messages, so each request of a
         conversation reads the whole chain again. If the previous run is unfinished, the transaction
         that claims the new run also cancels it.
         """
         after = self.arguments.after
-        arguments, setup, key, earlier_id = self.arguments, self.setup, new_key(), _id_of(after)
-        previous = None if earlier_id is None else await self._load(earlier_id)
+        arguments, setup, key = self.arguments, self.setup, new_key()
+        previous = await self._load(earlier_id)
         if previous is None and isinstance(after, str):
             raise ownership.unknown_run(after)
         earlier = previous.result() if previous else None
@@ -313,14 +343,18 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         raise NotImplementedError
 
     async def _load(self, run_id: str, *, even_queued: bool = False) -> SavedRun | None:
-        read = partial(load, run_id=run_id, even_queued=even_queued)
+        read = self._reader(run_id, even_queued=even_queued)
         return await self._ask(read, writes=False, by=self.placeholder.deadline)
+
+    def _reader(self, run_id: str, *, even_queued: bool) -> Callable[[Database], SavedRun | None]:
+        return partial(load, run_id=run_id, even_queued=even_queued)
 
     async def _claim(self, work: Callable[[Database], bool], *, batches: int, by: float) -> bool:
         """Run the claiming transaction `work`. The run already has `batches` batches of records."""
         # The transaction may commit after we have stopped waiting, and must be released even then.
         self.lease.expect_claim()
-        if is_granted := await self._ask(work, writes=True, by=by):
+        # A claim is flushed with the run's next records, and nothing starts before those are saved.
+        if is_granted := await self._ask(work, writes=True, flush=False, by=by):
             self.lease.hold(batches)
         return is_granted
 
@@ -348,7 +382,15 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
             run.context.scope.cancel(self.placeholder.stopped_at)
         return await self.runtime.execute(run, arguments.on_event)
 
-    async def _ask(self, work: Callable[[Database], T], *, writes: bool, by: float) -> T:
+    async def _ask(
+        self,
+        work: Callable[[Database], T],
+        *,
+        writes: bool,
+        by: float,
+        otherwise: Callable[[Database], T] | None = None,
+        flush: bool = True,
+    ) -> T:
         """Run a transaction, and wait for it until the moment `by` or until the request stops."""
 
         def is_stopped() -> bool:
@@ -356,7 +398,9 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
                 self.placeholder.is_cancelled_on_purpose() or self.placeholder.stopped_at != NEVER
             )
 
-        return await self.session.transact(work, writes=writes, by=by, is_stopped=is_stopped)
+        return await self.session.transact(
+            work, writes=writes, otherwise=otherwise, flush=flush, by=by, is_stopped=is_stopped
+        )
 
 
 class LocalRequest(StoredRequest[Result[Any]]):

@@ -14,7 +14,7 @@ may have billed it, and no call waits for it.
 """
 
 import itertools
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
@@ -42,6 +42,9 @@ from .ownership import is_in_use
 # dies, or when a new period begins.
 POLL_SECONDS = 0.05
 
+# How many accounts' periods an open store remembers.
+_REMEMBERED_ACCOUNTS = 1000
+
 _PERIOD_FORMATS = {None: "", "month": "%Y-%m", "day": "%Y-%m-%d", "hour": "%Y-%m-%dT%H"}
 
 
@@ -62,7 +65,6 @@ class AccountQueue:
     """Reserves and settles for the model calls of one open store, and queues those that must wait.
 
     Waiting calls start in order within a process, and in no particular order between processes.
-    Each needs a commit to start, so a slow disk limits the rate.
 
     Args:
         write: Runs a function in a write transaction, and returns its result.
@@ -79,12 +81,27 @@ class AccountQueue:
         # Both are keyed by account name, and have an entry only while a call wants room there.
         self._waiting: Counter[str] = Counter()
         self._queues: WeakValueDictionary[str, WaitQueue] = WeakValueDictionary()
+        # The periods of the accounts that were most recently reserved in, by name, oldest first.
+        self._periods: OrderedDict[str, str | None] = OrderedDict()
+
+    def are_periods_known(self, accounts: Sequence[Account]) -> bool:
+        """Whether the store is known to count these accounts by these periods.
+
+        An account's period never changes, so there is then no need to `look_up` the accounts.
+        """
+        return all(self._periods.get(it.name, "unknown") == it.period for it in accounts)
 
     def new_hold(self, claim: Claim) -> HoldId:
         return HoldId(claim, next(self._numbers))
 
     async def reserve(
-        self, hold: HoldId, accounts: Sequence[Account], wanted: Allocation, slot: ConcurrencySlot
+        self,
+        hold: HoldId,
+        accounts: Sequence[Account],
+        wanted: Allocation,
+        slot: ConcurrencySlot,
+        *,
+        on_wait: Callable[[], None],
     ) -> ReservationOutcome:
         """Reserve for one call, and wait for room for as long as that is worthwhile.
 
@@ -94,7 +111,7 @@ class AccountQueue:
         `slot` is one of the model's `max_concurrency` slots. A crash spends every hold, so a call
         reserves only while it has a slot and could start at once. An agent thus has at most
         `max_concurrency` holds. A call that must wait for room frees its slot, which a call under
-        other accounts could use.
+        other accounts could use. `on_wait` is called before any wait for a slot or for room.
         """
         names = [account.name for account in accounts]
 
@@ -105,8 +122,14 @@ class AccountQueue:
             outcome = await self._write(work)
             if outcome.granted is None:
                 slot.free()
+            else:
+                self._remember(accounts)
+            if outcome.is_worth_waiting:
+                on_wait()
             return outcome
 
+        if slot.would_wait():
+            on_wait()
         # Count the call only once it has a slot. A call that is still waiting for its model must
         # not make the other calls' shares smaller.
         await slot.take()
@@ -116,6 +139,7 @@ class AccountQueue:
             busy = next((name for name in names if self._queues.get(name)), None)
             if busy is not None:
                 slot.free()
+                on_wait()
             outcome = await (attempt() if busy is None else self._wait_for(busy, attempt))
             while outcome.is_worth_waiting and outcome.account is not None:
                 outcome = await self._wait_for(outcome.account, attempt)
@@ -135,6 +159,13 @@ class AccountQueue:
         for account in accounts:
             if queue := self._queues.get(account.name):
                 queue.notify()
+
+    def _remember(self, accounts: Sequence[Account]) -> None:
+        for account in accounts:
+            self._periods[account.name] = account.period
+            self._periods.move_to_end(account.name)
+        while len(self._periods) > _REMEMBERED_ACCOUNTS:
+            self._periods.popitem(last=False)
 
     async def _wait_for(
         self, name: str, attempt: Callable[[], Awaitable[ReservationOutcome]]
@@ -166,11 +197,12 @@ def reserve(
     """
     tables, now = database.account_tables, database.now()
     narrowed_by = busy = None
+    periods = {account.name: _period_at(account, now) for account in accounts}
     for account, known in zip(accounts, look_up(database, accounts), strict=True):
         usual = known.usual if known else None
         if known is None or known.account != account:
             tables.save(KnownAccount(account, usual))
-        period = _period_at(account, now)
+        period = periods[account.name]
         caps = account.max_total_tokens, account.max_cost_usd
         totals, waiters = tables.totals(period), waiting[account.name]
         unspent = Headroom.under(*caps, totals.settled)
@@ -193,7 +225,7 @@ def reserve(
     if busy is not None:
         return ReservationOutcome(None, busy, is_worth_waiting=True)
     for account in accounts:
-        tables.hold(hold, _period_at(account, now), wanted.at_most())
+        tables.hold(hold, periods[account.name], wanted.at_most())
     return ReservationOutcome(wanted, narrowed_by)
 
 

@@ -177,10 +177,14 @@ class Database(Protocol):
     @property
     def account_tables(self) -> AccountTables: ...
 
-    def transaction(self, *, writes: bool) -> AbstractContextManager[None]:
+    def transaction(self, *, writes: bool, flush: bool = True) -> AbstractContextManager[None]:
         """An atomic transaction, which is on disk by the time that the block ends.
 
         If it `writes`, no other connection can change a row that the transaction has read.
+
+        Without `flush`, the commit may reach the disk only with the next one that has it. Other
+        connections see it at once all the same, and only a failure that also ends this process,
+        such as a loss of power, can undo it.
         """
 
     def report_progress_to(self, on_progress: Callable[[], None]) -> None:

@@ -89,7 +89,8 @@ class Postgres:
         self._run = self._connection.run
         self.account_tables = PostgresAccountTables(self._connection)
 
-    def transaction(self, *, writes: bool) -> AbstractContextManager[None]:
+    def transaction(self, *, writes: bool, flush: bool = True) -> AbstractContextManager[None]:
+        """Every commit is flushed, because a server can crash while its clients carry on."""
         return self._connection.transaction(writes=writes)
 
     def report_progress_to(self, on_progress: Callable[[], None]) -> None:

@@ -6,6 +6,8 @@ runs. Each stored request gets a `Lease`, which groups the request's records int
 the request if the run has been cancelled or taken over.
 """
 
+from __future__ import annotations
+
 import itertools
 import math
 import zlib
@@ -25,10 +27,11 @@ from .thread import (
     NO_ANSWER,
     DatabaseExecutor,
     DatabaseThread,
+    Done,
     InlineExecutor,
     Job,
+    Waiter,
     is_stalled,
-    wait_for,
 )
 
 T = TypeVar("T")
@@ -51,12 +54,17 @@ class StoreSession:
         self._executor: DatabaseExecutor = (
             InlineExecutor(database) if is_in_memory else DatabaseThread(database, self._heartbeat)
         )
+        self._waiter = Waiter(self._executor)
+        # A reservation is flushed with the start of its model call, before that call is made. A
+        # settlement goes with the next commit, and its run is about to make one.
         self.account_queue = AccountQueue(
-            partial(self.transact, writes=True), self.write_eventually
+            partial(self.transact, writes=True, flush=False),
+            partial(self.write_eventually, is_urgent=False),
         )
 
     async def close(self) -> None:
         self._is_closed = True
+        self._waiter.close()
         with trio.move_on_after(_CLOSING_SECONDS, shield=True):
             await self._executor.close()
 
@@ -65,10 +73,12 @@ class StoreSession:
         work: Callable[[Database], T],
         *,
         writes: bool,
+        otherwise: Callable[[Database], T] | None = None,
+        flush: bool = True,
         by: float = math.inf,
         is_stopped: Callable[[], bool] = lambda: False,
     ) -> T:
-        """Run `work` in a transaction, and return its result.
+        """Run `work` in a transaction, and return its result. `Job` explains the options.
 
         Raises `StoreError` if the store fails or hangs, or has not answered when the deadline `by`
         passes or `is_stopped` returns true. The store always gets `MIN_WAIT_SECONDS`. After such an
@@ -77,29 +87,37 @@ class StoreSession:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._is_closed:
             raise StoreError("the store has been closed")
-        done, by = trio.Event(), max(by, trio.current_time() + MIN_WAIT_SECONDS)
-        job = Job(work=work, writes=writes, on_done=lambda job: done.set())
+        done, by = Done(), max(by, trio.current_time() + MIN_WAIT_SECONDS)
+        job = Job(work=work, writes=writes, otherwise=otherwise, flush=flush, on_done=done.set)
         self._executor.submit(job)
         try:
-            await wait_for(done, self._executor, by=by, is_stopped=is_stopped)
+            await self._waiter.wait(done, by=by, is_stopped=is_stopped)
         finally:
             job.is_wanted = False
-        if not done.is_set():
+        if not done.is_set:
             raise StoreError(NO_ANSWER)
         if job.error is not None:
             raise job.error
         return cast(T, job.value)
 
-    def write_eventually(self, work: Callable[[Database], object]) -> None:
+    def write_eventually(
+        self, work: Callable[[Database], object], *, is_urgent: bool = True
+    ) -> None:
         """Run `work` in the background, and retry it for as long as the store is open."""
-        job = Job(work=work, writes=True, on_done=lambda job: None, retry_until_done=True)
+        job = Job(
+            work=work,
+            writes=True,
+            on_done=lambda job: None,
+            retry_until_done=True,
+            is_urgent=is_urgent,
+        )
         self._executor.submit(job)
 
     @asynccontextmanager
-    async def lease(self, run_id: str) -> AsyncIterator["Lease"]:
+    async def lease(self, run_id: str) -> AsyncIterator[Lease]:
         """Yield a lease that has not claimed its run yet. Leaving the block releases the run."""
         claim = Claim(run_id, self._owner, next(self._claim_numbers))
-        lease = self._leases[claim] = Lease(self._executor, claim)
+        lease = self._leases[claim] = Lease(self._executor, self._waiter, claim)
         with holding(claim):
             try:
                 yield lease
@@ -139,17 +157,17 @@ class Lease:
     One batch is in flight at a time. Records that are added meanwhile form the next batch.
     """
 
-    def __init__(self, executor: DatabaseExecutor, claim: Claim) -> None:
+    def __init__(self, executor: DatabaseExecutor, waiter: Waiter, claim: Claim) -> None:
         self.claim = claim
         # Why the run can no longer be saved, if it cannot.
         self.failure: str | None = None
         # Whether someone has cancelled the run in the store.
         self.is_cancelled = False
-        self._executor = executor
+        self._executor, self._waiter = executor, waiter
         self._may_be_claimed = self._is_held = self._is_released = False
         self._on_stop: Callable[[], None] = lambda: None
         self._get_progress: Callable[[], Progress] | None = None
-        # Creates the run's row, if that is to happen with the first batch and has not happened yet.
+        # Creates the run's row if it is missing. It is set until the first batch has been saved.
         self._create_row: Callable[[Database], object] | None = None
         self._unsent: list[bytes] = []
         self._unsent_files: dict[str, bytes] = {}
@@ -159,11 +177,15 @@ class Lease:
         # How many of the run's batches are on disk, and how many the request has asked to save.
         self._saved_count = self._wanted_count = 0
         # Wakes `save`. It is replaced after each batch that is saved.
-        self._changed = trio.Event()
+        self._changed = Done()
 
     def expect_claim(self) -> None:
         """Call this before claiming the run, so that it is released even if the reply is lost."""
         self._may_be_claimed = True
+
+    def expect_no_claim(self) -> None:
+        """Call this if the claim has certainly not been made, so that nothing has to be written."""
+        self._may_be_claimed = False
 
     def hold(self, batches: int) -> None:
         """Call this once the claim is granted, with the number of batches that the run has."""
@@ -174,7 +196,20 @@ class Lease:
 
         This is only for a run with a newly generated id, which nobody else can be claiming.
         """
-        self._is_held, self._create_row = True, create_row
+        run_id = self.claim.run_id
+        self._is_held = True
+        self._create_row = lambda database: database.row(run_id) or create_row(database)
+
+    def claim_with_next_write(self) -> None:
+        """If the run's row is waiting for the first batch, create it with any earlier write."""
+
+        def on_done(job: Job) -> None:
+            if job.error is not None and not self._is_released:
+                self.fail(str(job.error))
+
+        if create := self._create_row:
+            job = Job(work=create, writes=True, flush=False, is_urgent=False, on_done=on_done)
+            self._executor.submit(job)
 
     def set_callbacks(
         self, on_stop: Callable[[], None], get_progress: Callable[[], Progress]
@@ -229,8 +264,8 @@ class Lease:
         self.save_soon()
         wanted = self._wanted_count
         while self._saved_count < wanted and self.failure is None and not self._is_released:
-            await wait_for(changed := self._changed, self._executor)
-            if not changed.is_set():
+            await self._waiter.wait(changed := self._changed)
+            if not changed.is_set:
                 self.fail(NO_ANSWER)
         return self.failure is None and not self._is_released
 
@@ -249,14 +284,14 @@ class Lease:
         was_stalled = self.is_stalled()
         if self._unsent:
             self._seal_batch()
-        self._is_released, done = True, trio.Event()
+        self._is_released, done = True, Done()
         self._changed.set()
         append = self._append_work(progress) if progress and self._in_flight else None
         job = Job(
             work=partial(_append_and_release, self.claim, append),
             writes=True,
             batches=self._in_flight.copy() if append else [],
-            on_done=lambda job: done.set(),
+            on_done=done.set,
             retry_until_done=True,
         )
         self._executor.submit(job)
@@ -264,10 +299,10 @@ class Lease:
             return self.failure
         if not was_stalled:
             with trio.move_on_after(MIN_WAIT_SECONDS, shield=True):
-                await done.wait()
-        if not done.is_set() and trio.current_time() < by:
-            await wait_for(done, self._executor, by=by)
-        if not done.is_set():
+                await done.woken.wait()
+        if not done.is_set and trio.current_time() < by:
+            await self._waiter.wait(done, by=by)
+        if not done.is_set:
             # The request is out of time. If the store is merely busy, it will still make the write,
             # so we report no failure. Nor do we if the run was cancelled in the store, since the
             # row then says how the run ended, however slow the store is now.
@@ -304,7 +339,7 @@ class Lease:
         claim, batches, create_row = self.claim, self._in_flight.copy(), self._create_row
 
         def append(database: Database) -> StoredStatus | None:
-            if create_row is not None and database.row(claim.run_id) is None:
+            if create_row is not None:
                 create_row(database)
             return database.append(claim, batches, progress)
 
@@ -319,7 +354,7 @@ class Lease:
         self._create_row = None
         self.update_status(job.value)
         self._saved_count, self._in_flight = self._saved_count + 1, []
-        changed, self._changed = self._changed, trio.Event()
+        changed, self._changed = self._changed, Done()
         changed.set()
         if self._saved_count < self._wanted_count and self.failure is None:
             self._send_batch()

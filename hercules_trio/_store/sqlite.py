@@ -7,8 +7,8 @@ transaction locks the whole file, so the statements here need no locks of their 
 import sqlite3
 import time
 import weakref
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager
 
 from .._types.account import Spent
 from .._types.errors import StoreError
@@ -25,8 +25,7 @@ from .database import (
     StoredStatus,
     Totals,
 )
-from .sqlite_file import Connection
-from .sqlite_locks import StoreFileError
+from .sqlite_file import Connection, cause_of
 
 _ROWS = f"SELECT {', '.join(ROW_COLUMNS)} FROM runs"
 # Matches a run only if the claim is its latest. This is what fences out a replaced owner.
@@ -42,24 +41,17 @@ class SQLite:
     """A `Database` in a file, or in memory."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
         try:
             self._connection = Connection(path)
         except (sqlite3.Error, OSError, StoreError) as error:
-            raise StoreError(f"cannot open the store {path}: {_cause(error)}") from None
+            raise StoreError(f"cannot open the store {path}: {cause_of(error)}") from None
         self._run = self._connection.execute
         self.account_tables = SQLiteAccountTables(self._connection)
         # If the task that was opening the store has been cancelled, nobody will call `close`.
         weakref.finalize(self, self._connection.close).atexit = False
 
-    @contextmanager
-    def transaction(self, *, writes: bool) -> Iterator[None]:
-        try:
-            with self._connection.transaction(writes=writes):
-                yield
-        except (sqlite3.Error, OSError, StoreFileError) as error:
-            verb = "write to" if writes else "read"
-            raise StoreError(f"cannot {verb} the store {self._path}: {_cause(error)}") from None
+    def transaction(self, *, writes: bool, flush: bool = True) -> AbstractContextManager[None]:
+        return self._connection.transaction(writes=writes, flush=flush)
 
     def report_progress_to(self, on_progress: Callable[[], None]) -> None:
         """A local file has no long transfers."""
@@ -251,7 +243,3 @@ class SQLiteAccountTables:
 
     def _known(self, query: str, *values: str) -> list[KnownAccount]:
         return [KnownAccount.from_columns(found) for found in self._run(query, values)]
-
-
-def _cause(error: Exception) -> object:
-    return error.strerror if isinstance(error, OSError) else error

@@ -10,7 +10,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -124,6 +124,7 @@ class Connection:
     """
 
     def __init__(self, path: str) -> None:
+        self._name = path
         self._path = path if path == MEMORY else os.path.realpath(path)
         self._sqlite: sqlite3.Connection | None = None
         # This is `None` for a database in memory, and after `close`.
@@ -131,6 +132,8 @@ class Connection:
         # Held while SQLite is in use, so that a fork can wait for it.
         self.busy = threading.RLock()
         self._must_vacuum = self._must_erase_log = False
+        # Whether SQLite is set to flush each commit, as it is on a new connection.
+        self._is_flushing = True
         if path == MEMORY:
             self._sqlite = _open(path)
             return
@@ -150,25 +153,30 @@ class Connection:
         return self._sqlite.execute(query, values)
 
     @contextmanager
-    def transaction(self, *, writes: bool) -> Iterator[None]:
+    def transaction(self, *, writes: bool, flush: bool) -> Iterator[None]:
         locks = self._locks
-        with locks.writing(TIMEOUT_SECONDS) if locks and writes else nullcontext(), self.busy:
-            if self._sqlite is None and locks:
-                self._connect(locks)
-            if self._sqlite is None:
-                raise StoreError("it has been closed")
-            reading = locks.reading(TIMEOUT_SECONDS) if locks and not writes else nullcontext()
-            with reading, self._sqlite:
-                self.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-                # A newer release may have migrated the store since it was opened.
-                check_format(self.execute("PRAGMA user_version").fetchone()[0], len(MIGRATIONS))
-                yield
-            if locks:
-                locks.check_files_exist()
-            if writes and self._must_erase_log:
-                # The transaction is committed, so a full disk here must not make it fail.
-                with suppress(sqlite3.OperationalError):
-                    self._scrub()
+        try:
+            if locks and writes:
+                locks.begin_writing(TIMEOUT_SECONDS)
+            with self.busy:
+                try:
+                    with self._begin(writes=writes, flush=flush) as sqlite:
+                        # A newer release may have migrated the store since it was opened.
+                        [(version,)] = sqlite.execute("PRAGMA user_version")
+                        check_format(version, len(MIGRATIONS))
+                        yield
+                    if locks:
+                        locks.check_files_exist()
+                    if writes and self._must_erase_log:
+                        # The transaction is committed, so a full disk must not make it fail.
+                        with suppress(sqlite3.OperationalError):
+                            self._scrub()
+                finally:
+                    if locks:
+                        locks.end_transaction()
+        except (sqlite3.Error, OSError, StoreFileError) as error:
+            verb = "write to" if writes else "read"
+            raise StoreError(f"cannot {verb} the store {self._name}: {cause_of(error)}") from None
 
     def scrub_after_commit(self) -> None:
         """After the current transaction, erase the copies that SQLite has of deleted rows."""
@@ -199,6 +207,22 @@ class Connection:
             sqlite.close()
             self._locks.mark_disconnected()
 
+    def _begin(self, *, writes: bool, flush: bool) -> sqlite3.Connection:
+        """Begin a transaction. As a context manager, the result commits it or rolls it back."""
+        if self._sqlite is None and self._locks:
+            self._connect(self._locks)
+        if (sqlite := self._sqlite) is None:
+            raise StoreError("it has been closed")
+        if self._locks and not writes:
+            self._locks.begin_reading(TIMEOUT_SECONDS)
+        if writes and flush != self._is_flushing:
+            # With a write-ahead log, NORMAL cannot corrupt the file. The log is written in order,
+            # so flushing a later commit flushes this one too.
+            sqlite.execute(f"PRAGMA synchronous = {'FULL' if flush else 'NORMAL'}")
+            self._is_flushing = flush
+        sqlite.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+        return sqlite
+
     def _connect(self, locks: Locks) -> None:
         locks.check_files_exist()
         with locks.connecting(TIMEOUT_SECONDS):
@@ -209,7 +233,7 @@ class Connection:
                 locks.mark_disconnected()
                 sqlite.close()
                 raise
-            self._sqlite = sqlite
+            self._sqlite, self._is_flushing = sqlite, True
 
     def _scrub(self) -> None:
         """Erase deleted rows completely. Deleting a row zeroes it, but can leave two other copies.
@@ -227,6 +251,10 @@ class Connection:
             self._must_erase_log = bool(is_busy)
         finally:
             self.execute(f"PRAGMA busy_timeout = {TIMEOUT_SECONDS * 1000:.0f}")
+
+
+def cause_of(error: Exception) -> object:
+    return error.strerror if isinstance(error, OSError) else error
 
 
 def _before_fork() -> None:

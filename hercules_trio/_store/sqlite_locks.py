@@ -19,7 +19,8 @@ import struct
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from functools import cache
 from typing import Literal, NamedTuple
 
 from .._types.errors import StoreError
@@ -62,30 +63,46 @@ class Locks:
         self._path = path
         self._database = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self._index: int | None = None
-        # The identity of each file when it was opened, by the suffix of its name.
-        self._opened = {"": os.fstat(self._database)}
+        # The identity of each file when it was opened, by its path.
+        self._opened = {path: os.fstat(self._database)}
+        # The descriptor and the range of each lock that the current transaction has taken.
+        self._held: list[tuple[int, _ByteRange]] = []
 
     def close(self) -> None:
         self._close_index()
         os.close(self._database)
 
-    def connecting(self, seconds: float) -> AbstractContextManager[None]:
+    @contextmanager
+    def connecting(self, seconds: float) -> Iterator[None]:
         """Hold this while the connection opens or closes."""
-        return _holding(self._database, (_CONNECTING,), "exclusive", seconds)
+        try:
+            _lock(self._database, _CONNECTING, "exclusive", seconds)
+            yield
+        finally:
+            _lock(self._database, _CONNECTING, "unlocked")
 
-    def writing(self, seconds: float) -> AbstractContextManager[None]:
-        """Hold this around a transaction that writes, and around a checkpoint."""
-        return _holding(self._database, (_WRITING,), "exclusive", seconds)
+    def begin_writing(self, seconds: float) -> None:
+        """Call this before a transaction that writes, or a checkpoint."""
+        _lock(self._database, _WRITING, "exclusive", seconds)
+        self._held.append((self._database, _WRITING))
 
-    def reading(self, seconds: float) -> AbstractContextManager[None]:
-        """Hold this around a transaction that only reads. It blocks no writer."""
+    def begin_reading(self, seconds: float) -> None:
+        """Call this before a transaction that only reads. It blocks no writer."""
         assert self._index is not None
-        return _holding(self._index, _READING, "shared", seconds)
+        for byte_range in _READING:
+            _lock(self._index, byte_range, "shared", seconds)
+            self._held.append((self._index, byte_range))
+
+    def end_transaction(self) -> None:
+        """Release what `begin_writing` or `begin_reading` has taken."""
+        while self._held:
+            _lock(*self._held.pop(), "unlocked")
 
     def mark_connected(self, seconds: float) -> None:
         """Call this once the connection has opened its log."""
-        self._index = os.open(f"{self._path}-shm", os.O_RDONLY)
-        self._opened |= {"-shm": os.fstat(self._index), "-wal": os.stat(f"{self._path}-wal")}
+        index, log = f"{self._path}-shm", f"{self._path}-wal"
+        self._index = os.open(index, os.O_RDONLY)
+        self._opened |= {index: os.fstat(self._index), log: os.stat(log)}
         _lock(self._database, _CONNECTED, "shared", seconds)
         _lock(self._index, _INDEX_IN_USE, "shared", seconds)
 
@@ -96,36 +113,25 @@ class Locks:
 
     def check_files_exist(self) -> None:
         """SQLite would keep writing to a file that has been deleted, and would report success."""
-        for suffix, opened in self._opened.items():
+        for path, opened in self._opened.items():
             try:
-                is_the_same = os.path.samestat(opened, os.stat(self._path + suffix))
+                is_the_same = os.path.samestat(opened, os.stat(path))
             except (FileNotFoundError, NotADirectoryError):
                 is_the_same = False
             if not is_the_same:
-                name = os.path.basename(self._path + suffix)
+                name = os.path.basename(path)
                 raise StoreFileError(f"{name} was deleted, moved or replaced while it was open")
 
     def _close_index(self) -> None:
         if self._index is not None:
             os.close(self._index)
-            self._index, self._opened = None, {"": self._opened[""]}
-
-
-@contextmanager
-def _holding(
-    descriptor: int, ranges: tuple[_ByteRange, ...], mode: Mode, seconds: float
-) -> Iterator[None]:
-    try:
-        for byte_range in ranges:
-            _lock(descriptor, byte_range, mode, seconds)
-        yield
-    finally:
-        for byte_range in ranges:
-            _lock(descriptor, byte_range, "unlocked")
+            self._index, self._opened = None, {self._path: self._opened[self._path]}
 
 
 def _lock(descriptor: int, byte_range: _ByteRange, mode: Mode, seconds: float = 0.0) -> None:
     """Poll for a lock, because the system call that waits for one has no timeout."""
+    if _try_lock(descriptor, byte_range, mode):
+        return
     give_up_at, interval = time.monotonic() + seconds, _MAX_POLL_SECONDS / 16
     while not _try_lock(descriptor, byte_range, mode):
         if time.monotonic() >= give_up_at:
@@ -141,14 +147,16 @@ if sys.platform == "linux" or sys.platform == "darwin":
     # Python names the command only if it was built against recent headers.
     _SET_LOCK = getattr(fcntl, "F_OFD_SETLK", 37 if sys.platform == "linux" else 90)
 
-    def _try_lock(descriptor: int, byte_range: _ByteRange, mode: Mode) -> bool:
-        # This is C's `struct flock`, whose fields are in a different order on each system.
+    @cache
+    def _request(byte_range: _ByteRange, mode: Mode) -> bytes:
+        """C's `struct flock`, whose fields are in a different order on each system."""
         if sys.platform == "linux":
-            request = struct.pack("hhqqi4x", _KINDS[mode], os.SEEK_SET, *byte_range, 0)
-        else:
-            request = struct.pack("qqihh", *byte_range, 0, _KINDS[mode], os.SEEK_SET)
+            return struct.pack("hhqqi4x", _KINDS[mode], os.SEEK_SET, *byte_range, 0)
+        return struct.pack("qqihh", *byte_range, 0, _KINDS[mode], os.SEEK_SET)
+
+    def _try_lock(descriptor: int, byte_range: _ByteRange, mode: Mode) -> bool:
         try:
-            fcntl.fcntl(descriptor, _SET_LOCK, request)
+            fcntl.fcntl(descriptor, _SET_LOCK, _request(byte_range, mode))
         except OSError as error:
             # EINVAL means that the system lacks such locks, so only SQLite's own locks apply.
             if error.errno not in (errno.EAGAIN, errno.EACCES, errno.EINVAL):

@@ -4,14 +4,18 @@ An open store has one `DatabaseThread`. It does all the writes that are waiting 
 so concurrent requests share their commits. It also sends the heartbeats that renew the store's
 leases and record its runs' running time.
 
+Most of a job's cost is in waking the two threads and in flushing the commit, and little is in its
+statements. The options of a `Job` let it do without one or the other.
+
 A call into the database cannot be cancelled, and may hang on a lock, a disk or a network. A task
-therefore waits for its job with `wait_for`, which gives up if the thread stops making progress.
+therefore waits for its job with `Waiter`, which gives up if the thread stops making progress.
 """
 
 import math
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -32,6 +36,8 @@ MIN_WAIT_SECONDS = 0.5
 # A database that makes no progress for this long counts as hung. The extra second lets its own
 # timeout come first, because that error says more.
 MAX_STALL_SECONDS = TIMEOUT_SECONDS + 1
+# A wait goes without a timeout for this long at most. It must be less than `MIN_WAIT_SECONDS`.
+_WAKING_SECONDS = 0.25
 # The interval between retries of a job that has `retry_until_done`.
 _RETRY_SECONDS = 1.0
 # How many times in all a write is tried if the database keeps rolling it back.
@@ -53,12 +59,25 @@ class Job(Struct, eq=False, kw_only=True):
     on_done: Callable[["Job"], None]
     # The batches that `work` will append, so that they can be uploaded before any lock is taken.
     batches: Sequence[Batch] = ()
+    # If this job reads and its `work` returns `None`, the job becomes a write that runs this.
+    otherwise: Callable[[Database], Any] | None = None
+    # Whether its commit must be on disk before it is reported. See `Database.transaction`.
+    flush: bool = True
+    # Whether to wake the thread. If not, it runs with the next job that does, or a heartbeat.
+    is_urgent: bool = True
     # Whether to keep retrying for as long as the store is open. Only the first attempt is reported.
     retry_until_done: bool = False
     # A task that stops waiting clears this, so that the work is not done long afterwards.
     is_wanted: bool = True
     value: Any = None
     error: Exception | None = None
+
+    def become_write(self) -> bool:
+        """After a read, change to `otherwise` if that is due. Returns whether it was."""
+        if self.otherwise is None or self.value is not None or self.error or not self.is_wanted:
+            return False
+        self.work, self.writes, self.otherwise = self.otherwise, True, None
+        return True
 
 
 class DatabaseExecutor(Protocol):
@@ -82,8 +101,9 @@ class DatabaseThread:
     def __init__(self, database: Database, heartbeat: Callable[[], Job | None]) -> None:
         self._database = database
         self._heartbeat = heartbeat
-        # `None` is the last item, and tells the thread to end.
-        self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs: deque[Job] = deque()
+        # Each item wakes the thread, and `True` tells it to end.
+        self._wake_ups: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._token = trio.lowlevel.current_trio_token()
         self._closed = trio.Event()
         self._to_retry: list[Job] = []
@@ -95,7 +115,9 @@ class DatabaseThread:
         threading.Thread(target=self._serve, name="hercules-trio store", daemon=True).start()
 
     def submit(self, job: Job) -> None:
-        self._queue.put(job)
+        self._jobs.append(job)
+        if job.is_urgent:
+            self._wake_ups.put(False)
 
     def stalled_for(self) -> float:
         progress_at = self._progress_at
@@ -103,22 +125,24 @@ class DatabaseThread:
 
     async def close(self) -> None:
         """Wait for the thread to finish its jobs. If this is cancelled, the thread carries on."""
-        self._queue.put(None)
+        self._wake_ups.put(True)
         await self._closed.wait()
 
     def _serve(self) -> None:
         next_heartbeat, is_closing = time.monotonic() + HEARTBEAT_SECONDS, False
         try:
             while not is_closing:
-                taken = self._take_all(until=next_heartbeat)
-                jobs, is_closing = [job for job in taken if job], None in taken
+                is_closing = self._sleep(until=next_heartbeat)
+                jobs = [self._jobs.popleft() for _ in range(len(self._jobs))]
                 if time.monotonic() >= next_heartbeat:
                     next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
                     if heartbeat := self._heartbeat():
                         jobs.append(heartbeat)
                 # Also retry before any read. The reader may be about to resume a run, and should
                 # find all the records that the run has made.
-                if time.monotonic() >= self._next_retry or not all(job.writes for job in jobs):
+                if self._to_retry and (
+                    time.monotonic() >= self._next_retry or not all(job.writes for job in jobs)
+                ):
                     self._retry_failed_jobs()
                 self._run_jobs(jobs)
             self._retry_failed_jobs()
@@ -126,13 +150,15 @@ class DatabaseThread:
             self._database.close()
             self._call_in_trio(self._closed.set)
 
-    def _take_all(self, *, until: float) -> list[Job | None]:
-        """Wait for the queue to have an item, and then empty it."""
+    def _sleep(self, *, until: float) -> bool:
+        """Wait to be woken, and return whether the store is closing."""
         try:
-            taken = [self._queue.get(timeout=max(0.0, until - time.monotonic()))]
+            is_closing = self._wake_ups.get(timeout=max(0.0, until - time.monotonic()))
         except queue.Empty:
-            return []
-        return taken + [self._queue.get() for _ in range(self._queue.qsize())]
+            return False
+        while not self._wake_ups.empty():
+            is_closing |= self._wake_ups.get()
+        return is_closing
 
     def _retry_failed_jobs(self) -> None:
         """Retry each job on its own, so that one too large for the disk blocks no other."""
@@ -151,12 +177,20 @@ class DatabaseThread:
             for job in writing:
                 if job.error and job.retry_until_done:
                     # Retry a copy, since Trio's thread has yet to read this job's error.
+                    if not self._to_retry:
+                        self._next_retry = time.monotonic() + _RETRY_SECONDS
                     self._to_retry.append(replace(job, error=None))
             self._call_in_trio(_report, writing)
-        for job in jobs:
-            if not job.writes:
-                self._run_timed([job], writes=False)
+        if len(writing) == len(jobs):
+            return
+        next_writes = []
+        for job in [job for job in jobs if not job.writes]:
+            self._run_timed([job], writes=False)
+            if job.become_write():
+                next_writes.append(job)
+            else:
                 self._call_in_trio(_report, [job])
+        self._run_jobs(next_writes)
 
     def _run_timed(self, jobs: list[Job], *, writes: bool) -> None:
         """Run a transaction, and keep track of time for `stalled_for`."""
@@ -186,6 +220,8 @@ class InlineExecutor(Struct):
 
     def submit(self, job: Job) -> None:
         _transact(self._database, [job], writes=job.writes)
+        if job.become_write():
+            _transact(self._database, [job], writes=True)
         job.on_done(job)
 
     def stalled_for(self) -> float:
@@ -200,29 +236,78 @@ def is_stalled(executor: DatabaseExecutor) -> bool:
     return executor.stalled_for() > MIN_WAIT_SECONDS / 2
 
 
-async def wait_for(
-    done: trio.Event,
-    executor: DatabaseExecutor,
-    *,
-    by: float = math.inf,
-    is_stopped: Callable[[], bool] = lambda: False,
-) -> None:
-    """Wait until `done` is set, the deadline `by` passes, the database hangs or `is_stopped()`.
+class Done:
+    """Like `trio.Event`, except that its waiters can also be woken without setting it."""
 
-    `is_stopped` is polled. The caller's `cancel_scope` cannot be used instead, because a scope can
-    be entered only once, and the run needs it.
+    __slots__ = ("is_set", "woken")
+
+    def __init__(self) -> None:
+        self.is_set, self.woken = False, trio.Event()
+
+    def set(self, job: Job | None = None) -> None:
+        self.is_set = True
+        self.woken.set()
+
+    def wake(self) -> None:
+        if not self.is_set:
+            woken, self.woken = self.woken, trio.Event()
+            woken.set()
+
+
+class Waiter:
+    """Waits for the jobs of one executor, and gives up on those that take too long.
+
+    Nearly every job is done within milliseconds, and a timeout for each would be a large part of
+    its cost. So a wait begins without one. A single task wakes all the recent waits a little later,
+    and only those that are not over by then go on to watch the clock.
     """
-    since, interval = trio.current_time(), MIN_WAIT_SECONDS
-    while True:
-        with trio.move_on_at(min(by, trio.current_time() + interval)):
-            await done.wait()
-        now = trio.current_time()
-        if done.is_set() or now >= by or is_stopped():
-            return
-        if min(now - since, executor.stalled_for()) > MAX_STALL_SECONDS:
-            return
-        # Poll slowly if the store is merely busy, or thousands of tasks would starve its thread.
-        interval = MIN_WAIT_SECONDS / 2 if is_stalled(executor) else MIN_WAIT_SECONDS * 4
+
+    def __init__(self, executor: DatabaseExecutor) -> None:
+        self._executor = executor
+        # The waits that the task is going to wake, and its scope. There is no task without a wait.
+        self._recent: list[Done] = []
+        self._waking: trio.CancelScope | None = None
+
+    async def wait(
+        self, done: Done, *, by: float = math.inf, is_stopped: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Wait until `done` is set, the deadline `by` passes, the database hangs or `is_stopped()`.
+
+        `is_stopped` is polled. The caller's `cancel_scope` cannot be used instead, because a scope
+        can be entered only once, and the run needs it.
+        """
+        if done.is_set:
+            return await trio.lowlevel.checkpoint()
+        since = trio.current_time()
+        if by > since + _WAKING_SECONDS:
+            self._recent.append(done)
+            if self._waking is None:
+                self._waking = trio.CancelScope()
+                trio.lowlevel.spawn_system_task(self._wake_later, self._waking)
+            await done.woken.wait()
+        check_at = since + MIN_WAIT_SECONDS
+        while not done.is_set:
+            with trio.move_on_at(min(by, check_at)):
+                await done.woken.wait()
+            now = trio.current_time()
+            if done.is_set or now >= by or is_stopped():
+                return
+            if min(now - since, self._executor.stalled_for()) > MAX_STALL_SECONDS:
+                return
+            # Poll a merely busy store slowly, or thousands of tasks would starve its thread.
+            check_at = now + MIN_WAIT_SECONDS * (1 / 2 if is_stalled(self._executor) else 4)
+
+    def close(self) -> None:
+        """End the task now. Any wait that remains goes on to watch the clock."""
+        if self._waking is not None:
+            self._waking.cancel()
+
+    async def _wake_later(self, scope: trio.CancelScope) -> None:
+        with scope:
+            await trio.sleep(_WAKING_SECONDS)
+        recent, self._recent, self._waking = self._recent, [], None
+        for done in recent:
+            done.wake()
 
 
 def _transact(
@@ -234,9 +319,14 @@ def _transact(
     attempts: int = _MAX_ATTEMPTS,
 ) -> bool:
     """Run jobs in one transaction, and set their outcomes. Returns whether it was committed."""
+    batches: list[Batch] = []
+    flush = False
+    for job in jobs:
+        batches += job.batches
+        flush |= job.flush
     try:
-        with database.transaction(writes=writes):
-            database.upload([batch for job in jobs for batch in job.batches])
+        with database.transaction(writes=writes, flush=flush):
+            database.upload(batches)
             for job in jobs:
                 try:
                     job.error, job.value = None, job.work(database) if job.is_wanted else None

@@ -12,7 +12,8 @@ two points:
 
 Other records are saved with the next of those commits, or at once if the request may now wait for a
 long time (`save_soon`). A request with three rounds of one tool call thus takes eight commits: four
-model calls, three tool calls and the end. It takes one more to claim an id that the caller chose.
+model calls, three tool calls and the end. Only those are flushed to disk. Claiming an id that the
+caller chose, and each reservation in accounts, take a commit that is flushed with the next of them.
 
 If a save fails before the end, the request's scope is cancelled, as it is when the agent closes.
 """
@@ -169,11 +170,13 @@ class StoredHold(Struct, eq=False):
     _id: HoldId | None = None
 
     async def reserve(self, wanted: Allocation) -> tuple[Allocation, str | None]:
-        # A hold counts as live only if its run has a row, and the first batch may create the row.
-        self._lease.save_soon()
+        # A hold counts as live only if its run has a row.
+        self._lease.claim_with_next_write()
         self._id = hold = self._account_queue.new_hold(self._lease.claim)
         try:
-            outcome = await self._account_queue.reserve(hold, self._accounts, wanted, self._slot)
+            outcome = await self._account_queue.reserve(
+                hold, self._accounts, wanted, self._slot, on_wait=self._lease.save_soon
+            )
         except StoreError as error:
             self._lease.fail(str(error))
             raise Stop("cancelled") from None

@@ -409,9 +409,9 @@ STORED_RUN_MUTATIONS = [
     Mutation(
         "store: a hang outlasts the deadline",
         SESSION,
-        "if not done.is_set() and trio.current_time() < by:\n"
-        "            await wait_for(done, self._executor, by=by)",
-        "await wait_for(done, self._executor)",
+        "if not done.is_set and trio.current_time() < by:\n"
+        "            await self._waiter.wait(done, by=by)",
+        "await self._waiter.wait(done)",
     ),
     Mutation("store: a failure is not reported", LOOP, "return failed(failure)", "return ended"),
     Mutation(

@@ -14,11 +14,11 @@ from tests.simulation.stored.world import TASK, WORLD
 
 
 class WatchedAccountQueue(AccountQueue):
-    async def reserve(self, hold, accounts, allocation, slot):
+    async def reserve(self, hold, accounts, allocation, slot, *, on_wait):
         world = WORLD.get()
         entry = check_accounts.asks(world, TASK.get(), hold, allocation)
         try:
-            return await super().reserve(hold, accounts, allocation, slot)
+            return await super().reserve(hold, accounts, allocation, slot, on_wait=on_wait)
         finally:
             check_accounts.stops_asking(world, entry)
 
