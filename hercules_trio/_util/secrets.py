@@ -76,6 +76,11 @@ def remember(value: str, variable: str | None = None, *, holder: Holder | None =
             _registry.add(form, None if variable else holder)
 
 
+def registry_version() -> int:
+    """A number that changes whenever a secret becomes known or is forgotten."""
+    return _registry.version
+
+
 def is_plain_word(value: str) -> bool:
     """Whether it is a word like `anything` or `ENGINEERING`, whose masking would garble text."""
     return bool(_PLAIN_WORD.fullmatch(value) or _PLACEHOLDER.fullmatch(value))
@@ -168,7 +173,7 @@ class _Registry:
 
     def __init__(self) -> None:
         self.in_order: list[str] = []
-        self.longest = 0
+        self.longest = self.version = 0
         self._holders = Counter[str]()
         self._by_sample: dict[str, set[str]] = {}
         # A finalizer can run at any point, even under the lock, so it only queues its secret here.
@@ -184,6 +189,7 @@ class _Registry:
                 self.longest = max(self.longest, len(secret))
                 for sample in _samples_of(secret):
                     self._by_sample.setdefault(sample, set()).add(secret)
+                self.version += 1
             while len(self._released) > _FEW // 2:
                 self._release(self._released.popleft())
         if holder is not None:
@@ -206,6 +212,7 @@ class _Registry:
             self._by_sample[sample].remove(secret)
             if not self._by_sample[sample]:
                 del self._by_sample[sample]
+        self.version += 1
 
 
 def _samples_of(secret: str) -> set[str]:
