@@ -39,15 +39,17 @@ _ATTACHMENT_PARTS = ("image_url", "input_image", "file", "input_file")
 _DATA_URL = re.compile(r"data:([^,]{0,200}?);base64,")
 
 
-def valid_history(history: Iterable[Message]) -> list[Message]:
+def valid_history(history: Iterable[Message], *, start: int = 0) -> list[Message]:
     """Return a validated copy of `history`, in which every tool call has a result.
 
     A transcript that was saved as it grew can end in the middle of a round, so missing results are
     filled in as interrupted. A result that belongs to no call is a `ConfigError`.
+
+    `start` is the length of a valid history that these messages are to be added to.
     """
     messages: list[Message] = []
     open_calls = _OpenCalls(())
-    for index, message in enumerate(history):
+    for index, message in enumerate(history, start):
         if index >= _MAX_MESSAGES:
             raise ConfigError(f"the history has more than {_MAX_MESSAGES} messages")
         if isinstance(message, ToolMessage):

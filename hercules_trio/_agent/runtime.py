@@ -15,6 +15,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
+from .._context.history import indexed
 from .._context.view import reusable_view
 from .._limits.scope import RunScope
 from .._model import Model, ModelEntry, check_model
@@ -324,7 +325,7 @@ class AgentRuntime:
     def request_for(self, arguments: Arguments, setup: Setup) -> Request:
         """The part of a new request that is data, which goes into the run's first record."""
         window = last = None
-        history = list(arguments.history)
+        history = indexed(arguments.history)
         if setup.config.compaction != "off":
             model, window = setup.models[0].name, setup.models[0].context_tokens()
             if arguments.last_view is not None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from .._context.history import indexed
 from .._context.tokens import estimate_tokens
 from .._output import output_format
 from .._run.context import Setup, run_of
@@ -16,7 +17,6 @@ from .._skills import LoadedSkill
 from .._tool.tool import Tool
 from .._types.account import Account, with_caps_of, with_later_caps, with_lowest_caps
 from .._types.limits import Limits, capped, lower_of, overridden
-from .._types.messages import system_texts
 from .._util.errors import ConfigError
 from .._util.text import counted
 from .arguments import Arguments
@@ -42,7 +42,7 @@ def resolve(
 
     asked = saved or arguments
     instructions = asked.instructions or (own.setup.request_instructions if own else None)
-    system_messages = system_texts(asked.history)
+    system_messages = indexed(asked.history).system_texts
     output = arguments.output
     if output is None and saved and saved.output_schema is not None:
         output = output_format(saved.output_schema)

@@ -5,6 +5,7 @@ modules to find out what to send instead.
 
 - `tokens.py` estimates sizes, and divides a window between the input and the reply.
 - `trimming.py` chooses a smaller view, and `view.py` applies a view to a transcript.
+- `history.py` indexes the earlier messages, so that a run need not read those it does not send.
 - `summary.py` writes the prompts that ask the model for a summary.
 - `overflow.py` learns the size of a window from how the server behaves.
 

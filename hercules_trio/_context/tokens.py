@@ -36,6 +36,8 @@ _MOST_FRAMING = 300
 # The lowest rate that is assumed. A tokenizer that was efficient with one kind of text may be less
 # so with the next.
 _LEAST_RATE = 0.9
+# A guess that only affects how quickly `is_bound_above` finds its answer.
+_TOKENS_IN_A_LONG_MESSAGE = 500
 _MOST_FOR_A_REPLY = 16_384
 _MOST_FOR_A_SUMMARY = 4096
 
@@ -88,6 +90,16 @@ def bound_of(messages: Sequence[Message], least_for_a_picture: int = 0) -> int:
             by_pixels = min(item.extent // _FEWEST_PIXELS_PER_TOKEN, _LARGEST_PICTURE)
             bound += max(_FLAT_PICTURE + by_pixels, least_for_a_picture)
     return bound
+
+
+def is_bound_above(tokens: int, messages: Sequence[Message], stop: int) -> bool:
+    """Whether `bound_of(messages[:stop])` exceeds `tokens`. It reads only as many as it must."""
+    count = 1 + tokens // _TOKENS_IN_A_LONG_MESSAGE
+    while bound_of(messages[max(0, stop - count) : stop]) <= tokens:
+        if count >= stop:
+            return False
+        count *= 4
+    return True
 
 
 def weight_of(messages: Iterable[Message]) -> float:

@@ -11,9 +11,7 @@ The prompt has these parts, in order. Any of them may be empty.
 `reusable_view` checks whether a view from one request can be used for the next.
 """
 
-import zlib
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,8 +19,8 @@ from msgspec.structs import replace
 from .._types.attachment import not_shown, with_attached_text
 from .._types.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from .._types.view import LastView, View, Withheld
-from .._util.secrets import redact
 from .._util.text import counted, cut
+from .history import History
 from .tokens import encode_json, size_of
 
 _PLACEHOLDER = "[left out to save room: {} characters]"
@@ -109,7 +107,7 @@ def shortened(message: Message, chars: int) -> Message:
 
 
 def reusable_view(
-    last: LastView, history: Sequence[Message], *, model: str, window: int | None
+    last: LastView, history: History, *, model: str, window: int | None
 ) -> LastView | None:
     """Adapt the view that one request ended with to the next request, which has this `history`.
 
@@ -118,7 +116,7 @@ def reusable_view(
     """
     if not _has_valid_indexes(last, history):
         return None
-    if last.checksum != checksum_of(history, last.view, last.messages):
+    if last.checksum != checksum_of(history, history, last.view, last.messages):
         return None
     if model != last.model or is_larger(window, last.window):
         return replace(last, view=last.view.reopened(), window=None, tokens=None)
@@ -130,20 +128,14 @@ def is_larger(window: int | None, before: int | None) -> bool:
     return window is not None and before is not None and window > before
 
 
-def checksum_of(messages: Sequence[Message], view: View, counted: int) -> int:
+def checksum_of(history: History, messages: Sequence[Message], view: View, counted: int) -> int:
     """A checksum of the messages that the view, or a count of `counted` messages, depends on.
 
     It detects edits, so that a summary cannot bring back what a caller removed from the history.
+    `messages` begin with `history`.
     """
-    checksum = 0
     withheld = (index + 1 for index in (*view.withheld.messages, *view.withheld.media))
-    for message in islice(messages, max(counted, view.summarized + bool(view.offset), *withheld)):
-        calls = message.tool_calls if isinstance(message, AssistantMessage) else ()
-        files = [item.digest for item in message.attachments]
-        text = encode_json((message.role, message.content, calls, files)).decode()
-        # A stored transcript has its secrets masked, and must give the same checksum.
-        checksum = zlib.crc32(redact(text).encode(), checksum)
-    return checksum
+    return history.checksum(messages, max(counted, view.summarized + bool(view.offset), *withheld))
 
 
 def _has_valid_indexes(last: LastView, history: Sequence[Message]) -> bool:

@@ -29,6 +29,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .._context.history import NO_HISTORY, indexed
 from .._types.account import Account, Spent
 from .._types.attachment import Attachment
 from .._types.limits import Limits, StopReason
@@ -90,11 +91,9 @@ class RunBegan(Struct, frozen=True, kw_only=True, tag=True, array_like=True, gc=
     max_depth: int
 
     def begin(self, tree: TreeState) -> RunState:
-        request, messages = self.request, list(self.request.history)
-        call_ids: set[str] = set()
-        for message in messages:
-            if isinstance(message, AssistantMessage):
-                call_ids.update(call.id for call in message.tool_calls)
+        request = self.request
+        history = indexed(request.history)
+        messages = history.copy()
         if request.text is not None:
             messages.append(UserMessage(request.text, request.attachments))
         elif isinstance(_last_non_system_message(messages), AssistantMessage):
@@ -111,7 +110,8 @@ class RunBegan(Struct, frozen=True, kw_only=True, tag=True, array_like=True, gc=
             began=self.time,
             stage="skill" if request.skill and request.text is not None else "observe",
             messages=messages,
-            call_ids=call_ids,
+            history=history,
+            call_ids=set(),
             counts=UsageCounts(request.priced, min(self.depth, self.max_depth)),
             repeats=Repeats(request.max_cycle_rounds),
             model_state=ModelState(),
@@ -361,7 +361,7 @@ class RunForgotten(BaseRecord, frozen=True):
     def apply(self, run: RunState, tree: TreeState) -> None:
         assert run.ending is not None
         run.request = replace(run.request, text=None, history=[], attachments=(), last_view=None)
-        run.view = WHOLE
+        run.history, run.view = NO_HISTORY, WHOLE
         run.ending = replace(run.ending, answer="")
         run.messages, run.round, run.reply, run.draft = [], [], "", ""
         run.repeats.forget()

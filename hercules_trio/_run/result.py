@@ -58,6 +58,8 @@ def result_of(
         # The explanation quotes tools, providers and accounts, and `answer` may reach an end user.
         answer, detail = f"{STOPPED_BECAUSE}{_STOPS[ending.reason][0]}.", ending.answer
     messages = run.messages + run.closing_observations()
+    history = run.history
+    needs_version_2 = history.with_attachments or history.system_texts
     is_refused = error is not None and error.kind == "refused"
     has_view = request.has_window or run.view is not WHOLE or is_refused
     return Result(
@@ -77,7 +79,7 @@ def result_of(
         steps=list(run.steps),
         messages=messages,
         abandoned=abandoned,
-        version=version_for(messages),
+        version=2 if needs_version_2 else version_for(messages[len(history) :]),
         run_id=run_id,
         pending=pending_calls(run, tree) if ending.reason == "paused" else [],
         breaks=tree.breaks.copy(),
@@ -96,7 +98,7 @@ def _last_view(run: RunState, messages: list[Message]) -> LastView:
         tokens=known.known_tokens - request.fixed_tokens if known.known_tokens else None,
         model=known.counted_by,
         messages=known.known_messages,
-        checksum=checksum_of(messages, view, known.known_messages),
+        checksum=checksum_of(run.history, messages, view, known.known_messages),
         billed_input=known.billed_input,
     )
 

@@ -19,6 +19,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
+from .._context.history import History
 from .._types.account import Account, Spent
 from .._types.attachment import Attachment
 from .._types.limits import Limits, StopReason
@@ -124,7 +125,9 @@ class RunState(Struct, kw_only=True):
     # The transcript, starting with the history. It only grows, and `view` says what the model is
     # shown.
     messages: list[Message]
-    # The ids of all the tool calls in the transcript.
+    # The request's history, with its index.
+    history: History
+    # The ids of the tool calls that the run has added to the transcript.
     call_ids: set[str]
     counts: UsageCounts
     repeats: Repeats
@@ -224,11 +227,11 @@ class RunState(Struct, kw_only=True):
 
     def with_unique_ids(self, calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
         """Return `calls`, with new ids in place of any that are missing or already in use."""
-        taken, number = self.call_ids, 0
+        earlier, own, number = self.history.call_ids, self.call_ids, 0
         unique: dict[str, ToolCall] = {}
         for call in calls:
-            while not call.id or call.id in taken or call.id in unique:
-                number = max(number, len(taken) + len(unique)) + 1
+            while not call.id or call.id in earlier or call.id in own or call.id in unique:
+                number = max(number, len(earlier) + len(own) + len(unique)) + 1
                 call = ToolCall(f"call_{number}", call.name, call.arguments, call.error)
             unique[call.id] = call
         return tuple(unique.values())
