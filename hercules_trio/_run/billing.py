@@ -17,6 +17,7 @@ from .._context.tokens import (
     TEXT_IN_A_PAGE,
     bound_of,
     estimate_of,
+    is_bound_above,
     size_of,
     weight_of,
 )
@@ -78,7 +79,7 @@ async def input_bound(run: RunContext) -> int:
     # A count from an earlier request, or from before a restart, may have been made with other
     # instructions and tools. The current ones are added on top.
     is_counted = earlier.billed_input and earlier.counted_by == entry.name
-    if is_counted and earlier.billed_input < bound_of(state.messages[: earlier.known_messages]):
+    if is_counted and is_bound_above(earlier.billed_input, state.messages, earlier.known_messages):
         return fixed + earlier.billed_input + await _bound_of(entry, since)
     size = fixed + await _bound_of(entry, apply_view(state.messages, state.view))
     # An earlier count may cover more than we sent, for example a gateway's own prompt.

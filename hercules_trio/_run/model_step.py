@@ -534,7 +534,8 @@ def _earlier_media(state: RunState) -> tuple[Attachment, ...]:
     """The pictures and PDFs in the messages before the current request."""
     index = state.index_of_request()
     own = () if index is None else state.messages[index].attachments
-    found = (item for message in state.messages[:index] for item in message.attachments)
+    earlier = (at for at in state.history.with_attachments if index is None or at < index)
+    found = (item for at in earlier for item in state.history[at].attachments)
     return tuple(item for item in found if item.is_media and item not in own)
 
 
