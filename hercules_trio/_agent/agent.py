@@ -144,6 +144,8 @@ class Agent(Resource, Generic[DepsT]):
         if arguments.run_id is not None or isinstance(arguments.after, str):
             remedy = "a request of its own: pass detached=True" if outer else _NEEDS_A_STORE
             raise ConfigError(f"a run id needs {remedy}")
+        if arguments.after is not None:
+            arguments.take_history_from_result()
 
         journal, earlier = outer.journal if outer else Journal(), None
         if outer and arguments.parent:

@@ -26,6 +26,7 @@ import trio
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from .._context.history import NO_HISTORY, History, indexed
 from .._history import valid_history
 from .._limits.context import CallContext, current_context, is_in_abandoned_call
 from .._output import OutputFormat, output_format
@@ -36,7 +37,7 @@ from .._types.account import Account, checked_accounts
 from .._types.attachment import Attachment, checked_attachments
 from .._types.errors import ToolError
 from .._types.limits import BoundedExecutionOptions, check_options
-from .._types.messages import Message, system_texts
+from .._types.messages import Message
 from .._types.result import Result
 from .._types.view import LastView
 from .._util.errors import ConfigError
@@ -150,13 +151,24 @@ class Arguments(Struct, kw_only=True):
     # Whether any option was given that may affect the run's `Setup`.
     has_setup_options: bool = False
 
+    def take_history_from_result(self) -> None:
+        """If `after` is a `Result`, check its messages and make them the history.
+
+        This is left until it is needed, because a store usually has those messages already.
+        """
+        if isinstance(self.after, Result) and not self.history:
+            self.history, self.last_view = (
+                History(valid_history(self.after.messages)),
+                self.after.view,
+            )
+
     def can_use_cached_setup(self) -> bool:
         """Whether the setup depends on nothing but the limits in `options`."""
         return not (
             self.has_setup_options
             or self.parent
             or self.output
-            or (self.history and system_texts(self.history))
+            or (self.history and indexed(self.history).system_texts)
         )
 
 
@@ -197,16 +209,16 @@ def checked_request(
         check_options(options)
     if after is not None and (history or not isinstance(after, Result | str)):
         raise ConfigError("after must be a Result or a run id, and takes the place of history")
-    if isinstance(after, Result):
-        history, arguments.last_view = after.messages, after.view
-    history = valid_history(history) if history else []
+    arguments.history = History(valid_history(history)) if history else NO_HISTORY
     if text is not None:
         text = checked_text(text, "the request")
     elif arguments.attachments:
         raise ConfigError("attachments need a text to go with")
-    elif len(history) == len(system_texts(history)) and not isinstance(after, str):
-        raise ConfigError("there is nothing to continue: give a text, or a history")
-    arguments.text, arguments.options, arguments.history = text, options, history
+    elif not isinstance(after, str):
+        arguments.take_history_from_result()
+        if len(arguments.history) == len(indexed(arguments.history).system_texts):
+            raise ConfigError("there is nothing to continue: give a text, or a history")
+    arguments.text, arguments.options = text, options
     arguments.parent = None if arguments.detached else context_to_join()
     given = arguments.attachments
     arguments.attachments = checked_attachments(given) if given else ()
