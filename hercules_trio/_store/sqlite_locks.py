@@ -49,6 +49,9 @@ _INDEX_IN_USE = _ByteRange(128)
 _READING = (_ByteRange(123), _ByteRange(127))
 
 _MAX_POLL_SECONDS = 0.004
+# The clock for files' times ticks every 16 ms at worst, on file systems that record fractions of a
+# second. Two changes that are this far apart therefore get different times.
+_DISTINCT_SECONDS = 0.04
 
 
 class StoreFileError(StoreError):
@@ -65,6 +68,7 @@ class Locks:
         self._index: int | None = None
         # The identity of each file when it was opened, by its path.
         self._opened = {path: os.fstat(self._database)}
+        self._folder = _Folder(os.path.dirname(path))
         # The descriptor and the range of each lock that the current transaction has taken.
         self._held: list[tuple[int, _ByteRange]] = []
 
@@ -113,6 +117,8 @@ class Locks:
 
     def check_files_exist(self) -> None:
         """SQLite would keep writing to a file that has been deleted, and would report success."""
+        if self._folder.is_as_checked():
+            return
         for path, opened in self._opened.items():
             try:
                 is_the_same = os.path.samestat(opened, os.stat(path))
@@ -121,11 +127,48 @@ class Locks:
             if not is_the_same:
                 name = os.path.basename(path)
                 raise StoreFileError(f"{name} was deleted, moved or replaced while it was open")
+        self._folder.mark_checked()
 
     def _close_index(self) -> None:
         if self._index is not None:
             os.close(self._index)
             self._index, self._opened = None, {self._path: self._opened[self._path]}
+
+
+class _Folder:
+    """Tells whether any file in a folder may have been deleted, moved or replaced.
+
+    Looking at the folder is cheaper than looking at each of the store's files. It is also better
+    not to read the log's times, because recent versions of Linux then update them at the next
+    write, which adds a write to the disk to every commit.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        # The folder's identity and times at the last look, and when they were first seen.
+        self._state: tuple[int, ...] | None = None
+        self._since = 0.0
+        # Whether any change after the last look is sure to show, and the files have been checked.
+        self._is_settled = self._is_checked = False
+
+    def is_as_checked(self) -> bool:
+        """Whether nothing has changed since `mark_checked`. If in doubt, this says no."""
+        try:
+            found = os.stat(self._path)
+        except OSError:
+            self._state, self._is_settled, self._is_checked = None, False, False
+            return False
+        state = found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
+        if state != self._state:
+            self._state, self._since, self._is_checked = state, time.monotonic(), False
+        if not self._is_checked:
+            has_fine_times = found.st_mtime_ns % 10**9 != 0
+            self._is_settled = has_fine_times and time.monotonic() - self._since > _DISTINCT_SECONDS
+        return self._is_checked
+
+    def mark_checked(self) -> None:
+        """Call this if the files were found in place after the last `is_as_checked`."""
+        self._is_checked = self._is_settled
 
 
 def _lock(descriptor: int, byte_range: _ByteRange, mode: Mode, seconds: float = 0.0) -> None:

@@ -12,8 +12,6 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
-import warnings
 from collections import Counter
 from contextlib import closing, suppress
 from functools import partial
@@ -28,6 +26,7 @@ from hercules_trio.testing import ScriptedModel, call
 from tests.fixtures.processes import linux_only, until
 from tests.support.agents import observations
 from tests.support.commands import command_line
+from tests.support.forking import in_a_fork, status_of
 
 pytestmark = linux_only
 
@@ -87,37 +86,6 @@ async def settle(agent, folder, order):
 async def settle_alone(folder, order):
     async with desk(folder) as agent:
         await settle(agent, folder, order)
-
-
-def in_a_fork(function):
-    """Fork a child that runs an async function and exits with 1 if it fails. Returns its id."""
-
-    def run():
-        try:
-            signal.set_wakeup_fd(-1)
-            trio.run(function)
-            os._exit(0)
-        finally:
-            traceback.print_exc()
-            os._exit(1)
-
-    def fork():
-        # Fork from another thread, since a child of Trio's thread could not start Trio again.
-        if not (pid := os.fork()):
-            run()
-        pids.append(pid)
-
-    # Python 3.12 warns of any fork beside threads.
-    warnings.simplefilter("ignore", DeprecationWarning)
-    pids = []
-    thread = threading.Thread(target=fork)
-    thread.start()
-    thread.join()
-    return pids[0]
-
-
-async def status_of(pid):
-    return (await trio.to_thread.run_sync(os.waitpid, pid, 0))[1]
 
 
 async def writer(folder, seed):
@@ -261,12 +229,21 @@ async def test_the_runs_of_a_forked_child_are_kept(launch, tmp_path):
     assert {run.run_id for run in runs} == {"before", "after", "early", "late"}
 
 
-@pytest.mark.parametrize("what", ["folder", "runs.db", "runs.db-wal", "runs.db-shm", "replaced"])
-async def test_a_store_that_is_deleted_under_a_request_says_so(tmp_path, what):
+@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize(
+    "what", ["folder", "runs.db", "runs.db-wal", "runs.db-shm", "replaced", "moved"]
+)
+async def test_a_store_that_is_deleted_under_a_request_says_so(tmp_path, what, is_old):
     (folder := tmp_path / "store").mkdir()
 
     async def clean(ctx: LoopContext) -> None:
         """Remove what git does not track."""
+        if is_old:
+            # Once the folder has gone unchanged for a while, the store looks only at the folder.
+            await trio.sleep(0.1)
+            await store.runs()
+        if what == "moved":
+            return os.rename(folder, tmp_path / "elsewhere")
         if what.startswith("runs.db"):
             return (folder / what).unlink()
         shutil.rmtree(folder)
