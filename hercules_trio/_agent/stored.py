@@ -34,6 +34,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .._context.history import History
 from .._history import valid_history
 from .._limits.scope import NEVER, RunScope
 from .._output import OutputFormat
@@ -52,7 +53,7 @@ from .._store.decisions import (
     decision_records,
     read_decisions,
 )
-from .._store.saved import SavedRun, load
+from .._store.saved import SavedRun, load, load_to_continue
 from .._store.session import Lease, StoreSession
 from .._store.store import check_run_id
 from .._store.writer import StoreWriter
@@ -116,17 +117,20 @@ async def begin_or_resume(
     """
     if (earlier_id := _id_of(stored.arguments.after)) is not None:
         check_run_id(earlier_id)
+    elif stored.arguments.after is not None:
+        stored.take_history_from_result()
     try:
         await stored.check_accounts()
         if is_fresh and earlier_id is None:
             return await stored.begin_with_fresh_id()
         while True:
-            if earlier_id is None:
+            # The client of a fleet must reach Temporal between its read and its claim.
+            if earlier_id is None and not stored.is_in_fleet:
                 outcome = await stored.begin_unless_saved()
             elif not is_fresh and (saved := await stored.load_saved_run()):
                 outcome = await stored.repeat(saved)
             else:
-                outcome = await stored.begin_after(earlier_id)
+                outcome = await stored.begin()
             if outcome is not None:
                 return outcome
     except StoreError as error:
@@ -151,9 +155,9 @@ async def resume_with_decisions(
 class StoredRequest(Struct, Generic[LaunchedT], eq=False):
     """One call of `handle` or `resume`, from before it owns its run until it releases the run.
 
-    The `begin_*` methods and `resume` do the checking, claiming and running. They return `None` if
-    the claim fails because the store has changed since it was read. A subclass supplies the last
-    step, `_launch`.
+    `begin` and `resume` do the checking, claiming and running. They return `None` if the claim
+    fails because the store has changed since it was read. A subclass supplies the last step,
+    `_launch`.
     """
 
     runtime: AgentRuntime
@@ -172,7 +176,13 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
 
     async def load_saved_run(self) -> SavedRun | None:
         """Read this request's run and rebuild its state, or return `None` if there is none."""
-        return await self._load(self.lease.claim.run_id, even_queued=self.is_in_fleet)
+        return await self._ask(self._load, writes=False, by=self.placeholder.deadline)
+
+    def take_history_from_result(self) -> None:
+        """Go by the messages in a `Result` that was given as `after`, and not by the store's."""
+        if isinstance(self.arguments.after, Result):
+            self.arguments.take_history_from_result()
+            self.setup = self.runtime.setup_for(self.arguments)
 
     async def check_accounts(self) -> None:
         """Raise `ConfigError` if the store counts one of the accounts by a different period."""
@@ -184,6 +194,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
     async def result_of_failure(self, error: StoreError) -> Result[Any]:
         """Make a `store_error` result, by starting a run that stops at once and saves nothing."""
         self.lease.fail(str(error))
+        self.take_history_from_result()
         return await self._run(self.arguments, self.setup, self._new_journal(key=""), None)
 
     async def begin_with_fresh_id(self) -> LaunchedT:
@@ -202,12 +213,15 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         transactions, so that a saved result can be read while the store is locked against writes.
         """
         claim, key = self.lease.claim, new_key()
-        read = self._reader(claim.run_id, even_queued=self.is_in_fleet)
         create = partial(ownership.create, claim=claim, key=key, after=None)
         self.lease.expect_claim()
         try:
             found: SavedRun | bool | None = await self._ask(
-                read, writes=False, otherwise=create, flush=False, by=self.placeholder.deadline
+                self._load,
+                writes=False,
+                otherwise=create,
+                flush=False,
+                by=self.placeholder.deadline,
             )
         except RunInUse:
             self.lease.expect_no_claim()
@@ -220,33 +234,36 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
 
     async def repeat(self, saved: SavedRun) -> Result[Any] | LaunchedT | None:
         """Resume the run that the store has under the id that was given to `handle`."""
+        if saved.row.after is None:
+            self.take_history_from_result()
         _check_is_same_request(saved, self.arguments)
         return await self.resume(saved, {})
 
-    async def begin_after(self, earlier_id: str) -> LaunchedT | None:
-        """Claim and launch a new run, with the history of the run that it comes `after`.
+    async def begin(self) -> LaunchedT | None:
+        """Claim and launch a new run, with the history of the run that it comes `after`, if any.
 
-        The new run refers to the previous run and does not copy its messages, so each request of a
-        conversation reads the whole chain again. If the previous run is unfinished, the transaction
-        that claims the new run also cancels it.
+        The new run refers to the previous run and does not copy its messages. If the previous run
+        is unfinished, the transaction that claims the new run also cancels it.
         """
-        after = self.arguments.after
-        arguments, setup, key = self.arguments, self.setup, new_key()
-        previous = await self._load(earlier_id)
-        if previous is None and isinstance(after, str):
-            raise ownership.unknown_run(after)
-        earlier = previous.result() if previous else None
-        # A `Result` carries its own messages, so it serves as history even if it came from another
-        # store.
-        if earlier and isinstance(after, Result) and not _are_from_same_run(after, earlier):
-            previous = None
-        if previous and earlier:
+        after, key, previous = self.arguments.after, new_key(), None
+        if found := await self._load_to_continue(_id_of(after)):
+            previous, history = found
+            earlier = previous.result()
+            if isinstance(after, Result) and not _are_from_same_run(after, earlier):
+                previous = None
+        if previous:
             if previous.row.stored_status != "finished":
                 check_same_agent(previous, self.runtime.name)
-            history = valid_history(earlier.messages)
-            arguments = replace(arguments, history=history, last_view=earlier.view)
+            arguments = replace(self.arguments, history=history, last_view=earlier.view)
             arguments = self.runtime.following(arguments, earlier)
             setup = self.runtime.setup_for(arguments)
+        elif isinstance(after, str):
+            raise ownership.unknown_run(after)
+        else:
+            # A `Result` carries its own messages, so it serves as history even if it came from
+            # another store.
+            self.take_history_from_result()
+            arguments, setup = self.arguments, self.setup
 
         create = partial(
             ownership.create, claim=self.lease.claim, key=key, after=previous and previous.row
@@ -342,12 +359,15 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         """Start the run that has been claimed. `earlier` is its state, if it is being resumed."""
         raise NotImplementedError
 
-    async def _load(self, run_id: str, *, even_queued: bool = False) -> SavedRun | None:
-        read = self._reader(run_id, even_queued=even_queued)
+    async def _load_to_continue(self, run_id: str | None) -> tuple[SavedRun, History] | None:
+        if run_id is None:
+            return None
+        read = partial(load_to_continue, run_id=run_id, transcripts=self.session.transcripts)
         return await self._ask(read, writes=False, by=self.placeholder.deadline)
 
-    def _reader(self, run_id: str, *, even_queued: bool) -> Callable[[Database], SavedRun | None]:
-        return partial(load, run_id=run_id, even_queued=even_queued)
+    def _load(self, database: Database) -> SavedRun | None:
+        run_id, transcripts = self.lease.claim.run_id, self.session.transcripts
+        return load(database, run_id, even_queued=self.is_in_fleet, transcripts=transcripts)
 
     async def _claim(self, work: Callable[[Database], bool], *, batches: int, by: float) -> bool:
         """Run the claiming transaction `work`. The run already has `batches` batches of records."""
@@ -382,25 +402,18 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
             run.context.scope.cancel(self.placeholder.stopped_at)
         return await self.runtime.execute(run, arguments.on_event)
 
-    async def _ask(
-        self,
-        work: Callable[[Database], T],
-        *,
-        writes: bool,
-        by: float,
-        otherwise: Callable[[Database], T] | None = None,
-        flush: bool = True,
-    ) -> T:
-        """Run a transaction, and wait for it until the moment `by` or until the request stops."""
+    async def _ask(self, work: Callable[[Database], T], *, by: float, **options: Any) -> T:
+        """Run a transaction, and wait for it until the moment `by` or until the request stops.
+
+        `options` are those of `StoreSession.transact`.
+        """
 
         def is_stopped() -> bool:
             return (
                 self.placeholder.is_cancelled_on_purpose() or self.placeholder.stopped_at != NEVER
             )
 
-        return await self.session.transact(
-            work, writes=writes, otherwise=otherwise, flush=flush, by=by, is_stopped=is_stopped
-        )
+        return await self.session.transact(work, by=by, is_stopped=is_stopped, **options)
 
 
 class LocalRequest(StoredRequest[Result[Any]]):
@@ -445,13 +458,16 @@ def _are_from_same_run(given: Result[Any], stored: Result[Any]) -> bool:
     An id may have been used again, after pruning or in another store. Either result may be from a
     later point in the run, so only the part that both have is compared.
     """
+    if any(one.start != other.start for one, other in zip(given.steps, stored.steps, strict=False)):
+        return False
+    # In a conversation the two share all but their last few messages, which makes this quick.
+    if given.messages == stored.messages:
+        return True
     asked, saved = (
-        [redact(message.content) for message in result.messages if isinstance(message, UserMessage)]
-        for result in (given, stored)
+        [redact(message.content) for message in messages if isinstance(message, UserMessage)]
+        for messages in (valid_history(given.messages), stored.messages)
     )
-    return all(one == other for one, other in zip(asked, saved, strict=False)) and all(
-        one.start == other.start for one, other in zip(given.steps, stored.steps, strict=False)
-    )
+    return all(one == other for one, other in zip(asked, saved, strict=False))
 
 
 def _without_accounts_of_sub_agents(arguments: Arguments, tree: TreeState) -> Arguments:

@@ -16,6 +16,7 @@ These modules know what records mean:
 - `store.py`: the public `Store`.
 - `writer.py`: saves a request's records, and explains which saves the request waits for.
 - `saved.py`: loads a run and rebuilds its state.
+- `transcripts.py`: keeps recent conversations in memory, so that a turn need not load them again.
 - `decisions.py`: applies a person's decisions, and explains how an approval survives a restart.
 - `encoding.py`: the stored format of records and attachments.
 
@@ -25,6 +26,7 @@ These modules treat records as bytes:
 - `ownership.py`: the rules for who may claim a run, and for telling whether its owner is alive.
 - `accounts.py`: reserves and settles the cost of model calls in accounts.
 - `thread.py`: runs transactions in a thread, and detects a database that hangs.
+- `inbox.py`: carries that thread's reports back to the event loop.
 - `database.py`: the interface that hides all SQL, and the meaning of a row.
 - `sqlite*.py` and `postgres*.py`: the two implementations of that interface.
 """

@@ -16,17 +16,19 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from .._context.history import History
 from .._run.records import Entry, Record, RunBegan, RunEnded, WorkEnded, fold
 from .._run.recovery import close_lost_steps
 from .._run.result import QUEUED_ANSWER, STOPPED_BECAUSE, result_of, stop_detail
 from .._run.state import Decided, Ending, Request, TreeState
 from .._types.messages import Message
 from .._types.result import Result
-from .._util.secrets import has_reversible_mask
+from .._util.secrets import MASK, has_reversible_mask, registry_version
 from .database import Batch, Claim, Database, Progress, Row
 from .encoding import ENTRY_DECODER, WithFiles, as_stored, from_stored, join_attachments
 from .ownership import damaged, find, new_owner
 from .thread import HEARTBEAT_SECONDS
+from .transcripts import Transcript, TranscriptCache
 
 _WITHDRAWN = "Stopped because its row was edited or removed, or its batch was restarted."
 
@@ -84,24 +86,52 @@ class SavedRun(NamedTuple):
         return result_of(root, self.tree, run_id=run_id, output=output, abandoned=[])
 
 
-def load(database: Database, run_id: str, *, even_queued: bool = False) -> SavedRun | None:
+def load(
+    database: Database,
+    run_id: str,
+    *,
+    even_queued: bool = False,
+    transcripts: TranscriptCache | None = None,
+) -> SavedRun | None:
     """Load a run, if the store has it.
 
     Raises `RunInUse` if the run has a live owner, or if it is queued and `even_queued` is false.
+    Only requests pass `transcripts`, so that merely looking at runs pushes none out of the cache.
     """
-    return _read(database, run_id) if find(database, run_id, even_queued=even_queued) else None
+    row = find(database, run_id, even_queued=even_queued)
+    return _read(database, row, transcripts).saved if row else None
 
 
-def peek(database: Database, run_id: str) -> SavedRun | None:
+def load_to_continue(
+    database: Database, run_id: str, transcripts: TranscriptCache
+) -> tuple[SavedRun, History] | None:
+    """Like `load`, but also return the history of a request that comes `after` the run.
+
+    This may add an ending to the run's state, so do not resume from it.
+    """
+    if (row := find(database, run_id)) is None:
+        return None
+    secrets_version = registry_version()
+    saved, earlier, has_masks = _read(database, row, transcripts)
+    added = _ended_transcript(row, saved.tree, start=len(earlier.history) if earlier else 0)
+    transcript = transcripts.add(
+        row, earlier, added, has_masks=has_masks, secrets_version=secrets_version
+    )
+    return saved, transcript.history
+
+
+def peek(
+    database: Database, run_id: str, transcripts: TranscriptCache | None = None
+) -> SavedRun | None:
     """Load as much of a run as has been saved, even if it is in use."""
     row = database.row(run_id)
-    return _read(database, run_id) if row and row.batches else None
+    return _read(database, row, transcripts).saved if row and row.batches else None
 
 
 def result_if_queued(database: Database, run_id: str) -> Result[Any] | None:
     """The result so far of a run that is waiting for a fleet's worker, or running on one."""
     row = database.row(run_id)
-    return _read(database, run_id).result() if row and row.stored_status == "queued" else None
+    return _read(database, row).saved.result() if row and row.stored_status == "queued" else None
 
 
 def queued_result(tree: TreeState, run_id: str) -> Result[Any]:
@@ -145,42 +175,74 @@ class _RawRun(NamedTuple):
     # The run's encoded records, one on each line.
     data: bytes
 
-
-def _read(database: Database, run_id: str) -> SavedRun:
-    """A run that continues another has no history of its own, so replay the whole conversation."""
-    *earlier, own = _read_conversation(database, run_id)
-    read_file = cache(partial(_read_file, database, run_id))
-    history: list[Message] = []
-    for raw in earlier:
-        # Replaying a run needs only the last message of its history. Passing only that keeps the
-        # work linear in the length of the conversation.
-        tree = _replay(raw, history[-1:], read_file)
-        _add_missing_ending(raw.row, tree)
-        root = tree.runs[0]
-        history[-1:] = root.messages + root.closing_observations()
-    tree = _replay(own, history, read_file)
-    ran_after_last_record = _running_time(own.row, tree) - tree.time
-    waited = database.now() - own.row.updated_at - ran_after_last_record
-    return SavedRun(own.row, tree, max(0.0, waited))
+    def has_masks(self) -> bool:
+        return MASK.encode() in self.data
 
 
-def _read_conversation(database: Database, run_id: str) -> list[_RawRun]:
-    """Read and verify a run and all the runs that it continues, and return them oldest first."""
-    found: list[_RawRun] = []
-    wanted: str | None = run_id
-    while wanted is not None:
-        row = database.row(wanted)
+class _Read(NamedTuple):
+    saved: SavedRun
+    # The transcript of the run that it continues, if it continues one and there is a cache.
+    earlier: Transcript | None
+    has_masks: bool
+
+
+def _read(database: Database, row: Row, transcripts: TranscriptCache | None = None) -> _Read:
+    """A run that continues another has no history of its own, so replay the earlier runs too."""
+    secrets_version = registry_version()
+    known, [*unknown, own] = _read_conversation(database, row, transcripts)
+    read_file = cache(partial(_read_file, database, row.run_id))
+    # Replaying a run needs only the last message of its history. Passing only that keeps the work
+    # linear in the length of the conversation.
+    last = known.history[-1:] if known else []
+    added: list[Message] = []
+    for raw in unknown:
+        added += _ended_transcript(raw.row, _replay(raw, last, read_file), start=len(last))
+        last = added[-1:] or last
+    if transcripts is not None and unknown:
+        has_masks = any(raw.has_masks() for raw in unknown)
+        known = transcripts.add(
+            unknown[-1].row, known, added, has_masks=has_masks, secrets_version=secrets_version
+        )
+    tree = _replay(own, known.history if known else added, read_file)
+    ran_after_last_record = _running_time(row, tree) - tree.time
+    waited = database.now() - row.updated_at - ran_after_last_record
+    return _Read(SavedRun(row, tree, max(0.0, waited)), known, own.has_masks())
+
+
+def _read_conversation(
+    database: Database, row: Row, transcripts: TranscriptCache | None
+) -> tuple[Transcript | None, list[_RawRun]]:
+    """Read and verify a run and the runs that it continues, and return them oldest first.
+
+    This stops at a run whose transcript is in the cache, and returns that transcript as well.
+    """
+    found, known = [_read_records(database, row)], None
+    while (wanted := found[-1].row.after) is not None:
+        earlier = database.row(wanted)
         # An earlier run has a lower number. Any other row is a different run with the same id.
-        if row is None or (found and row.number >= found[-1].row.number):
-            raise damaged(run_id, "a run that it goes on from is missing")
-        batches = database.batches(row)
-        if not batches or [batch.position for batch in batches] != list(range(row.batches)):
-            raise damaged(wanted, "some of its records are missing")
-        if any(not isinstance(b.data, bytes) or zlib.crc32(b.data) != b.checksum for b in batches):
-            raise damaged(wanted, "its records fail their checksum")
-        found.append(_RawRun(row, b"\n".join(batch.data for batch in batches)))
-        wanted = row.after
-    return found[::-1]
+        if earlier is None or earlier.number >= found[-1].row.number:
+            raise damaged(row.run_id, "a run that it goes on from is missing")
+        if transcripts is not None and (known := transcripts.get(earlier)):
+            break
+        found.append(_read_records(database, earlier))
+    return known, found[::-1]
+
+
+def _read_records(database: Database, row: Row) -> _RawRun:
+    batches = database.batches(row)
+    if not batches or [batch.position for batch in batches] != list(range(row.batches)):
+        raise damaged(row.run_id, "some of its records are missing")
+    for batch in batches:
+        if not isinstance(batch.data, bytes) or zlib.crc32(batch.data) != batch.checksum:
+            raise damaged(row.run_id, "its records fail their checksum")
+    return _RawRun(row, b"\n".join([batch.data for batch in batches]))
+
+
+def _ended_transcript(row: Row, tree: TreeState, *, start: int) -> list[Message]:
+    """The run's messages from the index `start`, as its result has them."""
+    _add_missing_ending(row, tree)
+    root = tree.runs[0]
+    return root.messages[start:] + root.closing_observations()
 
 
 def _read_file(database: Database, run_id: str, digest: str) -> bytes:
@@ -194,7 +256,10 @@ def _replay(raw: _RawRun, history: list[Message], read_file: Callable[[str], byt
     """Decode a run's records and apply them. `history` is used if the run continues another."""
     try:
         lines = ENTRY_DECODER.decode_lines(from_stored(raw.data, raw.row.key))
-        entries = [(number, _as_record(stored, read_file)) for number, stored in lines]
+        entries: list[Any] = lines
+        for index, (number, stored) in enumerate(lines):
+            if type(stored) in (WithFiles, WorkEnded, RunEnded):
+                entries[index] = number, _as_record(stored, read_file)
     except (msgspec.DecodeError, RecursionError) as error:
         raise damaged(raw.row.run_id, error) from None
     if not entries or not isinstance(first := entries[0][1], RunBegan):

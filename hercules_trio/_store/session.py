@@ -21,6 +21,7 @@ import trio
 from .._types.errors import StoreError
 from .accounts import AccountQueue
 from .database import Batch, Claim, Database, Progress, StoredStatus
+from .inbox import Inbox
 from .ownership import holding, new_owner
 from .thread import (
     MIN_WAIT_SECONDS,
@@ -33,6 +34,7 @@ from .thread import (
     Waiter,
     is_stalled,
 )
+from .transcripts import TranscriptCache
 
 T = TypeVar("T")
 
@@ -47,14 +49,17 @@ class StoreSession:
 
     def __init__(self, database: Database, *, is_in_memory: bool) -> None:
         self.is_in_memory = is_in_memory
+        # Use this only inside a transaction.
+        self.transcripts = TranscriptCache()
         self._is_closed = False
         self._owner = new_owner()
         self._claim_numbers = itertools.count(1)
         self._leases: dict[Claim, Lease] = {}
+        inbox = None if is_in_memory else _new_inbox(database)
         self._executor: DatabaseExecutor = (
-            InlineExecutor(database) if is_in_memory else DatabaseThread(database, self._heartbeat)
+            DatabaseThread(database, self._heartbeat, inbox) if inbox else InlineExecutor(database)
         )
-        self._waiter = Waiter(self._executor)
+        self._waiter = Waiter(self._executor, inbox)
         # A reservation is flushed with the start of its model call, before that call is made. A
         # settlement goes with the next commit, and its run is about to make one.
         self.account_queue = AccountQueue(
@@ -299,7 +304,7 @@ class Lease:
             return self.failure
         if not was_stalled:
             with trio.move_on_after(MIN_WAIT_SECONDS, shield=True):
-                await done.woken.wait()
+                await self._waiter.sleep(done)
         if not done.is_set and trio.current_time() < by:
             await self._waiter.wait(done, by=by)
         if not done.is_set:
@@ -358,6 +363,14 @@ class Lease:
         changed.set()
         if self._saved_count < self._wanted_count and self.failure is None:
             self._send_batch()
+
+
+def _new_inbox(database: Database) -> Inbox:
+    try:
+        return Inbox()
+    except OSError as error:
+        database.close()
+        raise StoreError(f"cannot open the store: {error.strerror}") from None
 
 
 def _append_and_release(

@@ -120,8 +120,11 @@ class SQLite:
         if found is None:
             return None
         number, previous = found
-        for *batch, files in batches:
-            self._run("INSERT OR IGNORE INTO batches VALUES (?, ?, ?, ?)", (number, *batch))
+        for position, records, checksum, files in batches:
+            self._run(
+                "INSERT OR IGNORE INTO batches VALUES (?, ?, ?, ?)",
+                (number, position, records, checksum),
+            )
             for digest, data in files:
                 self._run("INSERT OR IGNORE INTO files VALUES (?, ?)", (digest, data))
                 self._run("INSERT OR IGNORE INTO file_uses VALUES (?, ?)", (number, digest))
@@ -138,8 +141,9 @@ class SQLite:
         return status
 
     def release(self, claim: Claim) -> None:
-        self._run(f"DELETE FROM runs WHERE {_CLAIMED} AND batches = 0", claim)
-        self._run(f"UPDATE runs SET owner = NULL WHERE {_CLAIMED}", claim)
+        query = f"UPDATE runs SET owner = NULL WHERE {_CLAIMED} AND batches > 0"
+        if not self._run(query, claim).rowcount:
+            self._run(f"DELETE FROM runs WHERE {_CLAIMED}", claim)
 
     def finish(self, run_id: str, *, disown: bool) -> None:
         self._run(

@@ -150,6 +150,8 @@ class Store(Resource):
                     break
             if total:
                 await self._transact(lambda database: database.scrub(), writes=True)
+                forget = self._current_session().transcripts.forget_removed
+                await self._transact(forget, writes=False)
         return total
 
     async def spent(self, account: Account) -> Spent:

@@ -17,7 +17,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -29,6 +28,7 @@ from .._types.errors import RunInUse, StoreError
 from .._util.errors import ConfigError
 from .._util.log import logger
 from .database import TIMEOUT_SECONDS, Batch, Database, RolledBack
+from .inbox import Inbox
 
 HEARTBEAT_SECONDS = 0.25
 # A healthy store answers within this time, so even a request that has been stopped waits this long.
@@ -98,13 +98,14 @@ class DatabaseThread:
     not involve Trio, so a process keeps its runs even while a tool blocks the event loop.
     """
 
-    def __init__(self, database: Database, heartbeat: Callable[[], Job | None]) -> None:
-        self._database = database
+    def __init__(
+        self, database: Database, heartbeat: Callable[[], Job | None], inbox: Inbox
+    ) -> None:
+        self._database, self._inbox = database, inbox
         self._heartbeat = heartbeat
         self._jobs: deque[Job] = deque()
         # Each item wakes the thread, and `True` tells it to end.
         self._wake_ups: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._token = trio.lowlevel.current_trio_token()
         self._closed = trio.Event()
         self._to_retry: list[Job] = []
         self._next_retry = 0.0
@@ -148,7 +149,7 @@ class DatabaseThread:
             self._retry_failed_jobs()
         finally:
             self._database.close()
-            self._call_in_trio(self._closed.set)
+            self._inbox.close(then=self._closed.set)
 
     def _sleep(self, *, until: float) -> bool:
         """Wait to be woken, and return whether the store is closing."""
@@ -180,7 +181,7 @@ class DatabaseThread:
                     if not self._to_retry:
                         self._next_retry = time.monotonic() + _RETRY_SECONDS
                     self._to_retry.append(replace(job, error=None))
-            self._call_in_trio(_report, writing)
+            self._inbox.put(partial(_report, writing))
         if len(writing) == len(jobs):
             return
         next_writes = []
@@ -189,7 +190,7 @@ class DatabaseThread:
             if job.become_write():
                 next_writes.append(job)
             else:
-                self._call_in_trio(_report, [job])
+                self._inbox.put(partial(_report, [job]))
         self._run_jobs(next_writes)
 
     def _run_timed(self, jobs: list[Job], *, writes: bool) -> None:
@@ -204,10 +205,6 @@ class DatabaseThread:
 
     def _note_progress(self) -> None:
         self._progress_at = time.monotonic()
-
-    def _call_in_trio(self, function: Callable[..., object], *arguments: object) -> None:
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(function, *arguments)
 
 
 class InlineExecutor(Struct):
@@ -239,19 +236,26 @@ def is_stalled(executor: DatabaseExecutor) -> bool:
 class Done:
     """Like `trio.Event`, except that its waiters can also be woken without setting it."""
 
-    __slots__ = ("is_set", "woken")
+    __slots__ = ("inbox", "is_set", "woken")
 
     def __init__(self) -> None:
         self.is_set, self.woken = False, trio.Event()
+        # The inbox that one of its waiters is listening to, in place of waiting for `woken`.
+        self.inbox: Inbox | None = None
 
     def set(self, job: Job | None = None) -> None:
         self.is_set = True
-        self.woken.set()
+        self._notify()
 
     def wake(self) -> None:
         if not self.is_set:
-            woken, self.woken = self.woken, trio.Event()
-            woken.set()
+            self._notify()
+            self.woken = trio.Event()
+
+    def _notify(self) -> None:
+        self.woken.set()
+        if self.inbox is not None:
+            self.inbox.interrupt()
 
 
 class Waiter:
@@ -262,8 +266,8 @@ class Waiter:
     and only those that are not over by then go on to watch the clock.
     """
 
-    def __init__(self, executor: DatabaseExecutor) -> None:
-        self._executor = executor
+    def __init__(self, executor: DatabaseExecutor, inbox: Inbox | None) -> None:
+        self._executor, self._inbox = executor, inbox
         # The waits that the task is going to wake, and its scope. There is no task without a wait.
         self._recent: list[Done] = []
         self._waking: trio.CancelScope | None = None
@@ -284,7 +288,7 @@ class Waiter:
             if self._waking is None:
                 self._waking = trio.CancelScope()
                 trio.lowlevel.spawn_system_task(self._wake_later, self._waking)
-            await done.woken.wait()
+            await self.sleep(done)
         check_at = since + MIN_WAIT_SECONDS
         while not done.is_set:
             with trio.move_on_at(min(by, check_at)):
@@ -296,6 +300,20 @@ class Waiter:
                 return
             # Poll a merely busy store slowly, or thousands of tasks would starve its thread.
             check_at = now + MIN_WAIT_SECONDS * (1 / 2 if is_stalled(self._executor) else 4)
+
+    async def sleep(self, done: Done) -> None:
+        """Wait until `done` is set or woken, however long that takes."""
+        woken, inbox = done.woken, self._inbox
+        if inbox is not None and inbox.needs_a_listener() and not woken.is_set():
+            done.inbox = inbox
+            try:
+                while inbox.needs_a_listener():
+                    await inbox.listen()
+                    if woken.is_set():
+                        return
+            finally:
+                done.inbox = None
+        await woken.wait()
 
     def close(self) -> None:
         """End the task now. Any wait that remains goes on to watch the clock."""
