@@ -42,6 +42,7 @@ from .._store.decisions import check_against_earlier, read_decisions
 from .._store.saved import SavedRun, peek, queued_result
 from .._store.session import StoreSession
 from .._store.store import check_run_id
+from .._store.transcripts import TranscriptCache
 from .._store.writer import StoreWriter
 from .._tool.tool import Decision
 from .._types.errors import FleetError, StoreError
@@ -189,7 +190,8 @@ class FleetRequest(Struct, frozen=True):
             return queued_result(known, run_id)
 
     async def _peek(self, run_id: str, *, by: float) -> SavedRun:
-        saved = await self.session.transact(partial(peek, run_id=run_id), writes=False, by=by)
+        read = partial(peek, run_id=run_id, transcripts=self.session.transcripts)
+        saved = await self.session.transact(read, writes=False, by=by)
         if saved is None:
             raise ownership.unknown_run(run_id)
         return saved
@@ -230,9 +232,9 @@ class _QueuedRequest(StoredRequest[_QueuedRun], kw_only=True):
         await self.connection.connect()
         return await super()._claim(work, batches=batches, by=by)
 
-    async def _ask(self, work: Callable[[Database], T], *, writes: bool, by: float) -> T:
+    async def _ask(self, work: Callable[[Database], T], *, by: float, **options: Any) -> T:
         """Ignore the deadline, because the run's timeout starts only once a worker has it."""
-        return await super()._ask(work, writes=writes, by=math.inf)
+        return await super()._ask(work, by=math.inf, **options)
 
     async def _launch(
         self, arguments: Arguments, setup: Setup, journal: Journal, earlier: RunState | None
@@ -310,7 +312,9 @@ class _Waiter(Struct):
                 self._workflow_closed = trio.Event()
 
     async def _check_store(self) -> SavedRun | ownership.RunStatus | None:
-        return await self.session.transact(partial(_check_run, self.task), writes=False)
+        return await self.session.transact(
+            partial(_check_run, self.task, self.session.transcripts), writes=False
+        )
 
     async def _watch_workflow(self) -> None:
         """Wake `_poll_store` when the workflow closes, and resubmit a run that has none."""
@@ -369,13 +373,15 @@ class _Waiter(Struct):
             )
 
 
-def _check_run(task: RunTask, database: Database) -> SavedRun | ownership.RunStatus | None:
+def _check_run(
+    task: RunTask, transcripts: TranscriptCache, database: Database
+) -> SavedRun | ownership.RunStatus | None:
     """Return the status of a run that is queued or running, and otherwise load the run."""
     row = database.row(task.run_id)
     if row is None or RunTask.of(row.run_id, row.key) != task:
         raise ownership.unknown_run(task.run_id)
     status = ownership.status_of(database, row)
-    return status if status in ("running", "queued") else peek(database, task.run_id)
+    return status if status in ("running", "queued") else peek(database, task.run_id, transcripts)
 
 
 def _check_can_send(arguments: Arguments) -> None:
