@@ -30,6 +30,7 @@ from .._tool.process import ProcessTool
 from .._tool.tool import Owner, Policy, PolicyResult, Tool, Toolset
 from .._types.errors import ToolError
 from .._types.messages import ToolCall
+from .._util.asyncio_caller import mailbox_of
 from .._util.log import logger
 from .._util.trio_thread import callers_loop
 
@@ -142,17 +143,16 @@ async def on_loop(name: str, function: Callable[..., Any], /, *args: Any, **kwar
             f"{name} belongs to an asyncio agent, and this request has no asyncio loop: "
             "make the outermost agent a hercules_trio.aio.Agent too"
         )
-    task = _LoopTask(name, lambda: function(*args, **kwargs))
-    try:
-        loop.call_soon_threadsafe(task.start, contextvars.copy_context())
-    except RuntimeError:
-        raise ToolError(f"{name} was not run: the caller's asyncio loop has closed") from None
+    if loop.is_closed():
+        raise ToolError(f"{name} was not run: the caller's asyncio loop has closed")
+    # The mailbox also carries the events, so a listener hears of a call before that call starts.
+    task, mailbox = _LoopTask(name, lambda: function(*args, **kwargs)), mailbox_of(loop)
+    mailbox.post(task.start, contextvars.copy_context())
     try:
         await task.ended.wait()
     except BaseException:
         if not task.prevent_start():
-            with suppress(RuntimeError):
-                loop.call_soon_threadsafe(task.cancel)
+            mailbox.post(_LoopTask.cancel, task)
             deadline = call_context.scope.grace_deadline() if call_context else math.inf
             with trio.CancelScope(deadline=deadline, shield=True):
                 await task.ended.wait()

@@ -18,7 +18,7 @@ from .trio_thread import PortalCall, callers_loop, never, trio_thread
 T = TypeVar("T")
 
 # The key is the `id` of a loop. A mailbox keeps its loop alive, and lasts as long as its callers.
-_mailboxes: "WeakValueDictionary[int, _Mailbox]" = WeakValueDictionary()
+_mailboxes: "WeakValueDictionary[int, Mailbox]" = WeakValueDictionary()
 
 
 class LoopCaller:
@@ -34,9 +34,7 @@ class LoopCaller:
             raise RuntimeError(
                 "no asyncio loop is running here: under Trio use hercules_trio.Agent"
             ) from None
-        if (mailbox := _mailboxes.get(id(self._loop))) is None:
-            mailbox = _mailboxes[id(self._loop)] = _Mailbox(self._loop)
-        self._mailbox: _Mailbox = mailbox
+        self._mailbox = mailbox_of(self._loop)
         self._context = contextvars.copy_context()
         self._waiters: set[asyncio.Future[None]] = set()
         self._is_over = False
@@ -47,7 +45,7 @@ class LoopCaller:
         return context
 
     def post(self, callback: Callable[[], object]) -> None:
-        self._mailbox.post(self, callback)
+        self._mailbox.post(self._deliver, callback)
 
     def finish(self) -> None:
         self.post(self._mark_over)
@@ -104,7 +102,7 @@ class LoopCaller:
         await self.start_and_wait(call)
         return call.outcome()
 
-    def deliver(self, callback: Callable[[], object]) -> None:
+    def _deliver(self, callback: Callable[[], object]) -> None:
         """On the loop, run a posted callback and wake the tasks that wait."""
         self._context.run(callback)
         for waiter in self._waiters:
@@ -115,43 +113,52 @@ class LoopCaller:
         self._is_over = True
 
 
-class _Mailbox:
-    """The callbacks that have been posted to one loop, by all of its callers.
+class Mailbox:
+    """The calls that the Trio thread has posted to one asyncio loop. They are made in order.
 
-    Waking a loop from another thread takes several system calls. The mailbox wakes it only for the
-    first callback, and the loop then also runs those that have been posted in the meantime.
+    Waking a loop from another thread takes several system calls. The mailbox therefore wakes it
+    once for all that is posted in a busy moment, by any request.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._posted = deque[tuple[LoopCaller, Callable[[], object]]]()
+        self._posted = deque[tuple[Callable[[Any], object], object]]()
         self._is_scheduled = False
 
-    def post(self, caller: LoopCaller, callback: Callable[[], object]) -> None:
-        self._posted.append((caller, callback))
+    def post(self, function: Callable[[T], object], argument: T) -> None:
+        self._posted.append((function, argument))
         if not self._is_scheduled:
-            self._schedule()
+            self._is_scheduled = True
+            trio_thread.defer(self._schedule)
 
     def _schedule(self) -> None:
-        self._is_scheduled = True
         try:
             self._loop.call_soon_threadsafe(self._deliver, context=contextvars.Context())
         except RuntimeError:
-            # The loop has closed, so nothing is waiting for the callbacks.
+            # The loop has closed, so nothing is waiting for the calls.
             self._is_scheduled = False
             self._posted.clear()
 
     def _deliver(self) -> None:
-        # This comes first, so that a callback that is posted from now on is never missed.
+        # This comes first, so that a call that is posted from now on is never missed.
         self._is_scheduled = False
         try:
+            # The count is fixed, so that a steady flow of calls cannot starve the loop. The queue
+            # may still empty sooner, if a call runs the loop inside itself as notebooks allow.
             for _ in range(len(self._posted)):
-                caller, callback = self._posted.popleft()
-                caller.deliver(callback)
+                if self._posted:
+                    function, argument = self._posted.popleft()
+                    function(argument)
         except BaseException:
-            # A Ctrl-C inside a listener must not leave the other callbacks undelivered.
+            # A Ctrl-C inside a listener must not leave the other calls unmade.
             self._schedule()
             raise
+
+
+def mailbox_of(loop: asyncio.AbstractEventLoop) -> Mailbox:
+    if (mailbox := _mailboxes.get(id(loop))) is None:
+        mailbox = _mailboxes[id(loop)] = Mailbox(loop)
+    return mailbox
 
 
 def _shield_from_anyio() -> AbstractContextManager[object]:

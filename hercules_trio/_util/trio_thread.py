@@ -35,6 +35,9 @@ _JOIN_SECONDS = 1.0
 # each wait is kept short.
 _LONGEST_WAIT_SECONDS = 0.1
 
+# A busy Trio thread puts off waking another thread for this long at most.
+_LONGEST_DEFERRAL_SECONDS = 0.001
+
 # The asyncio loop that the current call was made from. Its tasks and threads all inherit this.
 callers_loop: "ContextVar[AbstractEventLoop | None]" = ContextVar(
     "hercules_trio.callers_loop", default=None
@@ -99,6 +102,17 @@ class TrioThread:
             with suppress(trio.RunFinishedError):
                 run.token.run_sync_soon(callback)
 
+    def defer(self, wake: Callable[[], object]) -> None:
+        """Call `wake`, which wakes another thread, once the Trio thread is about to sleep.
+
+        A thread that was woken at once would compete with this one for the GIL, and would be woken
+        again for each thing that is posted to it next. Elsewhere this just calls `wake`.
+        """
+        if (run := self._run) is not None and run.thread is threading.current_thread():
+            run.deferred.add(wake)
+        else:
+            wake()
+
     def join_if_idle(self) -> None:
         """If the thread has run out of work, wait for it to end."""
         if (thread := self._stopped_thread) is not None:
@@ -118,12 +132,34 @@ class TrioThread:
         return (run := self._run) is not None and run.thread is threading.current_thread()
 
 
+class _Deferred(trio.abc.Instrument):
+    """Holds the calls of `TrioThread.defer`, and makes them between two passes of Trio's loop."""
+
+    def __init__(self) -> None:
+        self._calls: list[Callable[[], object]] = []
+        self._due = 0.0
+
+    def add(self, call: Callable[[], object]) -> None:
+        if not self._calls:
+            self._due = time.monotonic() + _LONGEST_DEFERRAL_SECONDS
+        self._calls.append(call)
+
+    def before_io_wait(self, timeout: float) -> None:
+        if self._calls and (timeout > 0 or time.monotonic() >= self._due):
+            self.after_run()
+
+    def after_run(self) -> None:
+        while self._calls:
+            self._calls.pop()()
+
+
 class _TrioRun:
     """One `trio.run` and its thread, which last from the first task until no task is left."""
 
     def __init__(self) -> None:
         self.tasks: set[object] = set()
         self.is_over = trio.Event()
+        self.deferred = _Deferred()
         started: Future[trio.lowlevel.TrioToken] = Future()
         # It is a daemon, so that a task which is never stopped does not keep the program alive.
         self.thread = threading.Thread(
@@ -147,7 +183,7 @@ class _TrioRun:
             await self.is_over.wait()
 
         try:
-            trio.run(main, clock=CLOCK)
+            trio.run(main, clock=CLOCK, instruments=[self.deferred])
         except BaseException as error:
             if started.done():
                 raise
