@@ -19,7 +19,7 @@ from ..worker.service import Client, OnText
 from ..worker.spending import INPUT_PRICE, OUTPUT_PRICE
 from ..worker.work import HTTP_CALLS, call_log, require
 from .hercules import config_for
-from .hercules_service import ACCOUNT, Service, open_service
+from .hercules_service import ACCOUNT, API_KEY, Service, open_service
 
 LOOP = ASYNCIO
 
@@ -34,6 +34,7 @@ def _configuration(service: Service) -> str:
         [model]
         name = "bench"
         base_url = "{service.url}"
+        headers = {{ authorization = "Bearer {API_KEY}" }}
     """
     if service.store_path:
         text += f"""

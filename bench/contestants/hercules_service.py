@@ -24,6 +24,8 @@ from .hercules import LOOP as LOOP
 from .hercules import add, config_for
 from .hercules_stored import count_runs
 
+# A key of a real key's length and form, because all streamed text is searched for it.
+API_KEY = "sk-proj-" + "0123456789abcdef" * 10
 # The cap is never reached, but every call still reserves its cost and is charged.
 ACCOUNT = Account("service", max_cost_usd=1_000_000)
 
@@ -43,7 +45,7 @@ class Service:
         if self.store_path:
             prices = Prices(input=INPUT_PRICE, output=OUTPUT_PRICE)
             settings = {"store": Store(self.store_path), "accounts": [ACCOUNT]}
-        model = OpenAIModel("bench", base_url=self.url, api_key="unused", prices=prices)
+        model = OpenAIModel("bench", base_url=self.url, api_key=API_KEY, prices=prices)
         return kind(model, [tool], config=config_for(HTTP_CALLS), **settings)
 
     def answer_of(self, result: Result[Any]) -> str:

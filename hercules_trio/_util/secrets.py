@@ -88,7 +88,7 @@ def is_plain_word(value: str) -> bool:
 
 def redact(text: str) -> str:
     """Replace each known secret in `text` with `MASK`."""
-    if not _registry.longest:
+    if not _registry.longest or len(text) < _SHORTEST_SECRET:
         return text
     for secret in _secrets_in(text):
         text = text.replace(secret, MASK)

@@ -53,8 +53,8 @@ class _Clock(trio.abc.Clock):
     def start_clock(self) -> None:
         pass
 
-    def current_time(self) -> float:
-        return time.monotonic()
+    # Trio reads the clock dozens of times in a request, so this saves a call in Python.
+    current_time = staticmethod(time.monotonic)
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
         return deadline - time.monotonic()

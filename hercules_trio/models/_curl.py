@@ -160,8 +160,8 @@ class Multi(Resource):
             return
         # An old libcurl reports no socket during a transfer, which then keeps its watcher.
         socket = transfer.handle.getinfo(pycurl.ACTIVESOCKET)
-        watched = sum(watcher.event for watcher in self._watchers.get(socket, ()))
-        if self._requested.get(socket, watched) == _READ:
+        events = self._requested.get(socket)
+        if (events or sum(watcher.event for watcher in self._watchers.get(socket, ()))) == _READ:
             self._forget(socket)
             self._claimed[socket], transfer.socket = transfer, socket
 
@@ -194,7 +194,9 @@ class Multi(Resource):
 
     def _follow_up(self) -> None:
         """Act on what libcurl has asked for or reported in its last call."""
-        while self._requested:
+        # Whenever it has work, libcurl asks for the socket on which name lookups report. That
+        # needs no watcher for as long as every transfer is only waiting for its reply.
+        while self._requested and not 0 < len(self._transfers) == len(self._claimed):
             socket, events = self._requested.popitem()
             watchers = self._watchers[socket] = [_Watcher(it) for it in _WAITS if it & events]
             for watcher in watchers:

@@ -455,6 +455,8 @@ def limited(parts: _Parts) -> _Parts:
 
 def token_count(value: object) -> int:
     """Return a provider's count of tokens as an integer, or zero if it is not a valid count."""
+    if not value:
+        return 0
     if isinstance(value, str) and re.fullmatch("[0-9]{1,12}", value):
         return int(value)
     return int(value) if isinstance(value, int | float) and 0 < value < 1e12 else 0
