@@ -157,10 +157,8 @@ class Arguments(Struct, kw_only=True):
         This is left until it is needed, because a store usually has those messages already.
         """
         if isinstance(self.after, Result) and not self.history:
-            self.history, self.last_view = (
-                History(valid_history(self.after.messages)),
-                self.after.view,
-            )
+            self.history = History(valid_history(self.after.messages or ()))
+            self.last_view = self.after.view
 
     def can_use_cached_setup(self) -> bool:
         """Whether the setup depends on nothing but the limits in `options`."""

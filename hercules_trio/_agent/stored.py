@@ -26,7 +26,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -234,8 +234,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
 
     async def repeat(self, saved: SavedRun) -> Result[Any] | LaunchedT | None:
         """Resume the run that the store has under the id that was given to `handle`."""
-        if saved.row.after is None:
-            self.take_history_from_result()
+        self.take_history_from_result()
         _check_is_same_request(saved, self.arguments)
         return await self.resume(saved, {})
 
@@ -460,12 +459,14 @@ def _are_from_same_run(given: Result[Any], stored: Result[Any]) -> bool:
     """
     if any(one.start != other.start for one, other in zip(given.steps, stored.steps, strict=False)):
         return False
-    # In a conversation the two share all but their last few messages, which makes this quick.
-    if given.messages == stored.messages:
-        return True
+    # In a conversation the two share all but their last few messages, which makes this quick. It
+    # raises if the caller has put something like a NumPy array into a call's arguments.
+    with suppress(Exception):
+        if given.messages == stored.messages:
+            return True
     asked, saved = (
         [redact(message.content) for message in messages if isinstance(message, UserMessage)]
-        for messages in (valid_history(given.messages), stored.messages)
+        for messages in (valid_history(given.messages or ()), stored.messages)
     )
     return all(one == other for one, other in zip(asked, saved, strict=False))
 

@@ -145,6 +145,7 @@ async def _reserve_or_count(run: RunContext, wanted: Allocation, prompt: _Prompt
 async def _count(run: RunContext, request: ModelRequest) -> int | None:
     """Have the provider count a prompt. Return `None` if that fails or is slow."""
     scope, entry = run.scope, run.model()
+    run.journal.save_soon()
     with trio.move_on_after(min(_COUNT_SECONDS, (scope.deadline - scope.now()) / 2)):
         try:
             count = await entry.model.count_tokens(request)  # type: ignore[attr-defined]

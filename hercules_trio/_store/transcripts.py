@@ -11,7 +11,8 @@ transcript is used only if reading the runs again would give the same:
   may have done, and an id that has been used again. The earlier runs need no such check, because
   continuing a run finishes it for good, and it cannot be removed while a later run needs it.
 - Results share their messages with the transcript. Messages are frozen, but a caller can change the
-  dicts in them, so those are compared with private copies.
+  dicts in them, so each dict must still hold the very objects that it was read with. Equality would
+  not do, because `1 == True`, and because it would run the `__eq__` of whatever a caller put there.
 - Reading restores some API keys and masks others. A transcript that may have either is good only
   while the process knows the same keys.
 
@@ -20,10 +21,11 @@ Each `StoreSession` has one cache, and only its transactions touch it, so it nee
 
 import sys
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from operator import is_
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from .._context.history import NO_HISTORY, History
@@ -39,6 +41,8 @@ MAX_TRANSCRIPTS = 2000
 
 # Estimates of the memory that Python needs for a message and for a dict, apart from their text.
 _MESSAGE_BYTES, _DICT_BYTES = 200, 600
+# This follows the view of each dict or list, so that a change in its length is noticed.
+_END = (object(),)
 
 
 class Transcript(Struct, frozen=True, kw_only=True):
@@ -49,9 +53,9 @@ class Transcript(Struct, frozen=True, kw_only=True):
     history: History
     # The `Row.number` of the transcript that this one was made from, if any.
     made_from: int | None
-    # The dicts in the messages, and a deep copy of each.
-    dicts: list[dict[str, Any]]
-    copies: list[dict[str, Any]]
+    # Live views of the dicts and lists in the messages, and all that they held when they were read.
+    views: list[Iterable[object]]
+    contents: list[object]
     # The `registry_version` from before it was read, if the known API keys matter to it.
     secrets_version: int | None
     # An estimate of its memory, in bytes.
@@ -71,7 +75,7 @@ class TranscriptCache:
         is_right = (
             _is_unchanged(found.row, row)
             and found.secrets_version in (None, registry_version())
-            and found.dicts == found.copies
+            and all(map(is_, chain.from_iterable(found.views), found.contents))
         )
         if not is_right:
             self._drop(row.number)
@@ -110,21 +114,19 @@ class TranscriptCache:
                 size += len(item.data)
                 # `valid_history` masks the keys in an attached text.
                 has_secrets |= not item.is_media
-        copies = msgspec.to_builtins(dicts)
+        views = _views_of(dicts)
+        contents = list(chain.from_iterable(views))
         size += _DICT_BYTES * len(dicts) + 2 * size_of(dicts)
         if earlier:
-            dicts, copies, size = (
-                earlier.dicts + dicts,
-                earlier.copies + copies,
-                earlier.size + size,
-            )
+            views, contents = earlier.views + views, earlier.contents + contents
+            size += earlier.size
             has_secrets |= earlier.secrets_version is not None
         transcript = Transcript(
             row=row,
             history=History(added, before),
             made_from=earlier.row.number if earlier else None,
-            dicts=dicts,
-            copies=copies,
+            views=views,
+            contents=contents,
             secrets_version=secrets_version if has_secrets else None,
             size=size,
         )
@@ -154,6 +156,20 @@ class TranscriptCache:
     def _drop(self, number: int | None) -> None:
         if number is not None and (dropped := self._transcripts.pop(number, None)):
             self._size -= dropped.size
+
+
+def _views_of(values: Iterable[object]) -> list[Iterable[object]]:
+    """Iterables that give the present contents of each dict and list in `values`, at any depth."""
+    views: list[Iterable[object]] = []
+    unseen = list(values)
+    while unseen:
+        if isinstance(value := unseen.pop(), dict):
+            views += value, value.values(), _END
+            unseen += value.values()
+        elif isinstance(value, list):
+            views += value, _END
+            unseen += value
+    return views
 
 
 def _is_unchanged(before: Row, now: Row) -> bool:

@@ -117,6 +117,27 @@ async def test_a_run_that_waits_for_its_model_has_saved_its_records(tmp_path):
         nursery.cancel_scope.cancel()
 
 
+async def test_a_tools_result_is_saved_while_the_provider_counts_the_next_prompt(tmp_path):
+    store, last_roles = Store(tmp_path / "runs.db"), []
+
+    async def read() -> str:
+        """Read a long text."""
+        return "word " * 1500
+
+    class CountingModel(ScriptedModel):
+        async def count_tokens(self, request):
+            if request.turn:
+                saved = await StoreInspection(store).peek("run")
+                last_roles.append(saved.tree.runs[0].messages[-1].role)
+            return 2000
+
+    model = CountingModel([ModelReply("", (call("read"),), usage=USAGE), "Done."])
+    account = Account("tight", max_total_tokens=8000)
+    async with Agent(model, [read], store=store, accounts=[account]) as agent:
+        assert (await agent.handle("Go.", run_id="run")).complete
+    assert last_roles == ["tool"]
+
+
 async def test_a_write_that_wakes_nobody_is_made_all_the_same(tmp_path):
     made = []
     async with Store(tmp_path / "runs.db") as store:

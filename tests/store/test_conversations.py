@@ -258,13 +258,52 @@ async def test_editing_a_result_does_not_change_the_conversation(url, edit, by_i
             result = await assert_continues(agent, url, result.run_id if by_id else result)
 
 
-async def test_a_result_with_an_invalid_history_is_refused(url):
+class LikeAnArray:
+    __hash__ = None
+
+    def __eq__(self, other):
+        raise ValueError("the truth value of an array is ambiguous")
+
+
+SUBTLE_EDITS = {
+    "float": lambda state: state.update(a=1.0),
+    "bool": lambda state: state["b"][0].__setitem__(0, True),
+    "order": lambda state: state.update(a=state.pop("a")),
+    "moved": lambda state: state["b"][0].insert(0, state["b"][1].pop()),
+    "array": lambda state: state.update(a=LikeAnArray()),
+}
+
+
+@pytest.mark.parametrize("edit", SUBTLE_EDITS)
+@pytest.mark.parametrize("by_id", [False, True])
+async def test_an_edit_that_equality_cannot_judge_does_not_reach_the_model(edit, by_id):
+    state = {"a": 1, "b": [[1], [1]]}
+    model = ScriptedModel([ModelReply("Done.", provider_state=state)], record=True)
+    async with Agent(model, store=Store(":memory:")) as agent:
+        result = await talk(agent, "a", "b")
+        SUBTLE_EDITS[edit](result.messages[1].provider_state)
+        assert (await talk(agent, "c", after="b" if by_id else result)).complete
+    assert repr(model.requests[-1].messages[1].provider_state) == "{'a': 1, 'b': [[1], [1]]}"
+
+
+@pytest.mark.parametrize("run_id", [None, "c"])
+async def test_a_result_with_an_invalid_history_is_refused(url, run_id):
     async with talker(url) as agent:
         result = await talk(agent, "a", "b")
+        await talk(agent, "c", after=result)
         del result.messages[1]
         with pytest.raises(ConfigError, match=r"history\[1\]"):
-            await agent.handle("next", after=result)
-    assert len(await Store(url).runs()) == 2
+            await agent.handle("c", after=result, run_id=run_id)
+    assert len(await Store(url).runs()) == 3
+
+
+async def test_a_result_whose_messages_were_removed_is_an_empty_history(url):
+    async with talker(url) as agent, Agent(ScriptedModel(["Hi."])) as without_a_store:
+        result = replace(await talk(agent, "a"), messages=None)
+        assert asked(await agent.handle("b", after=result)) == ["a", "b"]
+        assert asked(await without_a_store.handle("b", after=result)) == ["b"]
+        with pytest.raises(ConfigError, match="nothing to continue"):
+            await agent.handle(None, after=result)
 
 
 async def test_system_messages_and_attachments_last_for_the_whole_conversation(url):
