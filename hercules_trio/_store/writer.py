@@ -177,7 +177,12 @@ class StoredHold(Struct, eq=False):
             outcome = await self._account_queue.reserve(
                 hold, self._accounts, wanted, self._slot, on_wait=self._lease.save_soon
             )
-        except StoreError as error:
+        except BaseException as error:
+            # The store may have hung. The lease can tell only if it has a batch in flight, and
+            # would otherwise wait for the store once more, past the deadline.
+            self._lease.save_soon()
+            if not isinstance(error, StoreError):
+                raise
             self._lease.fail(str(error))
             raise Stop("cancelled") from None
         if outcome.granted is None:

@@ -1,6 +1,7 @@
 """The transactions that a request takes, and that a step's record is flushed before it starts."""
 
 import sqlite3
+from contextlib import closing
 
 import pytest
 import trio
@@ -136,6 +137,19 @@ async def test_a_tools_result_is_saved_while_the_provider_counts_the_next_prompt
     async with Agent(model, [read], store=store, accounts=[account]) as agent:
         assert (await agent.handle("Go.", run_id="run")).complete
     assert last_roles == ["tool"]
+
+
+async def test_a_reservation_in_a_locked_store_ends_at_the_deadline(tmp_path):
+    path, config = tmp_path / "runs.db", AgentConfig(max_wall_clock_timeout_seconds=1)
+    model = ScriptedModel(["Hi."])
+    async with Agent(model, config=config, store=Store(path), accounts=[ACCOUNT]) as agent:
+        await agent.handle("Go.")
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            start = trio.current_time()
+            result = await agent.handle("Go.")
+            assert trio.current_time() - start < 1 + thread.MIN_WAIT_SECONDS
+    assert result.stop_reason == "store_error"
 
 
 async def test_a_write_that_wakes_nobody_is_made_all_the_same(tmp_path):
