@@ -124,7 +124,8 @@ async def begin_or_resume(
         if is_fresh and earlier_id is None:
             return await stored.begin_with_fresh_id()
         while True:
-            # The client of a fleet must reach Temporal between its read and its claim.
+            # `begin_unless_saved` claims the run straight after reading. A fleet's client cannot
+            # use it, because it must connect to Temporal before it claims anything.
             if earlier_id is None and not stored.is_in_fleet:
                 outcome = await stored.begin_unless_saved()
             elif not is_fresh and (saved := await stored.load_saved_run()):
@@ -179,7 +180,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         return await self._ask(self._load, writes=False, by=self.placeholder.deadline)
 
     def take_history_from_result(self) -> None:
-        """Go by the messages in a `Result` that was given as `after`, and not by the store's."""
+        """If `after` is a `Result`, check its messages and make them the request's history."""
         if isinstance(self.arguments.after, Result):
             self.arguments.take_history_from_result()
             self.setup = self.runtime.setup_for(self.arguments)

@@ -182,9 +182,9 @@ class Database(Protocol):
 
         If it `writes`, no other connection can change a row that the transaction has read.
 
-        Without `flush`, the commit may reach the disk only with the next one that has it. Other
-        connections see it at once all the same, and only a failure that also ends this process,
-        such as a loss of power, can undo it.
+        If `flush` is false, the commit may stay in the system's cache until a later commit is
+        flushed. Other connections still see it at once, and it survives a crash of this process.
+        Only a crash of the whole machine, such as a loss of power, can undo it.
         """
 
     def report_progress_to(self, on_progress: Callable[[], None]) -> None:

@@ -29,8 +29,9 @@ class Inbox:
         self._is_listening = self._is_closed = False
 
     def put(self, call: Callable[[], object]) -> None:
-        """This is called in the store's thread."""
-        # `listen` does these two things in the opposite order, so one of us sees the call.
+        """Have `call` made in Trio's thread. This is called in the store's thread."""
+        # We add the call and then read the flag, while `listen` clears the flag and then makes the
+        # calls. So a listener that is just leaving either makes this call or is seen to have left.
         self._calls.append(call)
         if self._is_listening:
             self.interrupt()
@@ -39,7 +40,7 @@ class Inbox:
                 self._token.run_sync_soon(self._make_calls)
 
     def close(self, then: Callable[[], object]) -> None:
-        """This is the last call from the store's thread. `then` is called in Trio's thread."""
+        """Make the remaining calls and then call `then`. The store's thread does this last."""
 
         def in_trio() -> None:
             self._is_closed = True
@@ -57,7 +58,7 @@ class Inbox:
         return not (self._is_listening or self._is_closed)
 
     async def listen(self) -> None:
-        """Wait for some calls and make them. This may also return for no reason."""
+        """Wait for some calls and make them. This may return without having made any."""
         self._is_listening = True
         try:
             await trio.lowlevel.wait_readable(self._receiver)

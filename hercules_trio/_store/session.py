@@ -60,8 +60,9 @@ class StoreSession:
             DatabaseThread(database, self._heartbeat, inbox) if inbox else InlineExecutor(database)
         )
         self._waiter = Waiter(self._executor, inbox)
-        # A reservation is flushed with the start of its model call, before that call is made. A
-        # settlement goes with the next commit, and its run is about to make one.
+        # A reservation needs no flush of its own, because the record that starts its model call is
+        # flushed before the call is made. A settlement need not wake the thread, because its run
+        # saves records straight afterwards. Failing that, the next heartbeat commits it.
         self.account_queue = AccountQueue(
             partial(self.transact, writes=True, flush=False),
             partial(self.write_eventually, is_urgent=False),
@@ -206,7 +207,10 @@ class Lease:
         self._create_row = lambda database: database.row(run_id) or create_row(database)
 
     def claim_with_next_write(self) -> None:
-        """If the run's row is waiting for the first batch, create it with any earlier write."""
+        """After `claim_with_first_batch`, create the row with the store's next write of any kind.
+
+        This is for a write that needs the row and may come before the first batch.
+        """
 
         def on_done(job: Job) -> None:
             if job.error is not None and not self._is_released:

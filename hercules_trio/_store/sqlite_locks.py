@@ -148,8 +148,11 @@ class _Folder:
         # The folder's identity and times at the last look, and when they were first seen.
         self._state: tuple[int, ...] | None = None
         self._since = 0.0
-        # Whether any change after the last look is sure to show, and the files have been checked.
-        self._is_settled = self._is_checked = False
+        # A change within the same tick of the clock would leave the folder's times as they are.
+        # This says whether they are old enough that any further change must alter them.
+        self._is_settled = False
+        # Whether the files have been found in place since the times became that old.
+        self._is_checked = False
 
     def is_as_checked(self) -> bool:
         """Whether nothing has changed since `mark_checked`. If in doubt, this says no."""

@@ -4,8 +4,9 @@ An open store has one `DatabaseThread`. It does all the writes that are waiting 
 so concurrent requests share their commits. It also sends the heartbeats that renew the store's
 leases and record its runs' running time.
 
-Most of a job's cost is in waking the two threads and in flushing the commit, and little is in its
-statements. The options of a `Job` let it do without one or the other.
+A job's SQL costs little. Most of its cost is in switching between Trio's thread and this one, and
+in flushing the commit to disk. A `Job` can avoid a switch with `is_urgent` or `otherwise`, and the
+flush with `flush`.
 
 A call into the database cannot be cancelled, and may hang on a lock, a disk or a network. A task
 therefore waits for its job with `Waiter`, which gives up if the thread stops making progress.
@@ -36,7 +37,7 @@ MIN_WAIT_SECONDS = 0.5
 # A database that makes no progress for this long counts as hung. The extra second lets its own
 # timeout come first, because that error says more.
 MAX_STALL_SECONDS = TIMEOUT_SECONDS + 1
-# A wait goes without a timeout for this long at most. It must be less than `MIN_WAIT_SECONDS`.
+# How often `Waiter` wakes the waits that have no timeout yet. It must be below `MIN_WAIT_SECONDS`.
 _WAKING_SECONDS = 0.25
 # The interval between retries of a job that has `retry_until_done`.
 _RETRY_SECONDS = 1.0
@@ -59,11 +60,12 @@ class Job(Struct, eq=False, kw_only=True):
     on_done: Callable[["Job"], None]
     # The batches that `work` will append, so that they can be uploaded before any lock is taken.
     batches: Sequence[Batch] = ()
-    # If this job reads and its `work` returns `None`, the job becomes a write that runs this.
+    # For a read, what to write if `work` finds nothing and returns `None`. The write is a second
+    # transaction, which runs with no return to Trio's thread in between, and gives the `value`.
     otherwise: Callable[[Database], Any] | None = None
     # Whether its commit must be on disk before it is reported. See `Database.transaction`.
     flush: bool = True
-    # Whether to wake the thread. If not, it runs with the next job that does, or a heartbeat.
+    # Whether to wake the thread. If not, the job waits for the next urgent job or heartbeat.
     is_urgent: bool = True
     # Whether to keep retrying for as long as the store is open. Only the first attempt is reported.
     retry_until_done: bool = False
@@ -73,7 +75,7 @@ class Job(Struct, eq=False, kw_only=True):
     error: Exception | None = None
 
     def become_write(self) -> bool:
-        """After a read, change to `otherwise` if that is due. Returns whether it was."""
+        """If the read found nothing, turn this job into its `otherwise` write and return `True`."""
         if self.otherwise is None or self.value is not None or self.error or not self.is_wanted:
             return False
         self.work, self.writes, self.otherwise = self.otherwise, True, None
@@ -240,7 +242,7 @@ class Done:
 
     def __init__(self) -> None:
         self.is_set, self.woken = False, trio.Event()
-        # The inbox that one of its waiters is listening to, in place of waiting for `woken`.
+        # Set while a waiter is in `Inbox.listen`, where setting `woken` would not wake it.
         self.inbox: Inbox | None = None
 
     def set(self, job: Job | None = None) -> None:
@@ -261,14 +263,14 @@ class Done:
 class Waiter:
     """Waits for the jobs of one executor, and gives up on those that take too long.
 
-    Nearly every job is done within milliseconds, and a timeout for each would be a large part of
-    its cost. So a wait begins without one. A single task wakes all the recent waits a little later,
-    and only those that are not over by then go on to watch the clock.
+    Nearly every job is done within milliseconds, and setting up a Trio timeout for each is costly.
+    So a wait begins without one. One background task, `_wake_later`, wakes all such waits within
+    `_WAKING_SECONDS`. Only those whose jobs are still not done then set a timeout.
     """
 
     def __init__(self, executor: DatabaseExecutor, inbox: Inbox | None) -> None:
         self._executor, self._inbox = executor, inbox
-        # The waits that the task is going to wake, and its scope. There is no task without a wait.
+        # The waits that `_wake_later` is going to wake, and its cancel scope while it is running.
         self._recent: list[Done] = []
         self._waking: trio.CancelScope | None = None
 
@@ -316,7 +318,7 @@ class Waiter:
         await woken.wait()
 
     def close(self) -> None:
-        """End the task now. Any wait that remains goes on to watch the clock."""
+        """End `_wake_later` now. The waits that it wakes carry on with a timeout."""
         if self._waking is not None:
             self._waking.cancel()
 

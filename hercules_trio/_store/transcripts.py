@@ -13,8 +13,8 @@ transcript is used only if reading the runs again would give the same:
 - Results share their messages with the transcript. Messages are frozen, but a caller can change the
   dicts in them, so each dict must still hold the very objects that it was read with. Equality would
   not do, because `1 == True`, and because it would run the `__eq__` of whatever a caller put there.
-- Reading restores some API keys and masks others. A transcript that may have either is good only
-  while the process knows the same keys.
+- Reading restores the known API keys in the arguments of calls, and masks them in attached text. A
+  transcript with masks or attached text is thus valid only while the process knows the same keys.
 
 Each `StoreSession` has one cache, and only its transactions touch it, so it needs no lock.
 """
@@ -141,8 +141,8 @@ class TranscriptCache:
                 self._drop(number)
 
     def _keep(self, transcript: Transcript) -> None:
-        # A conversation needs only its latest transcript. The one before stays while there is room,
-        # for a caller who takes the last turn again.
+        # A conversation needs only its latest transcript. The one before it is useful to a caller
+        # who retries the last turn, so it stays but is the first to go. Any older one is dropped.
         if (number := transcript.made_from) is not None and number in self._transcripts:
             self._drop(self._transcripts[number].made_from)
             self._transcripts.move_to_end(number, last=False)
