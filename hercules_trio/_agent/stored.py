@@ -26,7 +26,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -124,7 +124,8 @@ async def begin_or_resume(
         if is_fresh and earlier_id is None:
             return await stored.begin_with_fresh_id()
         while True:
-            # The client of a fleet must reach Temporal between its read and its claim.
+            # `begin_unless_saved` claims the run straight after reading. A fleet's client cannot
+            # use it, because it must connect to Temporal before it claims anything.
             if earlier_id is None and not stored.is_in_fleet:
                 outcome = await stored.begin_unless_saved()
             elif not is_fresh and (saved := await stored.load_saved_run()):
@@ -179,7 +180,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         return await self._ask(self._load, writes=False, by=self.placeholder.deadline)
 
     def take_history_from_result(self) -> None:
-        """Go by the messages in a `Result` that was given as `after`, and not by the store's."""
+        """If `after` is a `Result`, check its messages and make them the request's history."""
         if isinstance(self.arguments.after, Result):
             self.arguments.take_history_from_result()
             self.setup = self.runtime.setup_for(self.arguments)
@@ -234,8 +235,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
 
     async def repeat(self, saved: SavedRun) -> Result[Any] | LaunchedT | None:
         """Resume the run that the store has under the id that was given to `handle`."""
-        if saved.row.after is None:
-            self.take_history_from_result()
+        self.take_history_from_result()
         _check_is_same_request(saved, self.arguments)
         return await self.resume(saved, {})
 
@@ -460,12 +460,14 @@ def _are_from_same_run(given: Result[Any], stored: Result[Any]) -> bool:
     """
     if any(one.start != other.start for one, other in zip(given.steps, stored.steps, strict=False)):
         return False
-    # In a conversation the two share all but their last few messages, which makes this quick.
-    if given.messages == stored.messages:
-        return True
+    # In a conversation the two share all but their last few messages, which makes this quick. It
+    # raises if the caller has put something like a NumPy array into a call's arguments.
+    with suppress(Exception):
+        if given.messages == stored.messages:
+            return True
     asked, saved = (
         [redact(message.content) for message in messages if isinstance(message, UserMessage)]
-        for messages in (valid_history(given.messages), stored.messages)
+        for messages in (valid_history(given.messages or ()), stored.messages)
     )
     return all(one == other for one, other in zip(asked, saved, strict=False))
 

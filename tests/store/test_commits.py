@@ -1,6 +1,7 @@
 """The transactions that a request takes, and that a step's record is flushed before it starts."""
 
 import sqlite3
+from contextlib import closing
 
 import pytest
 import trio
@@ -115,6 +116,40 @@ async def test_a_run_that_waits_for_its_model_has_saved_its_records(tmp_path):
         latest = await StoreInspection(store).peek((await store.runs())[0].run_id)
         assert latest.request().text == "Second."
         nursery.cancel_scope.cancel()
+
+
+async def test_a_tools_result_is_saved_while_the_provider_counts_the_next_prompt(tmp_path):
+    store, last_roles = Store(tmp_path / "runs.db"), []
+
+    async def read() -> str:
+        """Read a long text."""
+        return "word " * 1500
+
+    class CountingModel(ScriptedModel):
+        async def count_tokens(self, request):
+            if request.turn:
+                saved = await StoreInspection(store).peek("run")
+                last_roles.append(saved.tree.runs[0].messages[-1].role)
+            return 2000
+
+    model = CountingModel([ModelReply("", (call("read"),), usage=USAGE), "Done."])
+    account = Account("tight", max_total_tokens=8000)
+    async with Agent(model, [read], store=store, accounts=[account]) as agent:
+        assert (await agent.handle("Go.", run_id="run")).complete
+    assert last_roles == ["tool"]
+
+
+async def test_a_reservation_in_a_locked_store_ends_at_the_deadline(tmp_path):
+    path, config = tmp_path / "runs.db", AgentConfig(max_wall_clock_timeout_seconds=1)
+    model = ScriptedModel(["Hi."])
+    async with Agent(model, config=config, store=Store(path), accounts=[ACCOUNT]) as agent:
+        await agent.handle("Go.")
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            start = trio.current_time()
+            result = await agent.handle("Go.")
+            assert trio.current_time() - start < 1 + thread.MIN_WAIT_SECONDS
+    assert result.stop_reason == "store_error"
 
 
 async def test_a_write_that_wakes_nobody_is_made_all_the_same(tmp_path):
