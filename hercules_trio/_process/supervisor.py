@@ -49,8 +49,8 @@ Launch = tuple[list[bytes], dict[bytes, bytes], float]
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-# A walk of the tree starts again if the tree changes under it, up to this many walks in all.
-_MOST_WALKS = 3
+# A walk lists one process's children at most this many times, since it may keep starting more.
+_MOST_LISTINGS = 4
 # How long to wait for a killed child to exit before looking for descendants that were missed.
 _RETRY_SECONDS = 0.02
 
@@ -315,8 +315,7 @@ def _signal_process(process: "_Process", number: int) -> None:
     except (OSError, AttributeError):
         pidfd = None  # The process has gone, or the system has no pidfds.
     try:
-        now = _look_up(process.pid)
-        if now is None or now.start_time != process.start_time:
+        if not process.exists():
             return
         if pidfd is None:
             os.kill(process.pid, number)
@@ -346,43 +345,46 @@ class _Process:
 
     def __init__(self, pid: int, fields: list[bytes]) -> None:
         self.pid = pid
-        self.has_exited = fields[0] in b"ZX"
         self.parent = int(fields[1])
         self.start_time = int(fields[19])
+
+    def exists(self) -> bool:
+        """Whether the pid still belongs to this process."""
+        now = _look_up(self.pid)
+        return now is not None and now.start_time == self.start_time
 
 
 def _descendants() -> list[_Process]:
     """Walk down from this process, reading the kernel's list of each process's children.
 
     When a process exits, its children move up to a subreaper, whose list may already have been
-    read. They would miss their SIGTERM, so a walk that meets an exit starts again.
+    read. They would miss their SIGTERM. But a process only ever moves up, so each list is read
+    again after the walk below it, until it shows nothing new.
     """
     me = os.getpid()
-    has_lists = os.access(f"/proc/{me}/task/{me}/children", os.R_OK)
-    for _ in range(_MOST_WALKS):
-        table = None if has_lists else _children_of_every_process()
-        found, has_met_exit = [], False
-        waiting = [(pid, me, 0) for pid in _children(me, table)]
-        for pid, parent, parent_start_time in waiting:
-            # The process is looked up last, to learn whether it was still alive for its listing.
-            children, process = _children(pid, table), _look_up(pid)
-            # A "child" that is older than its parent is really the child of an earlier process with
-            # the same pid.
-            if not process or process.parent != parent or process.start_time < parent_start_time:
-                has_met_exit = True
-                continue
-            has_met_exit |= process.has_exited
-            found.append(process)
-            waiting += [(child, pid, process.start_time) for child in children]
-        if not has_met_exit:
-            break
-    return found
+    if not os.access(f"/proc/{me}/task/{me}/children", os.R_OK) or not (root := _look_up(me)):
+        return _descendants_by_scan()
+    found = {me: root}
+    stack = [(root, 1)]
+    while stack:
+        process, listings = stack.pop()
+        unseen = [pid for pid in _children(process.pid) if pid not in found]
+        # If the process has gone, the list may be that of another with the same pid.
+        if not unseen or not process.exists():
+            continue
+        if listings < _MOST_LISTINGS:
+            stack.append((process, listings + 1))
+        for child in filter(None, map(_look_up, unseen)):
+            # The child may have moved up since it was listed, or its pid may have been reused.
+            if (parent := found.get(child.parent)) and parent.start_time <= child.start_time:
+                found[child.pid] = child
+                stack.append((child, 1))
+    del found[me]
+    return list(found.values())
 
 
-def _children(pid: int, table: dict[int, list[int]] | None) -> list[int]:
-    """Return a process's children, from `table` or else from the kernel's list for each thread."""
-    if table is not None:
-        return table.pop(pid, [])
+def _children(pid: int) -> list[int]:
+    """Return a process's children. The kernel keeps a list for each of its threads."""
     try:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
@@ -391,16 +393,21 @@ def _children(pid: int, table: dict[int, list[int]] | None) -> list[int]:
     return list(map(int, b" ".join(lists).split()))
 
 
-def _children_of_every_process() -> dict[int, list[int]]:
+def _descendants_by_scan() -> list[_Process]:
     """Read the parent of each process on the machine, for a kernel without `CONFIG_PROC_CHILDREN`.
 
     This is the last resort, because its cost grows with the machine and not with the tree.
     """
-    table: dict[int, list[int]] = {}
+    children: dict[int, list[_Process]] = {}
     for name in os.listdir("/proc"):
         if name.isdigit() and (process := _look_up(int(name))):
-            table.setdefault(process.parent, []).append(process.pid)
-    return table
+            children.setdefault(process.parent, []).append(process)
+    found = children.pop(os.getpid(), [])
+    for parent in found:
+        # The scan is not atomic. A "child" that is older than its parent is really the child of an
+        # earlier process with the same pid.
+        found += [it for it in children.pop(parent.pid, []) if it.start_time >= parent.start_time]
+    return found
 
 
 def _look_up(pid: int) -> _Process | None:

@@ -27,6 +27,9 @@ from tests.fixtures.processes import (
 )
 
 pytestmark = linux_only
+needs_lists_of_children = pytest.mark.skipif(
+    not os.path.exists("/proc/thread-self/children"), reason="the kernel does not list children"
+)
 
 RUNTIME = """
 import os, sys, time, trio
@@ -189,9 +192,33 @@ async def test_a_daemon_that_is_being_adopted_gets_sigterm(tmp_path, either_kern
             assert clean.exists()
 
 
-@pytest.mark.skipif(
-    not os.path.exists("/proc/thread-self/children"), reason="the kernel does not list children"
-)
+@needs_lists_of_children
+async def test_a_daemon_whose_parent_vanishes_during_the_walk_gets_sigterm(
+    pids, tmp_path, monkeypatch
+):
+    """The daemon's parent dies and is reaped just before the walk would have come to it."""
+    ready, clean, script = tmp_path / "ready", tmp_path / "clean", tmp_path / "daemon"
+    script.write_text(f'trap ": > {clean}; exit" TERM; : > {ready}; while :; do sleep 0.01; done')
+    hook = f"""
+import time
+def interfere(name, details):
+    if name == "os.listdir" and details[0].startswith("/proc/"):
+        command, middle = map(int, open({str(pids)!r}).read().split())
+        while details[0] == f"/proc/{{command}}/task" and os.path.exists(f"/proc/{{middle}}"):
+            os.kill(middle, 9)
+            time.sleep(0.05)
+sys.addaudithook(interfere)
+"""
+    run_first_in_supervisor(monkeypatch, hook)
+    command = f"(setsid sh {script} & wait) & echo $$ > {pids}; echo $! >> {pids}; sleep 60; :"
+    with LoopContext.initial(AgentConfig(grace_seconds=5)):
+        await cancel_when(
+            lambda: ready.exists() and len(read_pids(pids)) == 2, run_command, command
+        )
+    assert clean.exists()
+
+
+@needs_lists_of_children
 async def test_ending_a_tree_looks_at_no_other_process(pids, tmp_path, monkeypatch):
     log = tmp_path / "opened"
     run_first_in_supervisor(
