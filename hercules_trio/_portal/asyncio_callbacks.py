@@ -147,7 +147,7 @@ async def on_loop(name: str, function: Callable[..., Any], /, *args: Any, **kwar
         raise ToolError(f"{name} was not run: the caller's asyncio loop has closed")
     # The mailbox also carries the events, so a listener hears of a call before that call starts.
     task, mailbox = _LoopTask(name, lambda: function(*args, **kwargs)), mailbox_of(loop)
-    mailbox.post(task.start, contextvars.copy_context())
+    mailbox.post(contextvars.copy_context().run, task.start)
     try:
         await task.ended.wait()
     except BaseException:
@@ -183,9 +183,9 @@ class _LoopTask:
         self._error: BaseException | None = None
         self._is_awaited = True
 
-    def start(self, context: contextvars.Context) -> None:
-        loop = asyncio.get_running_loop()
-        self._task = loop.create_task(self._run(), name=self._name, context=context)
+    def start(self) -> None:
+        """Create the task. It, the loop's task factory and `_on_done` see the current context."""
+        self._task = asyncio.create_task(self._run(), name=self._name)
         _running.add(self._task)
         self._task.add_done_callback(self._on_done)
 

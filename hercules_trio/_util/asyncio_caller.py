@@ -123,25 +123,21 @@ class Mailbox:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._posted = deque[tuple[Callable[[Any], object], object]]()
-        self._is_scheduled = False
 
     def post(self, function: Callable[[T], object], argument: T) -> None:
         self._posted.append((function, argument))
-        if not self._is_scheduled:
-            self._is_scheduled = True
-            trio_thread.defer(self._schedule)
+        # Do this even if the loop has been woken already. It may have closed since, or a Ctrl-C
+        # may have made it drop the call of `_deliver`.
+        trio_thread.defer(self._schedule)
 
     def _schedule(self) -> None:
         try:
             self._loop.call_soon_threadsafe(self._deliver, context=contextvars.Context())
         except RuntimeError:
             # The loop has closed, so nothing is waiting for the calls.
-            self._is_scheduled = False
             self._posted.clear()
 
     def _deliver(self) -> None:
-        # This comes first, so that a call that is posted from now on is never missed.
-        self._is_scheduled = False
         try:
             # The count is fixed, so that a steady flow of calls cannot starve the loop. The queue
             # may still empty sooner, if a call runs the loop inside itself as notebooks allow.

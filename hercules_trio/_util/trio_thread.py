@@ -35,7 +35,7 @@ _JOIN_SECONDS = 1.0
 # each wait is kept short.
 _LONGEST_WAIT_SECONDS = 0.1
 
-# A busy Trio thread puts off waking another thread for this long at most.
+# After this long, a busy Trio thread wakes another thread as soon as its tasks have had their turn.
 _LONGEST_DEFERRAL_SECONDS = 0.001
 
 # The asyncio loop that the current call was made from. Its tasks and threads all inherit this.
@@ -106,7 +106,8 @@ class TrioThread:
         """Call `wake`, which wakes another thread, once the Trio thread is about to sleep.
 
         A thread that was woken at once would compete with this one for the GIL, and would be woken
-        again for each thing that is posted to it next. Elsewhere this just calls `wake`.
+        again for each thing that is posted to it next. Equal functions are called only once, and
+        must not raise. In any other thread this just calls `wake`.
         """
         if (run := self._run) is not None and run.thread is threading.current_thread():
             run.deferred.add(wake)
@@ -136,13 +137,13 @@ class _Deferred(trio.abc.Instrument):
     """Holds the calls of `TrioThread.defer`, and makes them between two passes of Trio's loop."""
 
     def __init__(self) -> None:
-        self._calls: list[Callable[[], object]] = []
+        self._calls: set[Callable[[], object]] = set()
         self._due = 0.0
 
     def add(self, call: Callable[[], object]) -> None:
         if not self._calls:
             self._due = time.monotonic() + _LONGEST_DEFERRAL_SECONDS
-        self._calls.append(call)
+        self._calls.add(call)
 
     def before_io_wait(self, timeout: float) -> None:
         if self._calls and (timeout > 0 or time.monotonic() >= self._due):
