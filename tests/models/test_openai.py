@@ -97,7 +97,7 @@ async def test_a_cancel_at_every_await_leaves_no_socket_and_no_stale_reply(provi
         return Reply(sse(delta("stop", content=asked), "[DONE]"), status if asked == "cut" else 200)
 
     server = provider(echo)
-    before = holdings()
+    before, stops = holdings(), set()
     for n in itertools.count(1):
         scope = trio.CancelScope()
         instrument = AtStep(n, scope.cancel)
@@ -105,14 +105,18 @@ async def test_a_cancel_at_every_await_leaves_no_socket_and_no_stale_reply(provi
             if warm:
                 await agent.handle("first")
             trio.lowlevel.add_instrument(instrument)
+            # On a warm connection no task would take a step between the request and its reply.
+            trio.lowlevel.current_trio_token().run_sync_soon(lambda: None)
             result = await agent.handle("cut", cancel_scope=scope)
             trio.lowlevel.remove_instrument(instrument)
             assert (await agent.handle("next")).answer == "next"
-        await until(lambda: not holdings() - before)
+        # Trio keeps the idle thread that closed the model for ten seconds.
+        await until(lambda: all(held[0] == "thread" for held in holdings() - before))
         if instrument.left > 0:
             break
+        stops.add(result.stop_reason)
     assert result.stop_reason == ("answered" if status == 200 else "model_error")
-    assert n > 3
+    assert "cancelled" in stops
 
 
 async def test_malformed_arguments_are_corrected_and_never_replayed(provider):
