@@ -33,7 +33,7 @@ from .._resource import Resource
 from .._util.errors import ConfigError
 
 # No streamed text may be more than 25 ms late. This leaves the rest for handling it.
-_POLL_SECONDS = 0.019
+_POLL_SECONDS = 0.018
 # A socket that has been silent for this many polls is waited on again.
 _MOST_SILENT_POLLS = 5
 # A transfer stops reading from its socket while this many bytes wait to be received.
