@@ -19,8 +19,9 @@ from __future__ import annotations
 
 import contextvars
 import math
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -111,13 +112,7 @@ class Multi(Resource):
                         self.remove(transfer)
                 self._nursery.cancel_scope.cancel()
         finally:
-            self._handle.setopt(pycurl.M_SOCKETFUNCTION, None)
-            self._handle.setopt(pycurl.M_TIMERFUNCTION, None)
-            # libcurl waits for the threads in which it looks up names, and a lookup can hang.
-            with trio.move_on_after(_CLOSE_SECONDS, shield=True):
-                await trio.to_thread.run_sync(
-                    self._handle.close, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
-                )
+            await _close(self._handle)
 
     @enable_ki_protection
     def add(self, transfer: Transfer) -> None:
@@ -233,6 +228,25 @@ class Multi(Resource):
                 for transfer in list(self.polled):
                     transfer.after_poll()
                 self._poll_at = now + _POLL_SECONDS if self.polled else math.inf
+
+
+async def _close(handle: pycurl.CurlMulti) -> None:
+    """Close a multi handle in a thread, because libcurl waits for any name lookup that hangs.
+
+    The thread is not one of Trio's, which would stay idle for ten seconds after the agent closed.
+    """
+    handle.setopt(pycurl.M_SOCKETFUNCTION, None)
+    handle.setopt(pycurl.M_TIMERFUNCTION, None)
+    closed, token = trio.Event(), trio.lowlevel.current_trio_token()
+
+    def close() -> None:
+        handle.close()
+        with suppress(trio.RunFinishedError):
+            token.run_sync_soon(closed.set)
+
+    threading.Thread(target=close, name="hercules-trio libcurl", daemon=True).start()
+    with trio.move_on_after(_CLOSE_SECONDS, shield=True):
+        await closed.wait()
 
 
 class _Watcher:

@@ -110,8 +110,7 @@ async def test_a_cancel_at_every_await_leaves_no_socket_and_no_stale_reply(provi
             result = await agent.handle("cut", cancel_scope=scope)
             trio.lowlevel.remove_instrument(instrument)
             assert (await agent.handle("next")).answer == "next"
-        # Trio keeps the idle thread that closed the model for ten seconds.
-        await until(lambda: all(held[0] == "thread" for held in holdings() - before))
+        await until(lambda: not holdings() - before)
         if instrument.left > 0:
             break
         stops.add(result.stop_reason)
