@@ -121,8 +121,6 @@ EXCEPTIONS = [
     Excepted("test_skill_folders.py::test_a_near_miss_is_warned_of", "not enough values to unpack"),
     # `load_history` keeps system messages.
     Excepted("test_history.py::test_a_history_in_openais_format_is_read", "SystemMessage"),
-    # A key is not masked in a call's arguments.
-    Excepted("test_providers.py::test_a_key_never_shows", "'sk-live-' is contained here"),
     # No code page is guessed.
     Excepted(
         "test_attachments.py::test_a_code_page_is_guessed_from_its_accents_however_late_and_is_named",
