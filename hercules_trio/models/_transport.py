@@ -37,6 +37,9 @@ _CONNECT_SECONDS = 10.0
 _PIECE_BYTES = 2**12
 # A larger reply is decoded and assembled in a thread, because that work grows with its size.
 _LARGE_BYTES = 2**17
+# libcurl keeps its upload buffer until the reply has ended, and by default that is 64 KiB. A
+# request that is not large gets the smallest size allowed.
+_SMALL_UPLOAD_BUFFER_BYTES = 2**14
 # Polling delays the end of a reply too, so a stream is polled only once it has lasted this long.
 _POLL_AFTER_SECONDS = 0.04
 # For pieces that are further apart than this many seconds, most polls would find nothing.
@@ -98,6 +101,8 @@ class Transport:
         first attempt. Cancellation closes the connection, which stops a generation.
         """
         options = self._options | {pycurl.URL: self._endpoint.url_of(path), pycurl.POSTFIELDS: body}
+        if len(body) <= _LARGE_BYTES:
+            options[pycurl.UPLOAD_BUFFERSIZE] = _SMALL_UPLOAD_BUFFER_BYTES
         if auth:
             fresh = {name.lower(): value for name, value in auth.items()}
             options[pycurl.HTTPHEADER] = header_lines(self._headers | fresh)
