@@ -179,14 +179,14 @@ class _RawRun(NamedTuple):
         return MASK.encode() in self.data
 
 
-class _Read(NamedTuple):
+class _LoadedRun(NamedTuple):
     saved: SavedRun
     # The transcript of the run that it continues, if it continues one and there is a cache.
     earlier: Transcript | None
     has_masks: bool
 
 
-def _read(database: Database, row: Row, transcripts: TranscriptCache | None = None) -> _Read:
+def _read(database: Database, row: Row, transcripts: TranscriptCache | None = None) -> _LoadedRun:
     """A run that continues another has no history of its own, so replay the earlier runs too."""
     secrets_version = registry_version()
     known, [*unknown, own] = _read_conversation(database, row, transcripts)
@@ -206,7 +206,7 @@ def _read(database: Database, row: Row, transcripts: TranscriptCache | None = No
     tree = _replay(own, known.history if known else added, read_file)
     ran_after_last_record = _running_time(row, tree) - tree.time
     waited = database.now() - row.updated_at - ran_after_last_record
-    return _Read(SavedRun(row, tree, max(0.0, waited)), known, own.has_masks())
+    return _LoadedRun(SavedRun(row, tree, max(0.0, waited)), known, own.has_masks())
 
 
 def _read_conversation(

@@ -68,7 +68,7 @@ class Locks:
         self._index: int | None = None
         # The identity of each file when it was opened, by its path.
         self._opened = {path: os.fstat(self._database)}
-        self._folder = _Folder(os.path.dirname(path))
+        self._folder = _FolderChanges(os.path.dirname(path))
         # The descriptor and the range of each lock that the current transaction has taken.
         self._held: list[tuple[int, _ByteRange]] = []
 
@@ -135,7 +135,7 @@ class Locks:
             self._index, self._opened = None, {self._path: self._opened[self._path]}
 
 
-class _Folder:
+class _FolderChanges:
     """Tells whether any file in a folder may have been deleted, moved or replaced.
 
     Looking at the folder is cheaper than looking at each of the store's files. It is also better

@@ -133,7 +133,7 @@ class TrioThread:
         return (run := self._run) is not None and run.thread is threading.current_thread()
 
 
-class _Deferred(trio.abc.Instrument):
+class _DeferredWakeUps(trio.abc.Instrument):
     """Holds the calls of `TrioThread.defer`, and makes them between two passes of Trio's loop."""
 
     def __init__(self) -> None:
@@ -160,7 +160,7 @@ class _TrioRun:
     def __init__(self) -> None:
         self.tasks: set[object] = set()
         self.is_over = trio.Event()
-        self.deferred = _Deferred()
+        self.deferred = _DeferredWakeUps()
         started: Future[trio.lowlevel.TrioToken] = Future()
         # It is a daemon, so that a task which is never stopped does not keep the program alive.
         self.thread = threading.Thread(

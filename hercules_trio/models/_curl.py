@@ -9,7 +9,7 @@ cheapest of three ways that suits it:
 
 - While libcurl looks up a name, connects or uploads, a `_Watcher` task waits on the socket.
 - Once only the reply is awaited, the transfer *claims* the socket, and its own task waits on it.
-- In the middle of a stream, a claimed socket is *polled* on a timer that all streams share.
+- In the middle of a stream, a claimed socket is *polled* on a timer that a host's streams share.
 
 Ctrl-C inside one of libcurl's callbacks or one of these tasks would end every transfer, so they are
 protected from `KeyboardInterrupt`.
@@ -89,7 +89,7 @@ class Multi(Resource):
         self._handle.setopt(pycurl.M_TIMERFUNCTION, self._on_timer)
         self._transfers: dict[pycurl.Curl, Transfer] = {}
         # Each socket that libcurl waits on is in one of these three. The first holds the events
-        # that it has only just asked for.
+        # that it has asked for and that nothing is watching yet.
         self._requested: dict[int, int] = {}
         self._watchers: dict[int, list[_Watcher]] = {}
         self._claimed: dict[int, Transfer] = {}
