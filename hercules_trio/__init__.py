@@ -14,7 +14,7 @@ from ._limits.context import LoopContext
 from ._model import Model, ModelError, ModelReply, ModelRequest, ToolSpec
 from ._skills import Skill
 from ._tool.decorator import tool
-from ._tool.tool import Deny, Pause, Policy, Tool, Toolset
+from ._tool.tool import Answer, Deny, Hooks, Pause, Policy, Tool, Toolset, Wait
 from ._types.account import Account
 from ._types.attachment import Attachment
 from ._types.errors import RunInUse, ToolError
@@ -54,6 +54,7 @@ __all__ = [
     "Account",
     "Agent",
     "AgentConfig",
+    "Answer",
     "AssistantMessage",
     "Attachment",
     "BoundedExecutionOptions",
@@ -63,6 +64,7 @@ __all__ = [
     "Event",
     "EventStream",
     "Fleet",
+    "Hooks",
     "Limits",
     "LoopContext",
     "Message",
@@ -91,6 +93,7 @@ __all__ = [
     "Toolset",
     "Usage",
     "UserMessage",
+    "Wait",
     "dump_history",
     "load_history",
     "tool",

@@ -6,8 +6,11 @@ the built-in models in `models/` exchange more detail with `_run/model_step.py`.
 an agent holds a model.
 """
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from functools import partial
+from inspect import iscoroutinefunction, signature
+from types import MemberDescriptorType
+from typing import Any, Protocol, TypeGuard
 
 import trio
 from msgspec import Struct, field
@@ -180,6 +183,9 @@ class Model(Protocol):
     `max_output_tokens`, `context_tokens` and `max_retries`. It enters a model that is an async
     context manager. A batch runs no more rows at once than its `max_concurrency`.
 
+    A model that holds exactly one other model in its attributes is taken to wrap it. Any of those
+    attributes that it lacks is read from the inner model, which is also entered in its place.
+
     A model may also have `async count_tokens(request)`, which gives the most input tokens that the
     request can be billed for, or `None`. It is called only when a limit or an account has little
     room left.
@@ -201,15 +207,61 @@ OPTIONAL_ATTRIBUTES: dict[str, object] = {
 }
 
 
+_MISSING = object()
+
+
 def check_model(model: object) -> None:
     if not callable(getattr(model, "complete", None)):
         raise ConfigError(f"{model!r} is not a model: see hercules_trio.models")
+
+
+def wrapping_chain(model: Model) -> list[Model]:
+    """`model`, then the model that it wraps, and so on.
+
+    A wrapper that only logs or edits requests seldom thinks to pass on the prices and the retries,
+    and without them a request would silently have no cost and fail at the first rate limit.
+    """
+    chain = [model]
+    while not type(chain[-1]).__module__.startswith(f"{__package__}."):
+        held = {id(it): it for it in _own_values(chain[-1]) if _is_model(it)}
+        if len(held) != 1 or any(id(it) in held for it in chain):
+            break
+        chain += held.values()
+    return chain
+
+
+def _first_attribute(chain: list[Model], name: str, default: Any) -> Any:
+    for model in chain:
+        if (value := getattr(model, name, _MISSING)) is not _MISSING:
+            return value
+        # Prices that a wrapper sets replace all that the inner model knows of its own.
+        if name in ("highest_prices", "look_up_prices") and hasattr(model, "prices"):
+            break
+    return default
+
+
+def _own_values(model: object) -> Iterator[object]:
+    """The values of an object's attributes, without running any of its properties."""
+    yield from getattr(model, "__dict__", {}).values()
+    for kind in type(model).__mro__:
+        for name, member in vars(kind).items():
+            if isinstance(member, MemberDescriptorType):
+                yield getattr(model, name, None)
+
+
+def _is_model(value: object) -> TypeGuard[Model]:
+    """Many clients have a `complete` of their own, so it has to be one that takes a request."""
+    if not iscoroutinefunction(complete := getattr(type(value), "complete", None)):
+        return False
+    return hasattr(value, "prices") or "request" in str(signature(complete)).lower()
 
 
 class ModelEntry(Struct, eq=False):
     """A model, with its optional attributes and what one agent has learnt about it."""
 
     model: Model
+    # The model and those that it wraps. Read an optional attribute with `attribute`.
+    chain: list[Model]
     name: str
     prices: Prices | None
     max_output_tokens: int | None
@@ -239,46 +291,52 @@ class ModelEntry(Struct, eq=False):
     # The evidence so far that the server silently truncates prompts.
     cuts: TruncationHistory = field(default_factory=TruncationHistory)
 
+    def attribute(self, name: str, default: Any) -> Any:
+        return _first_attribute(self.chain, name, default)
+
     def context_tokens(self) -> int | None:
         """The context window. It is read each time, since a model may learn it from its server."""
-        tokens = getattr(self.model, "context_tokens", None)
+        tokens = self.attribute("context_tokens", None)
         return tokens if isinstance(tokens, int) and tokens > 0 else None
 
     def highest_prices(self) -> Prices | None:
         """The prices to reserve at, which rise if the model is served at a more expensive tier."""
-        return getattr(self.model, "highest_prices", None) or self.prices
+        return self.attribute("highest_prices", None) or self.prices
 
     def is_tier_guessed(self) -> bool:
         """Whether `highest_prices` is only a precaution, and the usual tier can be asked for."""
-        return getattr(self.model, "is_tier_guessed", False)
+        return bool(self.attribute("is_tier_guessed", False))
 
     def uncapped_tokens(self) -> int:
         """The tokens that the model may write beyond its cap. It may learn this from a reply."""
-        return getattr(self.model, "uncapped_tokens", 0)
+        return int(self.attribute("uncapped_tokens", 0))
 
     def look_up_prices(self) -> None:
         """Have a built-in model find its prices, or raise `ConfigError`. Skip other models."""
-        if look_up := getattr(self.model, "look_up_prices", None):
+        if look_up := self.attribute("look_up_prices", None):
             self.prices = look_up()
 
     @classmethod
     def of(cls, model: Model) -> "ModelEntry":
-        at_once = getattr(model, "max_concurrency", None)
-        cap = getattr(model, "max_output_tokens", None)
+        chain = wrapping_chain(model)
+        read = partial(_first_attribute, chain)
+        at_once = read("max_concurrency", None)
+        cap = read("max_output_tokens", None)
         return cls(
             model=model,
-            name=getattr(model, "name", None) or type(model).__name__,
-            prices=getattr(model, "prices", None),
+            chain=chain,
+            name=read("name", None) or type(model).__name__,
+            prices=read("prices", None),
             max_output_tokens=cap,
-            max_retries=getattr(model, "max_retries", 0),
-            provider=getattr(model, "provider", None),
-            may_ask_again=getattr(model, "max_retries", None) != 0,
-            extra_bytes=getattr(model, "extra_bytes", 0),
-            least_image_bound=getattr(model, "least_image_bound", 0),
-            has_chosen_cap=bool(cap) and not getattr(model, "has_default_cap", False),
-            is_scripted=getattr(model, "is_scripted", False),
-            lowers_its_cap=getattr(model, "lowers_its_cap", False),
-            obeys_tiers=getattr(model, "obeys_tiers", False),
+            max_retries=read("max_retries", 0),
+            provider=read("provider", None),
+            may_ask_again=read("max_retries", None) != 0,
+            extra_bytes=read("extra_bytes", 0),
+            least_image_bound=read("least_image_bound", 0),
+            has_chosen_cap=bool(cap) and not read("has_default_cap", False),
+            is_scripted=read("is_scripted", False),
+            lowers_its_cap=read("lowers_its_cap", False),
+            obeys_tiers=read("obeys_tiers", False),
             warnings=set(),
             gate=trio.Semaphore(at_once) if isinstance(at_once, int) and at_once > 0 else None,
         )

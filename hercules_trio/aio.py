@@ -6,7 +6,7 @@ your own event loop. The methods here only pass calls between the two; see `_por
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
@@ -15,18 +15,21 @@ from ._agent.arguments import HandleOptions, ResumeOptions, StreamOptions, check
 from ._agent.runtime import DRAIN_SECONDS
 from ._limits.context import DepsT
 from ._portal.agent import AgentHolder, BridgedAgent, BridgedStream, CancelScope, relay_for
-from ._portal.asyncio_callbacks import LoopPolicy, on_loop, skill_for_asyncio, tool_for_asyncio
+from ._portal.asyncio_callbacks import LoopCallback, on_loop, skill_for_asyncio, tool_for_asyncio
 from ._skills import Skill
-from ._tool.tool import Decision, Policy
+from ._tool.tool import Decision
 from ._types.account import Account, Spent
-from ._types.limits import BoundedExecutionOptions
+from ._types.limits import BoundedExecutionOptions, StopReason
 from ._types.result import OutputT, Result
 from ._util.asyncio_caller import LoopCaller
 from .events import Event, Listener
 
 if TYPE_CHECKING:
+    from datetime import datetime
+
     from ._store.ownership import RunStatus
     from ._store.store import RunInfo, Store
+    from ._store.watching import Watch
 
 __all__ = ["Agent", "AgentStore", "CancelScope", "EventStream"]
 
@@ -34,8 +37,8 @@ __all__ = ["Agent", "AgentStore", "CancelScope", "EventStream"]
 class Agent(BridgedAgent[DepsT]):
     """`hercules_trio.Agent` under asyncio, with the same arguments. Enter it with `async with`.
 
-    Async tools and handlers, policies and listeners run on the loop that makes the request, with
-    its context variables. Cancelling the task that awaits a method cancels its request, and
+    Async tools and handlers, policies, hooks and listeners run on the loop that makes the request,
+    with its context variables. Cancelling the task that awaits a method cancels its request, and
     `CancelledError` is raised after the clean-up.
     """
 
@@ -85,10 +88,35 @@ class Agent(BridgedAgent[DepsT]):
         caller = LoopCaller()
         return await caller.run(self._bridged_resume(caller, run_id, decisions, keywords))
 
+    async def send(self, run_id: str, text: str) -> bool:
+        """Add a user's message to a stored run, as `hercules_trio.Agent.send` does."""
+        return await LoopCaller().run(partial(self._core.send, run_id, text))
+
+    def watch(
+        self, run_id: str, after: int = 0
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        """Give a stored run's events in a block, as `hercules_trio.Agent.watch` does."""
+        return _Watch(partial(self._open_watch, run_id, after))
+
+    async def drain(self, seconds: float) -> None:
+        """Stop every request between two steps, as `hercules_trio.Agent.drain` does."""
+        await LoopCaller().run(partial(self._core.drain, seconds))
+
+    async def resume_all(
+        self,
+        *,
+        where: Mapping[str, str] | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | Iterable[Listener] | None = None,
+    ) -> list[str]:
+        """Resume the runs that were cut off, as `hercules_trio.Agent.resume_all` does."""
+        caller = LoopCaller()
+        return await caller.run(self._bridged_resume_all(caller, where, deps, on_event))
+
     async def wait_for(
         self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None
     ) -> Result[OutputT]:
-        """Wait for the result of a run in the fleet, as `hercules_trio.Agent.wait_for` does."""
+        """Wait for the result of a stored run, as `hercules_trio.Agent.wait_for` does."""
         return await LoopCaller().run(partial(self._core.wait_for, run_id, output_type=output_type))
 
     async def work(
@@ -96,7 +124,7 @@ class Agent(BridgedAgent[DepsT]):
         *,
         concurrency: int | None = None,
         deps: DepsT | None = None,
-        on_event: Listener | None = None,
+        on_event: Listener | Iterable[Listener] | None = None,
         drain_seconds: float = DRAIN_SECONDS,
     ) -> None:
         """Work on the runs of the agent's fleet, as `hercules_trio.Agent.work` does."""
@@ -142,8 +170,8 @@ class Agent(BridgedAgent[DepsT]):
     def _adapt_skill(self, skill: Skill) -> Skill:
         return skill_for_asyncio(skill)
 
-    def _adapt_policy(self, policy: Policy) -> Policy:
-        return LoopPolicy(policy)
+    def _adapt_callback(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        return LoopCallback(name, function)
 
     def _override_of_handle(self) -> Callable[..., Awaitable[Result[Any]]] | None:
         if type(self).handle is Agent.handle:
@@ -206,6 +234,30 @@ class _StreamBlock(AbstractAsyncContextManager[EventStream[OutputT]]):
         self._streaming.portal_call.outcome()
 
 
+class _Watch(AbstractAsyncContextManager[AsyncIterator[Event]]):
+    """The block of a watch, and its events. It holds nothing that has to be closed."""
+
+    def __init__(self, begin: Callable[[], Awaitable[Watch]]) -> None:
+        self._begin = begin
+
+    async def __aenter__(self) -> Self:
+        self._watch = await LoopCaller().run(self._begin)
+        return self
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        pass
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if not self._watch.events:
+            await LoopCaller().run(self._watch.wait)
+        if not self._watch.events:
+            raise StopAsyncIteration
+        return self._watch.events.popleft()
+
+
 class AgentStore:
     """What `Agent.store` returns: the methods of `hercules_trio.Store`, for asyncio."""
 
@@ -213,10 +265,25 @@ class AgentStore:
         self._store = store
 
     async def runs(
-        self, status: RunStatus | None = None, *, limit: int = 1000, before: RunInfo | None = None
+        self,
+        status: RunStatus | None = None,
+        *,
+        limit: int = 1000,
+        before: RunInfo | None = None,
+        where: Mapping[str, str] | None = None,
+        conversation: str | None = None,
+        stop_reason: StopReason | None = None,
+        since: float | datetime | None = None,
     ) -> list[RunInfo]:
         """List the stored runs, as `hercules_trio.Store.runs` does."""
-        return await LoopCaller().run(partial(self._store.runs, status, limit=limit, before=before))
+        page = partial(self._store.runs, status, limit=limit, before=before, where=where)
+        return await LoopCaller().run(
+            partial(page, conversation=conversation, stop_reason=stop_reason, since=since)
+        )
+
+    async def info(self, run_id: str) -> RunInfo:
+        """Describe one stored run, as `hercules_trio.Store.info` does."""
+        return await LoopCaller().run(partial(self._store.info, run_id))
 
     async def result(self, run_id: str) -> Result[Any]:
         """Return a stored run's result, as `hercules_trio.Store.result` does."""
@@ -229,6 +296,18 @@ class AgentStore:
     async def prune(self, older_than_seconds: float) -> int:
         """Delete old finished runs, as `hercules_trio.Store.prune` does."""
         return await LoopCaller().run(partial(self._store.prune, older_than_seconds))
+
+    async def delete(
+        self,
+        run_id: str | None = None,
+        *,
+        conversation: str | None = None,
+        where: Mapping[str, str] | None = None,
+    ) -> int:
+        """Stop and erase runs, as `hercules_trio.Store.delete` does."""
+        return await LoopCaller().run(
+            partial(self._store.delete, run_id, conversation=conversation, where=where)
+        )
 
     async def spent(self, account: Account) -> Spent:
         """Return what an account has spent, as `hercules_trio.Store.spent` does."""

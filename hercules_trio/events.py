@@ -1,17 +1,20 @@
 """The events that a request emits while it runs.
 
-Pass a listener as `on_event`, or iterate over `Agent.stream`. Every event has these fields:
+Pass a listener as `on_event`, or iterate over `Agent.stream` or `Agent.watch`. Every event has
+these fields:
 
-- `run` is a number that distinguishes one call of `handle` from every other in the process.
+- `run` is a number that distinguishes one call of `handle` from every other in the process. In
+  a watch, it counts the runs of the request from 1.
 - `step` is the id of the step that the event is about. For an event about a whole run, it is the
   step that the run is nested in, or `None`.
 - `depth` is the level of nesting, which is 0 for the outermost run.
 - `time` is the number of seconds since the request began.
+- `seq` is the position in a watch, which a later watch can continue `after`. Elsewhere it is 0.
 """
 
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ._types.limits import Limits, StopReason
 from ._types.messages import Message, ToolCall
@@ -32,7 +35,13 @@ __all__ = [
 ]
 
 
-class _Event(Struct, frozen=True, tag_field="type"):
+class _Numbered(Struct, frozen=True, kw_only=True):
+    """This is a class of its own so that `seq` is keyword-only, and the other fields are not."""
+
+    seq: int = 0
+
+
+class _Event(_Numbered, frozen=True, tag_field="type"):
     """The fields that all events share. The module's docstring describes them."""
 
     run: int
@@ -47,6 +56,8 @@ class RunStarted(_Event, frozen=True, tag="run_started"):
     Attributes:
         parent_run: The `run` that this one is nested in, if any.
         run_id: The id that the whole request is stored under. It stays the same after a resume.
+        conversation: The conversation that the whole request belongs to.
+        metadata: The run's metadata, including what it inherits.
     """
 
     parent_run: int | None
@@ -54,6 +65,8 @@ class RunStarted(_Event, frozen=True, tag="run_started"):
     skill: str | None
     limits: Limits
     run_id: str | None = None
+    conversation: str | None = None
+    metadata: dict[str, str] = field(default_factory=dict)
 
 
 class RunFinished(_Event, frozen=True, tag="run_finished"):
@@ -147,4 +160,5 @@ Event = (
 )
 """Any event. Later releases may add kinds, so ignore those that you do not know."""
 Listener = Callable[[Event], object]
-"""What `on_event` takes: a plain function that must not block. If it raises, that is logged."""
+"""A plain function that must not block. If it raises, that is logged. `on_event` takes one of
+these, or a list of them."""

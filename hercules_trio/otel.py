@@ -78,6 +78,8 @@ class Tracing:
             "gen_ai.agent.name": event.agent,
             "hercules.depth": event.depth,
             "hercules.skill": event.skill,
+            "gen_ai.conversation.id": event.conversation,
+            **{f"hercules.metadata.{key}": value for key, value in event.metadata.items()},
             **{f"hercules.limit.{name}": value for name, value in limits.items()},
         }
         self._start((event.run, None), f"invoke_agent {event.agent}", attributes)
@@ -161,8 +163,7 @@ class Tracing:
         attributes: dict[str, Any],
         kind: trace.SpanKind = trace.SpanKind.INTERNAL,
     ) -> None:
-        # The conventions have no attribute for a run's id. `gen_ai.conversation.id` does not fit,
-        # because a conversation spans many runs.
+        # The conventions have no attribute for a run's id.
         attributes["hercules.run_id"] = self._runs[key[0]].run_id
         # A run or step starts and finishes in one task, so `_end` can detach the context again.
         # Tasks that the work starts inherit the context, which is how their spans nest.

@@ -6,8 +6,8 @@ and blocks until it is done; see `_portal/` for how.
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
@@ -15,18 +15,31 @@ from ._agent.agent import inspect_agent
 from ._agent.arguments import HandleOptions, ResumeOptions, StreamOptions, check_names, takes
 from ._agent.runtime import DRAIN_SECONDS
 from ._limits.context import DepsT, LoopContext
-from ._portal.agent import AgentHolder, BridgedAgent, BridgedStream, CancelScope, relay_for
-from ._portal.thread_callbacks import BlockingOverride, joining_caller, policy_for_threads
-from ._tool.tool import Decision, Policy
+from ._portal.agent import (
+    AgentHolder,
+    BridgedAgent,
+    BridgedStream,
+    CancelScope,
+    is_inline,
+    relay_for,
+)
+from ._portal.thread_callbacks import BlockingOverride, ThreadCallback, joining_caller
+from ._run.events import each_listener
+from ._tool.function import is_async
+from ._tool.tool import Decision
 from ._types.account import Account, Spent
-from ._types.limits import BoundedExecutionOptions
+from ._types.limits import BoundedExecutionOptions, StopReason
 from ._types.result import OutputT, Result
+from ._util.errors import ConfigError
 from ._util.trio_thread import ThreadCaller
 from .events import Event, Listener
 
 if TYPE_CHECKING:
+    from datetime import datetime
+
     from ._store.ownership import RunStatus
     from ._store.store import RunInfo, Store
+    from ._store.watching import Watch
 
 __all__ = ["Agent", "AgentStore", "CancelScope", "EventStream", "call_tool"]
 
@@ -84,10 +97,33 @@ class Agent(BridgedAgent[DepsT]):
         caller = ThreadCaller()
         return caller.run(self._bridged_resume(caller, run_id, decisions, keywords))
 
+    def send(self, run_id: str, text: str) -> bool:
+        """Add a user's message to a stored run, as `hercules_trio.Agent.send` does."""
+        return ThreadCaller().run(partial(self._core.send, run_id, text))
+
+    def watch(self, run_id: str, after: int = 0) -> AbstractContextManager[Iterator[Event]]:
+        """Give a stored run's events in a `with` block, as `hercules_trio.Agent.watch` does."""
+        return nullcontext(_Watch(ThreadCaller().run(partial(self._open_watch, run_id, after))))
+
+    def drain(self, seconds: float) -> None:
+        """Stop every request between two steps, as `hercules_trio.Agent.drain` does."""
+        ThreadCaller().run(partial(self._core.drain, seconds))
+
+    def resume_all(
+        self,
+        *,
+        where: Mapping[str, str] | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | Iterable[Listener] | None = None,
+    ) -> list[str]:
+        """Resume the runs that were cut off, as `hercules_trio.Agent.resume_all` does."""
+        caller = ThreadCaller()
+        return caller.run(self._bridged_resume_all(caller, where, deps, on_event))
+
     def wait_for(
         self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None
     ) -> Result[OutputT]:
-        """Wait for the result of a run in the fleet, as `hercules_trio.Agent.wait_for` does."""
+        """Wait for the result of a stored run, as `hercules_trio.Agent.wait_for` does."""
         return ThreadCaller().run(partial(self._core.wait_for, run_id, output_type=output_type))
 
     def work(
@@ -95,7 +131,7 @@ class Agent(BridgedAgent[DepsT]):
         *,
         concurrency: int | None = None,
         deps: DepsT | None = None,
-        on_event: Listener | None = None,
+        on_event: Listener | Iterable[Listener] | None = None,
         drain_seconds: float = DRAIN_SECONDS,
     ) -> None:
         """Work on the runs of the agent's fleet, as `hercules_trio.Agent.work` does."""
@@ -134,8 +170,15 @@ class Agent(BridgedAgent[DepsT]):
         """The agent's `Store`, with methods that block."""
         return AgentStore(self._require_store())
 
-    def _adapt_policy(self, policy: Policy) -> Policy:
-        return policy_for_threads(policy)
+    def _adapt_callback(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function if is_async(function) else ThreadCallback(name, function)
+
+    def _check_background_listener(self, listener: Listener | None) -> None:
+        if not all(map(is_inline, each_listener(listener))):
+            raise ConfigError(
+                "a listener runs in the calling thread, which does not wait for a request in the "
+                "background: use watch to get its events"
+            )
 
     def _override_of_handle(self) -> Callable[..., Awaitable[Result[Any]]] | None:
         if type(self).handle is Agent.handle:
@@ -195,6 +238,18 @@ class EventStream(Generic[OutputT]):
         return event
 
 
+class _Watch(Iterator[Event]):
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+
+    def __next__(self) -> Event:
+        if not self._watch.events:
+            ThreadCaller().run(self._watch.wait)
+        if not self._watch.events:
+            raise StopIteration
+        return self._watch.events.popleft()
+
+
 class AgentStore:
     """What `Agent.store` returns: the methods of `hercules_trio.Store`, as blocking calls."""
 
@@ -202,10 +257,25 @@ class AgentStore:
         self._store = store
 
     def runs(
-        self, status: RunStatus | None = None, *, limit: int = 1000, before: RunInfo | None = None
+        self,
+        status: RunStatus | None = None,
+        *,
+        limit: int = 1000,
+        before: RunInfo | None = None,
+        where: Mapping[str, str] | None = None,
+        conversation: str | None = None,
+        stop_reason: StopReason | None = None,
+        since: float | datetime | None = None,
     ) -> list[RunInfo]:
         """List the stored runs, as `hercules_trio.Store.runs` does."""
-        return ThreadCaller().run(partial(self._store.runs, status, limit=limit, before=before))
+        page = partial(self._store.runs, status, limit=limit, before=before, where=where)
+        return ThreadCaller().run(
+            partial(page, conversation=conversation, stop_reason=stop_reason, since=since)
+        )
+
+    def info(self, run_id: str) -> RunInfo:
+        """Describe one stored run, as `hercules_trio.Store.info` does."""
+        return ThreadCaller().run(partial(self._store.info, run_id))
 
     def result(self, run_id: str) -> Result[Any]:
         """Return a stored run's result, as `hercules_trio.Store.result` does."""
@@ -218,6 +288,18 @@ class AgentStore:
     def prune(self, older_than_seconds: float) -> int:
         """Delete old finished runs, as `hercules_trio.Store.prune` does."""
         return ThreadCaller().run(partial(self._store.prune, older_than_seconds))
+
+    def delete(
+        self,
+        run_id: str | None = None,
+        *,
+        conversation: str | None = None,
+        where: Mapping[str, str] | None = None,
+    ) -> int:
+        """Stop and erase runs, as `hercules_trio.Store.delete` does."""
+        return ThreadCaller().run(
+            partial(self._store.delete, run_id, conversation=conversation, where=where)
+        )
 
     def spent(self, account: Account) -> Spent:
         """Return what an account has spent, as `hercules_trio.Store.spent` does."""

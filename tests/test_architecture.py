@@ -35,7 +35,7 @@ LAYERS = [
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 
 PUBLIC = {
-    "": """Account Agent AgentConfig AssistantMessage Attachment
+    "": """Account Agent AgentConfig Answer Hooks Wait AssistantMessage Attachment
         BoundedExecutionOptions ConfigError Deny ErrorInfo
         Event EventStream Fleet Limits LoopContext Message Model ModelError ModelReply
         ModelRequest Pause
@@ -52,20 +52,21 @@ PUBLIC = {
     ".models": "AnthropicModel LocalModel OpenAIModel OpenAIResponsesModel TextToolsModel",
     ".otel": "Tracing",
     ".testing": "Cassette ScriptedModel call context",
-    ".tools": """CommandResult MCPServer calculator delegate file_tools list_files read_file
+    ".tools": """CommandResult MCPServer ask_user calculator delegate file_tools list_files read_file
         run_command shell shell_tool""",
 }
 MEMBERS = {
-    "Agent": "as_tool evaluate_skill handle process_message resume stream wait_for work",
+    "Agent": """as_tool drain evaluate_skill handle process_message resume resume_all send
+        stream wait_for watch work""",
     "LoopContext": """call_id call_tool cancellation_requested deps elapsed idempotency_key initial
         is_recursion_exceeded is_wall_clock_expired max_iterations max_recursion_depth
-        recursion_depth remaining_cost_usd remaining_iterations remaining_seconds remaining_tokens
-        remaining_tool_calls request_cancellation start_time tick_recursion wall_clock_timeout
-        with_max_iterations with_timeout""",
+        metadata pending_id recursion_depth remaining_cost_usd remaining_iterations
+        remaining_seconds remaining_tokens remaining_tool_calls request_cancellation run_id
+        start_time tick_recursion wall_clock_timeout with_max_iterations with_timeout""",
     "Result": """abandoned answer breaks compactions complete detail elapsed_seconds error exhausted
         forced_skill limits messages output pending run_id skill steps stop_reason usage version
         view""",
-    "Store": "attach cancel prune result runs spent",
+    "Store": "attach cancel delete info prune result runs spent",
     "Fleet": "attach",
 }
 
@@ -95,6 +96,9 @@ def test_the_arguments_of_handle():
         "attachments",
         "wait",
         "output_type",
+        "conversation",
+        "metadata",
+        "allowed_tools",
     ]
 
 
@@ -202,7 +206,7 @@ def test_the_state_its_records_and_the_choice_of_a_view_know_nothing_of_trio():
     run = PACKAGE / "_run"
     pure = [run / "state.py", run / "records.py", *(PACKAGE / "_context").glob("*.py")]
     allowed = ("__future__", "collections", "typing", "msgspec", "bisect", "itertools", "re")
-    allowed += ("string", "zlib", "hercules_trio._run.state")
+    allowed += ("hashlib", "string", "zlib", "hercules_trio._run.state")
     allowed += tuple(f"hercules_trio.{name}" for name in ("_util", "_types", "_context"))
     assert [
         name for path in pure for name in imports_of(path) if not name.startswith(allowed)

@@ -2,11 +2,13 @@
 
 Its methods check their arguments and choose a path. A plain or nested request runs at once, a
 request with a store goes through `stored.py`, and one with a fleet through `_fleet/remote.py`. All
-three paths end in the same loop, `_run/loop.py`.
+three paths end in the same loop, `_run/loop.py`. `background.py` runs a stored request in a task of
+its own, and `steering.py` reaches a run that another task or process has.
 """
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Unpack
 
 import trio
@@ -16,11 +18,13 @@ from .._model import Model
 from .._resource import Resource, all_open
 from .._run.context import run_of
 from .._run.journal import Journal
+from .._run.state import Decided
 from .._skills import Skill
-from .._tool.tool import Decision, Policy, TaskTool, Tool, Toolset, name_for_agent
+from .._tool.tool import Decision, Hooks, Policy, TaskTool, Tool, Toolset, name_for_agent
 from .._types.account import Account
 from .._types.errors import require_trio
-from .._types.limits import AgentConfig, BoundedExecutionOptions
+from .._types.labels import check_run_id
+from .._types.limits import AgentConfig, BoundedExecutionOptions, check_amount, check_count
 from .._types.result import OutputT, Result
 from .._util.errors import ConfigError
 from ..events import Listener
@@ -31,20 +35,20 @@ from .arguments import (
     StreamOptions,
     check_names,
     checked,
+    checked_listener,
     checked_request,
     context_to_join,
     takes,
 )
-from .runtime import DRAIN_SECONDS, AgentInspection, AgentRuntime
+from .inputs import start_after_callbacks
+from .runtime import DRAIN_SECONDS, NEEDS_A_STORE, AgentInspection, AgentRuntime
 from .stream import EventStream, open_stream
 
 if TYPE_CHECKING:
     from .._fleet.fleet import Fleet
     from .._fleet.remote import FleetRequest
     from .._store.store import Store
-
-
-_NEEDS_A_STORE = "a store: give the agent one, as in Agent(..., store=Store('runs.db'))"
+    from .._store.watching import Watch
 
 
 class Agent(Resource, Generic[DepsT]):
@@ -68,6 +72,9 @@ class Agent(Resource, Generic[DepsT]):
         needs_approval: The names of tools whose calls wait for a decision, at any depth.
         accounts: Caps that every request counts against. They need a store.
         fleet: Its workers run the requests, in place of this process. It needs a store.
+        deps_from: A function, plain or async, that makes `deps` from a request's metadata, so that
+            any process can resume the run. It is not called for a request that is given `deps`.
+        hooks: See and change text before it is stored, streamed or sent to a model.
     """
 
     def __init__(
@@ -86,6 +93,8 @@ class Agent(Resource, Generic[DepsT]):
         needs_approval: Iterable[str] = (),
         accounts: Iterable[Account] = (),
         fleet: "Fleet | None" = None,
+        deps_from: Callable[[dict[str, str]], DepsT | Awaitable[DepsT]] | None = None,
+        hooks: Hooks | None = None,
     ) -> None:
         self.config = config = config or AgentConfig()
         if not isinstance(config, AgentConfig):
@@ -106,6 +115,8 @@ class Agent(Resource, Generic[DepsT]):
             store=store,
             accounts=accounts,
             fleet=fleet,
+            deps_from=deps_from,
+            hooks=hooks,
         )
         self._suits_many_threads = not self._runtime.needs_opening
 
@@ -121,7 +132,7 @@ class Agent(Resource, Generic[DepsT]):
         Cancelling a scope around this call raises `trio.Cancelled` through it, after the clean-up.
         During a tool call, the run joins that request one level deeper. A request that cannot
         start, such as one for an unknown skill, raises `ConfigError`. One whose stored run is
-        already running raises `RunInUse`.
+        already running, or whose conversation has a turn that is not over, raises `RunInUse`.
 
         Args:
             text: The request, or `None` to continue `history` with a fresh budget.
@@ -135,15 +146,22 @@ class Agent(Resource, Generic[DepsT]):
         outer = run_of(arguments.parent)
 
         # A nested run is part of the outer request, so it never uses this agent's fleet or store.
-        if not arguments.wait or (runtime.fleet is not None and outer is None):
+        if outer is None and runtime.fleet is not None:
             return await self._remote(arguments).handle()
-        if runtime.store is not None and outer is None:
+        if not arguments.wait:
+            runtime.session_for("wait=False")
+            from .background import in_background
+            from .stored import handle_stored
+
+            return await in_background(arguments, partial(handle_stored, runtime, arguments))
+        if outer is None and runtime.store is not None:
             from .stored import handle_stored
 
             return await handle_stored(runtime, arguments)
-        if arguments.run_id is not None or isinstance(arguments.after, str):
-            remedy = "a request of its own: pass detached=True" if outer else _NEEDS_A_STORE
-            raise ConfigError(f"a run id needs {remedy}")
+        has_id = arguments.run_id is not None or isinstance(arguments.after, str)
+        if has_id or arguments.conversation is not None:
+            remedy = "a request of its own: pass detached=True" if outer else NEEDS_A_STORE
+            raise ConfigError(f"{'a run id' if has_id else 'a conversation'} needs {remedy}")
         if arguments.after is not None:
             arguments.take_history_from_result()
 
@@ -153,13 +171,16 @@ class Agent(Resource, Generic[DepsT]):
             earlier = journal.take_earlier_run(arguments.parent.step, runtime.name, arguments.text)
         setup = runtime.setup_for(arguments, earlier)
         if setup.gated and outer is None:
-            raise ConfigError(f"{min(setup.gated)} needs approval, which needs {_NEEDS_A_STORE}")
+            raise ConfigError(f"{min(setup.gated)} needs approval, which needs {NEEDS_A_STORE}")
         if setup.accounts and journal.writer is None:
             whose = "the outermost request to have " if outer else ""
             raise ConfigError(
-                f"the account {setup.accounts[0].name!r} needs {whose}{_NEEDS_A_STORE}"
+                f"the account {setup.accounts[0].name!r} needs {whose}{NEEDS_A_STORE}"
             )
-        run = runtime.start(arguments, setup, journal, earlier)
+        if setup.hooks or runtime.deps_from or arguments.metadata:
+            run = await start_after_callbacks(runtime, arguments, setup, journal, earlier)
+        else:
+            run = runtime.start(arguments, setup, journal, earlier)
         return await runtime.execute(run, arguments.on_event)
 
     @takes(ResumeOptions)
@@ -171,9 +192,11 @@ class Agent(Resource, Generic[DepsT]):
     ) -> Result[OutputT]:
         """Continue a stored run on what is left of its limits. A finished run gives its result.
 
-        It raises `RunInUse` if the run is running or queued. An unknown run, or a decision that
-        cannot be applied, is a `ConfigError` and changes nothing. Cancelling a scope around this
-        call leaves the run open to resuming, and cancelling `cancel_scope` finishes it for good.
+        It raises `RunInUse` if the run is running or queued, unless all the decisions answer calls
+        that wait or are about to. Those are saved for the run's owner. An unknown run, or a
+        decision that cannot be applied, is a `ConfigError` and changes nothing. Cancelling a scope
+        around this call leaves the run open to resuming, and cancelling `cancel_scope` finishes it
+        for good.
 
         The keyword arguments are those of `handle` that cannot be stored, so pass them again. Here
         each of `accounts` replaces any account of its name in the run, and so can raise a cap.
@@ -181,40 +204,115 @@ class Agent(Resource, Generic[DepsT]):
         Args:
             run_id: The `Result.run_id` of the run.
             decisions: For each pending call's id: `True`, `False`, a `Deny` or corrected arguments.
+                A call that has returned `Wait` takes an `Answer` or a `Deny`.
         """
         check_names("resume", keywords, ResumeOptions)
         runtime = self._open_runtime()
-        if runtime.store is None:
-            raise ConfigError(f"resuming needs {_NEEDS_A_STORE}")
+        runtime.session_for("resuming")
+        from . import steering
+        from .background import in_background
         from .stored import resume_stored
 
         context, arguments = context_to_join(), checked(keywords)
         # A stored run is a request of its own. It can be under a root, but in no other run.
         arguments.parent = None if run_of(context) else context
         arguments.lifted = arguments.accounts
-        if not arguments.wait or runtime.fleet is not None:
-            return await self._remote(arguments).resume(run_id, decisions)
-        return await resume_stored(runtime, arguments, run_id, decisions)
+
+        async def attempt(decided: Mapping[str, Decided]) -> Result[Any]:
+            if runtime.fleet is not None:
+                return await self._remote(arguments).resume(run_id, decided)
+            request = partial(resume_stored, runtime, arguments, run_id, decided)
+            return await (request() if arguments.wait else in_background(arguments, request))
+
+        return await steering.resume(runtime, arguments, run_id, decisions, attempt)
+
+    async def send(self, run_id: str, text: str) -> bool:
+        """Add a user's message to a stored run, from any process. Its next turn reads the message.
+
+        Return `True` if the message is or will be in the run's transcript. Return `False` if the
+        run has finished, or if `on_input` denies the message, which stops the run with `blocked`. A
+        paused or interrupted run reads the message when it is resumed.
+        """
+        runtime = self._open_runtime()
+        from .steering import send
+
+        return await send(runtime, run_id, text)
+
+    @asynccontextmanager
+    async def watch(self, run_id: str, after: int = 0) -> AsyncIterator["Watch"]:
+        """Give a stored run's events, past and then live, in an `async with` block.
+
+        It works from any process, and ends when the run pauses or ends. After a crash or a deploy
+        it waits up to a minute for the run to be resumed. Leaving does not cancel the run.
+
+        Args:
+            run_id: The `Result.run_id` of the run.
+            after: The `seq` of the last event that an earlier watch gave.
+        """
+        session = self._open_runtime().session_for("watch")
+        from .._store.watching import Watch
+
+        check_run_id(run_id)
+        check_count("after", after, most=2**53)
+        yield Watch(session, await session.wait_until_saved(run_id), after)
 
     async def wait_for(
         self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None
     ) -> Result[OutputT]:
-        """Wait until the fleet has finished, paused or interrupted a run, and return its result.
+        """Wait until a stored run has finished, paused or been interrupted, and return its result.
 
-        Cancelling the wait leaves the run going.
+        Any process may be running it. Cancelling the wait leaves the run going.
         """
-        self._open_runtime()
-        return await self._remote(checked({"output_type": output_type})).wait_for(run_id)
+        runtime, arguments = self._open_runtime(), checked({"output_type": output_type})
+        if runtime.fleet is not None:
+            return await self._remote(arguments).wait_for(run_id)
+        from .background import wait_for
+
+        return await wait_for(runtime, arguments, run_id)
+
+    async def drain(self, seconds: float) -> None:
+        """Stop every request between two steps, and wait for that. Call it before a deploy.
+
+        Calls in flight get `seconds` to finish, and are then cut off. The requests return
+        `cancelled`, and stored runs are left `interrupted` for `resume_all`. Until the agent is
+        closed, a new request is saved and stopped in the same way, and `work` takes nothing.
+        """
+        check_amount("seconds", seconds)
+        await self._open_runtime().drain(seconds)
+
+    async def resume_all(
+        self,
+        *,
+        where: Mapping[str, str] | None = None,
+        deps: DepsT | None = None,
+        on_event: Listener | Iterable[Listener] | None = None,
+    ) -> list[str]:
+        """Resume in the background this agent's runs that were cut off, and return their ids.
+
+        Those are the runs that a crash, a deploy or a cancelled caller has left `interrupted`. One
+        that stopped with an error, or at an account's cap, waits for `resume`. A run that cannot be
+        resumed is logged and left as it is. Any number of processes may call this at any time.
+
+        Args:
+            where: Resume only the runs whose metadata has these pairs.
+            deps: The `deps` of every run, for an agent that has no `deps_from`.
+            on_event: The listener of every run.
+        """
+        runtime, listener = self._open_runtime(), checked_listener(on_event)
+        from .background import resume_all
+
+        resume = partial(self.resume, wait=False, deps=deps, on_event=listener)
+        return await resume_all(runtime, where, resume)
 
     async def work(
         self,
         *,
         concurrency: int | None = None,
         deps: DepsT | None = None,
-        on_event: Listener | None = None,
+        on_event: Listener | Iterable[Listener] | None = None,
         drain_seconds: float = DRAIN_SECONDS,
     ) -> None:
-        """Be a worker of the agent's fleet, until this is cancelled or the agent is closed.
+        """Be a worker of the agent's fleet, until this is cancelled or the agent drains or closes.
 
         Once cancelled it takes nothing new, and hands each run to another worker as soon as the run
         has no call in flight. Closing the agent hands the runs over at once, and cuts off calls.
@@ -249,7 +347,7 @@ class Agent(Resource, Generic[DepsT]):
             given: dict[str, Any] = {**keywords, "on_event": listener, "cancel_scope": scope}
             return await self.handle(text, options, **given)
 
-        return open_stream(handle, keywords.get("on_event"))
+        return open_stream(handle, checked_listener(keywords.get("on_event")))
 
     async def process_message(self, text: str) -> Result[Any]:
         """`handle` with no options."""
@@ -313,7 +411,7 @@ class Agent(Resource, Generic[DepsT]):
             try:
                 yield
             finally:
-                await self._runtime.stop_runs(self.config.grace_seconds)
+                await self._runtime.stop_runs()
 
 
 def inspect_agent(agent: Agent[Any]) -> AgentInspection:

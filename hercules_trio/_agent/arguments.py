@@ -13,14 +13,14 @@ To add an option:
    whether nested runs inherit it.
 3. If a resumed run must remember it, add a field with a default to `Request` in `_run/state.py`,
    and fill that in `AgentRuntime.request_for`. If it changes the answer, compare it in
-   `_difference` in `stored.py` too, so that a `run_id` cannot return another request's answer.
+   `identity.py` too, so that a `run_id` cannot return another request's answer.
 
 `instructions` is an example of all three steps.
 """
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar, cast
 
 import trio
 from msgspec import Struct
@@ -30,12 +30,15 @@ from .._context.history import NO_HISTORY, History, indexed
 from .._history import valid_history
 from .._limits.context import CallContext, current_context, is_in_abandoned_call
 from .._output import OutputFormat, output_format
+from .._run.events import combine_listeners
+from .._run.hooks import HookHost
 from .._tool.decorator import tool_from
 from .._tool.function import is_async
 from .._tool.tool import Tool, Toolset
 from .._types.account import Account, checked_accounts
 from .._types.attachment import Attachment, checked_attachments
 from .._types.errors import ToolError
+from .._types.labels import check_conversation, checked_metadata
 from .._types.limits import BoundedExecutionOptions, check_options
 from .._types.messages import Message
 from .._types.result import Result
@@ -60,14 +63,15 @@ MethodT = TypeVar("MethodT", bound=Callable[..., Any])
 class _RunOptions(TypedDict, Generic[DepsT, OutputT], total=False):
     """
     deps: Your own object, which tools, the policy and nested runs read as `ctx.deps`.
-    on_event: A plain function that is called with each event, including those of nested runs.
+    on_event: A plain function, or a list of them, that is called with each event, including
+        those of nested runs.
     tools: More tools for this request alone. They must not need opening, as MCP servers do.
     accounts: More caps to count against. Where two share a name, the lower applies.
     output_type: A type, or a JSON Schema, that the answer is validated as.
     """
 
     deps: DepsT | None
-    on_event: Listener | None
+    on_event: Listener | Iterable[Listener] | None
     tools: Sequence[Tool | Callable[..., Any]]
     accounts: Iterable[Account]
     output_type: type[OutputT] | dict[str, Any] | None
@@ -86,6 +90,11 @@ class StreamOptions(_RunOptions[DepsT, OutputT], Generic[DepsT, OutputT], total=
     after: A result or a run id to take the history from. If that run is paused or
         interrupted, it is first finished as `cancelled`.
     attachments: Pictures, PDFs and text files that go with `text`.
+    conversation: Makes the run the next turn of the stored conversation with this id. Only
+        its first turn may also have `history` or `after`.
+    metadata: Up to 32 pairs of strings, such as the user's id. They are saved, and later
+        turns inherit them.
+    allowed_tools: The names of the only tools that may be called, at any depth.
     """
 
     history: Iterable[Message]
@@ -95,13 +104,17 @@ class StreamOptions(_RunOptions[DepsT, OutputT], Generic[DepsT, OutputT], total=
     run_id: str | None
     after: Result[Any] | str | None
     attachments: Iterable[Attachment]
+    conversation: str | None
+    metadata: Mapping[str, str] | None
+    allowed_tools: Iterable[str] | None
 
 
 # The options of `handle` and `resume` that make no sense for a stream.
 class ResumeOptions(_RunOptions[DepsT, OutputT], Generic[DepsT, OutputT, ScopeT], total=False):
     """
     cancel_scope: A scope that has not been entered. Cancelling it gives a `cancelled` result.
-    wait: With a fleet, `False` returns a `queued` result as soon as the run is handed over.
+    wait: `False` returns a `queued` result as soon as the run is saved. It then goes on in
+        the background, or in the fleet if there is one. This needs a store.
     """
 
     cancel_scope: ScopeT | None
@@ -135,6 +148,9 @@ class Arguments(Struct, kw_only=True):
     attachments: tuple[Attachment, ...] = ()
     wait: bool = True
     output_type: Any = None
+    conversation: str | None = None
+    metadata: dict[str, str] | None = None
+    allowed_tools: frozenset[str] | None = None
 
     text: str | None = None
     options: BoundedExecutionOptions | None = None
@@ -148,6 +164,10 @@ class Arguments(Struct, kw_only=True):
     continued_skill: str | None = None
     # The accounts given to `resume`. They replace those of the same names, and so can raise caps.
     lifted: tuple[Account, ...] = ()
+    # Why `on_input` has denied the request. Its text and attachments have then been removed.
+    blocked: str | None = None
+    # When the request's clock started, if `deps_from` or a hook ran before its run began.
+    began_at: float | None = None
     # Whether any option was given that may affect the run's `Setup`.
     has_setup_options: bool = False
 
@@ -173,7 +193,7 @@ class Arguments(Struct, kw_only=True):
 # `resolve` does not need these options. Any other, including a new one, bypasses the cached setup.
 _NOT_IN_SETUP = {
     *("history", "deps", "on_event", "cancel_scope", "detached"),
-    *("run_id", "after", "attachments", "wait"),
+    *("run_id", "after", "attachments", "wait", "conversation", "metadata"),
 }
 
 
@@ -187,7 +207,8 @@ def check_names(method: str, keywords: Mapping[str, object], declared: Any) -> N
 def checked(keywords: Mapping[str, Any]) -> Arguments:
     """Check and convert the options that `handle` and `resume` share."""
     arguments = Arguments(**keywords)
-    check_listener(arguments.on_event)
+    if arguments.on_event is not None:
+        arguments.on_event = checked_listener(arguments.on_event)
     arguments.tools = _checked_tools(arguments.tools) if arguments.tools else ()
     arguments.accounts = checked_accounts(arguments.accounts) if arguments.accounts else ()
     if arguments.output_type is not None:
@@ -212,22 +233,50 @@ def checked_request(
         text = checked_text(text, "the request")
     elif arguments.attachments:
         raise ConfigError("attachments need a text to go with")
-    elif not isinstance(after, str):
+    elif not isinstance(after, str) and arguments.conversation is None:
         arguments.take_history_from_result()
-        if len(arguments.history) == len(indexed(arguments.history).system_texts):
-            raise ConfigError("there is nothing to continue: give a text, or a history")
+        check_can_continue(arguments.history)
     arguments.text, arguments.options = text, options
     arguments.parent = None if arguments.detached else context_to_join()
     given = arguments.attachments
     arguments.attachments = checked_attachments(given) if given else ()
     if arguments.instructions:
         arguments.instructions = checked_text(arguments.instructions, "instructions")
+    if arguments.conversation is not None:
+        check_conversation(arguments.conversation)
+    if arguments.metadata is not None:
+        arguments.metadata = checked_metadata(arguments.metadata) or None
+    if arguments.allowed_tools is not None:
+        arguments.allowed_tools = checked_tool_names(arguments.allowed_tools, "allowed_tools")
     return arguments
 
 
-def check_listener(on_event: Listener | None) -> None:
-    if on_event is not None and is_async(on_event):
-        raise ConfigError("on_event must be a plain function; Agent.stream is the async way")
+def check_can_continue(history: Sequence[Message]) -> None:
+    """A request without a text needs a history to continue."""
+    if len(history) == len(indexed(history).system_texts):
+        raise ConfigError("there is nothing to continue: give a text, or a history")
+
+
+def checked_listener(on_event: Listener | Iterable[Listener] | None) -> Listener | None:
+    """Return one listener for whatever was given as `on_event`."""
+    if on_event is None:
+        return None
+    is_list = isinstance(on_event, Iterable) and not callable(on_event)
+    given: list[Any] = list(cast(Any, on_event)) if is_list else [on_event]
+    for listener in given:
+        if not callable(listener):
+            raise ConfigError("on_event must be a function, or a list of functions")
+        if is_async(listener):
+            raise ConfigError("on_event must be a plain function; Agent.stream is the async way")
+    return combine_listeners(*given) if is_list else cast(Listener, on_event)
+
+
+def checked_tool_names(given: Iterable[str], what: str) -> frozenset[str]:
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        names = list(given)
+        if all(isinstance(name, str) and name for name in names):
+            return frozenset(names)
+    raise ConfigError(f"{what} must be a list of the names of tools")
 
 
 def checked_text(text: str, what: str) -> str:
@@ -247,11 +296,13 @@ def _checked_tools(given: Iterable[Tool | Callable[..., Any]]) -> list[Tool]:
 
 
 def context_to_join() -> CallContext | None:
-    """The tool call or `LoopContext` block that the calling code is in, if any."""
+    """The tool call or `LoopContext` block that the calling code is in, unless that is a hook."""
     # An abandoned thread has no open context, so its request would escape the policy and budget.
     if is_in_abandoned_call():
         raise ToolError("this call has been stopped, so it can start no more requests")
     context = current_context()
+    if context is not None and isinstance(context.host, HookHost):
+        return None
     # A thread inherits the context that started it, but cannot share scopes with another Trio run.
     if context is not None and not context.scope.is_in_this_trio_run():
         raise RuntimeError(

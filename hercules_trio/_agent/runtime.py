@@ -9,7 +9,7 @@ from binascii import crc32
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import msgspec
 import trio
@@ -20,21 +20,24 @@ from .._context.view import reusable_view
 from .._limits.scope import RunScope
 from .._model import Model, ModelEntry, check_model
 from .._resource import Resource
-from .._run.context import Setup
+from .._run.context import RunContext, Setup
+from .._run.draining import POLL_SECONDS, stop_if_idle
+from .._run.hooks import names_of
 from .._run.journal import Journal
 from .._run.loop import Run, start_run
 from .._run.relocation import notes_of_program
 from .._run.state import Request, RunState
 from .._skills import Evaluate, LoadedSkill, Skill, SkillSet
 from .._tool.decorator import tool_from
-from .._tool.tool import Owner, Policy, SubAgentTool, Tool, Toolset, with_toolsets
+from .._tool.tool import Hooks, Owner, Policy, SubAgentTool, Tool, Toolset, with_toolsets
 from .._types.account import Account, checked_accounts
 from .._types.limits import AgentConfig, BoundedExecutionOptions, limits_of
 from .._types.result import Result
 from .._util.errors import ConfigError, suggest
+from .._util.log import logger
 from .._util.text import encodable
 from ..events import Listener
-from .arguments import Arguments
+from .arguments import Arguments, checked_tool_names
 from .setup import by_name, resolve
 from .stream import ResultListener
 
@@ -51,6 +54,8 @@ WORKER_CONCURRENCY = 20
 DRAIN_SECONDS = 5.0
 # How long closing an agent waits for its cancelled requests to unwind, beyond the grace period.
 _UNWIND_SECONDS = 5.0
+
+NEEDS_A_STORE = "a store: give the agent one, as in Agent(..., store=Store('runs.db'))"
 
 
 class AgentInspection(Protocol):
@@ -117,14 +122,25 @@ class AgentRuntime:
         store: "Store | None",
         accounts: Iterable[Account],
         fleet: "Fleet | None",
+        deps_from: Callable[[dict[str, str]], Any] | None,
+        hooks: Hooks | None,
     ) -> None:
-        self.name = name
+        if not (deps_from is None or callable(deps_from)):
+            raise ConfigError("deps_from must be a function that takes a request's metadata")
+        self.name, self.deps_from = name, deps_from
         self._instructions = instructions
         self.notes = notes_of_program() if store else None
         self.check_queued: Callable[[Request], None] | None = None
         # The scope of each live run, with an event for its end if `stop_runs` is waiting for that.
         # Threads may share this, because each touches only the runs of its own `trio.run`.
         self._live: dict[RunScope, trio.Event | None] = {}
+        # The outermost runs among those, and the scopes of `until_closing`, with whether they work.
+        self._requests: dict[RunScope, RunContext] = {}
+        self._not_requests: dict[RunScope, bool] = {}
+        # This lasts from a call of `drain` until the agent is closed.
+        self.is_draining = False
+        # The runs that `resume_all` has warned of, which it is likely to meet again.
+        self.refused_runs: set[str] = set()
 
         # Each model, tool, store and fleet tells `owner` what it needs kept open.
         owner = Owner(config)
@@ -154,7 +170,7 @@ class AgentRuntime:
         # A batch compares these with those of its earlier rows, to notice a changed agent.
         texts = [instructions, *sorted(skill.instructions for skill in self.skills.skills)]
         self.instructions_checksum = crc32(encodable("".join(texts)).encode()) if store else 0
-        fields = getattr(self.models[0].model, "request_fields", {})
+        fields = self.models[0].attribute("request_fields", {})
         self.settings_checksum = crc32(msgspec.json.encode(fields, order="sorted")) if store else 0
 
         self.resources = list(owner.resources.values())
@@ -163,6 +179,7 @@ class AgentRuntime:
             it.needs_opening for it in self._sub_agents
         )
         self.has_toolsets = bool(self.toolsets) or any(it.has_toolsets for it in self._sub_agents)
+        self.has_hooks = hooks is not None or any(it.has_hooks for it in self._sub_agents)
         self.all_models = [*self.models, *(m for it in self._sub_agents for m in it.all_models)]
         self._base = Setup(
             agent=agent,
@@ -174,7 +191,8 @@ class AgentRuntime:
             tools={},
             specs=(),
             policies=() if policy is None else (policy,),
-            needs_approval=_names(needs_approval),
+            hooks=() if hooks is None else (checked_hooks(hooks),),
+            needs_approval=checked_tool_names(needs_approval, "needs_approval"),
             ceiling=ceiling,
             accounts=self.accounts,
             store=repr(store) if store else None,
@@ -204,11 +222,7 @@ class AgentRuntime:
         if are_all_known and self.skills.skills:
             self.skills.check_tool_names(self.tool_names())
         if are_all_known and base.needs_approval:
-            known = self.tool_names()
-            if name := min(base.needs_approval - known, default=None):
-                raise ConfigError(
-                    f"needs_approval: no tool is named {name[:80]!r}{suggest(name, sorted(known))}"
-                )
+            _check_are_tools("needs_approval", base.needs_approval, self.tool_names())
 
     def tool_names(self) -> set[str]:
         """The names of the tools of this agent and of all its sub-agents."""
@@ -220,11 +234,12 @@ class AgentRuntime:
         return set(own).union(*(it.gated_names() for it in self._sub_agents))
 
     def may_need_approval(self) -> bool:
-        """Whether any tool here or in a sub-agent does. This works before the agent is open."""
+        """Whether any tool here or in a sub-agent does, or waits. This works before opening."""
         own: list[Tool | Toolset] = [*self._base.tools.values(), *self.toolsets]
         return (
             bool(self._base.needs_approval)
             or any(item.needs_approval for item in own)
+            or any(item.waits for item in self._base.tools.values())
             or any(it.may_need_approval() for it in self._sub_agents)
         )
 
@@ -239,23 +254,36 @@ class AgentRuntime:
         sub_agent = found.sub_agent()
         return sub_agent.tool_at(route[1:]) if sub_agent else self.tool_at(route[1:], extra)
 
+    def hooks_at(self, route: Sequence[str]) -> tuple[Hooks, ...]:
+        """The hooks of this agent, and of the sub-agents on the way to the last tool in `route`."""
+        if len(route) <= 1:
+            return self._base.hooks
+        found = self._own_tools().get(route[0])
+        sub_agent = found.sub_agent() if isinstance(found, SubAgentTool) else None
+        return self._base.hooks + (sub_agent or self).hooks_at(route[1:])
+
     def _own_tools(self) -> dict[str, Tool]:
         of_skills = (item for loaded in self.skills.loaded.values() for item in loaded.own_tools)
         return {item.name: item for item in of_skills} | self._base.tools
 
     def calls_at_once(self) -> int | None:
         """How many concurrent calls the first model takes, if it has such a limit."""
-        return getattr(self.models[0].model, "max_concurrency", None)
+        return cast(int | None, self.models[0].attribute("max_concurrency", None))
 
     def fleet_and_store(self) -> "tuple[FleetConnection, StoreSession]":
         if self.connection is None or self.session is None:
             raise ConfigError(
-                "only an agent with a fleet can hand runs over, wait for them or work on them: "
+                "only an agent with a fleet can hand runs over or work on them: "
                 "give it one, as in Agent(..., fleet=Fleet('127.0.0.1:7233'))"
             )
         if self.session().is_in_memory:
             raise ConfigError("a fleet's workers cannot share a store that is in memory")
         return self.connection(), self.session()
+
+    def session_for(self, purpose: str) -> "StoreSession":
+        if self.session is None:
+            raise ConfigError(f"{purpose} needs {NEEDS_A_STORE}")
+        return self.session()
 
     def is_priced(self) -> bool:
         for entry in self.all_models:  # noqa: SIM110 (a generator costs time in every request)
@@ -306,6 +334,9 @@ class AgentRuntime:
             skill = None if name is None else self.skills.choose(name, None)
             setup = resolve(self._base, arguments, skill, earlier.request)
         else:
+            if arguments.allowed_tools:
+                known = self.tool_names() | {tool.name for tool in arguments.tools}
+                _check_are_tools("allowed_tools", arguments.allowed_tools, known)
             name = arguments.skill or arguments.continued_skill
             skill = None
             if name or self.skills.skills:
@@ -351,8 +382,13 @@ class AgentRuntime:
             has_window=window is not None,
             last_view=last,
             is_skill_forced=bool(arguments.skill),
-            has_deps=arguments.deps is not None,
+            has_deps=arguments.deps is not None or self.deps_from is not None,
             settings_checksum=self.settings_checksum,
+            conversation=arguments.conversation,
+            metadata=arguments.metadata,
+            allowed_tools=arguments.allowed_tools,
+            hooks=names_of(setup.hooks),
+            blocked=arguments.blocked,
         )
 
     def start(
@@ -366,13 +402,17 @@ class AgentRuntime:
             deps=arguments.deps,
             listener=arguments.on_event,
             cancel_scope=arguments.cancel_scope,
+            began_at=arguments.began_at,
         )
 
     # The live runs.
 
     async def execute(self, run: Run, listener: Listener | None) -> Result[Any]:
         """Execute a run that `start` has prepared, and return its result."""
-        self._live[run.context.scope] = None
+        context = run.context
+        self._live[context.scope] = None
+        if context.outer is None:
+            self._requests[context.scope], context.journal.is_draining = context, self.is_draining
         try:
             await run.execute()
         except trio.Cancelled:
@@ -381,7 +421,8 @@ class AgentRuntime:
                 listener.interrupted = run.result()
             raise
         finally:
-            self._forget(run.context.scope)
+            self._requests.pop(context.scope, None)
+            self._forget(context.scope)
         return run.result()
 
     @contextmanager
@@ -402,11 +443,49 @@ class AgentRuntime:
             self._forget(scope)
 
     @contextmanager
-    def until_closing(self, arguments: Arguments) -> Iterator[trio.CancelScope]:
-        """Yield a scope to enter, which is cancelled when the agent is closed or interrupted."""
+    def until_closing(
+        self, arguments: Arguments, *, is_worker: bool = False
+    ) -> Iterator[trio.CancelScope]:
+        """Yield a scope to enter, which is cancelled when the agent is closed or interrupted.
+
+        A worker's is also cancelled by `drain`.
+        """
         with self.placeholder_scope(arguments, self.preview()) as scope:
             scope.use_cancel_scope(closing := trio.CancelScope())
-            yield closing
+            if is_worker and self.is_draining:
+                closing.cancel()
+            self._not_requests[scope] = is_worker
+            try:
+                yield closing
+            finally:
+                del self._not_requests[scope]
+
+    def live_request(self, run_id: str) -> RunContext | None:
+        return next((it for it in list(self._requests.values()) if it.run_id() == run_id), None)
+
+    async def drain(self, seconds: float) -> None:
+        """Implement `Agent.drain`. `_run/draining.py` explains how each request stops."""
+
+        def unfinished() -> list[RunScope]:
+            scopes = (it for it in list(self._live) if it not in self._not_requests)
+            return [scope for scope in scopes if scope.is_in_this_trio_run()]
+
+        self.is_draining = True
+        for scope, is_worker in list(self._not_requests.items()):
+            if is_worker:
+                scope.cancel(scope.now())
+        with trio.move_on_after(seconds):
+            while scopes := unfinished():
+                for request in filter(None, map(self._requests.get, scopes)):
+                    stop_if_idle(request)
+                await trio.sleep(POLL_SECONDS)
+        for request in filter(None, map(self._requests.get, scopes := unfinished())):
+            if not stop_if_idle(request):
+                logger.warning(
+                    "draining took too long, and cuts off a call of %s",
+                    request.run_id() or "a request",
+                )
+        await self._stop(scopes)
 
     def interrupt(self, only: trio.CancelScope | None = None) -> list[RunScope]:
         """Cancel this thread's runs in a way that lets stored ones be resumed.
@@ -420,11 +499,18 @@ class AgentRuntime:
             scope.cancel(scope.now())
         return scopes
 
-    async def stop_runs(self, grace_seconds: float) -> None:
-        """Interrupt this thread's runs, and wait a bounded time for them to end. It is shielded."""
-        ends = {scope: trio.Event() for scope in self.interrupt()}
+    async def stop_runs(self) -> None:
+        """Interrupt this thread's runs, because the agent is closing."""
+        await self._stop(self.interrupt())
+        self.is_draining = False
+
+    async def _stop(self, scopes: list[RunScope]) -> None:
+        """Cancel these live scopes, and wait a bounded time for them to end. It is shielded."""
+        ends = {scope: self._live[scope] or trio.Event() for scope in scopes}
         self._live.update(ends)
-        with trio.move_on_after(grace_seconds + _UNWIND_SECONDS, shield=True):
+        for scope in scopes:
+            scope.cancel(scope.now())
+        with trio.move_on_after(self._base.config.grace_seconds + _UNWIND_SECONDS, shield=True):
             for ended in ends.values():
                 await ended.wait()
 
@@ -433,16 +519,23 @@ class AgentRuntime:
             ended.set()
 
 
-def _names(given: Iterable[str]) -> frozenset[str]:
-    if isinstance(given, Iterable) and not isinstance(given, str):
-        names = list(given)
-        if all(isinstance(name, str) and name for name in names):
-            return frozenset(names)
-    raise ConfigError("needs_approval must be a list of the names of tools")
+def checked_hooks(hooks: Hooks) -> Hooks:
+    if not isinstance(hooks, Hooks):
+        raise ConfigError("hooks must be a Hooks, as in hooks=Hooks(on_reply=function)")
+    return hooks
+
+
+def _check_are_tools(what: str, names: frozenset[str], known: set[str]) -> None:
+    if name := min(names - known, default=None):
+        raise ConfigError(f"{what}: no tool is named {name[:80]!r}{suggest(name, sorted(known))}")
 
 
 def _attached(model: Model, owner: Owner) -> ModelEntry:
     check_model(model)
-    if isinstance(model, AbstractAsyncContextManager):
-        owner.hold(model)
-    return ModelEntry.of(model)
+    entry = ModelEntry.of(model)
+    # A wrapper that can be entered is responsible for entering the model that it wraps.
+    for each in entry.chain:
+        if isinstance(each, AbstractAsyncContextManager):
+            owner.hold(each)
+            break
+    return entry

@@ -29,9 +29,9 @@ def resolve(
 
     `saved` is the stored request of a run that is being resumed. It wins over `arguments`.
 
-    Policies, the names that need approval, the ceiling, accounts and a skill's list of tools bind
-    every nested run, whichever agent makes it. Limits, instructions and a request's tools pass only
-    to nested runs of the same agent.
+    Policies, hooks, the names that need approval, the ceiling, accounts and the lists of allowed
+    tools bind every nested run, whichever agent makes it. Limits, instructions and a request's
+    tools pass only to nested runs of the same agent.
     """
     # `outer` is the run around this one, and `own` the nearest enclosing run of the same agent.
     outer = own = run_of(arguments.parent)
@@ -63,9 +63,14 @@ def resolve(
     disallowed = above.disallowed_tools if above else frozenset()
     if skill:
         disallowed |= frozenset(skill.disallowed_tools)
-    base = replace(base, allowed_tools=allowed, disallowed_tools=disallowed)
+    callers = asked.allowed_tools
+    if above and (outer_callers := above.callers_allowed_tools) is not None:
+        callers = outer_callers if callers is None else callers & outer_callers
+    base = replace(
+        base, allowed_tools=allowed, callers_allowed_tools=callers, disallowed_tools=disallowed
+    )
     specs = base.specs
-    if tools is not base.tools or allowed is not None or disallowed:
+    if tools is not base.tools or allowed is not None or callers is not None or disallowed:
         specs = tuple(t.spec() for t in tools.values() if base.allows(t.name))
 
     # A resumed run keeps the limits that it began with. Only a ceiling can lower them.
@@ -73,7 +78,7 @@ def resolve(
     inherited = own.state.request.limits if own else None
     limits = capped(saved.limits if saved else _limits(base, inherited, arguments, loaded), ceiling)
 
-    policies = above.policies if above else ()
+    policies, hooks = (above.policies, above.hooks) if above else ((), ())
     needs_approval = base.needs_approval
     if saved:
         needs_approval |= saved.needs_approval
@@ -105,6 +110,7 @@ def resolve(
         tools=tools,
         specs=specs,
         policies=policies + tuple(policy for policy in base.policies if policy not in policies),
+        hooks=hooks + tuple(it for it in base.hooks if it not in hooks),
         has_system_messages=bool(system_messages),
         needs_approval=needs_approval,
         gated=gated,

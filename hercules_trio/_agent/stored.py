@@ -6,7 +6,8 @@ goes through four steps.
 1. **Read.** Load the run's records, if the store has any, and replay them to rebuild its state.
    This raises `RunInUse` if the run has a live owner.
 2. **Check.** Compare the call with the run: the agent, the request, the decisions and the tools.
-   Nothing has been written yet, so a call that is refused leaves the run as it was.
+   Call `deps_from` and `on_input`. Nothing has been written yet, so a call that is refused leaves
+   the run as it was.
 3. **Claim.** Become the run's owner, in a transaction that succeeds only if the run is still as it
    was read. If another process has changed it, go back to step 1.
 4. **Run.** Give the ordinary loop a journal that saves its records under that claim.
@@ -26,58 +27,60 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .._context.history import History
-from .._history import valid_history
 from .._limits.scope import NEVER, RunScope
 from .._output import OutputFormat
 from .._run.context import Setup
 from .._run.journal import Journal, new_key
-from .._run.records import Restarted
+from .._run.records import CallAnswered, Restarted
 from .._run.recovery import close_lost_steps
 from .._run.relocation import relocation
 from .._run.state import Decided, RunState, TreeState
 from .._store import ownership
 from .._store.accounts import look_up
-from .._store.database import Database
+from .._store.conversations import Previous, load_after, load_latest
+from .._store.database import Database, Row
 from .._store.decisions import (
     check_against_earlier,
     check_none_is_too_late,
     decision_records,
-    read_decisions,
 )
-from .._store.saved import SavedRun, load, load_to_continue
-from .._store.session import Lease, StoreSession
-from .._store.store import check_run_id
+from .._store.lease import Lease
+from .._store.saved import SavedRun, load
+from .._store.session import StoreSession
 from .._store.writer import StoreWriter
-from .._tool.tool import Decision
-from .._types.attachment import Attachment
 from .._types.errors import RunInUse, StoreError
-from .._types.messages import Message, UserMessage, without_marks
+from .._types.labels import check_run_id, inherited_metadata
 from .._types.result import Result
 from .._util.errors import ConfigError
 from .._util.pacing import paced
 from .._util.secrets import redact
-from .arguments import Arguments
+from .arguments import Arguments, check_can_continue
+from .identity import are_from_same_run, check_is_same_request, id_of
+from .inputs import Callbacks, StoppedEarly, check_has_hooks, prepared, without_input
 from .runtime import AgentRuntime
 
 T = TypeVar("T")
 # What the last step returns: a `Result`, or for the client of a fleet, the run that it has queued.
 LaunchedT = TypeVar("LaunchedT")
 RequestT = TypeVar("RequestT", bound="StoredRequest[Any]")
+# Is called just before a run that has been claimed enters the loop.
+OnStart = Callable[[Journal], None]
 
 
-async def handle_stored(runtime: AgentRuntime, arguments: Arguments) -> Result[Any]:
+async def handle_stored(
+    runtime: AgentRuntime, arguments: Arguments, on_start: OnStart | None = None
+) -> Result[Any]:
     """Implement `Agent.handle`. If the store already has `run_id`, that run is resumed."""
     run_id = new_run_id() if arguments.run_id is None else arguments.run_id
     async with open_request(runtime, arguments, run_id, LocalRequest) as stored:
+        stored.on_start = on_start
         return await begin_or_resume(stored, is_fresh=arguments.run_id is None)
 
 
@@ -85,12 +88,13 @@ async def resume_stored(
     runtime: AgentRuntime,
     arguments: Arguments,
     run_id: str,
-    decisions: Mapping[str, Decision] | None,
+    decisions: Mapping[str, Decided],
+    on_start: OnStart | None = None,
 ) -> Result[Any]:
-    """Implement `Agent.resume`. `decisions` has the answers for pending calls, by their ids."""
-    decided = read_decisions(decisions)
+    """Implement `Agent.resume`. `decisions` are for pending calls, by their ids."""
     async with open_request(runtime, arguments, run_id, LocalRequest) as stored:
-        return await resume_with_decisions(stored, decided)
+        stored.on_start = on_start
+        return await resume_with_decisions(stored, decisions)
 
 
 @asynccontextmanager
@@ -115,18 +119,21 @@ async def begin_or_resume(
 
     `is_fresh` means that the id has only just been generated, so there is no need to look for it.
     """
-    if (earlier_id := _id_of(stored.arguments.after)) is not None:
+    if (earlier_id := id_of(stored.arguments.after)) is not None:
         check_run_id(earlier_id)
     elif stored.arguments.after is not None:
         stored.take_history_from_result()
+    follows_nothing = earlier_id is None and stored.arguments.conversation is None
     try:
         await stored.check_accounts()
-        if is_fresh and earlier_id is None:
-            return await stored.begin_with_fresh_id()
+        # `begin_unless_saved` claims the run straight after reading. A fleet's client cannot use
+        # it, because it must connect to Temporal before it claims anything.
+        if is_quick := follows_nothing and not stored.is_in_fleet:
+            stored.arguments, stored.setup = await stored.prepare(stored.arguments, stored.setup)
+            if is_fresh:
+                return await stored.begin_with_fresh_id()
         while True:
-            # `begin_unless_saved` claims the run straight after reading. A fleet's client cannot
-            # use it, because it must connect to Temporal before it claims anything.
-            if earlier_id is None and not stored.is_in_fleet:
+            if is_quick:
                 outcome = await stored.begin_unless_saved()
             elif not is_fresh and (saved := await stored.load_saved_run()):
                 outcome = await stored.repeat(saved)
@@ -136,6 +143,8 @@ async def begin_or_resume(
                 return outcome
     except StoreError as error:
         return await stored.result_of_failure(error)
+    except StoppedEarly as stop:
+        return await stored.result_of_early_stop(stop)
 
 
 async def resume_with_decisions(
@@ -174,6 +183,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
     # Whether the caller is a client or a worker of a fleet. Only those may read a run that is
     # queued.
     is_in_fleet: bool = False
+    on_start: OnStart | None = None
 
     async def load_saved_run(self) -> SavedRun | None:
         """Read this request's run and rebuild its state, or return `None` if there is none."""
@@ -196,16 +206,38 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         """Make a `store_error` result, by starting a run that stops at once and saves nothing."""
         self.lease.fail(str(error))
         self.take_history_from_result()
-        return await self._run(self.arguments, self.setup, self._new_journal(key=""), None)
+        arguments = self.arguments
+        if arguments.began_at is None and self.setup.has_hook("on_input"):
+            arguments = without_input(arguments, "the store failed before it could be checked")
+        return await self._run(arguments, self.setup, self._new_journal(key=""), None)
 
-    async def begin_with_fresh_id(self) -> LaunchedT:
+    async def result_of_early_stop(self, stop: StoppedEarly) -> Result[Any]:
+        """Do the same for a request that was stopped before it had anything fit to be stored."""
+        self.take_history_from_result()
+        arguments = replace(
+            without_input(self.arguments, str(stop)), began_at=self.placeholder.start
+        )
+        return await self._run(arguments, self.setup, Journal(origin=self.placeholder.start), None)
+
+    async def prepare(self, arguments: Arguments, setup: Setup) -> tuple[Arguments, Setup]:
+        """Call `deps_from` and `on_input`, if the agent has them and they have not been called."""
+        is_needed = setup.has_hook("on_input") or (self.runtime.deps_from and not self.is_in_fleet)
+        if not is_needed or arguments.began_at is not None:
+            return arguments, setup
+        run_id, text = self.lease.claim.run_id, arguments.text
+        arguments = await prepared(self.runtime, arguments, setup, self.placeholder, run_id)
+        # The text may have triggered a skill.
+        return arguments, setup if arguments.text == text else self.runtime.setup_for(arguments)
+
+    async def begin_with_fresh_id(self) -> Result[Any] | LaunchedT:
         """Begin a run under an id that no other process can know.
 
         Nobody can contest the claim, so it is written with the first records, which saves a commit.
         """
         claim, key = self.lease.claim, new_key()
-        self.lease.claim_with_first_batch(lambda database: database.create(claim, key, None))
-        return await self._launch(self.arguments, self.setup, self._new_journal(key), None)
+        metadata = self.arguments.metadata
+        self.lease.claim_with_first_batch(lambda it: it.create(claim, key, None, None, metadata))
+        return await self._launch_new(self.arguments, self.setup, self._new_journal(key))
 
     async def begin_unless_saved(self) -> Result[Any] | LaunchedT | None:
         """Begin a run under the caller's id, or `repeat` the run that has that id.
@@ -214,7 +246,9 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         transactions, so that a saved result can be read while the store is locked against writes.
         """
         claim, key = self.lease.claim, new_key()
-        create = partial(ownership.create, claim=claim, key=key, after=None)
+        create = partial(
+            ownership.create, claim=claim, key=key, after=None, metadata=self.arguments.metadata
+        )
         self.lease.expect_claim()
         try:
             found: SavedRun | bool | None = await self._ask(
@@ -228,50 +262,69 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
             self.lease.expect_no_claim()
             raise
         if found is True:
-            self.lease.hold(0)
-            return await self._launch(self.arguments, self.setup, self._new_journal(key), None)
+            self.lease.hold()
+            return await self._launch_new(self.arguments, self.setup, self._new_journal(key))
         self.lease.expect_no_claim()
         return await self.repeat(found) if found else None
 
     async def repeat(self, saved: SavedRun) -> Result[Any] | LaunchedT | None:
         """Resume the run that the store has under the id that was given to `handle`."""
         self.take_history_from_result()
-        _check_is_same_request(saved, self.arguments)
+        # The store has the text as `on_input` left it, and the hook may need inherited metadata.
+        given, metadata = self.arguments, saved.request().metadata
+        if self.setup.has_hook("on_input"):
+            check_is_same_request(saved, given, but_for_text=True)
+            checked, _ = await self.prepare(replace(given, metadata=metadata), self.setup)
+            self.arguments = replace(checked, metadata=given.metadata)
+        check_is_same_request(saved, self.arguments)
         return await self.resume(saved, {})
 
-    async def begin(self) -> LaunchedT | None:
-        """Claim and launch a new run, with the history of the run that it comes `after`, if any.
+    async def begin(self) -> Result[Any] | LaunchedT | None:
+        """Claim and launch a new run, with the history of the run before it, if there is one.
 
         The new run refers to the previous run and does not copy its messages. If the previous run
         is unfinished, the transaction that claims the new run also cancels it.
         """
-        after, key, previous = self.arguments.after, new_key(), None
-        if found := await self._load_to_continue(_id_of(after)):
-            previous, history = found
-            earlier = previous.result()
-            if isinstance(after, Result) and not _are_from_same_run(after, earlier):
-                previous = None
-        if previous:
-            if previous.row.stored_status != "finished":
-                check_same_agent(previous, self.runtime.name)
-            arguments = replace(self.arguments, history=history, last_view=earlier.view)
-            arguments = self.runtime.following(arguments, earlier)
+        in_conversation = await self._load_latest()
+        if previous := in_conversation or await self._load_after():
+            arguments = self._following(previous)
             setup = self.runtime.setup_for(arguments)
-        elif isinstance(after, str):
-            raise ownership.unknown_run(after)
         else:
             # A `Result` carries its own messages, so it serves as history even if it came from
             # another store.
             self.take_history_from_result()
             arguments, setup = self.arguments, self.setup
+        if arguments.text is None and arguments.conversation is not None:
+            check_can_continue(arguments.history)
+        arguments, setup = await self.prepare(arguments, setup)
 
+        key, after = new_key(), previous.run.row if previous and previous.run else None
         create = partial(
-            ownership.create, claim=self.lease.claim, key=key, after=previous and previous.row
+            ownership.create,
+            claim=self.lease.claim,
+            key=key,
+            after=after,
+            metadata=arguments.metadata,
+            conversation=arguments.conversation,
+            latest=in_conversation.latest.row if in_conversation else None,
         )
-        if not await self._claim(create, batches=0, by=self.placeholder.deadline):
+        if not await self._claim(create, seen=None, by=self.placeholder.deadline):
             return None
-        journal = self._new_journal(key, refers_to_history=previous is not None)
-        return await self._launch(arguments, setup, journal, None)
+        journal = self._new_journal(key, refers_to_history=after is not None)
+        return await self._launch_new(arguments, setup, journal)
+
+    def _following(self, previous: Previous) -> Arguments:
+        """The arguments, with all that the new run takes over from `previous`."""
+        latest, earlier = previous.latest, previous.result
+        if latest.row.stored_status != "finished":
+            check_same_agent(latest, self.runtime.name)
+        metadata = inherited_metadata(
+            latest.request().metadata or {}, self.arguments.metadata or {}
+        )
+        arguments = replace(self.arguments, history=previous.history, metadata=metadata or None)
+        if earlier is None:
+            return arguments
+        return self.runtime.following(replace(arguments, last_view=earlier.view), earlier)
 
     async def resume(
         self, saved: SavedRun, decisions: Mapping[str, Decided]
@@ -286,22 +339,25 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
 
         # Check. `decided` gets a `CallDecided` record for each call that is decided or has expired.
         check_same_agent(saved, self.runtime.name)
-        check_against_earlier(decisions, tree)
+        check_against_earlier(decisions, tree, saved.row.key)
         if saved.row.stored_status == "finished":
             check_none_is_too_late(decisions, tree)
             return saved.result(await saved_output(root, arguments.output))
         decided = await decision_records(
             decisions,
             tree,
+            saved.row.key,
             pause_timeout_seconds=self.setup.config.pause_timeout_seconds,
             tool_at=partial(self.runtime.tool_at, extra=arguments.tools),
         )
         # A call whose `cancel_scope` is already cancelled claims the run in any case, to finish it.
         is_cancelled = self.placeholder.is_cancelled_on_purpose()
-        if saved.row.stored_status == "paused" and not decided and not is_cancelled:
+        has_news = decided or any(isinstance(record, CallAnswered) for _, record in saved.unread)
+        if saved.row.stored_status == "paused" and not has_news and not is_cancelled:
             return saved.result()
         if not is_cancelled:
             self._check_can_resume(saved, decisions)
+            arguments = await self._with_deps(saved)
         arguments = _without_accounts_of_sub_agents(arguments, tree)
         setup = self.runtime.setup_for(arguments, root)
 
@@ -310,7 +366,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         origin = self.placeholder.start - saved.time()
         try:
             by = origin + setup.limits.timeout_seconds
-            if not await self._claim(take, batches=saved.row.batches, by=by):
+            if not await self._claim(take, seen=saved.row, by=by):
                 return None
         except StoreError as error:
             # Carry on without the decisions. The run stops at once, and its result shows its
@@ -318,8 +374,11 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
             self.lease.fail(str(error))
             decided = []
 
-        # Run. First record the restart, the steps that a crash left open, and the decisions.
-        journal = Journal(tree, self._writer(tree, saved.row.key), origin)
+        # Run. First record the inbox, which loading has already applied, and then the restart, the
+        # steps that a crash left open, and the decisions.
+        journal = Journal(tree, writer := self._writer(tree, saved.row.key), origin)
+        for item in saved.unread:
+            writer.keep(item)
         journal.relocation = relocation(saved.request().notes, self.runtime.notes)
         # For a queued run, the client that queued it has already recorded any restart.
         if not tree.is_queued:
@@ -331,15 +390,17 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         return await self._launch(arguments, setup, journal, root)
 
     def _check_can_resume(self, saved: SavedRun, decisions: Mapping[str, Decided]) -> None:
-        """Require the things that a store cannot hold: `deps`, a request's own tools, and API keys.
+        """Require what a store cannot hold: `deps`, hooks, a request's own tools, and API keys.
 
         Without them an approved call would fail, and its approval would be used up.
         """
         request, arguments, run = saved.request(), self.arguments, f"the run {saved.row.run_id!r}"
-        if request.has_deps and arguments.deps is None:
+        check_has_hooks(saved.row.run_id, request, self.setup)
+        if request.has_deps and arguments.deps is None and self.runtime.deps_from is None:
             raise ConfigError(
                 f"{run} was given deps, so it can go on only with deps: "
-                "resume it from the program that began it, with resume(..., deps=...)"
+                "resume it from the program that began it, with resume(..., deps=...), "
+                "or give the agent deps_from"
             )
         known = {tool.name for tool in arguments.tools} | self.runtime.tool_names()
         if lacking := [name for name in request.own_tools if name not in known]:
@@ -353,29 +414,75 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
                 "holds no keys: resume it where that key is configured, or deny the call"
             )
 
+    async def _with_deps(self, saved: SavedRun) -> Arguments:
+        """Call `deps_from` before the run is claimed, so that a failure uses up no approval."""
+        if self.runtime.deps_from is None or self.arguments.began_at is not None:
+            return self.arguments
+        metadata, deps = saved.request().metadata or {}, self.arguments.deps
+        callbacks = Callbacks(self.runtime, self.placeholder, metadata, saved.row.run_id, deps)
+        await callbacks.load_deps()
+        return replace(self.arguments, deps=callbacks.deps)
+
+    async def _launch_new(
+        self, arguments: Arguments, setup: Setup, journal: Journal
+    ) -> Result[Any] | LaunchedT:
+        """A blocked request has no work to hand over, and its caller should know at once."""
+        if arguments.blocked is not None:
+            return await self._run(arguments, setup, journal, None)
+        return await self._launch(arguments, setup, journal, None)
+
     async def _launch(
         self, arguments: Arguments, setup: Setup, journal: Journal, earlier: RunState | None
     ) -> LaunchedT:
         """Start the run that has been claimed. `earlier` is its state, if it is being resumed."""
         raise NotImplementedError
 
-    async def _load_to_continue(self, run_id: str | None) -> tuple[SavedRun, History] | None:
-        if run_id is None:
+    async def _load_latest(self) -> Previous | None:
+        """Read the conversation's latest turn, if the request has a conversation with turns."""
+        arguments = self.arguments
+        if arguments.conversation is None:
             return None
-        read = partial(load_to_continue, run_id=run_id, transcripts=self.session.transcripts)
-        return await self._ask(read, writes=False, by=self.placeholder.deadline)
+        read = partial(
+            load_latest,
+            conversation=arguments.conversation,
+            transcripts=self.session.transcripts,
+            metadata=arguments.metadata or {},
+            pause_timeout_seconds=self.setup.config.pause_timeout_seconds,
+        )
+        previous = await self._ask(read, writes=False, by=self.placeholder.deadline)
+        if previous and (arguments.history or arguments.after is not None):
+            raise ConfigError(
+                f"the conversation {arguments.conversation!r} has a history already, and only its "
+                "first turn can be given `history` or `after`"
+            )
+        return previous
+
+    async def _load_after(self) -> Previous | None:
+        """Read the run that the request comes `after`, if this store has it."""
+        after = self.arguments.after
+        if (run_id := id_of(after)) is None:
+            return None
+        read = partial(load_after, run_id=run_id, transcripts=self.session.transcripts)
+        previous = await self._ask(read, writes=False, by=self.placeholder.deadline)
+        if isinstance(after, Result) and previous and previous.result:
+            return previous if are_from_same_run(after, previous.result) else None
+        if previous is None and isinstance(after, str):
+            raise ownership.unknown_run(after)
+        return previous
 
     def _load(self, database: Database) -> SavedRun | None:
         run_id, transcripts = self.lease.claim.run_id, self.session.transcripts
         return load(database, run_id, even_queued=self.is_in_fleet, transcripts=transcripts)
 
-    async def _claim(self, work: Callable[[Database], bool], *, batches: int, by: float) -> bool:
-        """Run the claiming transaction `work`. The run already has `batches` batches of records."""
+    async def _claim(
+        self, work: Callable[[Database], bool], *, seen: Row | None, by: float
+    ) -> bool:
+        """Run the claiming transaction `work`. `seen` is the run's row, unless the run is new."""
         # The transaction may commit after we have stopped waiting, and must be released even then.
         self.lease.expect_claim()
         # A claim is flushed with the run's next records, and nothing starts before those are saved.
         if is_granted := await self._ask(work, writes=True, flush=False, by=by):
-            self.lease.hold(batches)
+            self.lease.hold(seen)
         return is_granted
 
     def _new_journal(self, key: str, *, refers_to_history: bool = False) -> Journal:
@@ -393,13 +500,20 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         )
 
     async def _run(
-        self, arguments: Arguments, setup: Setup, journal: Journal, earlier: RunState | None
+        self,
+        arguments: Arguments,
+        setup: Setup,
+        journal: Journal,
+        earlier: RunState | None,
+        on_start: OnStart | None = None,
     ) -> Result[Any]:
         """Run the loop in this process."""
         run = self.runtime.start(arguments, setup, journal, earlier)
         # The request may have been interrupted while it was waiting for the store.
         if self.placeholder.stopped_at != NEVER:
             run.context.scope.cancel(self.placeholder.stopped_at)
+        if on_start is not None:
+            on_start(journal)
         return await self.runtime.execute(run, arguments.on_event)
 
     async def _ask(self, work: Callable[[Database], T], *, by: float, **options: Any) -> T:
@@ -422,7 +536,7 @@ class LocalRequest(StoredRequest[Result[Any]]):
     async def _launch(
         self, arguments: Arguments, setup: Setup, journal: Journal, earlier: RunState | None
     ) -> Result[Any]:
-        return await self._run(arguments, setup, journal, earlier)
+        return await self._run(arguments, setup, journal, earlier, self.on_start)
 
 
 def new_run_id() -> str:
@@ -448,30 +562,6 @@ async def saved_output(root: RunState, output: OutputFormat | None) -> Any:
         raise ConfigError(f"the run's saved answer is not of that output_type: {error}") from None
 
 
-def _id_of(after: Result[Any] | str | None) -> str | None:
-    return after.run_id if isinstance(after, Result) else after
-
-
-def _are_from_same_run(given: Result[Any], stored: Result[Any]) -> bool:
-    """Whether two results with the same run id really belong to the same run.
-
-    An id may have been used again, after pruning or in another store. Either result may be from a
-    later point in the run, so only the part that both have is compared.
-    """
-    if any(one.start != other.start for one, other in zip(given.steps, stored.steps, strict=False)):
-        return False
-    # In a conversation the two share all but their last few messages, which makes this quick. It
-    # raises if the caller has put something like a NumPy array into a call's arguments.
-    with suppress(Exception):
-        if given.messages == stored.messages:
-            return True
-    asked, saved = (
-        [redact(message.content) for message in messages if isinstance(message, UserMessage)]
-        for messages in (valid_history(given.messages or ()), stored.messages)
-    )
-    return all(one == other for one, other in zip(asked, saved, strict=False))
-
-
 def _without_accounts_of_sub_agents(arguments: Arguments, tree: TreeState) -> Arguments:
     """Keep an account that only sub-agents had from spreading to the whole request.
 
@@ -483,50 +573,3 @@ def _without_accounts_of_sub_agents(arguments: Arguments, tree: TreeState) -> Ar
     return replace(
         arguments, accounts=tuple(a for a in arguments.accounts if a.name not in only_lifted)
     )
-
-
-def _check_is_same_request(saved: SavedRun, arguments: Arguments) -> None:
-    """If two requests shared an id, one caller would get the other's answer and transcript."""
-    if what := _difference(saved, arguments):
-        raise ConfigError(
-            f"the run {saved.row.run_id!r} is of another request, with {what}: "
-            "give this one its own id"
-        )
-
-
-def _difference(saved: SavedRun, arguments: Arguments) -> str | None:
-    """Describe how the call differs from the saved request, or return `None` if it does not."""
-    row, request, after = saved.row, saved.request(), arguments.after
-    if _as_saved(request.text) != _as_saved(arguments.text):
-        return "another text"
-    if request.attachments != arguments.attachments:
-        return "other attachments"
-    if _as_saved(request.instructions or None) != _as_saved(arguments.instructions or None):
-        return "other instructions"
-    if _as_saved(request.output_schema) != _as_saved(arguments.output and arguments.output.schema):
-        return "another schema for its answer"
-    # If `after` was a result from another store, the run has no reference to it, so compare the
-    # messages.
-    if isinstance(after, str) or (after is not None and row.after is not None):
-        if row.after != _id_of(after):
-            return "another history"
-    elif list(map(_message_as_saved, request.history)) != list(
-        map(_message_as_saved, arguments.history)
-    ):
-        return "another history"
-    # A request that names no skill may have inherited one from the run before it.
-    is_inherited = arguments.skill is None and after is not None
-    has_lost_its_skill = not arguments.skill and request.is_skill_forced and not is_inherited
-    if has_lost_its_skill or (arguments.skill and arguments.skill != request.skill):
-        return "another skill"
-    return None
-
-
-def _as_saved(value: Any) -> str:
-    """The value as a store would have it, with API keys masked, for comparing."""
-    return redact(msgspec.json.encode(value, order="sorted").decode())
-
-
-def _message_as_saved(message: Message) -> tuple[str, tuple[Attachment, ...]]:
-    bare = replace(message, attachments=()) if message.attachments else message
-    return _as_saved(without_marks(bare)), tuple(message.attachments)

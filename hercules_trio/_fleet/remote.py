@@ -37,15 +37,14 @@ from .._run.journal import Journal
 from .._run.records import Queued, RunBegan
 from .._run.state import Decided, RunState, TreeState
 from .._store import ownership
-from .._store.database import Database
-from .._store.decisions import check_against_earlier, read_decisions
+from .._store.database import Damaged, Database, Row
+from .._store.decisions import check_against_earlier, undecided
 from .._store.saved import SavedRun, peek, queued_result
 from .._store.session import StoreSession
-from .._store.store import check_run_id
 from .._store.transcripts import TranscriptCache
 from .._store.writer import StoreWriter
-from .._tool.tool import Decision
 from .._types.errors import FleetError, StoreError
+from .._types.labels import check_run_id
 from .._types.result import Result
 from .._util.errors import ConfigError
 from .._util.log import logger
@@ -96,9 +95,8 @@ class FleetRequest(Struct, frozen=True):
         run_id = self.arguments.run_id
         return await self._run(new_run_id() if run_id is None else run_id, begin_or_resume)
 
-    async def resume(self, run_id: str, decisions: Mapping[str, Decision] | None) -> Result[Any]:
-        resume = partial(resume_with_decisions, decisions=read_decisions(decisions))
-        return await self._run(run_id, resume)
+    async def resume(self, run_id: str, decisions: Mapping[str, Decided]) -> Result[Any]:
+        return await self._run(run_id, partial(resume_with_decisions, decisions=decisions))
 
     async def wait_for(self, run_id: str) -> Result[Any]:
         check_run_id(run_id)
@@ -213,8 +211,8 @@ class _QueuedRequest(StoredRequest[_QueuedRun], kw_only=True):
             # Repeating the call that queued the run is fine. New decisions or caps are refused,
             # because a worker may have the run, and they would be lost.
             check_same_agent(saved, self.runtime.name)
-            check_against_earlier(decisions, tree)
-            is_undecided = any(tree.approvals[name].decided is None for name in decisions)
+            check_against_earlier(decisions, tree, row.key)
+            is_undecided = undecided(decisions, tree)
             if is_undecided or any(cap not in tree.lifted for cap in self.arguments.lifted):
                 raise ownership.run_in_use(row.run_id, "queued")
             return _QueuedRun(RunTask.of(row.run_id, row.key), tree, is_new=False)
@@ -227,10 +225,15 @@ class _QueuedRequest(StoredRequest[_QueuedRun], kw_only=True):
     def _check_can_resume(self, saved: SavedRun, decisions: Mapping[str, Decided]) -> None:
         """Skip this check. The worker makes it, with its own deps and API keys."""
 
-    async def _claim(self, work: Callable[[Database], bool], *, batches: int, by: float) -> bool:
+    async def _with_deps(self, saved: SavedRun) -> Arguments:
+        return self.arguments
+
+    async def _claim(
+        self, work: Callable[[Database], bool], *, seen: Row | None, by: float
+    ) -> bool:
         # Connect first, so that nothing is saved if Temporal is down.
         await self.connection.connect()
-        return await super()._claim(work, batches=batches, by=by)
+        return await super()._claim(work, seen=seen, by=by)
 
     async def _ask(self, work: Callable[[Database], T], *, by: float, **options: Any) -> T:
         """Ignore the deadline, because the run's timeout starts only once a worker has it."""
@@ -296,7 +299,7 @@ class _Waiter(Struct):
         while True:
             try:
                 found = await self._check_store()
-            except ownership.Damaged:
+            except Damaged:
                 raise
             except StoreError as error:
                 if not has_failed:
@@ -387,9 +390,9 @@ def _check_run(
 def _check_can_send(arguments: Arguments) -> None:
     """Refuse arguments that exist only in this process, and so cannot reach a worker."""
     for is_given, what, remedy in (
-        (arguments.deps is not None, "deps", "a worker makes its own, with work(deps=) or --deps"),
+        (arguments.deps is not None, "deps", "a worker makes its own, with deps_from or --deps"),
         (arguments.tools, "a request's own tools", "give them to the workers' agent"),
-        (arguments.on_event, "events", "a worker hears them, with work(on_event=)"),
+        (arguments.on_event, "events", "use watch, or work(on_event=) in a worker"),
         (arguments.parent, "the limits of a LoopContext", "use accounts, or pass detached=True"),
         (process_limits(), "the limits of the agent above this process", "run without the fleet"),
     ):

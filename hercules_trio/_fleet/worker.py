@@ -5,20 +5,21 @@ it like any other stored run. A worker that is shutting down stops each run betw
 can, and leaves the run queued for another worker.
 """
 
+import math
 import os
 import socket
 from functools import partial
 from typing import Any
 
 import trio
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from .._agent.arguments import Arguments
 from .._agent.runtime import MAX_CONCURRENCY, WORKER_CONCURRENCY, AgentRuntime
 from .._agent.stored import LocalRequest, open_request
-from .._run.events import combine_listeners
-from .._store.ownership import Damaged
+from .._run.draining import POLL_SECONDS, stop_if_idle
+from .._store.database import Damaged
 from .._store.saved import SavedRun
 from .._store.session import StoreSession
 from .._types.errors import RunInUse, StoreError
@@ -28,7 +29,6 @@ from .._util.errors import ConfigError
 from .._util.log import logger
 from .._util.secrets import redact
 from .._util.trio_helpers import open_plain_nursery
-from ..events import Event, StepFinished, StepStarted
 from .values import STOPPED, RunTask, TaskOutcome
 
 
@@ -42,7 +42,7 @@ async def work(
         concurrency = min(most or WORKER_CONCURRENCY, WORKER_CONCURRENCY)
     check_count("concurrency", concurrency, least=1, most=MAX_CONCURRENCY)
     check_amount("drain_seconds", drain_seconds)
-    with runtime.until_closing(arguments) as closing, closing:
+    with runtime.until_closing(arguments, is_worker=True) as closing, closing:
         worker = Worker(runtime, session, arguments, drain_seconds)
         await connection.serve(worker.run_task, concurrency)
 
@@ -58,23 +58,41 @@ class Worker(Struct):
     async def run_task(self, task: RunTask) -> TaskOutcome:
         """If cancelled, this stops the run between two steps, or else after `drain_seconds`."""
         await trio.lowlevel.checkpoint()
-        drain, outcome = _Drain(), STOPPED
+        # The shield keeps a cancellation from cutting off the calls that are in flight.
+        attempt, ended, outcome = trio.CancelScope(shield=True), trio.Event(), STOPPED
         async with open_plain_nursery() as nursery:
-            nursery.start_soon(drain.begin_when_cancelled, self.drain_seconds)
-            with drain.scope:
-                outcome = await self._attempt(task, drain)
-            if drain.scope.cancelled_caught and not drain.was_idle:
-                logger.warning("the run %r is handed on with a call cut off", task.run_id)
-            nursery.cancel_scope.cancel()
+            nursery.start_soon(self._drain_when_cancelled, task.run_id, attempt, ended)
+            try:
+                with attempt:
+                    outcome = await self._attempt(task)
+            finally:
+                ended.set()
         return outcome
 
-    async def _attempt(self, task: RunTask, drain: "_Drain") -> TaskOutcome:
-        run_id = task.run_id
-        arguments = replace(
-            self.arguments, on_event=combine_listeners(drain.on_event, self.arguments.on_event)
-        )
+    async def _drain_when_cancelled(
+        self, run_id: str, attempt: trio.CancelScope, ended: trio.Event
+    ) -> None:
         try:
-            if (result := await self._resume(task, arguments)) is None:
+            await ended.wait()
+        finally:
+            # `Agent.drain` has a deadline of its own.
+            seconds = math.inf if self.runtime.is_draining else self.drain_seconds
+            with trio.move_on_after(seconds, shield=True):
+                while (run := self.runtime.live_request(run_id)) and not ended.is_set():
+                    stop_if_idle(run)
+                    await trio.sleep(POLL_SECONDS)
+            if (
+                not ended.is_set()
+                and (run := self.runtime.live_request(run_id))
+                and not stop_if_idle(run)
+            ):
+                logger.warning("the run %r is handed on with a call cut off", run_id)
+            attempt.cancel()
+
+    async def _attempt(self, task: RunTask) -> TaskOutcome:
+        run_id = task.run_id
+        try:
+            if (result := await self._resume(task, self.arguments)) is None:
                 return TaskOutcome("done")
             logger.info("the run %r stopped: %s", run_id, result.stop_reason)
             if result.stop_reason == "store_error" and result.error:
@@ -130,39 +148,9 @@ class Worker(Struct):
         gated = runtime.gated_names() | request.needs_approval
         if ungated := (saved.tree.callers_gated - gated) & runtime.tool_names():
             raise ConfigError(f"the worker has another agent, which runs {min(ungated)!r} unasked")
+        # The text of a request passes its hook in the caller, before it is stored.
+        is_unchecked = request.text is not None and "on_input" not in request.hooks
+        if is_unchecked and not saved.tree.runs[0].steps and runtime.preview().has_hook("on_input"):
+            raise ConfigError("the worker has the hook on_input, which the caller's agent lacks")
         if runtime.check_queued is not None:
             runtime.check_queued(request)
-
-
-class _Drain(Struct):
-    """Delays a worker's cancellation until a run is between steps.
-
-    Nobody knows whether a call that was cut off had its effect. So the run is shielded by `scope`,
-    which is cancelled once the worker is stopping and no step is open, or when time runs out.
-    """
-
-    scope: trio.CancelScope = field(default_factory=lambda: trio.CancelScope(shield=True))
-    _open_steps: set[int | None] = field(default_factory=set)
-    _is_draining: bool = False
-    # Whether the run was stopped between steps, and not by the deadline.
-    was_idle: bool = False
-
-    async def begin_when_cancelled(self, seconds: float) -> None:
-        try:
-            await trio.sleep_forever()
-        finally:
-            self._is_draining = True
-            self.scope.deadline = trio.current_time() + seconds
-            self._stop_if_idle()
-
-    def on_event(self, event: Event) -> None:
-        if isinstance(event, StepStarted):
-            self._open_steps.add(event.step)
-        elif isinstance(event, StepFinished):
-            self._open_steps.discard(event.step)
-            self._stop_if_idle()
-
-    def _stop_if_idle(self) -> None:
-        if self._is_draining and not self._open_steps:
-            self.was_idle |= not self.scope.cancel_called
-            self.scope.cancel()

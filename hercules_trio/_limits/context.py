@@ -141,6 +141,25 @@ class LoopContext(Generic[DepsT]):
         return deps
 
     @property
+    def metadata(self) -> dict[str, str]:
+        """A copy of the request's metadata, including what it inherits from its conversation."""
+        return self._context.host.metadata()
+
+    @property
+    def run_id(self) -> str | None:
+        """The id that the whole request is stored under, or `None` without a store."""
+        return self._context.host.run_id()
+
+    @property
+    def pending_id(self) -> str:
+        """The id that this call will have in `Result.pending` if its tool returns `Wait`.
+
+        It can be answered at once, and stays the same if the call is repeated. Where the call could
+        not wait, this raises `ToolError`, so that the tool stops before it has promised anything.
+        """
+        return self._context.host.pending_id(self._context)
+
+    @property
     def remaining_seconds(self) -> float:
         """The seconds until this work is stopped, by whichever deadline comes first."""
         return self._context.scope.remaining_seconds()
@@ -354,6 +373,12 @@ class Host(Protocol):
 
     def iterations_left(self) -> int: ...
 
+    def metadata(self) -> dict[str, str]: ...
+
+    def run_id(self) -> str | None: ...
+
+    def pending_id(self, context: CallContext) -> str: ...
+
     def note_depth(self, depth: int) -> None:
         """Record that work has reached this depth, for `Usage.max_depth`."""
 
@@ -374,6 +399,15 @@ class RootHost(Struct, eq=False):
 
     def iterations_left(self) -> int:
         return self.max_iterations()
+
+    def metadata(self) -> dict[str, str]:
+        return {}
+
+    def run_id(self) -> str | None:
+        return None
+
+    def pending_id(self, context: CallContext) -> str:
+        raise ToolError("only a tool call has a pending_id")
 
     def note_depth(self, depth: int) -> None:
         pass

@@ -106,6 +106,10 @@ class Scope(Struct, eq=False, kw_only=True):
     def has_ended(self) -> bool:
         return self.ended_at != NEVER
 
+    def has_live_children(self) -> bool:
+        """After `close`, whether work that was started in other tasks is still unwinding."""
+        return bool(self._children)
+
     def flag(self) -> None:
         """Implement `request_cancellation`: running work finishes, but nothing new starts.
 
@@ -304,9 +308,9 @@ class RunScope(Scope, eq=False, kw_only=True):
 
         The loop opens `timer` itself, for the run's whole timeout, because it has to be outside the
         run's nursery in order to cancel the tools as well. Its deadline is moved if the run has
-        less time.
+        less time. A stored run enters its scope again if its inbox keeps it from ending.
         """
-        self._cancel_scope, self.was_entered = timer, True
+        self._cancel_scope, self.was_entered, self.ended_at = timer, True, NEVER
         if self.parent is not None or self.inherits_deadline or self.began_earlier:
             timer.deadline = self.deadline
         if self.parent is not None:
@@ -365,10 +369,6 @@ class StepScope(Scope, eq=False, kw_only=True):
         if self._children is None and self.parent is not None and not self.has_ended():
             self.parent.register_child(self)
         super().register_child(child)
-
-    def has_live_children(self) -> bool:
-        """After `close`, whether work that the step started in other tasks is still unwinding."""
-        return bool(self._children)
 
     async def drain(self) -> None:
         """Wait, under a shield and until the grace deadline, for the cancelled children to end."""

@@ -12,20 +12,23 @@ task of the caller, and any task or thread may end it.
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic
+from weakref import WeakSet
 
 import trio
+from msgspec.structs import asdict
 
 from .._agent.agent import Agent
-from .._agent.arguments import check_listener
+from .._agent.arguments import checked_listener
+from .._agent.runtime import checked_hooks
 from .._agent.stream import NOT_ENDED, EventBuffer, ResultListener
 from .._limits.context import DepsT
 from .._model import Model
-from .._run.events import call_listener
+from .._run.events import call_listener, combine_listeners, each_listener
 from .._skills import Skill
-from .._tool.tool import Policy, Tool, Toolset
+from .._tool.tool import Hooks, Policy, Tool, Toolset
 from .._types.account import Account
 from .._types.limits import AgentConfig, BoundedExecutionOptions
 from .._types.result import OutputT, Result
@@ -36,6 +39,7 @@ from ..events import Event, Listener
 if TYPE_CHECKING:
     from .._fleet.fleet import Fleet
     from .._store.store import Store
+    from .._store.watching import Watch
 
 
 class BridgedAgent(ABC, Generic[DepsT]):
@@ -57,6 +61,8 @@ class BridgedAgent(ABC, Generic[DepsT]):
         needs_approval: Iterable[str] = (),
         accounts: Iterable[Account] = (),
         fleet: "Fleet | None" = None,
+        deps_from: Callable[[dict[str, str]], DepsT | Awaitable[DepsT]] | None = None,
+        hooks: Hooks | None = None,
     ) -> None:
         # Each tool is adapted once and looked up by its `id`, so a tool that is given twice is
         # still one tool. The original is kept alive so that its `id` is not reused.
@@ -67,7 +73,7 @@ class BridgedAgent(ABC, Generic[DepsT]):
             config=config,
             instructions=instructions,
             skills=map(self._adapt_skill, skills),
-            policy=None if policy is None else self._adapt_policy(policy),
+            policy=None if policy is None else self._adapt_callback("policy", policy),
             fallbacks=fallbacks,
             ceiling=ceiling,
             name=name,
@@ -75,6 +81,10 @@ class BridgedAgent(ABC, Generic[DepsT]):
             needs_approval=needs_approval,
             accounts=accounts,
             fleet=fleet,
+            deps_from=self._adapt_callback("deps_from", deps_from)
+            if callable(deps_from)
+            else deps_from,
+            hooks=None if hooks is None else self._adapt_hooks(hooks),
         )
         self.config, self.name = self._core.config, name
         self._core.override = self._override_of_handle()
@@ -103,8 +113,18 @@ class BridgedAgent(ABC, Generic[DepsT]):
     def _adapt_skill(self, skill: Skill) -> Skill:
         return skill
 
+    def _adapt_hooks(self, hooks: Hooks) -> Hooks:
+        given = asdict(checked_hooks(hooks)).items()
+        return Hooks(
+            **{name: self._adapt_callback(name, it) for name, it in given if it is not None}
+        )
+
     @abstractmethod
-    def _adapt_policy(self, policy: Policy) -> Policy: ...
+    def _adapt_callback(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a policy, a hook or `deps_from`. Two wrappers of the same function are equal."""
+
+    def _check_background_listener(self, listener: Listener | None) -> None:
+        """Raise `ConfigError` if `listener` could not be called once the method has returned."""
 
     @abstractmethod
     def _override_of_handle(self) -> Callable[..., Awaitable[Result[Any]]] | None:
@@ -127,6 +147,18 @@ class BridgedAgent(ABC, Generic[DepsT]):
     ) -> Callable[[], Awaitable[Result[Any]]]:
         return self._bridged(caller, partial(self._core.resume, run_id, decisions), keywords)
 
+    async def _open_watch(self, run_id: str, after: int) -> "Watch":
+        """In the Trio thread, begin a watch. It holds nothing, so it may outlive its block."""
+        async with self._core.watch(run_id, after) as watch:
+            return watch
+
+    def _bridged_resume_all(
+        self, caller: Caller, where: Any, deps: Any, on_event: Any
+    ) -> Callable[[], Awaitable[list[str]]]:
+        self._check_background_listener(listener := checked_listener(on_event))
+        relay = relay_for(caller, listener)
+        return partial(self._core.resume_all, where=where, deps=deps, on_event=relay)
+
     def _bridged(
         self,
         caller: Caller,
@@ -135,7 +167,10 @@ class BridgedAgent(ABC, Generic[DepsT]):
     ) -> Callable[[], Awaitable[Result[Any]]]:
         """Bind a method of the core to the caller's keywords, each replaced with its Trio form."""
         given = self._adapt_keywords(keywords)
-        relay = relay_for(caller, given.pop("on_event", None))
+        listener = checked_listener(given.pop("on_event", None))
+        if not given.get("wait", True):
+            self._check_background_listener(listener)
+        relay = relay_for(caller, listener)
         scope = given.pop("cancel_scope", None)
         if scope is not None and not isinstance(scope, CancelScope):
             raise ConfigError(
@@ -151,7 +186,7 @@ class BridgedAgent(ABC, Generic[DepsT]):
         override = self._core.override
         # An override gets the caller's own objects, which are adapted when it calls our `handle`.
         given = dict(keywords) if override else self._adapt_keywords(keywords)
-        check_listener(listener := given.pop("on_event", None))
+        listener = checked_listener(given.pop("on_event", None))
         if options is not None:
             given["options"] = options
 
@@ -205,8 +240,7 @@ async def _call(
     """In the Trio thread, call `method` with a Trio cancel scope that is linked to `scope`."""
     if scope is None:
         return await method(on_event=relay)
-    with scope.link() as linked:
-        return await method(on_event=relay, cancel_scope=linked)
+    return await method(on_event=relay, cancel_scope=scope.link())
 
 
 class AgentHolder:
@@ -294,11 +328,11 @@ class EventRelay(ResultListener[Any]):
         self, caller: Caller, listener: Listener | None, buffer: EventBuffer | None
     ) -> None:
         self._caller, self._buffer = caller, buffer
-        # `otel.Tracing` makes each span current in the task that does the work, so it has to be
-        # called from that task and not later.
-        is_inline = getattr(listener, "is_inline", None) is True
-        self._inline = listener if is_inline else None
-        self._listener = None if is_inline else listener
+        inline = [it for it in each_listener(listener) if is_inline(it)]
+        self._inline = combine_listeners(*inline)
+        self._listener = combine_listeners(
+            *(it for it in each_listener(listener) if it not in inline)
+        )
         self._failed: list[Listener] = []
 
     def __call__(self, event: Event) -> None:
@@ -314,11 +348,18 @@ class EventRelay(ResultListener[Any]):
             call_listener(self._listener, event, self._failed)
 
 
-def relay_for(caller: Caller, listener: Listener | None) -> Listener | None:
-    """Wrap a listener so that it is called in the caller's own thread or loop."""
-    check_listener(listener)
-    # An override of `handle` may pass a stream's relay back to us. That already posts to its
-    # caller.
+def is_inline(listener: Listener) -> bool:
+    """Whether a listener has to be called in the task that does the work, and not later.
+
+    `otel.Tracing` does, because it makes each span current there. So does a stream's own relay,
+    which an override of `handle` may pass back to us, and which already posts to its caller.
+    """
+    return getattr(listener, "is_inline", None) is True or isinstance(listener, EventRelay)
+
+
+def relay_for(caller: Caller, on_event: Listener | Iterable[Listener] | None) -> Listener | None:
+    """Wrap listeners so that they are called in the caller's own thread or loop."""
+    listener = checked_listener(on_event)
     if listener is None or isinstance(listener, EventRelay):
         return listener
     return EventRelay(caller, listener, None)
@@ -333,28 +374,25 @@ class CancelScope:
 
     def __init__(self) -> None:
         self.cancel_called = False
-        self._linked: set[trio.CancelScope] = set()
+        # A request in the background outlives its call, so a scope stays for as long as its run.
+        self._linked: WeakSet[trio.CancelScope] = WeakSet()
 
     def cancel(self) -> None:
         """Cancel the requests, even before they begin. Any thread or signal handler may do so."""
         self.cancel_called = True
         trio_thread.post(self._cancel_linked)
 
-    @contextmanager
-    def link(self) -> Iterator[trio.CancelScope]:
-        """In the Trio thread, yield an unentered Trio scope that is cancelled with this scope."""
+    def link(self) -> trio.CancelScope:
+        """In the Trio thread, make an unentered Trio scope that is cancelled with this scope."""
         scope = trio.CancelScope()
         self._linked.add(scope)
         if self.cancel_called:
             scope.cancel()
-        try:
-            yield scope
-        finally:
-            self._linked.discard(scope)
+        return scope
 
     def for_each_request(self, act: Callable[[trio.CancelScope], object]) -> None:
         """In the Trio thread, call `act` with each Trio scope that is linked now."""
-        for scope in self._linked:
+        for scope in list(self._linked):
             act(scope)
 
     def _cancel_linked(self) -> None:

@@ -1,4 +1,4 @@
-"""Wraps the tools, policies and skill handlers of an `aio.Agent`, so that the core can call them.
+"""Wraps the tools, policies, hooks and handlers of an `aio.Agent`, for the core to call.
 
 The user's async functions use asyncio, and objects such as connections that belong to their own
 event loop. They cannot run in the Trio thread. `on_loop` runs each as a task on the loop that made
@@ -27,9 +27,8 @@ from .._tool.decorator import tool_from
 from .._tool.function import FunctionTool, ThreadTool, is_async
 from .._tool.observation import Observed, observed
 from .._tool.process import ProcessTool
-from .._tool.tool import Owner, Policy, PolicyResult, Tool, Toolset
+from .._tool.tool import Owner, Tool, Toolset
 from .._types.errors import ToolError
-from .._types.messages import ToolCall
 from .._util.asyncio_caller import mailbox_of
 from .._util.log import logger
 from .._util.trio_thread import callers_loop
@@ -63,18 +62,18 @@ def skill_for_asyncio(skill: Skill) -> Skill:
     return replace(skill, handler=partial(runner, skill.name, skill.handler))
 
 
-class LoopPolicy(Struct, frozen=True):
-    """Runs a policy on the caller's loop.
+class LoopCallback(Struct, frozen=True):
+    """Runs a policy, a hook or `deps_from` on the caller's loop.
 
-    Two wrappers of the same policy are equal, so a policy that nested agents share is asked only
+    Two wrappers of the same function are equal, so one that nested agents share is called only
     once.
     """
 
-    policy: Policy
+    name: str
+    function: Callable[..., Any]
 
-    async def __call__(self, call: ToolCall, ctx: LoopContext) -> PolicyResult:
-        decision: PolicyResult = await on_loop("policy", self.policy, call, ctx)
-        return decision
+    async def __call__(self, *arguments: Any) -> Any:
+        return await on_loop(self.name, self.function, *arguments)
 
 
 class _LoopTool(Tool):
@@ -91,7 +90,7 @@ class _LoopTool(Tool):
             needs_approval=inner.needs_approval,
             repeatable=inner.repeatable,
         )
-        self._inner = inner
+        self._inner, self.resumable, self.waits = inner, inner.resumable, inner.waits
 
     def spec(self) -> ToolSpec:
         return self._inner.spec()

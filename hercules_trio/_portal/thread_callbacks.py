@@ -1,8 +1,8 @@
 """Keeps the blocking code of a `sync.Agent` program from stalling requests.
 
 All requests share the Trio thread, so nothing may block it. The core already runs synchronous tools
-and handlers in worker threads. This module does the same for policies, and for a subclass's own
-`handle`.
+and handlers in worker threads. This module does the same for policies, hooks and `deps_from`, and
+for a subclass's own `handle`.
 """
 
 import inspect
@@ -15,11 +15,9 @@ from typing import Any, cast
 import trio
 
 from .._agent.runtime import MAX_CONCURRENCY
-from .._limits.context import LoopContext, current_context
-from .._tool.function import DEFAULT_THREADS, is_async
+from .._limits.context import current_context
+from .._tool.function import DEFAULT_THREADS
 from .._tool.threads import Threads
-from .._tool.tool import Policy, PolicyResult
-from .._types.messages import ToolCall
 from .._types.result import Result
 from .._util.trio_helpers import open_plain_nursery
 from .._util.trio_thread import ThreadCaller, callers_loop
@@ -45,30 +43,27 @@ def joining_caller(*, detached: bool = False) -> ThreadCaller:
     return ThreadCaller()
 
 
-def policy_for_threads(policy: Policy) -> Policy:
-    return policy if is_async(policy) else _ThreadPolicy(policy)
+class ThreadCallback:
+    """Runs a synchronous policy, hook or `deps_from` in a worker thread.
 
-
-class _ThreadPolicy:
-    """Runs a synchronous policy in a worker thread.
-
-    Two wrappers of the same policy are equal, so a policy that nested agents share is asked only
+    Two wrappers of the same function are equal, so one that nested agents share is called only
     once.
     """
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.function = function
         # A policy that calls a tool keeps its thread while it is asked about that call too. A
         # single pool of threads could then fill up and deadlock, so each depth has its own.
-        self._threads = defaultdict[int, Threads](partial(Threads, "policy", DEFAULT_THREADS))
+        self._threads = defaultdict[int, Threads](partial(Threads, name, DEFAULT_THREADS))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ThreadPolicy) and other.policy == self.policy
+        return isinstance(other, ThreadCallback) and other.function == self.function
 
-    async def __call__(self, call: ToolCall, ctx: LoopContext) -> PolicyResult:
-        answer = await self._threads[ctx.recursion_depth].run(partial(self.policy, call, ctx))
-        decision: PolicyResult = await answer if inspect.isawaitable(answer) else answer
-        return decision
+    async def __call__(self, *arguments: Any) -> Any:
+        context = current_context()
+        assert context is not None, "the core calls these within a context"
+        value = await self._threads[context.scope.depth].run(partial(self.function, *arguments))
+        return await value if inspect.isawaitable(value) else value
 
 
 class BlockingOverride:

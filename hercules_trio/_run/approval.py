@@ -127,11 +127,11 @@ async def _ask_policies(run: RunContext, call: ActiveCall, values: dict[str, Any
 def _pause(run: RunContext, call: ActiveCall, values: dict[str, Any], reason: str) -> str | None:
     """Make the call pending. If the run could not be resumed, return a denial instead."""
     journal = run.journal
-    if journal.writer is None or call.slot is None or not run.is_resumable:
-        why = "under a tool's own function" if journal.writer else "without a store"
-        denial = f"it needs approval, and a request cannot pause {why}"
+    if obstacle := run.why_it_cannot_pause(is_direct=call.slot is None):
+        denial = f"it needs approval, and {obstacle}"
         logger.warning("a call of %s was denied: %s", call.tool.name, denial)
         return f"denied: {denial} ({reason})"
+    assert call.slot is not None
     # The id has a part of the request's random key, so a decision for another run cannot match.
     name = f"{len(journal.tree.approvals) + 1}-{journal.key()[:6]}"
     saved, runs_as = _values_to_save(run, call, values)

@@ -23,14 +23,19 @@ from .._limits.room import Headroom
 from .._limits.scope import RunScope
 from .._model import ModelEntry, ToolSpec
 from .._output import OutputFormat
-from .._tool.tool import Policy, SubAgentTool, Tool
+from .._tool.tool import Deny, Hooks, Policy, Tool
 from .._types.account import Account
 from .._types.attachment import Attachment
+from .._types.errors import ToolError
 from .._types.limits import AgentConfig, BoundedExecutionOptions, Limits, StopReason
+from .._types.messages import HookName
 from .._types.view import View
+from .._util.log import logger
+from .._util.secrets import redact
+from .hooks import HookHost, context_for, hooks_named, passed
 from .journal import Journal
 from .records import DepthReached, Record
-from .state import WHOLE, RunState
+from .state import WHOLE, RunState, metadata_of, pending_id_of
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -60,7 +65,10 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     # The settings in this group also bind every run that is nested in this one.
     policies: tuple[Policy, ...] = ()
+    hooks: tuple[Hooks, ...] = ()
+    # The tools that skills allow, and those that the caller allows. A tool must be in both.
     allowed_tools: frozenset[str] | None = None
+    callers_allowed_tools: frozenset[str] | None = None
     disallowed_tools: frozenset[str] = frozenset()
     needs_approval: frozenset[str] = frozenset()
     ceiling: BoundedExecutionOptions | None = None
@@ -82,7 +90,13 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     def allows(self, tool: str) -> bool:
         is_listed = self.allowed_tools is None or tool in self.allowed_tools
-        return is_listed and tool not in self.disallowed_tools
+        return is_listed and tool not in self.disallowed_tools and self.caller_allows(tool)
+
+    def caller_allows(self, tool: str) -> bool:
+        return self.callers_allowed_tools is None or tool in self.callers_allowed_tools
+
+    def has_hook(self, name: HookName) -> bool:
+        return bool(self.hooks and hooks_named(name, self.hooks))
 
 
 class Stop(Exception):
@@ -175,13 +189,43 @@ class RunContext(Struct, eq=False, kw_only=True):
     def is_resumable_call(self, step: int | None) -> bool:
         """Whether a run nested in `step` could continue from its records after a restart.
 
-        That is so only if the model called a sub-agent, in a run that is itself resumable. Any
-        other nested run is awaited by a user's function, and a Python stack cannot be restored.
+        That is so only if the model called a `resumable` tool, such as a sub-agent, in a run that
+        is itself resumable. Any other nested run is awaited by a user's function, and a Python
+        stack cannot be restored.
         """
         opened = self.journal.tree.open_steps.get(step) if step else None
         if opened is None or opened.call is None or not self.is_resumable:
             return False
-        return isinstance(self.setup.tools.get(opened.step.name), SubAgentTool)
+        tool = self.setup.tools.get(opened.step.name)
+        return tool is not None and tool.resumable
+
+    def why_it_cannot_pause(self, *, is_direct: bool) -> str | None:
+        """Why a call of this run cannot become pending. `is_direct` is for `ctx.call_tool`."""
+        if self.journal.writer is None:
+            return "a request cannot pause without a store"
+        if is_direct or not self.is_resumable:
+            return "a request cannot pause under a tool's own function"
+        return None
+
+    async def through_hooks(
+        self,
+        name: HookName,
+        text: str,
+        *,
+        deadline: float | None = None,
+        call_id: str | None = None,
+    ) -> str | Deny:
+        """Pass `text` through the run's hooks called `name`. See `hooks.py`."""
+        host = HookHost(
+            self.budget,
+            self.deps,
+            known_metadata=self.metadata(),
+            known_run_id=self.run_id(),
+            on_abandon=self.abandon,
+        )
+        new_context = partial(context_for, host, self.scope, deadline=deadline, call_id=call_id)
+        outcome = await passed(text, name, self.setup.hooks, new_context)
+        return outcome if isinstance(outcome, Deny) else redact(outcome)
 
     def model(self) -> ModelEntry:
         """The model in use, which is the first one until the run falls back."""
@@ -222,6 +266,22 @@ class RunContext(Struct, eq=False, kw_only=True):
 
     def iterations_left(self) -> int:
         return max(0, self.max_iterations() - self.state.iterations)
+
+    def metadata(self) -> dict[str, str]:
+        return metadata_of(self.state)
+
+    def run_id(self) -> str | None:
+        return self.journal.writer.run_id if self.journal.writer else None
+
+    def pending_id(self, context: CallContext) -> str:
+        opened = self.journal.tree.open_steps.get(context.step or 0)
+        if opened is None or opened.step.kind != "tool":
+            raise ToolError("only a running tool call has a pending_id")
+        if obstacle := self.why_it_cannot_pause(is_direct=opened.call is None):
+            logger.warning("%s cannot wait for an answer: %s", opened.step.name, obstacle)
+            raise ToolError(f"{opened.step.name} cannot wait for an answer: {obstacle}")
+        assert opened.call is not None
+        return pending_id_of(self.journal.key(), self.state, opened.call)
 
     def note_depth(self, depth: int) -> None:
         if depth > self.state.counts.max_depth:

@@ -8,10 +8,11 @@ Listeners are called synchronously, in the task that commits. A run without any 
 """
 
 from collections.abc import Callable
+from itertools import chain
 
 from msgspec import Struct, field
 
-from .._types.messages import NOT_RUN, ToolCall
+from .._types.messages import INTERRUPTED, NOT_RUN, ToolCall
 from .._types.result import TokenUsage
 from .._util.errors import is_failure
 from .._util.log import logger
@@ -45,13 +46,19 @@ from .records import (
     ViewChanged,
     WorkBegan,
     WorkEnded,
+    WorkLost,
     WorkResumed,
 )
-from .state import RunState, TreeState
+from .state import RunState, TreeState, metadata_of
 
 # Text that matches only this much of the start of an API key is sent at once. So little reveals
 # nothing, and holding it back would split ordinary words.
 _HARMLESS_CHARS = 3
+
+
+_StepEnd = (
+    ModelReplied | ModelFailed | Summarized | SummaryFailed | WorkEnded | WorkLost | StepWithdrawn
+)
 
 
 class EventEmitter(Struct, eq=False, kw_only=True):
@@ -104,6 +111,8 @@ class EventEmitter(Struct, eq=False, kw_only=True):
                 skill=request.skill,
                 limits=request.limits,
                 run_id=self.stored_run_id,
+                conversation=self.tree.runs[0].request.conversation,
+                metadata=metadata_of(run),
             )
         )
 
@@ -111,7 +120,8 @@ class EventEmitter(Struct, eq=False, kw_only=True):
         run, ending = self.run, record.ending
         if len(run.messages) > self.known_messages:
             self._emit_new_messages()
-        for message in run.closing_observations():
+        # A run that will be resumed announces its unread messages when it reads them.
+        for message in run.closing_messages() if ending.is_final else run.closing_observations():
             self._emit(MessageAdded(self.run_id, run.step, run.depth, ending.time, message))
         self._emit(
             RunFinished(
@@ -151,7 +161,7 @@ class EventEmitter(Struct, eq=False, kw_only=True):
 
     def emit_step_finished(
         self,
-        record: ModelReplied | ModelFailed | Summarized | SummaryFailed | WorkEnded | StepWithdrawn,
+        record: _StepEnd,
     ) -> None:
         step = self.tree.step(record.step)
         tokens: TokenUsage | None = None
@@ -160,6 +170,8 @@ class EventEmitter(Struct, eq=False, kw_only=True):
             output = record.output
         elif isinstance(record, StepWithdrawn):
             output = NOT_RUN
+        elif isinstance(record, WorkLost):
+            output = INTERRUPTED
         else:
             tokens, cost = record.tokens, record.cost
             if isinstance(record, ModelReplied):
@@ -229,6 +241,7 @@ _EMIT_FOR_RECORD: dict[type, Callable[..., None]] = {
     ModelReplied: EventEmitter.emit_step_finished,
     ModelFailed: EventEmitter.emit_step_finished,
     WorkEnded: EventEmitter.emit_step_finished,
+    WorkLost: EventEmitter.emit_step_finished,
     StepWithdrawn: EventEmitter.emit_step_finished,
     SummaryCalled: EventEmitter.emit_step_started,
     Summarized: EventEmitter.emit_step_finished,
@@ -246,7 +259,9 @@ class TextStream(Struct, eq=False):
     """
 
     _emitter: EventEmitter | None
-    _step: int
+    step: int
+    # Whether nobody may see the text before `finish`, because it has yet to pass a hook.
+    is_held_back: bool = False
     # All that the model has written, and all that listeners have been sent. UTF-8 takes far less
     # memory than a list of short strings.
     _written: bytearray = field(default_factory=bytearray)
@@ -254,11 +269,13 @@ class TextStream(Struct, eq=False):
     # The end of the text that may be the start of a key, and how much of that has been sent.
     _tail: str = ""
     _tail_sent: int = 0
+    # The latest text that was saved for watchers. Each begins with the one before.
+    saved_draft: str = ""
 
     def add(self, piece: str) -> None:
         piece = encodable(piece)
         self._written += piece.encode()
-        if self._emitter is None:
+        if self._emitter is None or self.is_held_back:
             return
         text, sent = self._tail + piece, self._tail_sent
         if redact(text) != text:
@@ -275,6 +292,14 @@ class TextStream(Struct, eq=False):
         unsafe = unfinished_secret(text)
         return text[:-unsafe] if unsafe > _HARMLESS_CHARS else text
 
+    def next_draft(self) -> str | None:
+        """The text so far, if watchers may be shown more than `saved_draft`."""
+        text = "" if self.is_held_back else self.so_far()
+        if len(text) == len(self.saved_draft) or not text.startswith(self.saved_draft):
+            return None
+        self.saved_draft = text
+        return text
+
     def finish(self, text: str) -> None:
         """Emit whatever makes the deltas add up to `text`, the final text of the reply.
 
@@ -290,12 +315,12 @@ class TextStream(Struct, eq=False):
         """Tell listeners to discard the deltas that this step has sent."""
         if self._sent and self._emitter:
             self._sent.clear()
-            self._emitter.withdraw_text(self._step)
+            self._emitter.withdraw_text(self.step)
 
     def _send(self, text: str) -> None:
         if text and self._emitter:
             self._sent += text.encode()
-            self._emitter.emit_text(text, self._step)
+            self._emitter.emit_text(text, self.step)
 
 
 def call_listener(listener: Listener, event: Event, failed: list[Listener]) -> None:
@@ -313,13 +338,28 @@ def call_listener(listener: Listener, event: Event, failed: list[Listener]) -> N
             logger.exception("an event listener failed; the request goes on")
 
 
+class _Listeners(Struct, eq=False):
+    """Several listeners as one. It calls all of them, even if some raise."""
+
+    each: tuple[Listener, ...]
+    _failed: list[Listener] = field(default_factory=list)
+
+    def __call__(self, event: Event) -> None:
+        for listener in self.each:
+            call_listener(listener, event, self._failed)
+
+
+def each_listener(listener: Listener | None) -> tuple[Listener, ...]:
+    """Undo `combine_listeners`."""
+    if isinstance(listener, _Listeners):
+        return listener.each
+    return () if listener is None else (listener,)
+
+
 def combine_listeners(*listeners: Listener | None) -> Listener | None:
-    """Return one listener that calls all of `listeners`, even if some of them raise."""
-    given = [listener for listener in listeners if listener is not None]
-    failed: list[Listener] = []
-
-    def call_all(event: Event) -> None:
-        for listener in given:
-            call_listener(listener, event, failed)
-
-    return call_all if len(given) > 1 else next(iter(given), None)
+    """Return one listener that calls each distinct one of `listeners`."""
+    given: list[Listener] = []
+    for listener in chain.from_iterable(map(each_listener, listeners)):
+        if listener not in given:
+            given.append(listener)
+    return _Listeners(tuple(given)) if len(given) > 1 else next(iter(given), None)

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Protocol
 
 import trio
@@ -25,7 +25,7 @@ from .._limits.scope import Scope
 from .._types.account import Account, Spent
 from .._types.errors import ToolError
 from ..events import Listener
-from .events import EventEmitter
+from .events import EventEmitter, TextStream, each_listener
 from .records import Entry, Record, RunBegan, RunEnded, RunResumed, StepWithdrawn
 from .relocation import Relocation
 from .state import RunState, TreeState
@@ -51,7 +51,9 @@ class Journal:
         "_key",
         "_now",
         "_origin",
+        "is_draining",
         "relocation",
+        "resumable_steps",
         "tree",
         "writer",
     )
@@ -66,6 +68,9 @@ class Journal:
         self.writer = writer
         # For a resumed request, how its folders differ from those that it began in.
         self.relocation: Relocation | None = None
+        # These two are for `draining.py`. The steps are those whose nested runs can be resumed.
+        self.is_draining = False
+        self.resumable_steps: set[int] = set()
         self._key = writer.key() if writer else ""
         # The nested runs from before a restart that no call of `handle` has continued yet.
         self._earlier_runs = self.tree.runs[1:]
@@ -114,6 +119,16 @@ class Journal:
         found = next((run for run in same_agent if run.request.text == text), same_agent[0])
         self._earlier_runs = [run for run in self._earlier_runs if run is not found]
         return found
+
+    def offer_earlier_runs(self) -> None:
+        """Let sub-agents continue their runs, in a request that goes on without a restart."""
+        self._earlier_runs = [it for it in self.tree.runs[1:] if it.step in self.resumable_steps]
+
+    def read_inbox(self) -> None:
+        """Commit what has been sent to the request. Call this only while no step is running."""
+        assert self.writer is not None
+        for number, record in self.writer.take_inbox():
+            self.commit(self.tree.runs[number], record)
 
     def begin(self, record: RunBegan, listener: Listener | None) -> RunState:
         """Commit a run's first record. `listener` also gets the events of its nested runs."""
@@ -170,8 +185,7 @@ class Journal:
         if listener is None and outer_emitter is None:
             return None
         listeners = outer_emitter.listeners if outer_emitter else ()
-        if listener is not None and listener not in listeners:
-            listeners += (listener,)
+        listeners += tuple(it for it in each_listener(listener) if it not in listeners)
         emitter = self._emitters[run.number] = EventEmitter(
             listeners=listeners,
             failed=outer_emitter.failed if outer_emitter else [],
@@ -196,6 +210,10 @@ class RunWriter(Protocol):
     """Saves the records of one request. `StoreWriter` in `_store/writer.py` implements it."""
 
     run_id: str
+    # What has been sent to the request and not yet taken. It is always the same object.
+    inbox: Sized
+    # The text that the outermost run's model is writing, which is saved if someone is watching.
+    text_stream: TextStream | None
 
     def key(self) -> str:
         """The request's random key, which stays the same when the request is resumed."""
@@ -218,12 +236,25 @@ class RunWriter(Protocol):
     async def save(self) -> bool:
         """Wait until all the entries so far are on disk. Return `False` if that failed."""
 
-    async def finish(self, ended: RunEnded, *, by: float) -> str | None:
+    def is_saving(self) -> bool:
+        """Whether some entries are on their way to the disk."""
+
+    def take_inbox(self) -> list[tuple[int, Record]]:
+        """Empty `inbox`, and return its records. Each save brings whatever was sent before it."""
+
+    async def finish(self, ended: RunEnded, *, by: float, unless_unread: bool) -> str | None:
         """Save the request's last record and release the run. Return the failure, if any.
 
         It waits for the store until the moment `by`, and briefly even if that has passed or the
         task is cancelled. Later entries are ignored.
+
+        With `unless_unread`, it raises `UnreadInbox` and changes nothing if anything has been sent
+        that the request has not taken. That needs `is_saving` to be false.
         """
+
+
+class UnreadInbox(Exception):
+    """A request cannot end yet, because a message or an answer has just been sent to it."""
 
 
 class AccountHold(Protocol):

@@ -31,7 +31,8 @@ from .._util.text import one_line
 from ..events import Listener
 from .billing import limits_running_short
 from .context import RunContext, Setup, Stop, run_of
-from .journal import Journal
+from .hooks import names_of
+from .journal import Journal, UnreadInbox
 from .model_step import take_turn
 from .records import (
     RoundBegan,
@@ -41,11 +42,12 @@ from .records import (
     RunForgotten,
     RunResumed,
     SentBack,
+    TurnAdded,
     TurnBegan,
 )
 from .recovery import recover
-from .result import result_of, setting_behind, steps_running_at, stop_detail
-from .state import Ending, Request, RunState
+from .result import result_of, setting_behind, steps_running_at, stop_detail, what_stopped
+from .state import Ending, Request, RunState, waiting_calls
 from .tool_step import Round, call_directly
 from .user_code import try_skill
 
@@ -62,15 +64,19 @@ def start_run(
     deps: Any,
     listener: Listener | None,
     cancel_scope: trio.CancelScope | None,
+    began_at: float | None,
 ) -> Run:
     """Prepare a run that begins with a request, or that continues from a state in the journal.
 
-    `parent` is the tool call or the `LoopContext` block that the run is nested in.
+    `parent` is the tool call or the `LoopContext` block that the run is nested in. `began_at` is
+    the moment when a new run's clock started, if a hook has already used some of its time.
     """
     outer = run_of(parent)
     writer = journal.writer if outer is None else None
     # A stored request's clock started before this, while it was waiting for the store.
     began = None if writer is None else 0.0
+    if began_at is not None:
+        began = journal.time_of(began_at)
     if isinstance(origin, RunState):
         now = journal.time()
         began = origin.began_if_resumed_at(now)
@@ -119,6 +125,8 @@ def start_run(
         is_resumable=outer is None or outer.is_resumable_call(state.step),
         call_directly=call_directly,
     )
+    if context.is_resumable and state.step is not None:
+        journal.resumable_steps.add(state.step)
     return Run(context)
 
 
@@ -140,6 +148,7 @@ def _resumption(setup: Setup, state: RunState, time: float, *, has_deps: bool) -
         accounts=setup.accounts,
         reopens_view=may_have_more_room,
         has_deps=has_deps,
+        hooks=names_of(setup.hooks),
     )
 
 
@@ -153,10 +162,18 @@ class Run(Struct, eq=False):
     _answer: str = ""
     _output: Any = None
     _cause: str | None = None
+    # Whether the loop has ended in a way that a sent message or answer could still change.
+    _may_go_on: bool = False
 
     async def _loop(self, nursery: trio.Nursery) -> None:
-        run = self.context
+        run, writer = self.context, self.context.journal.writer
+        inbox = writer.inbox if writer is not None and run.outer is None else ()
         while True:
+            if inbox:
+                run.journal.read_inbox()
+            if run.state.blocked is not None:
+                await run.checkpoint()
+                raise Stop("blocked", cause=run.state.blocked)
             match run.state.stage:
                 case "observe":
                     self._observe()
@@ -198,6 +215,8 @@ class Run(Struct, eq=False):
 
     def _plan(self) -> Awaitable[object]:
         """Call the model. If its context window is known, make the prompt fit first."""
+        if self.context.state.unread:
+            self.context.commit(TurnBegan(self.context.state.exhausted, ""))
         if (window := self.context.window()) is None:
             return take_turn(self.context)
         from .compaction import take_turn_within
@@ -221,12 +240,33 @@ class Run(Struct, eq=False):
             self._send_back(problem=None)
         elif state.reply_end == "truncated":
             raise Stop(state.model_state.narrowed_by or "max_output_tokens", state.reply)
+        elif state.unread and self._has_room_for_a_turn():
+            run.commit(TurnAdded())
         elif run.setup.output and (problem := await self._read_output(state.reply)):
             self._send_back(problem)
         else:
+            if run.journal.writer is not None and self._has_room_for_a_turn():
+                await self._expect_more()
             self._answer = state.reply
             return True
         return False
+
+    def _has_room_for_a_turn(self) -> bool:
+        run = self.context
+        is_spent = run.state.exhausted or not run.iterations_left() or run.budget.used_up()
+        return not is_spent and run.scope.now() < run.scope.work_deadline
+
+    async def _expect_more(self) -> None:
+        """Have a stored request end only if its inbox is empty, and otherwise loop again.
+
+        Looking at the inbox first would not do, because something could come just afterwards. The
+        store has to check in the transaction that ends the run.
+        """
+        run, writer = self.context, self.context.journal.writer
+        if writer is not None and run.outer is None:
+            if writer.is_saving():
+                await writer.save()
+            self._may_go_on = not run.scope.has_live_children()
 
     async def _read_output(self, answer: str) -> str | None:
         """Parse a typed answer and keep its value. Return what is wrong with it, if anything is."""
@@ -251,7 +291,11 @@ class Run(Struct, eq=False):
         if run.scope.interruption():
             await run.checkpoint()
         if run.journal.writer is not None and (reason := self._round.reason_to_wait()):
-            raise Stop(reason)
+            tree = run.journal.tree
+            if any(it.call.waits_for_input() for it in waiting_calls(run.state, tree)):
+                await self._expect_more()
+            cause = what_stopped(reason, run.state, tree) if reason == "paused" else None
+            raise Stop(reason, cause=cause)
         run.commit(RoundEnded(self._round.has_polled()))
 
     async def execute(self) -> None:
@@ -267,17 +311,31 @@ class Run(Struct, eq=False):
             return
         try:
             if run.scope.callers_scope is None:
-                await self._loop_under_deadline()
+                await self._loop_until_inbox_is_empty()
             else:
                 with run.scope.callers_scope:
-                    await self._loop_under_deadline()
+                    await self._loop_until_inbox_is_empty()
         except BaseException as error:
-            # If a nested run and its parent ran out of time together, nobody cancelled it.
-            if not (run.state.enclosing and self._reason == "timeout"):
-                self._reason = "cancelled"
-            await self._end(is_aborted=True)
+            if run.state.ending is None:
+                # If a nested run and its parent ran out of time together, nobody cancelled it.
+                if not (run.state.enclosing and self._reason == "timeout"):
+                    self._reason = "cancelled"
+                await self._end(is_aborted=True)
             raise main_error(error) from None
-        await self._end(is_aborted=False)
+        if run.state.ending is None:
+            await self._end(is_aborted=False)
+
+    async def _loop_until_inbox_is_empty(self) -> None:
+        """Run the loop. If it ends after `_expect_more`, also end the run or else loop again."""
+        await self._loop_under_deadline()
+        while self._may_go_on:
+            self._may_go_on = False
+            try:
+                await self._end(is_aborted=False, unless_unread=True)
+            except UnreadInbox:
+                self._reason, self._answer, self._cause = "answered", "", None
+                self.context.journal.offer_earlier_runs()
+                await self._loop_under_deadline()
 
     def result(self) -> Result[Any]:
         """Build the result. Call this only once, because it may free the run's transcript."""
@@ -326,7 +384,7 @@ class Run(Struct, eq=False):
                 finally:
                     del cancelled
 
-    async def _end(self, *, is_aborted: bool) -> None:
+    async def _end(self, *, is_aborted: bool, unless_unread: bool = False) -> None:
         """Commit `RunEnded`. `is_aborted` means that an exception is passing through `handle`."""
         run, state, scope = self.context, self.context.state, self.context.scope
         if self._round is not None:
@@ -336,11 +394,20 @@ class Run(Struct, eq=False):
         if self._reason == "answered" and scope.ended_at >= scope.deadline:
             self._reason, self._answer = "timeout", ""
         ended = RunEnded(self._ending(is_aborted), is_aborted)
-        try:
-            if run.journal.writer is not None and run.outer is None:
-                ended = await self._save_ending(ended)
-        finally:
+        if run.journal.writer is None or run.outer is not None:
             run.commit(ended)
+        else:
+            is_over = True
+            try:
+                ended = await self._save_ending(ended, unless_unread)
+            except UnreadInbox:
+                is_over = False
+                raise
+            finally:
+                if is_over:
+                    # These stay in the stored inbox, so the saved run has them as well.
+                    run.journal.read_inbox()
+                    run.commit(ended)
         # The function that started a nested run may work for a long time before the next save.
         if run.outer is not None:
             run.journal.save_soon()
@@ -352,6 +419,8 @@ class Run(Struct, eq=False):
 
     def _ending(self, is_aborted: bool) -> Ending:
         run, reason, answer = self.context, self._reason, self._answer
+        if not answer and setting_behind(reason):
+            answer = run.state.earlier_answer
         if is_summary := reason != "answered" and (is_aborted or not answer.strip()):
             is_own_limit = not (run.budget.ancestors or run.scope.inherits_deadline)
             answer = stop_detail(run.state, reason, run.setup.tools, is_own_limit, self._cause)
@@ -375,7 +444,7 @@ class Run(Struct, eq=False):
             time, reason, answer, exhausted, is_final=not can_resume, is_summary=is_summary
         )
 
-    async def _save_ending(self, ended: RunEnded) -> RunEnded:
+    async def _save_ending(self, ended: RunEnded, unless_unread: bool) -> RunEnded:
         """Save a stored request's last record, and return the record to apply.
 
         Every other record is applied first and saved later. This one is saved first, because the
@@ -405,7 +474,8 @@ class Run(Struct, eq=False):
         if may_be_the_store and (failure := writer.failure()):
             ended = failed(failure)
         by = 0.0 if ending.reason == "cancelled" else scope.deadline
-        if failure := await writer.finish(ended, by=by):
+        unless_unread &= ended.ending.reason in ("answered", "paused")
+        if failure := await writer.finish(ended, by=by, unless_unread=unless_unread):
             return failed(failure)
         if ending.reason == "answered" and scope.now() >= scope.deadline:
             # The store has the answer, which was in time, but this caller would get it late.

@@ -31,6 +31,7 @@ from .._model import (
     StaleConnection,
     UnstartedReply,
 )
+from .._tool.tool import Deny
 from .._types.account import Spent
 from .._types.attachment import Attachment
 from .._types.errors import wrong_loop_hint
@@ -43,8 +44,10 @@ from .._util.text import encodable
 from . import billing
 from .billing import LARGEST_START, LEAST_START, TIMEOUTS
 from .context import RunContext, Stop
+from .draining import wait_until_stopped
 from .events import TextStream
 from .records import (
+    Blocked,
     ChargedUnconfirmed,
     ModelCalled,
     ModelFailed,
@@ -92,10 +95,14 @@ class ModelStep(Struct, eq=False, kw_only=True):
         """
         run, journal = self.run, self.run.journal
         request_type, cap = ModelRequest, self.cap
-        if run.is_metered():
+        if run.is_metered() and not (journal.is_draining and run.is_resumable):
             request_type = ModelRequest if billing.uses_estimates(run) else MeteredRequest
             self.reservation = await self._reserve(request_type)
             cap = self.reservation.granted.output_tokens
+        if journal.is_draining and run.is_resumable:
+            if self.reservation is not None:
+                self.reservation.release()
+            await wait_until_stopped(run)
 
         self.step = journal.tree.next_step_id
         run.commit(self._start_record())
@@ -103,8 +110,8 @@ class ModelStep(Struct, eq=False, kw_only=True):
         request = self._request(request_type, cap, text.add)
         if isinstance(request, MeteredRequest):
             self._announce_reservation(request)
-        if journal.writer is not None:
-            await self._save_start()
+        if journal.writer is not None and not await self._save_start():
+            return
 
         reply = None
         try:
@@ -150,18 +157,26 @@ class ModelStep(Struct, eq=False, kw_only=True):
         if self.run.budget.metered:
             self.run.commit(Reserved(self.step, granted.at_most()))
 
-    async def _save_start(self) -> None:
-        """Wait until the start of the step is on disk, so that a crash cannot hide its cost."""
-        run = self.run
+    async def _save_start(self) -> bool:
+        """Wait until the start of the step is on disk, so that a crash cannot hide its cost.
+
+        Return `False` if the step has been withdrawn, and has to be prepared again.
+        """
+        run, is_going_ahead = self.run, False
         try:
             if not await run.journal.save_step_start(
                 run.state, self.step, lambda: not run.scope.interruption()
             ):
                 raise run.stop("cancelled")
-        except BaseException:
-            if self.reservation is not None:
+            if not (is_going_ahead := not self._is_prompt_outdated()):
+                run.commit(StepWithdrawn(run.journal.time(), self.step))
+        finally:
+            if not is_going_ahead and self.reservation is not None:
                 self.reservation.release()
-            raise
+        return is_going_ahead
+
+    def _is_prompt_outdated(self) -> bool:
+        return False
 
     def _completed(
         self, request: ModelRequest, reported: TokenUsage | None, written: object
@@ -314,6 +329,13 @@ class Turn(ModelStep, eq=False, kw_only=True):
     # In these two cases the reply was dropped, and the turn has still to be taken.
     is_cut_by_window: bool = False
     is_prompt_cut: bool = False
+    # Why `on_reply` has denied the reply, if it has.
+    denial: str | None = None
+
+    def _is_prompt_outdated(self) -> bool:
+        """Saving may have brought a message from another process, which this turn has to read."""
+        run, writer = self.run, self.run.journal.writer
+        return bool(writer and writer.inbox and not run.outer and run.state.can_read_messages())
 
     def _estimate_input(self) -> int:
         return billing.estimate_input(self.run.state)
@@ -356,7 +378,13 @@ class Turn(ModelStep, eq=False, kw_only=True):
         )
 
     def _text_stream(self) -> TextStream:
-        return TextStream(self.run.journal.emitter_of(self.run.state), self.step)
+        run, journal = self.run, self.run.journal
+        text = TextStream(journal.emitter_of(run.state), self.step)
+        if run.setup.hooks:
+            text.is_held_back = run.setup.has_hook("on_reply")
+        if journal.writer is not None and run.outer is None:
+            journal.writer.text_stream = text
+        return text
 
     def _request(
         self, request_type: type[ModelRequest], cap: int | None, on_text: Callable[[str], None]
@@ -386,7 +414,20 @@ class Turn(ModelStep, eq=False, kw_only=True):
         )
 
     def _check_reply(self, reply: ModelReply) -> Awaitable[ModelReply]:
-        return clean_reply(reply, self.run.setup)
+        setup = self.run.setup
+        if setup.hooks and setup.has_hook("on_reply"):
+            return self._check_with_hooks(reply)
+        return clean_reply(reply, setup)
+
+    async def _check_with_hooks(self, reply: ModelReply) -> ModelReply:
+        reply = await clean_reply(reply, self.run.setup)
+        if not reply.text:
+            return reply
+        text = await self.run.through_hooks("on_reply", reply.text)
+        if isinstance(text, Deny):
+            self.denial = text.reason
+            return reply
+        return replace(reply, text=text)
 
     def _commit_reply(
         self, request: ModelRequest, text: TextStream, reply: ModelReply, tokens: TokenUsage
@@ -399,7 +440,10 @@ class Turn(ModelStep, eq=False, kw_only=True):
 
         # Some servers leave cached tokens out of their count. That is no sign of a cut prompt.
         is_count_whole = tokens.cached_input_tokens <= self.counted
-        if (
+        if self.denial is not None:
+            run.commit(Blocked(self.denial))
+            self._commit_draft(request, "", tokens, cost)
+        elif (
             self.counted >= SHORTEST_TRUNCATED_PROMPT
             and is_count_whole
             and self._must_send_less(request)
@@ -437,6 +481,7 @@ class Turn(ModelStep, eq=False, kw_only=True):
                 end="paused" if isinstance(reply, PausedReply) else end,
                 is_input_counted=bool(self.counted),
                 response=request.response,
+                is_rewritten=not reply.text.startswith(text.saved_draft),
             )
             run.commit(replied)
 
@@ -516,7 +561,7 @@ class Turn(ModelStep, eq=False, kw_only=True):
             tokens=tokens,
             cost=self._charge(request, tokens),
             failure=None if error is None else _as_failure(error, written),
-            written=written,
+            written="" if text.is_held_back else written,
             response=request.response,
         )
         self.run.commit(failed)

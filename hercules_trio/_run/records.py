@@ -37,6 +37,7 @@ from .._types.messages import (
     INTERRUPTED,
     NOT_RUN,
     AssistantMessage,
+    HookName,
     Message,
     SystemMessage,
     ToolCall,
@@ -96,7 +97,9 @@ class RunBegan(Struct, frozen=True, kw_only=True, tag=True, array_like=True, gc=
         messages = history.copy()
         if request.text is not None:
             messages.append(UserMessage(request.text, request.attachments))
-        elif isinstance(_last_non_system_message(messages), AssistantMessage):
+        elif request.blocked is None and isinstance(
+            _last_non_system_message(messages), AssistantMessage
+        ):
             # The history ends with the model's own message, and the model needs something to reply
             # to.
             messages.append(UserMessage("[Continue.]", is_note=True))
@@ -115,13 +118,14 @@ class RunBegan(Struct, frozen=True, kw_only=True, tag=True, array_like=True, gc=
             counts=UsageCounts(request.priced, min(self.depth, self.max_depth)),
             repeats=Repeats(request.max_cycle_rounds),
             model_state=ModelState(),
+            blocked=request.blocked,
         )
         # A request that comes `after` another starts from the view and the token count of that
         # request.
         if (last := request.last_view) is not None:
             run.view, model_state = last.view, run.model_state
             model_state.fitted_to = last.window
-            if request.text is None and last.view.withheld.messages:
+            if request.text is None and request.blocked is None and last.view.withheld.messages:
                 # This run continues the last request in its history, so it has to send that
                 # message, even if a filter refused it before.
                 asked = [index for index, it in enumerate(messages) if is_request(it)]
@@ -201,6 +205,7 @@ class RunResumed(BaseRecord, frozen=True):
     # Whether the model may now have room for more of the transcript than the view shows.
     reopens_view: bool = False
     has_deps: bool = False
+    hooks: tuple[HookName, ...] = ()
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         run.request = replace(
@@ -209,6 +214,7 @@ class RunResumed(BaseRecord, frozen=True):
             needs_approval=self.needs_approval,
             accounts=self.accounts,
             has_deps=self.has_deps or run.request.has_deps,
+            hooks=self.hooks or run.request.hooks,
         )
         run.model_state.model = self.model
         tree.is_queued = False
@@ -251,7 +257,7 @@ class SkillPassed(BaseRecord, frozen=True):
 
 
 class TurnBegan(BaseRecord, frozen=True):
-    """The results of the last round, if any, join the transcript. The model is called next."""
+    """The last round's results and any sent messages join the transcript. The model is next."""
 
     # The limits that have run out. If there are any, this is the last turn, and tools are off.
     exhausted: tuple[StopReason, ...]
@@ -262,6 +268,9 @@ class TurnBegan(BaseRecord, frozen=True):
         if run.round:
             run.messages += run.observations(self.note)
             run.round = []
+        if run.unread and run.can_read_messages():
+            run.messages += run.unread
+            run.unread = ()
         run.exhausted = self.exhausted
         run.stage = "plan"
 
@@ -307,6 +316,36 @@ class SentBack(BaseRecord, frozen=True):
             run.messages.append(UserMessage(self.correction, is_note=True))
             run.reply = ""
         run.stage = "observe"
+
+
+class MessageArrived(BaseRecord, frozen=True):
+    """A message from `Agent.send` has been taken from the inbox. The next turn will read it."""
+
+    text: str
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        run.unread += (UserMessage(self.text),)
+        tree.inbox_read += 1
+
+
+class TurnAdded(BaseRecord, frozen=True):
+    """A message came while the model wrote its answer. Another turn is taken, for one iteration."""
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        run.iterations += 1
+        run.earlier_answer, run.reply = run.reply, ""
+        run.stage = "observe"
+
+
+class Blocked(BaseRecord, frozen=True):
+    """A hook has denied a reply or a sent message, whose text is kept nowhere."""
+
+    reason: str
+    is_from_inbox: bool = False
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        run.blocked = self.reason
+        tree.inbox_read += self.is_from_inbox
 
 
 class DepthReached(BaseRecord, frozen=True):
@@ -460,6 +499,8 @@ class ModelReplied(ModelCallEnded, frozen=True, kw_only=True):
     # it.
     is_input_counted: bool = False
     response: ResponseInfo | None = None
+    # Whether watchers may have been shown unfinished text that the message does not begin with.
+    is_rewritten: bool = False
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         step = self._charge(run, tree)
@@ -477,7 +518,8 @@ class ModelReplied(ModelCallEnded, frozen=True, kw_only=True):
             run.call_ids.add(call.id)
             run.round.append(CallState(call))
         run.reply += message.content
-        run.reply_end, run.unparsed, run.draft = self.end, None, ""
+        run.reply_end, run.unparsed = self.end, None
+        run.draft = run.earlier_answer = ""
         run.stage = "judge"
 
 
@@ -761,6 +803,14 @@ class WorkBegan(BaseRecord, frozen=True, kw_only=True):
         tree.open_step(OpenStep(step, run, call))
 
 
+class Waiting(Struct, frozen=True, array_like=True):
+    """What `CallPaused` holds for an approval, for a call whose tool has returned `Wait`."""
+
+    id: str
+    reason: str
+    asked_at: float
+
+
 class WorkEnded(BaseRecord, frozen=True):
     """A tool, a policy or a handler has ended. For a tool, `output` is the call's observation."""
 
@@ -772,6 +822,8 @@ class WorkEnded(BaseRecord, frozen=True):
     attachments: tuple[Attachment, ...] = ()
     # Whether the tool's own `timeout_seconds` ended it. The model reads that as an ordinary error.
     has_timed_out: bool = False
+    # This is not a record of its own, so that a crash cannot separate the two.
+    waiting: Waiting | None = None
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         if call := tree.close_step(self.step, self.time, self.outcome).call:
@@ -780,6 +832,9 @@ class WorkEnded(BaseRecord, frozen=True):
             call.attachments = self.attachments
             is_cut_off = self.outcome in ("timeout", "cancelled") and not self.has_timed_out
             call.status = "interrupted" if is_cut_off else None
+            if (wait := self.waiting) is not None:
+                asked = ApprovalRequest(wait.id, wait.reason, wait.asked_at, kind="input")
+                call.stage, call.approval, tree.approvals[wait.id] = "pending", asked, asked
 
 
 class StepWithdrawn(BaseRecord, frozen=True):
@@ -816,7 +871,7 @@ class WorkLost(BaseRecord, frozen=True):
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         if call := tree.close_step(self.step, tree.time, "cancelled").call:
-            call.stage = "lost"
+            call.stage = "settled" if call.is_answered else "lost"
 
 
 class WorkResumed(BaseRecord, frozen=True):
@@ -835,7 +890,7 @@ class WorkResumed(BaseRecord, frozen=True):
         tree.time = self.time
 
 
-# Approvals by a person. `approval.py` describes how these records carry one across a restart.
+# Decisions on pending calls. `approval.py` describes how an approval survives a restart.
 
 
 class CallPaused(BaseRecord, frozen=True):
@@ -898,6 +953,42 @@ class CallDecided(BaseRecord, frozen=True):
             call.preface = f"[The approver changed the arguments to {written}.]\n"
 
 
+class CallAnswered(BaseRecord, frozen=True):
+    """The wait of a call is over: it was answered or denied, or it expired.
+
+    The call need not be pending, because a tool hands out its id before it returns. A crash may
+    have cut the tool off, and the answer then shows that it had acted. Or the tool may have ended
+    without waiting after all. The model is then given the answer as a note, so that it is not lost.
+    """
+
+    # The `PendingCall.id`, the id that the model gave the call, and its `WaitingCall.route`.
+    id: str
+    call_id: str
+    route: tuple[str, ...]
+    decided: Decided
+    is_from_inbox: bool = False
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        decided, is_answer = self.decided, self.decided.verdict == "answered"
+        tree.inbox_read += self.is_from_inbox
+        asked = tree.approvals.setdefault(self.id, ApprovalRequest(self.id, "", 0.0, kind="input"))
+        # Two processes may each have been given the same answer, as when a webhook is retried.
+        if asked.decided == decided:
+            return
+        asked.decided, asked.route = asked.decided or decided, self.route
+        text = decided.answer if is_answer else f"error: {decided.reason or 'no answer was given'}"
+        call = next((it for it in run.round if it.request.id == self.call_id), None)
+        if call is None or call.stage == "settled" or call.is_answered:
+            note = f"[A late outcome of the call of {self.route[-1]}: {text}]"
+            tree.runs[0].unread += (UserMessage(note, is_note=True),)
+            return
+        call.observation, call.failed, call.status = text, not is_answer, None
+        call.is_answered = True
+        # A call that a crash has left running is settled by `WorkLost`, which closes its step.
+        if call.stage != "running":
+            call.stage = "settled"
+
+
 # Any record but `RunBegan`. A new record must be added here, or a store cannot read it back.
 Record = (
     Restarted
@@ -910,6 +1001,9 @@ Record = (
     | RoundBegan
     | RoundEnded
     | SentBack
+    | MessageArrived
+    | TurnAdded
+    | Blocked
     | DepthReached
     | Flagged
     | RunEnded
@@ -935,6 +1029,7 @@ Record = (
     | CallRefused
     | CallPaused
     | CallDecided
+    | CallAnswered
     | StepWithdrawn
     | WorkBegan
     | WorkEnded

@@ -16,11 +16,11 @@ from .._types.messages import INTERRUPTED, AssistantMessage, Message, ToolMessag
 from .._types.result import ErrorInfo, Result, first_to_run_out
 from .._types.view import LastView, Withheld
 from .._util.text import counted, one_line
-from .state import WHOLE, RunState, TreeState, pending_calls
+from .state import WHOLE, RunState, TreeState, pending_calls, waiting_calls
 
 STOPPED_BECAUSE = "Stopped because "
 HAD_WRITTEN = "The model had written:"
-QUEUED_ANSWER = "The run was queued for the fleet, and has no answer yet."
+QUEUED_ANSWER = "The run has no answer yet."
 
 # The most tool calls that the explanation of a stop lists.
 _LISTED_CALLS = 10
@@ -40,6 +40,7 @@ _STOPS: dict[StopReason, tuple[str, str | None]] = {
     "paused": ("a call needs approval", None),
     "account_exhausted": ("an account has too little left", None),
     "store_error": ("the store failed", None),
+    "blocked": ("a message was blocked", None),
 }
 
 
@@ -56,8 +57,9 @@ def result_of(
     answer, detail = ending.answer, ""
     if ending.is_summary:
         # The explanation quotes tools, providers and accounts, and `answer` may reach an end user.
-        answer, detail = f"{STOPPED_BECAUSE}{_STOPS[ending.reason][0]}.", ending.answer
-    messages = run.messages + run.closing_observations()
+        what = what_stopped(ending.reason, run, tree)
+        answer, detail = f"{STOPPED_BECAUSE}{what}.", ending.answer
+    messages = run.messages + run.closing_messages()
     history = run.history
     needs_version_2 = history.with_attachments or history.system_texts
     is_refused = error is not None and error.kind == "refused"
@@ -69,7 +71,8 @@ def result_of(
         stop_reason=ending.reason,
         exhausted=list(ending.exhausted),
         complete=is_answered
-        and not (ending.exhausted or run.has_cut_prompt or first_to_run_out(run.steps)),
+        and not (ending.exhausted or run.has_cut_prompt or first_to_run_out(run.steps))
+        and not run.unread,
         output=output if is_answered else None,
         error=error,
         skill=request.skill,
@@ -116,6 +119,13 @@ def _to_withhold_next(run: RunState) -> Withheld:
     return withheld.plus(Withheld((len(messages) - 1,))) if is_alone else withheld
 
 
+def what_stopped(reason: StopReason, run: RunState, tree: TreeState) -> str:
+    """The words for `reason` that may be shown to anybody."""
+    if reason == "paused" and all(it.call.waits_for_input() for it in waiting_calls(run, tree)):
+        return "a call is waiting for an answer"
+    return _STOPS[reason][0]
+
+
 def setting_behind(reason: StopReason) -> str | None:
     """The field of `BoundedExecutionOptions` that would have allowed more."""
     return _STOPS[reason][1] if reason in _STOPS else None
@@ -135,9 +145,9 @@ def stop_detail(
     what, setting = _STOPS[reason]
     if reason == "model_error":
         what += f": {run.model_state.error().message.rstrip('.')}"
-    elif reason == "store_error" and cause is not None:
+    elif reason in ("store_error", "blocked") and cause:
         what += f": {cause.rstrip('.')}"
-    elif reason == "account_exhausted" and cause is not None:
+    elif reason in ("account_exhausted", "paused") and cause is not None:
         what = cause
     elif setting and is_own_limit:
         what += f" ({setting} = {getattr(run.request.limits, setting):g})"

@@ -26,14 +26,26 @@ from .._types.limits import Limits, StopReason
 from .._types.messages import (
     INTERRUPTED,
     NOT_RUN,
+    AssistantMessage,
     CallStatus,
+    HookName,
     Message,
     ToolCall,
     ToolMessage,
+    UserMessage,
     index_of_last_request,
 )
 from .._types.prices import Prices
-from .._types.result import Break, ErrorInfo, Outcome, PendingCall, Step, TokenUsage, Usage
+from .._types.result import (
+    Break,
+    ErrorInfo,
+    Outcome,
+    PendingCall,
+    PendingKind,
+    Step,
+    TokenUsage,
+    Usage,
+)
 from .._types.view import NOTHING_WITHHELD, Compaction, LastView, View, Withheld
 
 # The model is told when it repeats a cycle of up to this many rounds, even if no limit counts it.
@@ -47,7 +59,7 @@ Stage = Literal["skill", "observe", "plan", "judge", "act", "recover"]
 # How far a tool call has got.
 #
 # - "asked": the model has made the call, or a person has just approved it. It has to be reviewed.
-# - "pending": it is waiting for a person's decision.
+# - "pending": it is waiting for an approval, or its tool has returned `Wait` and needs an answer.
 # - "approved": it has passed its review, and has not started.
 # - "running": it has started.
 # - "lost": a crash or a cancellation interrupted it.
@@ -80,9 +92,11 @@ class TreeState(Struct):
     flagged: bool = False
     # How many times `ctx.call_tool` has been called.
     direct_calls: int = 0
-    # Every request for approval by its id, including those that have been decided.
+    # Every request for an approval or an answer by its id, including those that have been decided.
     approvals: dict[str, ApprovalRequest] = field(default_factory=dict)
     breaks: list[Break] = field(default_factory=list)
+    # How many items of the stored run's inbox have been applied. See `_store/inbox.py`.
+    inbox_read: int = 0
     # Whether the request has been left for a fleet, and no worker has started on it yet.
     is_queued: bool = False
     # These three come from the `Queued` record. The worker applies the client's accounts on top of
@@ -152,6 +166,12 @@ class RunState(Struct, kw_only=True):
     draft: str = ""
     # Whether a server truncated a prompt and we kept the reply, in this run or a nested one.
     has_cut_prompt: bool = False
+    # Messages from `Agent.send` that will join the transcript before the next turn.
+    unread: tuple[UserMessage, ...] = ()
+    # An answer that such a message came too late for, until the model has replied again.
+    earlier_answer: str = ""
+    # Why a hook has denied an input or a reply. The run then starts nothing more.
+    blocked: str | None = None
     ending: Ending | None = None
 
     def usage(self) -> Usage:
@@ -220,6 +240,15 @@ class RunState(Struct, kw_only=True):
         """
         return self.observations(_STOPPED) if self.round else []
 
+    def closing_messages(self) -> list[Message]:
+        """`closing_observations`, and then any sent messages that the model has not read."""
+        closing = self.closing_observations()
+        return [*closing, *self.unread] if self.unread else closing
+
+    def can_read_messages(self) -> bool:
+        """A provider continues a turn that it paused only if nothing has been added after it."""
+        return self.reply_end != "paused" or type(self.messages[-1]) is not AssistantMessage
+
     def index_of_request(self) -> int | None:
         """The index of the user's request. Without a text, that is the last in the history."""
         history = self.request.history
@@ -284,6 +313,14 @@ class Request(Struct, frozen=True, kw_only=True):
     # A checksum of the first model's settings, such as its temperature, for a batch to compare. It
     # is `None` in older stores.
     settings_checksum: int | None = None
+    conversation: str | None = None
+    # A nested run has only its own pairs here. See `metadata_of`.
+    metadata: dict[str, str] | None = None
+    allowed_tools: frozenset[str] | None = None
+    # The hooks that the run has. Whoever adds text to it must have them too.
+    hooks: tuple[HookName, ...] = ()
+    # Why `on_input` denied the request. Its text and attachments are then left out.
+    blocked: str | None = None
 
     def was_skill_forced(self) -> bool:
         if self.is_skill_forced is None:
@@ -324,7 +361,7 @@ class CallState(Struct):
     # How many times the policies have begun to review the call since it last paused. `approval.py`
     # bounds this, in case a policy crashes the process.
     policy_attempts: int = 0
-    # The latest request for a person's approval, with the decision once there is one.
+    # The latest request for an approval or an answer, with the decision once there is one.
     approval: ApprovalRequest | None = None
     # How many times the tool has started, and the step of the latest start.
     starts: int = 0
@@ -344,6 +381,8 @@ class CallState(Struct):
     runs_as: str | None = None
     # Whether the tool was `repeatable` when it first started. It is `None` in older stores.
     was_repeatable: bool | None = None
+    # Whether an answer has become its observation.
+    is_answered: bool = False
 
     def shown_arguments(self) -> dict[str, Any]:
         return self.request.arguments if self.values is None else self.values
@@ -362,6 +401,11 @@ class CallState(Struct):
         decided = self.approval.decided if self.approval else None
         return decided is not None and decided.verdict == "approved"
 
+    def waits_for_input(self) -> bool:
+        return (
+            self.stage == "pending" and self.approval is not None and self.approval.kind == "input"
+        )
+
     def settle_without_running(self, observation: str) -> None:
         """Settle a call that has been refused.
 
@@ -377,7 +421,7 @@ class CallState(Struct):
 
 
 class ApprovalRequest(Struct):
-    """A request for a person to approve one call."""
+    """A request for a decision on one call: its approval, or the answer that it waits for."""
 
     id: str
     reason: str
@@ -386,14 +430,18 @@ class ApprovalRequest(Struct):
     decided: Decided | None = None
     # The values that the person was shown. It is `None` in older stores.
     shown: dict[str, Any] | None = None
+    kind: PendingKind = "approval"
+    # Once it is answered, the `WaitingCall.route` of its call.
+    route: tuple[str, ...] = ()
 
 
 class Decided(Struct, frozen=True):
     """The decision on a pending call. An approval may come with corrected `arguments`."""
 
-    verdict: Literal["approved", "denied", "expired"]
+    verdict: Literal["approved", "denied", "expired", "answered"]
     reason: str = ""
     arguments: dict[str, Any] | None = None
+    answer: str = ""
 
 
 class OpenStep(Struct):
@@ -575,21 +623,48 @@ class WaitingCall(NamedTuple):
     route: tuple[str, ...]
 
 
-def waiting_calls(
+def open_calls(
     run: RunState, tree: TreeState, route: tuple[str, ...] = ()
-) -> Iterator[WaitingCall]:
-    """Find the pending calls of `run` and of its sub-agents, in the order of the calls.
+) -> Iterator[tuple[RunState, int, tuple[str, ...]]]:
+    """Find the unsettled calls of `run` and of its sub-agents, as their runs, slots and routes.
 
     A run that is nested in a settled call can never continue, so its calls are left out.
     """
     for slot, call in enumerate(run.round):
         here = (*route, call.request.name)
-        if call.stage == "pending" and call.approval:
-            yield WaitingCall(run, slot, call, call.approval, here)
-        elif call.stage in ("running", "lost", "paused"):
+        if call.stage != "settled":
+            yield run, slot, here
+        if call.stage in ("running", "lost", "paused"):
             for nested in tree.runs[run.number + 1 :]:
                 if nested.step == call.step and not (nested.ending and nested.ending.is_final):
-                    yield from waiting_calls(nested, tree, here)
+                    yield from open_calls(nested, tree, here)
+
+
+def waiting_calls(run: RunState, tree: TreeState) -> Iterator[WaitingCall]:
+    """Find the pending calls of `run` and of its sub-agents, in the order of the calls."""
+    for owner, slot, route in open_calls(run, tree):
+        if (call := owner.round[slot]).stage == "pending" and call.approval:
+            yield WaitingCall(owner, slot, call, call.approval, route)
+
+
+def pending_id_of(key: str, run: RunState, call: CallState) -> str:
+    """The id under which a call waits for an answer. `key` is the request's random key.
+
+    It depends on nothing that happens later, because the tool hands it out before it returns. It
+    cannot be guessed from the id of another call.
+    """
+    import hashlib
+
+    return hashlib.sha256(f"{key}\n{run.number}\n{call.request.id}".encode()).hexdigest()[:16]
+
+
+def metadata_of(run: RunState) -> dict[str, str]:
+    """A new dict with the run's metadata, and that of the runs which it is nested in."""
+    return {
+        key: value
+        for each in (*reversed(run.enclosing), run)
+        for key, value in (each.request.metadata or {}).items()
+    }
 
 
 def pending_calls(run: RunState, tree: TreeState) -> list[PendingCall]:
@@ -601,6 +676,7 @@ def pending_calls(run: RunState, tree: TreeState) -> list[PendingCall]:
             arguments=waiting.call.shown_arguments(),
             reason=waiting.approval.reason,
             depth=waiting.run.depth,
+            kind=waiting.approval.kind,
         )
         for waiting in waiting_calls(run, tree)
     ]

@@ -17,7 +17,6 @@ from msgspec import Struct, field
 from .._limits.context import CallContext, CallKey, outside_a_call
 from .._schema.types import as_arguments
 from .._tool.observation import as_tool_error
-from .._tool.tool import SubAgentTool
 from .._types.errors import ToolError
 from .._types.limits import StopReason
 from .._types.messages import NOT_RUN, ToolCall
@@ -98,7 +97,7 @@ class Round(Struct, eq=False):
         under = CallContext(run.scope, run, run.state.step)
         is_used_up = False
         for slot, state in enumerate(run.state.round):
-            if state.stage == "settled":
+            if state.stage == "settled" or state.waits_for_input():
                 continue
             if slot and slot % _CALLS_AT_A_STRETCH == 0:
                 await trio.lowlevel.checkpoint()
@@ -124,15 +123,21 @@ class Round(Struct, eq=False):
         assert call.slot is not None
         if after is not None:
             await after.wait()
-        if call.is_reserved or (earlier_step := self._run.state.round[call.slot].step) is None:
-            await _start(self._run, call)
-        else:
+        if not call.is_reserved and (earlier_step := self._run.state.round[call.slot].step):
             await _settle_or_resume(self._run, call, earlier_step)
+        elif not (call.tool.sequential and self._is_behind_a_wait(call.slot)):
+            await _start(self._run, call)
         if done is not None:
             done.set()
         self._running -= 1
         if not self._running:
             self._finished.set()
+
+    def _is_behind_a_wait(self, slot: int) -> bool:
+        """A sequential call that has returned `Wait` is unfinished, so those after it wait too."""
+        tools = self._run.setup.tools
+        waiting = (it for it in self._run.state.round[:slot] if it.waits_for_input())
+        return any((tool := tools.get(it.request.name)) and tool.sequential for it in waiting)
 
 
 async def call_directly(
@@ -190,7 +195,8 @@ async def _validate(run: RunContext, call: ActiveCall) -> bool:
         hint = suggest(request.name, (spec.name for spec in setup.specs))
         return _refuse(run, call, f"there is no tool named {one_line(request.name, 80)!r}{hint}")
     if not setup.allows(tool.name):
-        return _refuse(run, call, f"the skill does not allow the tool {tool.name}")
+        who = "skill" if setup.caller_allows(tool.name) else "request"
+        return _refuse(run, call, f"the {who} does not allow the tool {tool.name}")
     try:
         call.tool, call.bound = tool, await paced(tool.bind, request.arguments)
     except Exception as error:
@@ -221,12 +227,12 @@ def _may_repeat(run: RunContext, state: CallState) -> bool:
 async def _settle_or_resume(run: RunContext, call: ActiveCall, step: int) -> None:
     """Handle a call that was cut off and is not repeatable.
 
-    A sub-agent continues from its own records. Any other tool may already have acted, so it does
+    A `resumable` tool continues from its own records. Any other may already have acted, so it does
     not run again, and the model reads that its outcome is unknown.
     """
     assert call.slot is not None
     tool = run.setup.tools.get(call.request.name)
-    if tool is not None and not isinstance(tool, SubAgentTool):
+    if tool is not None and not tool.resumable:
         # A call that has started keeps its observation, so the model never reads this reason.
         _refuse(run, call, "it has started before")
     elif await _validate(run, call):

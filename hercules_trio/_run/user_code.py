@@ -5,6 +5,7 @@ scope and a `LoopContext` of its own, turns whatever happens into text, and alwa
 of the step. `tool_step.py` and `approval.py` both build on it.
 """
 
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
@@ -12,9 +13,9 @@ import trio
 from msgspec import Struct
 
 from .._limits.context import CallContext, CallKey, LoopContext
-from .._limits.scope import NEVER
+from .._limits.scope import NEVER, Scope
 from .._tool.observation import Observed, as_tool_error, observed
-from .._tool.tool import Tool
+from .._tool.tool import Deny, Tool, Wait
 from .._types.attachment import Attachment
 from .._types.errors import ToolError
 from .._types.messages import INTERRUPTED, NOT_RUN, ToolCall
@@ -23,11 +24,14 @@ from .._util.pacing import paced
 from .._util.secrets import redact
 from .._util.text import cut, encodable
 from .context import RunContext
+from .draining import wait_until_stopped
 from .records import (
+    Blocked,
     Flagged,
     HandlerAnswered,
     SkillAnswered,
     SkillPassed,
+    Waiting,
     WorkBegan,
     WorkEnded,
     WorkResumed,
@@ -35,7 +39,9 @@ from .records import (
 from .replies import storable
 
 CALLS_USED_UP = "the limit on tool calls is reached"
-_PAUSED = "not finished: one of its calls needs an approval, and has not had one"
+_PAUSED = "not finished: one of its calls needs an approval or an answer, and has not had one"
+_WAITING = "started, and has not had the answer that it waits for"
+_UNCHECKED = "the tool has run, but the request stopped before its output had been checked"
 
 
 class StepResult(Struct, eq=False, kw_only=True):
@@ -111,6 +117,8 @@ async def begin_step(run: RunContext, start: WorkBegan) -> bool:
     A stored run waits until the record is on disk. A crash can then never hide that a tool may have
     acted. If the run is stopped during that wait, the step is withdrawn.
     """
+    if run.journal.is_draining and run.is_resumable and start.direct_call is None:
+        await wait_until_stopped(run)
     run.commit(start)
     if run.journal.writer is None:
         return True
@@ -138,7 +146,7 @@ async def run_step(
     """
     journal = run.journal
     opened = journal.tree.open_steps[start.step]
-    step, own_deadline = opened.step, NEVER
+    step, own_deadline, longest = opened.step, NEVER, run.setup.config.max_tool_output_chars
     if seconds is not None:
         # A step that is resumed has already used some of its time.
         used = start.time - step.start - (opened.call.idle if opened.call else 0.0)
@@ -148,6 +156,7 @@ async def run_step(
     context = CallContext(scope, under.host, step.id, call_id, under.given_iterations, key=key)
     text: str | None = None
     attachments: tuple[Attachment, ...] = ()
+    waiting: Waiting | None = None
     try:
         with context:
             try:
@@ -156,6 +165,10 @@ async def run_step(
                     result.value, text, attachments = value.value, value.text, value.attachments
                 else:
                     result.value, (text, attachments) = value, observed(value)
+                if isinstance(result.value, Wait) and step.kind == "tool":
+                    reason = cut(redact(encodable(str(result.value.reason))), longest)
+                    text = _WAITING
+                    waiting = Waiting(run.pending_id(context), reason, time.time())
                 result.failed = False
             except BaseException as error:
                 # `as_tool_error` raises a cancellation again, which leaves `text` as `None`.
@@ -180,24 +193,59 @@ async def run_step(
         if has_timed_out := is_late and deadline == own_deadline:
             result.error = ToolError(f"{step.name} timed out after {seconds:g} s: {text}")
             text, result.failed = f"error: {result.error}", True
-        result.text = cut(redact(text), run.setup.config.max_tool_output_chars)
-        # A tool's thread may call `request_cancellation`, but only a Trio task may commit.
-        if scope.is_flagged() and not journal.tree.flagged:
-            run.commit(Flagged())
-        ended = WorkEnded(
-            time=journal.time(),
-            step=step.id,
-            outcome=outcome,
-            output=result.text,
-            failed=result.failed,
-            # With `ctx.call_tool` the caller gets the value itself, so nothing goes to the model.
-            attachments=attachments if opened.call else (),
-            has_timed_out=has_timed_out,
+        text = redact(text)
+        is_ours = waiting is not None or text in (INTERRUPTED, _PAUSED)
+        try:
+            if run.setup.hooks and step.kind == "tool" and not is_ours:
+                # The output is replaced first, because a cancellation may come during the hook.
+                unchecked, kept, had_failed = text, attachments, result.failed
+                text = INTERRUPTED if outcome in ("timeout", "cancelled") else _UNCHECKED
+                attachments, result.failed = (), True
+                checked = await _checked_output(run, unchecked, scope, call_id)
+                if not isinstance(checked, Deny):
+                    text, attachments, result.failed = checked, kept, had_failed
+                elif text is _UNCHECKED:
+                    result.error = ToolError(
+                        f"{step.name} ran, but its output was blocked: {checked.reason}"
+                    )
+                    text, outcome = f"error: {result.error}", "error"
+        finally:
+            result.text = cut(text, longest)
+            # A tool's thread may call `request_cancellation`, but only a Trio task may commit.
+            if scope.is_flagged() and not journal.tree.flagged:
+                run.commit(Flagged())
+            ended = WorkEnded(
+                time=journal.time(),
+                step=step.id,
+                outcome=outcome,
+                output=result.text,
+                failed=result.failed or waiting is not None,
+                # With `ctx.call_tool` the caller gets the value itself, so nothing goes to the
+                # model.
+                attachments=attachments if opened.call else (),
+                has_timed_out=has_timed_out,
+                waiting=waiting,
+            )
+            run.commit(ended)
+            # If no other step is open, the loop is about to save this with the start of the next.
+            if journal.tree.open_steps:
+                journal.save_soon()
+
+
+async def _checked_output(
+    run: RunContext, text: str, scope: Scope, call_id: str | None
+) -> str | Deny:
+    """Pass a tool's output through `on_observation`. A stopped request allows its grace period."""
+    if not run.setup.has_hook("on_observation"):
+        return text
+    if trio.current_effective_deadline() > scope.now():
+        return await run.through_hooks("on_observation", text, call_id=call_id)
+    with trio.CancelScope(shield=True):
+        deadline = scope.grace_deadline()
+        checked = await run.through_hooks(
+            "on_observation", text, deadline=deadline, call_id=call_id
         )
-        run.commit(ended)
-        # If no other step is open, the loop is about to save this with the start of the next.
-        if journal.tree.open_steps:
-            journal.save_soon()
+    return checked
 
 
 async def try_skill(run: RunContext, nursery: trio.Nursery) -> None:
@@ -209,9 +257,10 @@ async def try_skill(run: RunContext, nursery: trio.Nursery) -> None:
         answer: str | None = await setup.handler.invoke(state.request.text, ctx)
         # The answer is committed before the step ends. A handler never runs twice, so a crash
         # between the two records would otherwise lose it.
-        if kept := answer or setup.fixed_answer:
+        kept = answer or setup.fixed_answer
+        if kept and (kept := await _checked_answer(run, kept)):
             run.commit(HandlerAnswered(kept))
-        return answer
+        return answer and kept
 
     async def run_handler() -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -236,8 +285,20 @@ async def try_skill(run: RunContext, nursery: trio.Nursery) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
     if run.scope.interruption():
         await run.checkpoint()
-    answer = state.draft or setup.fixed_answer
+    answer: str | None = state.draft
+    if not answer and setup.fixed_answer and state.blocked is None:
+        answer = await _checked_answer(run, setup.fixed_answer)
     if answer and (setup.output is None or await paced(setup.output.accepts, answer)):
         run.commit(SkillAnswered(answer))
     else:
         run.commit(SkillPassed())
+
+
+async def _checked_answer(run: RunContext, answer: str) -> str | None:
+    """A skill's answer is a reply, so it passes `on_reply`. Return `None` if that blocks it."""
+    if not run.setup.has_hook("on_reply"):
+        return answer
+    if isinstance(checked := await run.through_hooks("on_reply", answer), Deny):
+        run.commit(Blocked(checked.reason))
+        return None
+    return checked

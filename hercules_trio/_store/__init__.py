@@ -18,15 +18,21 @@ These modules know what records mean:
 - `saved.py`: loads a run and rebuilds its state.
 - `transcripts.py`: keeps recent conversations in memory, so that a turn need not load them again.
 - `decisions.py`: applies a person's decisions, and explains how an approval survives a restart.
+- `conversations.py`: finds what the next turn of a conversation continues.
+- `inbox.py`: carries messages and answers to a run that another process owns.
+- `watching.py`: follows a run, and gives its events.
 - `encoding.py`: the stored format of records and attachments.
 
 These modules treat records as bytes:
 
-- `session.py`: an open store, and the `Lease` through which a request writes to its run.
+- `session.py`: an open store.
+- `lease.py`: the `Lease` through which a request writes to its run.
+- `polling.py`: tells watchers when a run has changed.
+- `deletion.py`: stops and erases runs.
 - `ownership.py`: the rules for who may claim a run, and for telling whether its owner is alive.
 - `accounts.py`: reserves and settles the cost of model calls in accounts.
 - `thread.py`: runs transactions in a thread, and detects a database that hangs.
-- `inbox.py`: carries that thread's reports back to the event loop.
+- `reports.py`: carries that thread's reports back to the event loop.
 - `database.py`: the interface that hides all SQL, and the meaning of a row.
 - `sqlite*.py` and `postgres*.py`: the two implementations of that interface.
 """

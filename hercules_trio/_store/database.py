@@ -5,12 +5,16 @@ do what are above it, in `ownership.py` and `accounts.py`, so they are written o
 `tests/store/test_database.py` and `test_account_tables.py` check every implementation.
 """
 
-from collections.abc import Callable, Container, Sequence
+import hashlib
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol
 
+import msgspec
+
 from .._types.account import Account, Spent
 from .._types.errors import StoreError
+from .._types.limits import StopReason
 
 # How long a database waits for a lock, or tries to reconnect, before the transaction fails.
 TIMEOUT_SECONDS = 5.0
@@ -23,9 +27,15 @@ APPLICATION_ID = 0x48545249
 # derives "running" from the owner. A "new" run has no records yet, and counts as absent.
 StoredStatus = Literal["new", "queued", "paused", "interrupted", "finished"]
 
+_read_metadata = msgspec.json.Decoder(dict[str, str]).decode
+
 
 class RolledBack(StoreError):
     """A transaction failed and certainly changed nothing, and a retry is likely to succeed."""
+
+
+class Damaged(StoreError):
+    """One run's data is corrupt. Unlike other failures of a store, retrying will not help."""
 
 
 class Row(NamedTuple):
@@ -53,6 +63,15 @@ class Row(NamedTuple):
     claim: int
     # When the owner last wrote to the run or renewed its lease.
     seen_at: float
+    conversation: str | None
+    # The run's metadata as a JSON object, or nothing if it has none. See `metadata_in`.
+    metadata: bytes
+    # The stop reason that the run has when it has no live owner, like `stored_status`.
+    stop_reason: StopReason | None
+    # How many items have ever been sent to its inbox.
+    inbox: int
+    # This goes up with every change that a watcher needs to know of. A heartbeat is no such change.
+    revision: int
 
 
 # The columns that make up a `Row`, in order. The column of `stored_status` is named "rest".
@@ -77,6 +96,31 @@ class Progress(NamedTuple):
     stored_status: StoredStatus
     summary: bytes
     seconds: float
+    stop_reason: StopReason | None = None
+
+
+class Signals(NamedTuple):
+    """What other processes may have done to a run. Its owner learns this from each write."""
+
+    # "finished" means that the run has been cancelled, unless the owner has just finished it.
+    stored_status: StoredStatus
+    inbox: int
+    is_watched: bool
+
+
+class RunFilter(NamedTuple):
+    """Selects the runs that match all of the fields that are set."""
+
+    conversation: str | None = None
+    metadata: Mapping[str, str] | None = None
+    stop_reason: StopReason | None = None
+    # The earliest `created_at`.
+    since: float | None = None
+    # The id of the run that they continue.
+    after: str | None = None
+
+
+ANY_RUN = RunFilter()
 
 
 class Batch(NamedTuple):
@@ -203,27 +247,41 @@ class Database(Protocol):
     def latest(self, prefix: str) -> Row | None:
         """The latest row whose id is `prefix` followed by ASCII letters, digits or hyphens."""
 
-    def batches(self, row: Row) -> list[Batch]:
-        """The run's batches, in order."""
+    def batches(self, row: Row, start: int = 0) -> list[Batch]:
+        """The run's batches from the position `start`, in order."""
 
     def file(self, digest: str) -> bytes | None:
         """An attachment's data. It is stored once, and kept while any run refers to it."""
 
     def rows(
-        self, status: StoredStatus | None, *, owned: bool, before: int | None, limit: int
+        self,
+        status: StoredStatus | None,
+        *,
+        owned: bool,
+        before: int | None,
+        limit: int,
+        matching: RunFilter = ANY_RUN,
     ) -> list[Row]:
         """Rows with a number below `before`, latest first. `owned` selects those with an owner."""
 
-    def create(self, claim: Claim, key: str, after: str | None) -> None:
+    def revisions(self, numbers: Sequence[int]) -> dict[int, int]:
+        """The `revision` of each of these runs that still exists."""
+
+    def create(
+        self,
+        claim: Claim,
+        key: str,
+        after: str | None,
+        conversation: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
         """Add a "new" row that `claim` owns. It replaces any other "new" row with that id."""
 
     def take(self, claim: Claim) -> None:
         """Make `claim` the run's latest claim, whoever owns the run now."""
 
-    def append(
-        self, claim: Claim, batches: Sequence[Batch], progress: Progress
-    ) -> StoredStatus | None:
-        """Save batches, and return the run's stored status afterwards.
+    def append(self, claim: Claim, batches: Sequence[Batch], progress: Progress) -> Signals | None:
+        """Save batches, discard the draft, and return the run's signals afterwards.
 
         If the claim is not the run's latest, save nothing and return `None`. Batches that are
         already saved are skipped, so it is safe to retry. A finished run stays finished, which is
@@ -236,17 +294,46 @@ class Database(Protocol):
     def finish(self, run_id: str, *, disown: bool) -> None:
         """Mark the run as finished. With `disown`, its owner's later writes are refused."""
 
-    def renew(self, owner: str, live: Container[Claim]) -> dict[Claim, StoredStatus]:
+    def renew(self, owner: str, live: Container[Claim]) -> dict[Claim, Signals]:
         """Renew the leases on those of `owner`'s runs that are `live`, and add to their `seconds`.
 
-        Returns the stored status of every run that `owner` has, live or not.
+        Returns the signals of every run that `owner` has, live or not.
         """
+
+    def add_to_inbox(self, row: Row, item: Batch) -> None:
+        """Add the next item. The caller has read the run's row in this transaction."""
+
+    def inbox(self, run_id: str, start: int) -> list[Batch]:
+        """The items of a run's inbox from the position `start`, in order."""
+
+    def mark_watched(self, number: int) -> None:
+        """Ask the run's owners, present and future, to save drafts."""
+
+    def save_draft(self, claim: Claim, draft: bytes) -> None:
+        """Replace the text that the run's model is writing, if the claim is its latest."""
+
+    def draft(self, row: Row) -> bytes | None: ...
 
     def remove_unless_needed(self, row: Row) -> bool:
         """Remove a run and its data, unless another run continues it. Returns whether it did."""
 
     def scrub(self) -> None:
         """After this transaction, erase any traces of removed runs from the database's files."""
+
+
+def metadata_in(row: Row) -> dict[str, str]:
+    try:
+        return _read_metadata(row.metadata) if row.metadata else {}
+    except (msgspec.DecodeError, UnicodeError, TypeError):
+        raise Damaged(
+            f"the stored run {row.run_id!r} is damaged: its metadata cannot be read"
+        ) from None
+
+
+def tags_of(metadata: Mapping[str, str] | None) -> list[bytes]:
+    """A digest of each pair. Runs are indexed by these, since a pair can be too long for that."""
+    pairs = (metadata or {}).items()
+    return [hashlib.sha256(msgspec.json.encode(pair)).digest()[:16] for pair in pairs]
 
 
 def check_format(version: int, latest: int) -> None:

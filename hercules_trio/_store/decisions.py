@@ -19,19 +19,31 @@ and nothing about either is kept in memory:
 
 `_run/approval.py` then lets the call run only with the values that were approved. In a fleet, the
 caller saves the decisions and a worker runs the call, which works in the same way.
+
+The answer to a call that has returned `Wait` takes the same steps, as a `CallAnswered` record. If
+the run is still in use, that record goes to its inbox instead (`_agent/steering.py`).
 """
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from .._run.records import CallDecided, Record
+from .._run.records import CallAnswered, CallDecided, Record
 from .._run.replies import storable
-from .._run.state import Decided, TreeState, WaitingCall, waiting_calls
+from .._run.state import (
+    CallState,
+    Decided,
+    TreeState,
+    WaitingCall,
+    open_calls,
+    pending_id_of,
+    waiting_calls,
+)
 from .._schema.types import as_arguments
-from .._tool.tool import Decision, Deny, Tool
+from .._tool.observation import observed
+from .._tool.tool import Answer, Decision, Deny, Tool
 from .._types.errors import ToolError
 from .._types.messages import ToolCall
 from .._util.errors import ConfigError
@@ -43,6 +55,14 @@ from .._util.text import encodable, one_line
 MAX_DECISION_BYTES = 2**20
 
 _EXPIRED = Decided("expired", "the request for approval expired")
+_NO_ANSWER = Decided("expired", "no answer came in time")
+
+
+class StartedCall(NamedTuple):
+    # The number of its run, and the names of the sub-agent tools that lead to it and then its own.
+    number: int
+    call: CallState
+    route: tuple[str, ...]
 
 
 def read_decisions(given: Mapping[str, Decision] | None) -> dict[str, Decided]:
@@ -59,6 +79,14 @@ def _read_decision(name: str, decision: Decision) -> Decided:
         decided = Decided("approved" if decision else "denied")
     elif isinstance(decision, Deny):
         decided = Decided("denied", redact(encodable(str(decision.reason))))
+    elif isinstance(decision, Answer):
+        try:
+            text, attachments = observed(decision.value)
+        except ToolError as error:
+            raise ConfigError(f"the answer to {name} cannot be used: {error}") from None
+        if attachments:
+            raise ConfigError(f"the answer to {name} cannot have attachments")
+        decided = Decided("answered", answer=redact(text))
     elif isinstance(decision, dict):
         try:
             call = storable(ToolCall("", "", as_arguments(decision)))
@@ -70,45 +98,92 @@ def _read_decision(name: str, decision: Decision) -> Decided:
         decided = Decided("approved", "", msgspec.json.decode(msgspec.json.encode(call.arguments)))
     else:
         raise ConfigError(
-            f"the decision on {name} must be True, False, a Deny or a dict of arguments, "
-            f"not a {type(decision).__name__}"
+            f"the decision on {name} must be True, False, a Deny, an Answer or a dict of "
+            f"arguments, not a {type(decision).__name__}"
         )
     if len(msgspec.json.encode(decided)) > MAX_DECISION_BYTES:
         raise ConfigError(f"the decision on {name} is larger than {MAX_DECISION_BYTES >> 20} MiB")
     return decided
 
 
-def check_against_earlier(decisions: Mapping[str, Decided], tree: TreeState) -> None:
-    """Refuse an id that the run never had, and a decision that contradicts a saved one.
+def started_calls(tree: TreeState, key: str) -> dict[str, StartedCall]:
+    """The calls that can be answered, by their pending ids. `key` is the request's random key.
+
+    Those are the calls that wait, and those that may have given their id to someone and be about
+    to wait, or that a crash has cut off before they could.
+    """
+    return {
+        pending_id_of(key, run, call): StartedCall(run.number, call, route)
+        for run, slot, route in open_calls(tree.runs[0], tree)
+        if (call := run.round[slot]).waits_for_input() or call.stage in ("running", "lost")
+    }
+
+
+def check_against_earlier(decisions: Mapping[str, Decided], tree: TreeState, key: str) -> None:
+    """Refuse an unknown id, a decision of the wrong kind, and one that contradicts a saved one.
 
     Repeating a saved decision is allowed, so that a caller can safely retry `resume`.
     """
+    started = started_calls(tree, key) if decisions else {}
     for name, decided in decisions.items():
-        if (approval := tree.approvals.get(name)) is None:
+        approval = tree.approvals.get(name)
+        if approval is None and name not in started:
             pending = ", ".join(
                 waiting.approval.id for waiting in waiting_calls(tree.runs[0], tree)
             )
             hint = f"those pending are {one_line(pending)}" if pending else "none is pending"
             raise ConfigError(f"the run has no call with the id {one_line(name, 80)!r}; {hint}")
-        earlier = approval.decided
+        is_input = approval is None or approval.kind == "input"
+        if is_input and decided.verdict == "approved":
+            raise ConfigError(f"the call {name} has run, and waits for an answer, not an approval")
+        if not is_input and decided.verdict == "answered":
+            raise ConfigError(f"the call {name} needs an approval, not an answer")
+        earlier = approval.decided if approval else None
         if earlier is None or earlier.verdict == "expired":
             continue
         if earlier.verdict != decided.verdict:
             raise ConfigError(f"the call {name} has already been {earlier.verdict}")
         if earlier.arguments != decided.arguments:
             raise ConfigError(f"the call {name} has already been approved, with other arguments")
+        if earlier.answer != decided.answer:
+            raise ConfigError(f"the call {name} has already been answered, with another value")
+
+
+def undecided(decisions: Mapping[str, Decided], tree: TreeState) -> dict[str, Decided]:
+    """Those of `decisions` that do not merely repeat a saved one."""
+    return {
+        name: decided
+        for name, decided in decisions.items()
+        if name not in tree.approvals or tree.approvals[name].decided is None
+    }
 
 
 def check_none_is_too_late(decisions: Mapping[str, Decided], tree: TreeState) -> None:
-    """Refuse a new approval for a finished run, or the approver would think that the call ran."""
-    for name, decided in decisions.items():
-        if decided.verdict == "approved" and tree.approvals[name].decided is None:
-            raise ConfigError(f"the run was cancelled or has ended, so the call {name} cannot run")
+    """Refuse a new approval or answer for a finished run, or its sender would think it was used."""
+    for name, decided in undecided(decisions, tree).items():
+        if decided.verdict != "denied":
+            what = "run" if decided.verdict == "approved" else "be answered"
+            raise ConfigError(
+                f"the run was cancelled or has ended, so the call {name} cannot {what}"
+            )
+
+
+def answer_records(
+    decisions: Mapping[str, Decided], tree: TreeState, key: str, *, is_for_inbox: bool = False
+) -> list[tuple[int, CallAnswered]]:
+    """A record, with its run's number, for each of `decisions` that ends the wait of a call."""
+    new, records = undecided(decisions, tree), []
+    for name, (number, call, route) in started_calls(tree, key).items() if new else ():
+        if name in new:
+            record = CallAnswered(name, call.request.id, route, new[name], is_for_inbox)
+            records.append((number, record))
+    return records
 
 
 async def decision_records(
     decisions: Mapping[str, Decided],
     tree: TreeState,
+    key: str,
     *,
     pause_timeout_seconds: float,
     tool_at: Callable[[Sequence[str]], Tool | None],
@@ -124,8 +199,14 @@ async def decision_records(
     root = tree.runs[0]
     cutoff = time.time() - min(pause_timeout_seconds, root.request.pause_timeout_seconds)
     records: list[tuple[int, Record]] = []
+    answers = dict(decisions)
     for waiting in waiting_calls(root, tree):
         approval = waiting.approval
+        if approval.kind == "input":
+            if approval.asked_at < cutoff:
+                logger.warning("%s (%s): %s", approval.id, waiting.route[-1], _NO_ANSWER.reason)
+                answers[approval.id] = _NO_ANSWER
+            continue
         decided = _EXPIRED if approval.asked_at < cutoff else decisions.get(approval.id)
         if decided is None:
             continue
@@ -140,7 +221,7 @@ async def decision_records(
                     "%s is approved, but there is no tool %s", approval.id, waiting.route[-1]
                 )
         records.append((waiting.run.number, CallDecided(waiting.slot, decided)))
-    return records
+    return [*records, *answer_records(answers, tree, key)]
 
 
 async def _check_correction(

@@ -1,87 +1,68 @@
-"""`Inbox`: how the store's thread reports to Trio's thread.
+"""A run's inbox: how any process gets a message or an answer to a run that it does not own.
 
-A request waits for the store before every step, so waking it is much of what a store costs. Trio's
-`run_sync_soon` wakes a task of Trio's own, which then wakes the request in a second pass of the
-event loop. A request that listens to the inbox is woken directly.
+Only the owner may add records to a run. Anyone may add to its inbox until the run has finished.
+Each item is an encoded record, and stays for as long as the run does. The run's state counts how
+many of them it has applied (`TreeState.inbox_read`), so every item takes effect exactly once:
+
+- The owner learns of new items from each save and each heartbeat, and commits them like its own
+  records. A crash before they are saved leaves them unread, for the next owner.
+- The transaction that would pause or finish the run first checks for unread items. If the run could
+  still act on them, it carries on (`Lease.release`).
+- Loading a run applies whatever is still unread. A message is therefore in the transcript even if
+  the run timed out or was cancelled before it could be read.
 """
 
-import socket
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+import zlib
+from collections.abc import Iterable
 
-import trio
+import msgspec
+
+from .._run.records import Blocked, CallAnswered, MessageArrived
+from .._util.errors import ConfigError
+from .database import Batch, Database, Row
+from .encoding import as_stored
+from .ownership import damaged, status_of
+
+MAX_ITEMS = 1000
+
+# A record, with the number of the run within the request that it is for.
+Item = tuple[int, MessageArrived | Blocked | CallAnswered]
+
+_decode = msgspec.json.Decoder[Item](Item).decode
 
 
-class Inbox:
-    """Calls that the store's thread wants made in Trio's thread. They are made in order.
+def add(database: Database, seen: Row, items: Iterable[Item], *, only_in_use: bool) -> bool:
+    """Add items to a run's inbox, and return `False` if it has finished or gone.
 
-    One of the tasks that are waiting for the store listens on a socket, and makes the calls itself.
-    If none is listening, they go through `run_sync_soon`.
+    With `only_in_use`, also do that unless the run is running or queued.
     """
+    row, encoded = database.row(seen.run_id), list(map(as_stored, items))
+    if row is None or row.number != seen.number or row.stored_status == "finished":
+        return False
+    if only_in_use and status_of(database, row) not in ("running", "queued"):
+        return False
+    if row.inbox + len(encoded) > MAX_ITEMS:
+        raise ConfigError(f"a run can be sent at most {MAX_ITEMS} messages and early answers")
+    for position, data in enumerate(encoded, start=row.inbox):
+        database.add_to_inbox(row, Batch(position, data, zlib.crc32(data)))
+    return True
 
-    def __init__(self) -> None:
-        self._token = trio.lowlevel.current_trio_token()
-        self._calls: deque[Callable[[], object]] = deque()
-        self._receiver, self._sender = socket.socketpair()
-        self._receiver.setblocking(False)
-        self._sender.setblocking(False)
-        self._is_listening = self._is_closed = False
 
-    def put(self, call: Callable[[], object]) -> None:
-        """Have `call` made in Trio's thread. This is called in the store's thread."""
-        # We add the call and then read the flag, while `listen` clears the flag and then makes the
-        # calls. So a listener that is just leaving either makes this call or is seen to have left.
-        self._calls.append(call)
-        if self._is_listening:
-            self.interrupt()
-        else:
-            with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(self._make_calls)
+def read_all(database: Database, row: Row) -> list[Item]:
+    """Every item that has been sent to a run, whether or not the run has read it."""
+    found = database.inbox(row.run_id, 0) if row.inbox else []
+    if [item.position for item in found] != list(range(row.inbox)):
+        raise damaged(row.run_id, "some of what was sent to it is missing")
+    return decoded(row.run_id, found)
 
-    def close(self, then: Callable[[], object]) -> None:
-        """Make the remaining calls and then call `then`. The store's thread does this last."""
 
-        def in_trio() -> None:
-            self._is_closed = True
-            trio.lowlevel.notify_closing(self._receiver)
-            self._close_sockets()
-            self._make_calls()
-            then()
-
+def decoded(run_id: str, items: Iterable[Batch]) -> list[Item]:
+    found = []
+    for item in items:
+        if not isinstance(item.data, bytes) or zlib.crc32(item.data) != item.checksum:
+            raise damaged(run_id, "something that was sent to it fails its checksum")
         try:
-            self._token.run_sync_soon(in_trio)
-        except trio.RunFinishedError:
-            self._close_sockets()
-
-    def needs_a_listener(self) -> bool:
-        return not (self._is_listening or self._is_closed)
-
-    async def listen(self) -> None:
-        """Wait for some calls and make them. This may return without having made any."""
-        self._is_listening = True
-        try:
-            await trio.lowlevel.wait_readable(self._receiver)
-            self._receiver.recv(256)
-        except (trio.ClosedResourceError, OSError):
-            pass
-        finally:
-            self._is_listening = False
-            self._make_calls()
-
-    def interrupt(self) -> None:
-        """Make `listen` return."""
-        if self._is_listening and not self._is_closed:
-            try:  # noqa: SIM105 (`suppress` costs time in every commit)
-                self._sender.send(b"\0")
-            except BlockingIOError:
-                pass
-
-    @trio.lowlevel.enable_ki_protection
-    def _make_calls(self) -> None:
-        while self._calls:
-            self._calls.popleft()()
-
-    def _close_sockets(self) -> None:
-        self._receiver.close()
-        self._sender.close()
+            found.append(_decode(item.data))
+        except msgspec.DecodeError as error:
+            raise damaged(run_id, error) from None
+    return found

@@ -15,15 +15,15 @@ Each function that takes a `Database` runs inside one transaction, in the store'
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from .._types.errors import RunInUse, StoreError
+from .._types.errors import RunInUse
 from .._util.errors import ConfigError
-from .database import Claim, Database, Row, StoredStatus
+from .database import ANY_RUN, Claim, Damaged, Database, Row, RunFilter, StoredStatus
 
 # An owner that has not renewed its lease for this long is presumed dead.
 LEASE_SECONDS = 10.0
@@ -35,10 +35,6 @@ RunStatus = Literal["running", "queued", "paused", "interrupted", "finished"]
 # The claims of this process whose requests have not returned. If a claim cannot be released, as on
 # a full disk, this shows that the claim is dead even though its process is alive.
 _active_claims: set[Claim] = set()
-
-
-class Damaged(StoreError):
-    """One run's data is corrupt. Unlike other failures of a store, retrying will not help."""
 
 
 def status_of(database: Database, row: Row) -> RunStatus | None:
@@ -72,19 +68,52 @@ def take(database: Database, claim: Claim, seen: Row) -> bool:
     return True
 
 
-def create(database: Database, claim: Claim, key: str, after: Row | None) -> bool:
+def create(
+    database: Database,
+    claim: Claim,
+    key: str,
+    after: Row | None,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    conversation: str | None = None,
+    latest: Row | None = None,
+) -> bool:
     """Create and claim a run, and finish the run that it continues, so that no call runs twice.
 
-    Returns `False` if someone has taken the id, or changed `after`, since the caller looked.
+    `latest` is what the caller has seen as the last run of `conversation`. That is usually `after`,
+    and is finished too. Returns `False` if someone has taken the id, added to the conversation, or
+    changed one of those runs since the caller looked.
     """
-    is_taken = find(database, claim.run_id, even_queued=True)
-    if is_taken or (after and not _is_unchanged(database, after)):
+    if find(database, claim.run_id, even_queued=True):
         return False
-    # Even a finished run may have a frozen owner, which must not add records when it wakes up.
-    if after and (after.stored_status != "finished" or after.owner):
-        database.finish(after.run_id, disown=True)
-    database.create(claim, key, after.run_id if after else None)
+    empty: list[Row] = []
+    if conversation is not None:
+        present, empty = latest_in(database, conversation)
+        if (present and present.number) != (latest and latest.number):
+            return False
+    earlier = {row.number: row for row in (after, latest) if row}.values()
+    if not all(_is_unchanged(database, row) for row in earlier):
+        return False
+    # Even a finished run may have a frozen owner, which must not add records when it wakes up. One
+    # that has saved nothing yet would fork the conversation.
+    for row in earlier:
+        if row.stored_status != "finished" or row.owner:
+            database.finish(row.run_id, disown=True)
+    for row in empty:
+        database.remove_unless_needed(row)
+    database.create(claim, key, after.run_id if after else None, conversation, metadata)
     return True
+
+
+def latest_in(database: Database, conversation: str) -> tuple[Row | None, list[Row]]:
+    """The last run of a conversation, and any later rows whose owners died with nothing saved."""
+    empty: list[Row] = []
+    matching, before = RunFilter(conversation), None
+    while rows := database.rows(None, owned=False, before=before, limit=1, matching=matching):
+        if status_of(database, rows[0]):
+            return rows[0], empty
+        empty, before = [*empty, *rows], rows[0].number
+    return None, empty
 
 
 def _is_unchanged(database: Database, seen: Row) -> bool:
@@ -93,6 +122,7 @@ def _is_unchanged(database: Database, seen: Row) -> bool:
         row is not None
         and row.number == seen.number
         and row.batches == seen.batches
+        and row.inbox == seen.inbox
         and row.stored_status == seen.stored_status
     )
 
@@ -113,7 +143,12 @@ def cancel(database: Database, run_id: str) -> RunStatus:
 
 
 def list_runs(
-    database: Database, wanted: RunStatus | None, *, before: int | None, limit: int
+    database: Database,
+    wanted: RunStatus | None,
+    *,
+    before: int | None,
+    limit: int,
+    matching: RunFilter = ANY_RUN,
 ) -> list[tuple[Row, RunStatus]]:
     """Return one page of the runs that have the `wanted` status, latest first."""
     stored: StoredStatus | None = None if wanted == "running" else wanted
@@ -121,11 +156,18 @@ def list_runs(
     # SQL cannot tell a dead owner from a live one. Some rows are therefore filtered out here, and
     # filling a page may take several queries.
     while len(found) < limit and (
-        rows := database.rows(stored, owned=wanted == "running", before=before, limit=limit)
+        rows := database.rows(
+            stored, owned=wanted == "running", before=before, limit=limit, matching=matching
+        )
     ):
         for row in rows:
-            if (status := status_of(database, row)) and wanted in (None, status):
+            status = status_of(database, row)
+            # A run that is running has not stopped, whatever reason it would have after a crash.
+            is_too_early = status == "running" and matching.stop_reason is not None
+            if status and wanted in (None, status) and not is_too_early:
                 found.append((row, status))
+        if len(rows) < limit:
+            break
         before = rows[-1].number
     return found[:limit]
 
@@ -200,7 +242,9 @@ def unknown_run(run_id: str) -> ConfigError:
 
 def run_in_use(run_id: str, status: RunStatus) -> RunInUse:
     how = "in use" if status == "running" else "in use, queued for the fleet"
-    return RunInUse(f"the run {run_id!r} is {how}: wait for it to stop, or cancel it")
+    return RunInUse(
+        f"the run {run_id!r} is {how}: wait for it to stop, or cancel it", run_id, status
+    )
 
 
 def damaged(run_id: str, how: object) -> Damaged:

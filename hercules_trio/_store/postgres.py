@@ -10,12 +10,15 @@ taken, so that a slow network blocks no other process.
 
 import hashlib
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import Any
+
+import msgspec
 
 from .._types.account import Spent
 from .database import (
+    ANY_RUN,
     ROW_COLUMNS,
     AccountPeriod,
     Batch,
@@ -25,8 +28,11 @@ from .database import (
     KnownAccount,
     Progress,
     Row,
+    RunFilter,
+    Signals,
     StoredStatus,
     Totals,
+    tags_of,
 )
 from .postgres_connection import Connection
 
@@ -38,8 +44,10 @@ _CLAIMED = "run_id = %s AND owner = %s AND claim = %s"
 _APPEND = f"""
     WITH run AS (
         UPDATE hercules_runs SET batches = %s, summary = %s, seconds = %s, owners_clock = %s,
-            updated_at = %s, seen_at = %s, rest = CASE rest WHEN 'finished' THEN rest ELSE %s END
-        WHERE {_CLAIMED} RETURNING number, rest
+            updated_at = %s, seen_at = %s, rest = CASE rest WHEN 'finished' THEN rest ELSE %s END,
+            stop_reason = CASE WHEN rest = 'finished' AND %s THEN 'cancelled' ELSE %s END,
+            draft = NULL, revision = revision + 1
+        WHERE {_CLAIMED} RETURNING number, rest, inbox, is_watched
     ), saved AS (
         INSERT INTO hercules_batches
         SELECT number, position, coalesce(lo_get(object), data), checksum
@@ -47,7 +55,7 @@ _APPEND = f"""
             AS batch (position, object, data, checksum)
         ON CONFLICT DO NOTHING
     )
-    SELECT number, rest FROM run
+    TABLE run
 """
 
 _ACCOUNTS = "SELECT name, max_cost_usd, max_total_tokens, period, usual FROM hercules_accounts"
@@ -123,11 +131,12 @@ class Postgres:
         number = "SELECT max(number + 0) FROM hercules_runs WHERE run_id > %s AND run_id < %s"
         return next(iter(self._select_rows(f"number = ({number})", prefix, f"{prefix}~")), None)
 
-    def batches(self, row: Row) -> list[Batch]:
+    def batches(self, row: Row, start: int = 0) -> list[Batch]:
         query = (
-            "SELECT position AS key, data, checksum AS more FROM hercules_batches WHERE run = %s"
+            "SELECT position AS key, data, checksum AS more FROM hercules_batches"
+            " WHERE run = %s AND position >= %s"
         )
-        return [Batch(*found) for found in self._connection.download(query, (row.number,))]
+        return [Batch(*found) for found in self._connection.download(query, (row.number, start))]
 
     def file(self, digest: str) -> bytes | None:
         query = "SELECT 0 AS key, data, 0 AS more FROM hercules_files WHERE digest = %s"
@@ -135,34 +144,68 @@ class Postgres:
         return found[0][1] if found else None
 
     def rows(
-        self, status: StoredStatus | None, *, owned: bool, before: int | None, limit: int
+        self,
+        status: StoredStatus | None,
+        *,
+        owned: bool,
+        before: int | None,
+        limit: int,
+        matching: RunFilter = ANY_RUN,
     ) -> list[Row]:
-        # Pruning will need this lock, and taking it after the row locks could cause a deadlock.
+        # Pruning will need this lock, and taking it after the row locks could cause a deadlock. It
+        # also keeps other processes from adding a run to the conversation that is being read.
         self._connection.lock_shared_data()
-        tests = {"number < %s": before, "rest = %s": status}
-        given = {test: value for test, value in tests.items() if value is not None}
-        where = " AND ".join(["owner IS NOT NULL" if owned else "true", *given])
-        return self._select_rows(f"{where} ORDER BY number DESC LIMIT %s", *given.values(), limit)
+        tagged = "number IN (SELECT run FROM hercules_tags WHERE tag = %s)"
+        tests: list[tuple[str, object]] = [
+            ("number < %s", before),
+            ("rest = %s", status),
+            ("conversation = %s", matching.conversation),
+            ("stop_reason = %s", matching.stop_reason),
+            ("created_at >= %s", matching.since),
+            ("after = %s", matching.after),
+            *((tagged, tag) for tag in tags_of(matching.metadata)),
+        ]
+        given = [(test, value) for test, value in tests if value is not None]
+        where = " AND ".join(["owner IS NOT NULL" if owned else "true", *(it for it, _ in given)])
+        values = [value for _, value in given]
+        return self._select_rows(f"{where} ORDER BY number DESC LIMIT %s", *values, limit)
 
-    def create(self, claim: Claim, key: str, after: str | None) -> None:
-        self._run("DELETE FROM hercules_runs WHERE run_id = %s AND batches = 0", (claim.run_id,))
-        self._run(
-            "INSERT INTO hercules_runs"
-            " (run_id, owner, claim, key, after, created_at, updated_at, seen_at)"
-            " VALUES (%s, %s, %s, %s, %s, %s, %s, %s)",
-            (*claim, key, after, *[self.now()] * 3),
+    def revisions(self, numbers: Sequence[int]) -> dict[int, int]:
+        # The driver is slow at converting each item of an array, and each row, so both go as text.
+        [(found,)] = self._run(
+            "SELECT json_object_agg(number, revision)::text FROM hercules_runs"
+            " WHERE number = ANY (%s::bigint[])",
+            (f"{{{','.join(map(str, numbers))}}}",),
         )
+        return msgspec.json.decode(found or "{}", type=dict[int, int])
+
+    def create(
+        self,
+        claim: Claim,
+        key: str,
+        after: str | None,
+        conversation: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        self._run("DELETE FROM hercules_runs WHERE run_id = %s AND batches = 0", (claim.run_id,))
+        encoded = msgspec.json.encode(metadata) if metadata else b""
+        [(number,)] = self._run(
+            "INSERT INTO hercules_runs (run_id, owner, claim, key, after, conversation, metadata,"
+            " created_at, updated_at, seen_at) VALUES (%s, %s, %s, %s, %s, %s, %s, %s, %s, %s)"
+            " RETURNING number",
+            (*claim, key, after, conversation, encoded, *[self.now()] * 3),
+        )
+        if tags := tags_of(metadata):
+            self._run("INSERT INTO hercules_tags SELECT unnest(%b::bytea[]), %s", (tags, number))
 
     def take(self, claim: Claim) -> None:
         self._run(
-            "UPDATE hercules_runs SET owner = %s, claim = %s, seen_at = %s, owners_clock = NULL"
-            " WHERE run_id = %s",
+            "UPDATE hercules_runs SET owner = %s, claim = %s, seen_at = %s, owners_clock = NULL,"
+            " revision = revision + 1 WHERE run_id = %s",
             (claim.owner, claim.number, self.now(), claim.run_id),
         )
 
-    def append(
-        self, claim: Claim, batches: Sequence[Batch], progress: Progress
-    ) -> StoredStatus | None:
+    def append(self, claim: Claim, batches: Sequence[Batch], progress: Progress) -> Signals | None:
         rows = [
             (batch.position, *self._connection.parameters_for(batch.data), batch.checksum)
             for batch in batches
@@ -173,10 +216,11 @@ class Postgres:
             self._connection.lock_shared_data()
         now, count = self.now(), batches[-1].position + 1
         changes = count, progress.summary, progress.seconds, time.monotonic(), now, now
-        found = self._run(_APPEND, (*changes, progress.stored_status, *claim, *map(list, columns)))
+        status = progress.stored_status, progress.stored_status != "finished", progress.stop_reason
+        found = self._run(_APPEND, (*changes, *status, *claim, *map(list, columns)))
         if not found:
             return None
-        [(number, status)] = found
+        [(number, *signals)] = found
         for digest, content in files:
             if not self._has_file(digest):
                 self._run(
@@ -185,27 +229,30 @@ class Postgres:
                 )
             query = "INSERT INTO hercules_file_uses VALUES (%s, %s) ON CONFLICT DO NOTHING"
             self._run(query, (number, digest))
-        return cast(StoredStatus, status)
+        return Signals(*signals)
 
     def release(self, claim: Claim) -> None:
         self._run(
             f"WITH gone AS (DELETE FROM hercules_runs WHERE {_CLAIMED} AND batches = 0)"
-            f" UPDATE hercules_runs SET owner = NULL WHERE {_CLAIMED} AND batches > 0",
+            " UPDATE hercules_runs SET owner = NULL, revision = revision + 1"
+            f" WHERE {_CLAIMED} AND batches > 0",
             (*claim, *claim),
         )
 
     def finish(self, run_id: str, *, disown: bool) -> None:
         self._run(
-            "UPDATE hercules_runs SET rest = 'finished', updated_at = %s,"
+            "UPDATE hercules_runs SET rest = 'finished', updated_at = %s, revision = revision + 1,"
+            " stop_reason = CASE rest WHEN 'finished' THEN stop_reason ELSE 'cancelled' END,"
             " owner = CASE WHEN %s THEN NULL ELSE owner END WHERE run_id = %s",
             (self.now(), disown, run_id),
         )
 
-    def renew(self, owner: str, live: Container[Claim]) -> dict[Claim, StoredStatus]:
-        query = "SELECT number, run_id, claim, rest FROM hercules_runs WHERE owner = %s"
+    def renew(self, owner: str, live: Container[Claim]) -> dict[Claim, Signals]:
+        columns = "number, run_id, claim, rest, inbox, is_watched"
+        found = self._run(f"SELECT {columns} FROM hercules_runs WHERE owner = %s", (owner,))
         owned = {
-            Claim(run_id, owner, claim): (number, status)
-            for number, run_id, claim, status in self._run(query, (owner,))
+            Claim(run_id, owner, claim): (number, Signals(*signals))
+            for number, run_id, claim, *signals in found
         }
         # `SQLite.renew` explains `owners_clock`.
         self._run(
@@ -220,7 +267,38 @@ class Postgres:
                 "numbers": [number for claim, (number, _) in owned.items() if claim in live],
             },
         )
-        return {claim: status for claim, (_, status) in owned.items()}
+        return {claim: signals for claim, (_, signals) in owned.items()}
+
+    def add_to_inbox(self, row: Row, item: Batch) -> None:
+        self._run(
+            "WITH run AS (UPDATE hercules_runs SET inbox = inbox + 1 WHERE number = %s RETURNING *)"
+            " INSERT INTO hercules_inbox SELECT number, %s, coalesce(lo_get(%s::oid), %b), %s"
+            " FROM run",
+            (row.number, item.position, *self._connection.parameters_for(item.data), item.checksum),
+        )
+
+    def inbox(self, run_id: str, start: int) -> list[Batch]:
+        query = (
+            "SELECT position AS key, data, checksum AS more"
+            " FROM hercules_inbox JOIN hercules_runs ON run = number"
+            " WHERE run_id = %s AND position >= %s"
+        )
+        return [Batch(*found) for found in self._connection.download(query, (run_id, start))]
+
+    def mark_watched(self, number: int) -> None:
+        query = "UPDATE hercules_runs SET is_watched = true WHERE number = %s AND NOT is_watched"
+        self._run(query, (number,))
+
+    def save_draft(self, claim: Claim, draft: bytes) -> None:
+        self._run(
+            "UPDATE hercules_runs SET draft = coalesce(lo_get(%s::oid), %b),"
+            f" revision = revision + 1 WHERE {_CLAIMED}",
+            (*self._connection.parameters_for(draft), *claim),
+        )
+
+    def draft(self, row: Row) -> bytes | None:
+        found = self._run("SELECT draft FROM hercules_runs WHERE number = %s", (row.number,))
+        return found[0][0] if found else None
 
     def remove_unless_needed(self, row: Row) -> bool:
         self._connection.lock_shared_data()
@@ -229,10 +307,11 @@ class Postgres:
         self._run(
             "WITH uses AS (DELETE FROM hercules_file_uses WHERE run = %(run)s RETURNING digest),"
             " batches AS (DELETE FROM hercules_batches WHERE run = %(run)s),"
-            " runs AS (DELETE FROM hercules_runs WHERE number = %(run)s)"
+            " runs AS (DELETE FROM hercules_runs WHERE number = %(run)s),"
+            " holds AS (UPDATE hercules_holds SET run_id = '' WHERE run_id = %(id)s)"
             " DELETE FROM hercules_files AS file WHERE digest IN (TABLE uses) AND NOT EXISTS"
             " (SELECT FROM hercules_file_uses WHERE digest = file.digest AND run != %(run)s)",
-            {"run": row.number},
+            {"run": row.number, "id": row.run_id},
         )
         return True
 

@@ -28,6 +28,8 @@ from .database import APPLICATION_ID, TIMEOUT_SECONDS, RolledBack, check_format
 
 T = TypeVar("T")
 
+_OF_A_CHAT = "~ '^chat-[0-9a-f]{16}$'"
+
 # Each entry has the statements that upgrade a store by one format version, and opening a store runs
 # the entries that it lacks. Never edit an entry that has been released: add a new one instead.
 # `database.py` explains the columns.
@@ -99,6 +101,57 @@ MIGRATIONS: list[list[str]] = [
             PRIMARY KEY (owner, number, account)
         )""",
         "CREATE INDEX ON hercules_holds (account, period)",
+    ],
+    [
+        """ALTER TABLE hercules_runs
+            ADD conversation text COLLATE "C",
+            ADD metadata bytea NOT NULL DEFAULT '',
+            ADD stop_reason text,
+            ADD inbox integer NOT NULL DEFAULT 0,
+            ADD revision bigint NOT NULL DEFAULT 0,
+            ADD is_watched boolean NOT NULL DEFAULT false,
+            ADD draft bytea""",
+        """CREATE TABLE hercules_tags (
+            tag bytea NOT NULL,
+            run bigint NOT NULL REFERENCES hercules_runs ON DELETE CASCADE,
+            PRIMARY KEY (tag, run)
+        )""",
+        "CREATE INDEX ON hercules_tags (run)",
+        """CREATE TABLE hercules_inbox (
+            run bigint NOT NULL REFERENCES hercules_runs ON DELETE CASCADE,
+            position integer NOT NULL,
+            data bytea NOT NULL,
+            checksum bigint NOT NULL,
+            PRIMARY KEY (run, position)
+        )""",
+        "CREATE INDEX ON hercules_runs (conversation, number) WHERE conversation IS NOT NULL",
+        # `sqlite_file.py` explains the remaining statements.
+        r"""UPDATE hercules_runs SET stop_reason = CASE WHEN rest IN ('paused', 'queued') THEN rest
+        ELSE (
+            SELECT substring(
+                reverse(split_part(reverse(encode(data, 'escape')), chr(10), 1))
+                FROM '^\[0,\["RunEnded",\{"time":[^,]+,"reason":"(\w+)"'
+            ) FROM hercules_batches WHERE run = number AND position = batches - 1
+        ) END WHERE batches > 0""",
+        """UPDATE hercules_runs SET stop_reason = 'cancelled' WHERE batches > 0 AND (
+            stop_reason IS NULL OR rest = 'finished'
+            AND stop_reason IN ('paused', 'model_error', 'account_exhausted', 'store_error')
+        )""",
+        f"""WITH RECURSIVE turn (number, run_id, conversation) AS (
+            SELECT number, run_id, run_id FROM hercules_runs AS own WHERE run_id {_OF_A_CHAT} AND (
+                NOT coalesce(after, '') {_OF_A_CHAT} OR number > (
+                    SELECT min(number + 0) FROM hercules_runs
+                    WHERE after = own.after AND run_id {_OF_A_CHAT}
+                )
+            )
+            UNION ALL
+            SELECT next.number, next.run_id, turn.conversation FROM turn, LATERAL (
+                SELECT number, run_id FROM hercules_runs
+                WHERE after = turn.run_id AND run_id {_OF_A_CHAT} ORDER BY number + 0 LIMIT 1
+            ) AS next WHERE next.number > turn.number
+        )
+        UPDATE hercules_runs AS run SET conversation = turn.conversation
+        FROM turn WHERE turn.number = run.number""",
     ],
 ]
 

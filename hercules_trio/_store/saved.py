@@ -9,7 +9,7 @@ Each public function that takes a `Database` runs inside one transaction, in the
 
 import hashlib
 import zlib
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from .._run.state import Decided, Ending, Request, TreeState
 from .._types.messages import Message
 from .._types.result import Result
 from .._util.secrets import MASK, has_reversible_mask, registry_version
+from . import inbox
 from .database import Batch, Claim, Database, Progress, Row
 from .encoding import ENTRY_DECODER, WithFiles, as_stored, from_stored, join_attachments
 from .ownership import damaged, find, new_owner
@@ -40,6 +41,8 @@ class SavedRun(NamedTuple):
     tree: TreeState
     # Seconds since the run was last running.
     waited: float
+    # The items of its inbox that its records lack. `tree` has had them applied.
+    unread: Sequence[inbox.Item] = ()
 
     def time(self) -> float:
         """The running time that the run has used."""
@@ -135,9 +138,10 @@ def result_if_queued(database: Database, run_id: str) -> Result[Any] | None:
 
 
 def queued_result(tree: TreeState, run_id: str) -> Result[Any]:
-    """A result with the stop reason `queued`. Open steps stay open, as a worker may be on them."""
-    fold([(0, RunEnded(Ending(tree.time, "queued", QUEUED_ANSWER, (), is_final=False)))], tree)
-    return result_of(tree.runs[0], tree, run_id=run_id, output=None, abandoned=[])
+    """A result with the stop reason `queued`, for a run that goes on without its caller."""
+    ending = Ending(tree.time, "queued", QUEUED_ANSWER, (), is_final=False)
+    root = replace(tree.runs[0], ending=ending)
+    return result_of(root, tree, run_id=run_id, output=None, abandoned=[])
 
 
 def withdraw(database: Database, run_id: str) -> None:
@@ -153,14 +157,14 @@ def withdraw(database: Database, run_id: str) -> None:
     ended = RunEnded(
         Ending(time, "cancelled", _WITHDRAWN, (), is_final=True, is_summary=True, is_withdrawn=True)
     )
-    entries: list[Entry] = [*close_lost_steps(saved.tree), (0, ended)]
+    entries: list[Entry] = [*saved.unread, *close_lost_steps(saved.tree), (0, ended)]
     data = b"\n".join(map(as_stored, entries))
     claim = Claim(run_id, new_owner(), 1)
     database.take(claim)
     database.append(
         claim,
         [Batch(saved.row.batches, data, zlib.crc32(data))],
-        Progress("finished", saved.row.summary, time),
+        Progress("finished", saved.row.summary, time, "cancelled"),
     )
     database.release(claim)
 
@@ -174,6 +178,7 @@ class _RawRun(NamedTuple):
     row: Row
     # The run's encoded records, one on each line.
     data: bytes
+    inbox: list[inbox.Item]
 
     def has_masks(self) -> bool:
         return MASK.encode() in self.data
@@ -196,17 +201,17 @@ def _read(database: Database, row: Row, transcripts: TranscriptCache | None = No
     last = known.history[-1:] if known else []
     added: list[Message] = []
     for raw in unknown:
-        added += _ended_transcript(raw.row, _replay(raw, last, read_file), start=len(last))
+        added += _ended_transcript(raw.row, _replay(raw, last, read_file)[0], start=len(last))
         last = added[-1:] or last
     if transcripts is not None and unknown:
         has_masks = any(raw.has_masks() for raw in unknown)
         known = transcripts.add(
             unknown[-1].row, known, added, has_masks=has_masks, secrets_version=secrets_version
         )
-    tree = _replay(own, known.history if known else added, read_file)
+    tree, unread = _replay(own, known.history if known else added, read_file)
     ran_after_last_record = _running_time(row, tree) - tree.time
     waited = database.now() - row.updated_at - ran_after_last_record
-    return _LoadedRun(SavedRun(row, tree, max(0.0, waited)), known, own.has_masks())
+    return _LoadedRun(SavedRun(row, tree, max(0.0, waited), unread), known, own.has_masks())
 
 
 def _read_conversation(
@@ -228,21 +233,31 @@ def _read_conversation(
     return known, found[::-1]
 
 
+def read_entries(database: Database, row: Row, *, start: int) -> list[Entry]:
+    """A run's records from the batch `start` on. If it continues another, it has no history."""
+    data = _verified_data(database, row, start)
+    return _decode(row, data, partial(_read_file, database, row.run_id))
+
+
 def _read_records(database: Database, row: Row) -> _RawRun:
-    batches = database.batches(row)
-    if not batches or [batch.position for batch in batches] != list(range(row.batches)):
+    return _RawRun(row, _verified_data(database, row, 0), inbox.read_all(database, row))
+
+
+def _verified_data(database: Database, row: Row, start: int) -> bytes:
+    batches = database.batches(row, start)
+    if not batches or [batch.position for batch in batches] != list(range(start, row.batches)):
         raise damaged(row.run_id, "some of its records are missing")
     for batch in batches:
         if not isinstance(batch.data, bytes) or zlib.crc32(batch.data) != batch.checksum:
             raise damaged(row.run_id, "its records fail their checksum")
-    return _RawRun(row, b"\n".join([batch.data for batch in batches]))
+    return b"\n".join([batch.data for batch in batches])
 
 
 def _ended_transcript(row: Row, tree: TreeState, *, start: int) -> list[Message]:
     """The run's messages from the index `start`, as its result has them."""
     _add_missing_ending(row, tree)
     root = tree.runs[0]
-    return root.messages[start:] + root.closing_observations()
+    return root.messages[start:] + root.closing_messages()
 
 
 def _read_file(database: Database, run_id: str, digest: str) -> bytes:
@@ -252,24 +267,41 @@ def _read_file(database: Database, run_id: str, digest: str) -> bytes:
     return data
 
 
-def _replay(raw: _RawRun, history: list[Message], read_file: Callable[[str], bytes]) -> TreeState:
-    """Decode a run's records and apply them. `history` is used if the run continues another."""
+def _replay(
+    raw: _RawRun, history: list[Message], read_file: Callable[[str], bytes]
+) -> tuple[TreeState, list[inbox.Item]]:
+    """Apply a run's records and then its unread inbox, and return that too.
+
+    `history` is used if the run continues another.
+    """
+    entries = with_history(raw.row, _decode(raw.row, raw.data, read_file), history)
     try:
-        lines = ENTRY_DECODER.decode_lines(from_stored(raw.data, raw.row.key))
+        tree = fold(entries)
+        unread = raw.inbox[tree.inbox_read :]
+        return fold(unread, onto=tree), unread
+    except (LookupError, AssertionError):
+        raise damaged(raw.row.run_id, "its records do not fit together") from None
+
+
+def with_history(row: Row, entries: list[Entry], history: list[Message]) -> list[Entry]:
+    """Check a run's first record, and put `history` into it if the run continues another."""
+    if not entries or not isinstance(first := entries[0][1], RunBegan):
+        raise damaged(row.run_id, "its first record is missing")
+    if row.after is not None:
+        entries[0] = 0, replace(first, request=replace(first.request, history=history))
+    return entries
+
+
+def _decode(row: Row, data: bytes, read_file: Callable[[str], bytes]) -> list[Entry]:
+    try:
+        lines = ENTRY_DECODER.decode_lines(from_stored(data, row.key))
         entries: list[Any] = lines
         for index, (number, stored) in enumerate(lines):
             if type(stored) in (WithFiles, WorkEnded, RunEnded):
                 entries[index] = number, _as_record(stored, read_file)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise damaged(raw.row.run_id, error) from None
-    if not entries or not isinstance(first := entries[0][1], RunBegan):
-        raise damaged(raw.row.run_id, "its first record is missing")
-    if raw.row.after is not None:
-        entries[0] = 0, replace(first, request=replace(first.request, history=history))
-    try:
-        return fold(entries)
-    except (LookupError, AssertionError):
-        raise damaged(raw.row.run_id, "its records do not fit together") from None
+        raise damaged(row.run_id, error) from None
+    return entries
 
 
 def _as_record(
@@ -305,17 +337,23 @@ def _running_time(row: Row, tree: TreeState) -> float:
 
 
 def _add_missing_ending(row: Row, tree: TreeState) -> None:
-    """End a run that crashed, or was cancelled while it had no owner, so that it has a result.
+    for entry in missing_ending(row, tree):
+        fold([entry], onto=tree)
 
-    No process saved an ending for such a run. This ending is added in memory only.
+
+def missing_ending(row: Row, tree: TreeState) -> Iterator[Entry]:
+    """The records that end a run which crashed, or was cancelled while it had no owner.
+
+    No process saved an ending for such a run, and these exist in memory only. Apply each before
+    taking the next.
     """
     root, is_finished = tree.runs[0], row.stored_status == "finished"
     if root.ending is not None and (root.ending.is_final or not is_finished):
         return
     tree.time = _running_time(row, tree)
-    fold(close_lost_steps(tree), onto=tree)
+    yield from close_lost_steps(tree)
     answer = stop_detail(root, "cancelled", {}, is_own_limit=True)
     ending = Ending(
         tree.time, "cancelled", answer, root.exhausted, is_final=is_finished, is_summary=True
     )
-    fold([(0, RunEnded(ending))], onto=tree)
+    yield 0, RunEnded(ending)

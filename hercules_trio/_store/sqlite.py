@@ -7,12 +7,15 @@ transaction locks the whole file, so the statements here need no locks of their 
 import sqlite3
 import time
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
+
+import msgspec
 
 from .._types.account import Spent
 from .._types.errors import StoreError
 from .database import (
+    ANY_RUN,
     ROW_COLUMNS,
     AccountPeriod,
     Batch,
@@ -22,8 +25,11 @@ from .database import (
     KnownAccount,
     Progress,
     Row,
+    RunFilter,
+    Signals,
     StoredStatus,
     Totals,
+    tags_of,
 )
 from .sqlite_file import Connection, cause_of
 
@@ -75,51 +81,92 @@ class SQLite:
         found = self._run(f"{_ROWS} WHERE number = ({number})", (prefix, f"{prefix}~")).fetchone()
         return Row(*found) if found else None
 
-    def batches(self, row: Row) -> list[Batch]:
-        query = "SELECT position, data, checksum FROM batches WHERE run = ? ORDER BY position"
-        return [Batch(*found) for found in self._run(query, (row.number,))]
+    def batches(self, row: Row, start: int = 0) -> list[Batch]:
+        query = (
+            "SELECT position, data, checksum FROM batches WHERE run = ? AND position >= ?"
+            " ORDER BY position"
+        )
+        return [Batch(*found) for found in self._run(query, (row.number, start))]
 
     def file(self, digest: str) -> bytes | None:
         found = self._run("SELECT data FROM files WHERE digest = ?", (digest,)).fetchone()
         return found[0] if found else None
 
     def rows(
-        self, status: StoredStatus | None, *, owned: bool, before: int | None, limit: int
+        self,
+        status: StoredStatus | None,
+        *,
+        owned: bool,
+        before: int | None,
+        limit: int,
+        matching: RunFilter = ANY_RUN,
     ) -> list[Row]:
-        query = f"{_ROWS} WHERE number < :before"
-        if status is not None:
-            query += " AND rest = :status"
-        if owned:
-            query += " AND number IN (SELECT number FROM runs WHERE owner IS NOT NULL)"
-        before = 2**63 - 1 if before is None else before
-        values = {"before": before, "status": status, "limit": limit}
-        return [
-            Row(*found) for found in self._run(f"{query} ORDER BY number DESC LIMIT :limit", values)
+        tags = tags_of(matching.metadata)
+        source, number = "runs", "number"
+        # Without statistics SQLite would often choose the index on the status, which most runs
+        # share. A "+" keeps it from that, and CROSS JOIN makes it begin with the tags.
+        is_narrow = matching.conversation is not None or matching.after is not None
+        tests: list[tuple[str, object]] = [
+            ("+rest = ?" if tags or is_narrow else "rest = ?", status),
+            ("conversation = ?", matching.conversation),
+            ("stop_reason = ?", matching.stop_reason),
+            ("created_at >= ?", matching.since),
+            ("after = ?", matching.after),
         ]
-
-    def create(self, claim: Claim, key: str, after: str | None) -> None:
-        self._run("DELETE FROM runs WHERE run_id = ? AND batches = 0", (claim.run_id,))
-        now = self.now()
-        self._run(
-            "INSERT INTO runs (run_id, owner, claim, key, after, created_at, updated_at, seen_at)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            (*claim, key, after, now, now, now),
+        if tags and not (is_narrow or owned):
+            tags.sort(key=self._rough_count if len(tags) > 1 else None, reverse=True)
+            source, number = "tags AS first CROSS JOIN runs ON number = first.run", "first.run"
+            tests.append(("first.tag = ?", tags.pop()))
+        tests += [("EXISTS (SELECT 1 FROM tags WHERE tag = ? AND run = number)", it) for it in tags]
+        tests.append((f"{number} < ?", 2**63 - 1 if before is None else before))
+        where = " AND ".join(test for test, value in tests if value is not None)
+        if owned:
+            where += " AND number IN (SELECT number FROM runs WHERE owner IS NOT NULL)"
+        found = self._run(
+            f"SELECT {_RUN_COLUMNS} FROM {source} WHERE {where} ORDER BY {number} DESC LIMIT ?",
+            (*(value for _, value in tests if value is not None), limit),
         )
+        return [Row(*columns) for columns in found]
+
+    def _rough_count(self, tag: bytes) -> int:
+        """Enough of a count to tell a rare tag, such as a user, from a common one."""
+        query = "SELECT count(*) FROM (SELECT 1 FROM tags WHERE tag = ? LIMIT 500)"
+        return int(self._run(query, (tag,)).fetchone()[0])
+
+    def revisions(self, numbers: Sequence[int]) -> dict[int, int]:
+        listed = ", ".join(f"{number:d}" for number in numbers)
+        return dict(self._run(f"SELECT number, revision FROM runs WHERE number IN ({listed})"))
+
+    def create(
+        self,
+        claim: Claim,
+        key: str,
+        after: str | None,
+        conversation: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        self._run("DELETE FROM runs WHERE run_id = ? AND batches = 0", (claim.run_id,))
+        now, encoded = self.now(), msgspec.json.encode(metadata) if metadata else b""
+        number = self._run(
+            "INSERT INTO runs (run_id, owner, claim, key, after, conversation, metadata,"
+            " created_at, updated_at, seen_at) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (*claim, key, after, conversation, encoded, now, now, now),
+        ).lastrowid
+        for tag in tags_of(metadata):
+            self._run("INSERT INTO tags VALUES (?, ?)", (tag, number))
 
     def take(self, claim: Claim) -> None:
         self._run(
-            "UPDATE runs SET owner = ?, claim = ?, seen_at = ?, owners_clock = NULL"
-            " WHERE run_id = ?",
+            "UPDATE runs SET owner = ?, claim = ?, seen_at = ?, owners_clock = NULL,"
+            " revision = revision + 1 WHERE run_id = ?",
             (claim.owner, claim.number, self.now(), claim.run_id),
         )
 
-    def append(
-        self, claim: Claim, batches: Sequence[Batch], progress: Progress
-    ) -> StoredStatus | None:
-        found = self._run(f"SELECT number, rest FROM runs WHERE {_CLAIMED}", claim).fetchone()
-        if found is None:
+    def append(self, claim: Claim, batches: Sequence[Batch], progress: Progress) -> Signals | None:
+        query = f"SELECT number, rest, inbox, is_watched FROM runs WHERE {_CLAIMED}"
+        if (found := self._run(query, claim).fetchone()) is None:
             return None
-        number, previous = found
+        number, previous, inbox, is_watched = found
         for position, records, checksum, files in batches:
             self._run(
                 "INSERT OR IGNORE INTO batches VALUES (?, ?, ?, ?)",
@@ -129,32 +176,39 @@ class SQLite:
                 self._run("INSERT OR IGNORE INTO files VALUES (?, ?)", (digest, data))
                 self._run("INSERT OR IGNORE INTO file_uses VALUES (?, ?)", (number, digest))
         now, count = self.now(), batches[-1].position + 1
+        status: StoredStatus = "finished" if previous == "finished" else progress.stored_status
+        reason = progress.stop_reason if status == progress.stored_status else "cancelled"
         self._run(
             "UPDATE runs SET batches = ?, summary = ?, seconds = ?, owners_clock = ?,"
-            " updated_at = ?, seen_at = ? WHERE number = ?",
-            (count, progress.summary, progress.seconds, time.monotonic(), now, now, number),
+            " updated_at = ?, seen_at = ?, stop_reason = ?, draft = NULL, revision = revision + 1"
+            " WHERE number = ?",
+            (count, progress.summary, progress.seconds, time.monotonic(), now, now, reason, number),
         )
-        status: StoredStatus = "finished" if previous == "finished" else progress.stored_status
         # Setting the column to the same value would rewrite a page of its index in every commit.
         if status != previous:
             self._run("UPDATE runs SET rest = ? WHERE number = ?", (status, number))
-        return status
+        return Signals(status, inbox, bool(is_watched))
 
     def release(self, claim: Claim) -> None:
-        query = f"UPDATE runs SET owner = NULL WHERE {_CLAIMED} AND batches > 0"
+        changes = "owner = NULL, revision = revision + 1"
+        query = f"UPDATE runs SET {changes} WHERE {_CLAIMED} AND batches > 0"
         if not self._run(query, claim).rowcount:
             self._run(f"DELETE FROM runs WHERE {_CLAIMED}", claim)
 
     def finish(self, run_id: str, *, disown: bool) -> None:
         self._run(
-            "UPDATE runs SET rest = 'finished', updated_at = ?,"
+            "UPDATE runs SET rest = 'finished', updated_at = ?, revision = revision + 1,"
+            " stop_reason = CASE rest WHEN 'finished' THEN stop_reason ELSE 'cancelled' END,"
             " owner = CASE WHEN ? THEN NULL ELSE owner END WHERE run_id = ?",
             (self.now(), disown, run_id),
         )
 
-    def renew(self, owner: str, live: Container[Claim]) -> dict[Claim, StoredStatus]:
-        found = self._run("SELECT run_id, claim, rest FROM runs WHERE owner = ?", (owner,))
-        owned = {Claim(run_id, owner, number): status for run_id, number, status in found}
+    def renew(self, owner: str, live: Container[Claim]) -> dict[Claim, Signals]:
+        query = "SELECT run_id, claim, rest, inbox, is_watched FROM runs WHERE owner = ?"
+        owned = {
+            Claim(run_id, owner, number): Signals(status, inbox, bool(is_watched))
+            for run_id, number, status, inbox, is_watched in self._run(query, (owner,))
+        }
         stale = ", ".join(f"{claim.number:d}" for claim in owned if claim not in live)
         # Running time is measured on the owner's monotonic clock, because the time of day can jump.
         # `owners_clock` is that clock's reading when `seconds` was last updated. It is NULL until
@@ -168,6 +222,29 @@ class SQLite:
         )
         return owned
 
+    def add_to_inbox(self, row: Row, item: Batch) -> None:
+        self._run("INSERT INTO inbox VALUES (?, ?, ?, ?)", (row.number, *item[:3]))
+        self._run("UPDATE runs SET inbox = inbox + 1 WHERE number = ?", (row.number,))
+
+    def inbox(self, run_id: str, start: int) -> list[Batch]:
+        found = self._run(
+            "SELECT position, data, checksum FROM inbox JOIN runs ON run = number"
+            " WHERE run_id = ? AND position >= ? ORDER BY position",
+            (run_id, start),
+        )
+        return [Batch(*columns) for columns in found]
+
+    def mark_watched(self, number: int) -> None:
+        self._run("UPDATE runs SET is_watched = 1 WHERE number = ? AND NOT is_watched", (number,))
+
+    def save_draft(self, claim: Claim, draft: bytes) -> None:
+        query = f"UPDATE runs SET draft = ?, revision = revision + 1 WHERE {_CLAIMED}"
+        self._run(query, (draft, *claim))
+
+    def draft(self, row: Row) -> bytes | None:
+        found = self._run("SELECT draft FROM runs WHERE number = ?", (row.number,)).fetchone()
+        return found[0] if found else None
+
     def remove_unless_needed(self, row: Row) -> bool:
         if self._run("SELECT 1 FROM runs WHERE after = ? LIMIT 1", (row.run_id,)).fetchone():
             return False
@@ -179,6 +256,8 @@ class SQLite:
         self._run("DELETE FROM file_uses WHERE run = ?", (row.number,))
         self._run("DELETE FROM batches WHERE run = ?", (row.number,))
         self._run("DELETE FROM runs WHERE number = ?", (row.number,))
+        # A hold is money that may have been spent, so it stays. An id may name a person.
+        self._run("UPDATE holds SET run_id = '' WHERE run_id = ?", (row.run_id,))
         return True
 
     def scrub(self) -> None:

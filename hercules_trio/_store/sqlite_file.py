@@ -6,6 +6,7 @@ Other code in the process may also read the file (see `sqlite_locks.py`), and th
 """
 
 import os
+import re
 import sqlite3
 import threading
 import time
@@ -19,6 +20,9 @@ from .database import APPLICATION_ID, TIMEOUT_SECONDS, check_format
 from .sqlite_locks import Locks, StoreFileError
 
 MEMORY = ":memory:"
+
+_OF_A_CHAT = f"GLOB 'chat-{'[0-9a-f]' * 16}'"
+_ENDING = re.compile(rb'\[0,\["RunEnded",\{"time":[^,]+,"reason":"(\w+)"')
 
 # Each entry has the statements that upgrade a store by one format version, and opening a store runs
 # the entries that it lacks. Never edit an entry that has been released: add a new one instead.
@@ -92,6 +96,61 @@ MIGRATIONS: list[list[str]] = [
     # No table changes. This version keeps out the releases that have no fleet, which would resume a
     # queued run themselves, or report it as damaged.
     [],
+    [
+        "ALTER TABLE runs ADD COLUMN conversation TEXT",
+        "ALTER TABLE runs ADD COLUMN metadata BLOB NOT NULL DEFAULT x''",
+        "ALTER TABLE runs ADD COLUMN stop_reason TEXT",
+        "ALTER TABLE runs ADD COLUMN inbox INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE runs ADD COLUMN revision INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE runs ADD COLUMN is_watched INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE runs ADD COLUMN draft BLOB",
+        "CREATE INDEX runs_by_conversation ON runs (conversation) WHERE conversation IS NOT NULL",
+        """CREATE TABLE tags (
+            tag BLOB NOT NULL,
+            run INTEGER NOT NULL,
+            PRIMARY KEY (tag, run)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX tags_by_run ON tags (run)",
+        """CREATE TABLE inbox (
+            run INTEGER NOT NULL,
+            position INTEGER NOT NULL,
+            data BLOB NOT NULL,
+            checksum INTEGER NOT NULL,
+            PRIMARY KEY (run, position)
+        )""",
+        """CREATE TRIGGER remove_with_run AFTER DELETE ON runs BEGIN
+            DELETE FROM tags WHERE run = old.number;
+            DELETE FROM inbox WHERE run = old.number;
+        END""",
+        # A run's stop reason is in its last record, unless it crashed or was cancelled afterwards.
+        """UPDATE runs SET stop_reason = CASE WHEN rest IN ('paused', 'queued') THEN rest ELSE (
+            SELECT reason_in_last_record(data) FROM batches
+            WHERE run = number AND position = runs.batches - 1
+        ) END WHERE batches > 0""",
+        """UPDATE runs SET stop_reason = 'cancelled' WHERE batches > 0 AND (
+            stop_reason IS NULL OR rest = 'finished'
+            AND stop_reason IN ('paused', 'model_error', 'account_exhausted', 'store_error')
+        )""",
+        # The turns of each `chat` become a conversation, named after its first turn. A turn that
+        # follows one which already had a next turn began a branch, and so a new conversation.
+        f"""CREATE TEMP TABLE turns AS WITH RECURSIVE turn (number, run_id, conversation) AS (
+            SELECT number, run_id, run_id FROM runs AS own WHERE run_id {_OF_A_CHAT} AND (
+                coalesce(after, '') NOT {_OF_A_CHAT} OR number > (
+                    SELECT min(number) FROM runs WHERE after = own.after AND +run_id {_OF_A_CHAT}
+                )
+            )
+            UNION ALL
+            SELECT next.number, next.run_id, turn.conversation FROM turn JOIN runs AS next
+            ON next.number = (
+                SELECT min(number) FROM runs WHERE after = turn.run_id AND +run_id {_OF_A_CHAT}
+            ) AND next.number > turn.number
+        ) SELECT number, conversation FROM turn""",
+        "CREATE INDEX temp.turns_by_number ON turns (number)",
+        """UPDATE runs
+        SET conversation = (SELECT conversation FROM turns WHERE number = runs.number)
+        WHERE number IN (SELECT number FROM turns)""",
+        "DROP TABLE turns",
+    ],
 ]
 
 # How long closing waits for other processes that are connecting or closing.
@@ -337,12 +396,18 @@ def _migrate(connection: sqlite3.Connection, path: str) -> None:
     version = _version(connection, path)
     if version == 0 and path != MEMORY:
         os.chmod(path, 0o600)
+    connection.create_function("reason_in_last_record", 1, _reason_in_last_record)
     for statements in MIGRATIONS[version:]:
         for statement in statements:
             connection.execute(statement)
     connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
     connection.execute("COMMIT")
+
+
+def _reason_in_last_record(batch: object) -> str | None:
+    found = _ENDING.match(batch, batch.rfind(b"\n") + 1) if isinstance(batch, bytes) else None
+    return found[1].decode() if found else None
 
 
 def _enable_write_ahead_log(connection: sqlite3.Connection) -> None:

@@ -1,12 +1,13 @@
-"""The public `Store`: opens a database, and lists, reads, cancels and prunes its runs.
+"""The public `Store`: opens a database, and lists, reads, cancels and deletes its runs.
 
 An agent keeps its store open, and reaches it through the `StoreSession` that `attach` provides. The
 commands and `batch` need a little more than the public methods, and use `StoreInspection`.
 """
 
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar, get_args
 
@@ -17,13 +18,13 @@ from .._resource import Resource
 from .._tool.tool import Owner
 from .._types.account import Account, Spent
 from .._types.errors import StoreError
-from .._types.limits import check_amount, check_count
+from .._types.labels import check_conversation, check_run_id, checked_metadata
+from .._types.limits import StopReason, check_amount, check_count
 from .._types.result import NO_USAGE, PendingCall, Result, Usage
 from .._util.errors import ConfigError, suggest
 from .._util.log import logger
-from .._util.secrets import redact
-from . import accounts, ownership
-from .database import Database, Row
+from . import accounts, deletion, ownership
+from .database import ANY_RUN, Damaged, Database, Row, RunFilter, metadata_in
 from .encoding import Summary, from_stored
 from .ownership import RunStatus
 from .postgres_url import conceal, is_postgres
@@ -35,7 +36,6 @@ from .thread import MAX_STALL_SECONDS, NO_ANSWER
 
 T = TypeVar("T")
 
-MAX_RUN_ID_CHARS = 256
 LARGEST_PAGE = 100_000
 
 _read_summary = msgspec.json.Decoder(Summary, strict=False).decode
@@ -47,7 +47,7 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     """One run in the list that `Store.runs` returns.
 
     `created_at` and `updated_at` are Unix times, and later runs have a higher `number`. `pending`
-    is empty unless the run is paused.
+    is empty unless the run is paused, and `stop_reason` is `None` while it is running.
     """
 
     run_id: str
@@ -58,6 +58,9 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     usage: Usage
     pending: list[PendingCall]
     number: int
+    stop_reason: StopReason | None
+    conversation: str | None
+    metadata: dict[str, str]
 
 
 class Store(Resource):
@@ -94,15 +97,27 @@ class Store(Resource):
         return f"Store({self._name!r})"
 
     async def runs(
-        self, status: RunStatus | None = None, *, limit: int = 1000, before: RunInfo | None = None
+        self,
+        status: RunStatus | None = None,
+        *,
+        limit: int = 1000,
+        before: RunInfo | None = None,
+        where: Mapping[str, str] | None = None,
+        conversation: str | None = None,
+        stop_reason: StopReason | None = None,
+        since: float | datetime | None = None,
     ) -> list[RunInfo]:
-        """List one page of runs, newest first.
+        """List one page of the runs that match all the given filters, newest first.
 
         Args:
             status: List only the runs that are `running`, `queued`, `paused`, `interrupted` or
                 `finished`.
             limit: The size of a page, up to 100,000.
             before: The last run of the previous page.
+            where: Pairs that a run's metadata must have.
+            conversation: List only the runs of this conversation.
+            stop_reason: List only the runs that have stopped for this reason.
+            since: List only the runs that were created at or after this `datetime` or Unix time.
         """
         if status is not None and status not in get_args(RunStatus):
             hint = suggest(str(status), get_args(RunStatus))
@@ -111,12 +126,27 @@ class Store(Resource):
         if before is not None and not isinstance(before, RunInfo):
             raise ConfigError("before must be the last RunInfo of the page before")
         number = before.number if before else None
+        matching = _filter(conversation, where, stop_reason, since)
 
         def page(database: Database) -> list[RunInfo]:
-            found = ownership.list_runs(database, status, before=number, limit=limit)
+            found = ownership.list_runs(
+                database, status, before=number, limit=limit, matching=matching
+            )
             return [_run_info(row, row_status) for row, row_status in found]
 
         return await self._transact(page, writes=False)
+
+    async def info(self, run_id: str) -> RunInfo:
+        """Return what `runs` would list for one run, which may be running."""
+        check_run_id(run_id)
+
+        def read(database: Database) -> RunInfo:
+            row = database.row(run_id)
+            if row is None or (status := ownership.status_of(database, row)) is None:
+                raise ownership.unknown_run(run_id)
+            return _run_info(row, status)
+
+        return await self._transact(read, writes=False)
 
     async def result(self, run_id: str) -> Result[Any]:
         """Return a run's result so far. Raises `RunInUse` if the run is running or queued.
@@ -149,9 +179,37 @@ class Store(Resource):
                 if before is None:
                     break
             if total:
-                await self._transact(lambda database: database.scrub(), writes=True)
-                forget = self._current_session().transcripts.forget_removed
-                await self._transact(forget, writes=False)
+                await self._erase_traces()
+        return total
+
+    async def delete(
+        self,
+        run_id: str | None = None,
+        *,
+        conversation: str | None = None,
+        where: Mapping[str, str] | None = None,
+    ) -> int:
+        """Stop and erase runs, with the attachments that no other run has. Return how many.
+
+        If a run that would stay continues one of them, this raises `ConfigError` and changes
+        nothing. What accounts have spent stays.
+
+        Args:
+            run_id: Delete this one run. It cannot be combined with the other two.
+            conversation: Delete the runs of this conversation.
+            where: Delete the runs whose metadata has all these pairs. It must not be empty.
+        """
+        matching = _filter(conversation, where)
+        if where is not None and not where:
+            raise ConfigError("where is empty, and would delete every run")
+        if (run_id is None) == (matching == ANY_RUN):
+            raise ConfigError("delete takes either a run id, or a conversation or where")
+        if run_id is not None:
+            check_run_id(run_id)
+        async with self:
+            total = await deletion.delete(self._current_session(), run_id, matching)
+            # An earlier call may have been interrupted just before this, so it is always done.
+            await self._erase_traces()
         return total
 
     async def spent(self, account: Account) -> Spent:
@@ -170,6 +228,11 @@ class Store(Resource):
         if (saved := await self._transact(partial(read, run_id=run_id), writes=False)) is None:
             raise ownership.unknown_run(run_id)
         return saved
+
+    async def _erase_traces(self) -> None:
+        """Remove the copies of deleted runs that are in memory and in the database's files."""
+        await self._transact(self._current_session().transcripts.forget_removed, writes=False)
+        await self._transact(lambda database: database.scrub(), writes=True)
 
     def _current_session(self) -> StoreSession:
         assert self._session is not None, "the store is used only while it is open"
@@ -239,24 +302,34 @@ def _postgres(url: str, name: str) -> Database:
     return Postgres(url, name)
 
 
-def check_run_id(run_id: object) -> None:
-    is_valid = isinstance(run_id, str) and run_id.strip() and run_id.isprintable()
-    if not (is_valid and len(str(run_id)) <= MAX_RUN_ID_CHARS):
-        raise ConfigError(f"a run id is text of 1 to {MAX_RUN_ID_CHARS} printable characters")
-    # Ids are stored and shown as they are, without masking.
-    if redact(str(run_id)) != run_id:
-        raise ConfigError("a run id must not contain an API key")
+def _filter(
+    conversation: str | None,
+    where: Mapping[str, str] | None,
+    stop_reason: StopReason | None = None,
+    since: float | datetime | None = None,
+) -> RunFilter:
+    if conversation is not None:
+        check_conversation(conversation)
+    if stop_reason is not None and stop_reason not in get_args(StopReason):
+        hint = suggest(str(stop_reason), get_args(StopReason))
+        raise ConfigError(f"there is no stop reason {str(stop_reason)[:80]!r}{hint}")
+    if isinstance(since, datetime):
+        since = since.timestamp()
+    elif since is not None:
+        check_amount("since", since)
+    metadata = None if where is None else checked_metadata(where, "where")
+    return RunFilter(conversation, metadata, stop_reason, since)
 
 
 def _run_info(row: Row, status: RunStatus) -> RunInfo:
+    summary, metadata = _EMPTY_SUMMARY, {}
     try:
-        summary = (
-            _read_summary(from_stored(row.summary, row.key)) if row.summary else _EMPTY_SUMMARY
-        )
-    except (msgspec.DecodeError, UnicodeError, TypeError) as error:
+        metadata = metadata_in(row)
+        if row.summary:
+            summary = _read_summary(from_stored(row.summary, row.key))
+    except (msgspec.DecodeError, UnicodeError, TypeError, Damaged) as error:
         # The run's records may be intact, and the other runs must still be listed.
         logger.warning("the listing of the run %r is damaged: %s", row.run_id, error)
-        summary = _EMPTY_SUMMARY
     return RunInfo(
         run_id=row.run_id,
         status=status,
@@ -266,4 +339,7 @@ def _run_info(row: Row, status: RunStatus) -> RunInfo:
         usage=summary.usage,
         pending=summary.pending if status == "paused" else [],
         number=row.number,
+        stop_reason=None if status == "running" else row.stop_reason,
+        conversation=row.conversation,
+        metadata=metadata,
     )

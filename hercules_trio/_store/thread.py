@@ -29,7 +29,7 @@ from .._types.errors import RunInUse, StoreError
 from .._util.errors import ConfigError
 from .._util.log import logger
 from .database import TIMEOUT_SECONDS, Batch, Database, RolledBack
-from .inbox import Inbox
+from .reports import Reports
 
 HEARTBEAT_SECONDS = 0.25
 # A healthy store answers within this time, so even a request that has been stopped waits this long.
@@ -101,9 +101,9 @@ class DatabaseThread:
     """
 
     def __init__(
-        self, database: Database, heartbeat: Callable[[], Job | None], inbox: Inbox
+        self, database: Database, heartbeat: Callable[[], Job | None], reports: Reports
     ) -> None:
-        self._database, self._inbox = database, inbox
+        self._database, self._reports = database, reports
         self._heartbeat = heartbeat
         self._jobs: deque[Job] = deque()
         # Each item wakes the thread, and `True` tells it to end.
@@ -151,7 +151,7 @@ class DatabaseThread:
             self._retry_failed_jobs()
         finally:
             self._database.close()
-            self._inbox.close(then=self._closed.set)
+            self._reports.close(then=self._closed.set)
 
     def _sleep(self, *, until: float) -> bool:
         """Wait to be woken, and return whether the store is closing."""
@@ -183,7 +183,7 @@ class DatabaseThread:
                     if not self._to_retry:
                         self._next_retry = time.monotonic() + _RETRY_SECONDS
                     self._to_retry.append(replace(job, error=None))
-            self._inbox.put(partial(_report, writing))
+            self._reports.put(partial(_report, writing))
         if len(writing) == len(jobs):
             return
         next_writes = []
@@ -192,7 +192,7 @@ class DatabaseThread:
             if job.become_write():
                 next_writes.append(job)
             else:
-                self._inbox.put(partial(_report, [job]))
+                self._reports.put(partial(_report, [job]))
         self._run_jobs(next_writes)
 
     def _run_timed(self, jobs: list[Job], *, writes: bool) -> None:
@@ -238,12 +238,12 @@ def is_stalled(executor: DatabaseExecutor) -> bool:
 class Done:
     """Like `trio.Event`, except that its waiters can also be woken without setting it."""
 
-    __slots__ = ("inbox", "is_set", "woken")
+    __slots__ = ("is_set", "reports", "woken")
 
     def __init__(self) -> None:
         self.is_set, self.woken = False, trio.Event()
-        # Set while a waiter is in `Inbox.listen`, where setting `woken` would not wake it.
-        self.inbox: Inbox | None = None
+        # Set while a waiter is in `Reports.listen`, where setting `woken` would not wake it.
+        self.reports: Reports | None = None
 
     def set(self, job: Job | None = None) -> None:
         self.is_set = True
@@ -256,8 +256,8 @@ class Done:
 
     def _notify(self) -> None:
         self.woken.set()
-        if self.inbox is not None:
-            self.inbox.interrupt()
+        if self.reports is not None:
+            self.reports.interrupt()
 
 
 class Waiter:
@@ -268,8 +268,8 @@ class Waiter:
     `_WAKING_SECONDS`. Only those whose jobs are still not done then set a timeout.
     """
 
-    def __init__(self, executor: DatabaseExecutor, inbox: Inbox | None) -> None:
-        self._executor, self._inbox = executor, inbox
+    def __init__(self, executor: DatabaseExecutor, reports: Reports | None) -> None:
+        self._executor, self._reports = executor, reports
         # The waits that `_wake_later` is going to wake, and its cancel scope while it is running.
         self._recent: list[Done] = []
         self._waking: trio.CancelScope | None = None
@@ -305,16 +305,16 @@ class Waiter:
 
     async def sleep(self, done: Done) -> None:
         """Wait until `done` is set or woken, however long that takes."""
-        woken, inbox = done.woken, self._inbox
-        if inbox is not None and inbox.needs_a_listener() and not woken.is_set():
-            done.inbox = inbox
+        woken, reports = done.woken, self._reports
+        if reports is not None and reports.needs_a_listener() and not woken.is_set():
+            done.reports = reports
             try:
-                while inbox.needs_a_listener():
-                    await inbox.listen()
+                while reports.needs_a_listener():
+                    await reports.listen()
                     if woken.is_set():
                         return
             finally:
-                done.inbox = None
+                done.reports = None
         await woken.wait()
 
     def close(self) -> None:

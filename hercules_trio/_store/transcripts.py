@@ -177,6 +177,7 @@ def _is_unchanged(before: Row, now: Row) -> bool:
     return (
         before.key == now.key
         and before.batches == now.batches
+        and before.inbox == now.inbox
         and before.stored_status == now.stored_status
         and before.updated_at == now.updated_at
     )

@@ -19,6 +19,7 @@ If a save fails before the end, the request's scope is cancelled, as it is when 
 """
 
 import math
+from collections.abc import Sized
 
 import msgspec
 from msgspec import Struct
@@ -28,12 +29,14 @@ from .._limits.budget import ConcurrencySlot
 from .._limits.room import Allocation
 from .._limits.scope import Scope
 from .._run.context import NoRoom, Stop
+from .._run.events import TextStream
 from .._run.records import (
     CallApproved,
     CallDecided,
     CallPaused,
     Entry,
     ModelReplied,
+    Record,
     RunBegan,
     RunEnded,
 )
@@ -41,11 +44,13 @@ from .._run.reservation import shortfall
 from .._run.state import Ending, TreeState, pending_calls
 from .._types.account import Account, Spent
 from .._types.errors import StoreError
+from .._types.limits import StopReason
 from .._util.secrets import redact
 from .accounts import AccountQueue
-from .database import HoldId, Progress, StoredStatus
+from .database import Damaged, HoldId, Progress, StoredStatus
 from .encoding import ENTRY_DECODER, Summary, as_stored, split_attachments
-from .session import Lease
+from .inbox import decoded
+from .lease import Lease
 from .thread import NO_ANSWER
 
 # These records contain the arguments of tool calls. A resumed call must run with its real
@@ -76,11 +81,13 @@ class StoreWriter:
     ) -> None:
         self.run_id = lease.claim.run_id
         self._lease, self._account_queue, self._tree, self._key = lease, account_queue, tree, key
+        self.inbox: Sized = lease.inbox
+        self.text_stream: TextStream | None = None
         self._refers_to_history = refers_to_history
         # Every batch before the last is saved with this status, so a crash leaves the row correct.
         self._status_if_cut_off: StoredStatus = "queued" if is_in_fleet else "interrupted"
-        # Set if a record could not be encoded. No later record may then be saved, because each one
-        # depends on all those before it.
+        # Set if a record could not be encoded or decoded. No later record may then be saved,
+        # because each one depends on all those before it.
         self._encoding_error: str | None = None
 
     def key(self) -> str:
@@ -96,7 +103,9 @@ class StoreWriter:
                 scope.flag()
             scope.cancel(scope.now())
 
-        self._lease.set_callbacks(stop, lambda: self._progress(self._status_if_cut_off))
+        self._lease.set_callbacks(
+            stop, lambda: self._progress(self._status_if_cut_off), self._draft
+        )
 
     def hold_in(self, accounts: tuple[Account, ...], slot: ConcurrencySlot) -> "StoredHold":
         return StoredHold(self._account_queue, self._lease, accounts, slot)
@@ -128,10 +137,24 @@ class StoreWriter:
     async def save(self) -> bool:
         return await self._lease.save()
 
-    async def finish(self, ended: RunEnded, *, by: float) -> str | None:
+    def is_saving(self) -> bool:
+        return self._lease.is_saving()
+
+    def take_inbox(self) -> list[tuple[int, Record]]:
+        items = list(self._lease.inbox)
+        self._lease.inbox.clear()
+        try:
+            return list(decoded(self.run_id, items))
+        except Damaged as error:
+            # Nothing more may be saved, or the run's count of the items would be wrong.
+            self._encoding_error = str(error)
+            self._lease.fail(self._encoding_error)
+            return []
+
+    async def finish(self, ended: RunEnded, *, by: float, unless_unread: bool) -> str | None:
         self.keep((0, ended))
-        progress = self._progress(self._status_after(ended.ending))
-        failure = await self._lease.release(progress, by=by)
+        progress = self._progress(self._status_after(ended.ending), ended.ending.reason)
+        failure = await self._lease.release(progress, by=by, unless_unread=unless_unread)
         return self._encoding_error or failure
 
     async def release_as_queued(self) -> str | None:
@@ -152,11 +175,22 @@ class StoreWriter:
             return "interrupted"
         return self._status_if_cut_off
 
-    def _progress(self, status: StoredStatus) -> Progress:
+    def _draft(self) -> bytes | None:
+        stream = self.text_stream
+        if stream is None or stream.step not in self._tree.open_steps:
+            return None
+        return as_stored((stream.step, text)) if (text := stream.next_draft()) else None
+
+    def _progress(self, status: StoredStatus, reason: StopReason = "cancelled") -> Progress:
         tree, root = self._tree, self._tree.runs[0]
         pending = pending_calls(root, tree) if status == "paused" else []
         summary = Summary(root.request.agent, root.usage(), pending)
-        return Progress(status, as_stored(summary, self._key), tree.time)
+        return Progress(
+            status,
+            as_stored(summary, self._key),
+            tree.time,
+            "queued" if status == "queued" else reason,
+        )
 
 
 class StoredHold(Struct, eq=False):

@@ -4,8 +4,8 @@ The runtime calls a `Tool` in two stages. `bind` validates the model's arguments
 policies and the budget allow the call, `invoke` does the work. A `Toolset` supplies tools that are
 known only after something has been opened, and `Owner` collects what an agent must keep open.
 
-This module also has the tools that run sub-agents, the types of policies and approvals, and the
-rules for the names of tools.
+This module also has the tools that run sub-agents, the types of policies, approvals, waits and
+hooks, and the rules for the names of tools.
 """
 
 import copy
@@ -56,6 +56,11 @@ class Tool(ABC):
     # A subclass may set these as class attributes, so `__init__` only ever turns them on.
     needs_approval = False
     repeatable = False
+    # Whether `invoke` finds its earlier work in the run's records, as a sub-agent does. An
+    # unfinished call is then invoked again in its old step, and the work in it is able to pause.
+    resumable = False
+    # Whether it is known to return `Wait`. The commands give an agent with such a tool a store.
+    waits = False
 
     def __init__(
         self,
@@ -243,6 +248,7 @@ class SubAgent(Protocol):
     all_models: list[ModelEntry]
     # Whether it, or any sub-agent below it, has tools that are known only once it is open.
     has_toolsets: bool
+    has_hooks: bool
 
     def tool_names(self) -> set[str]: ...
 
@@ -252,6 +258,8 @@ class SubAgent(Protocol):
 
     def tool_at(self, route: Sequence[str]) -> "Tool | None": ...
 
+    def hooks_at(self, route: Sequence[str]) -> "tuple[Hooks, ...]": ...
+
 
 class SubAgentTool(Tool):
     """A tool that does nothing but call `Agent.handle` once.
@@ -259,6 +267,8 @@ class SubAgentTool(Tool):
     Everything that such a call does is in the nested run's records, so an interrupted call can be
     resumed from them.
     """
+
+    resumable = True
 
     def sub_agent(self) -> SubAgent | None:
         """Return the agent that does the work, or `None` if the calling agent does it itself."""
@@ -315,11 +325,11 @@ def observation_of(result: Result[Any]) -> str:
     return result.answer
 
 
-# Policies and approvals.
+# Policies, approvals, waits and hooks.
 
 
 class Deny(Struct, frozen=True):
-    """A refusal of a tool call, by a policy or a person. The model reads `reason`."""
+    """A refusal by a policy, a person or a hook. If it is of a call, the model reads `reason`."""
 
     reason: str
 
@@ -339,8 +349,53 @@ refuse it. Any other value, or an exception, also refuses the call. The time tha
 counts against the request's deadline.
 """
 
+
+class Wait(Struct, frozen=True):
+    """A tool returns this to pause its request until `resume` brings an `Answer`.
+
+    The tool is not run again. Its `ctx.pending_id` is the id to answer, and whoever lists the
+    pending calls reads `reason`.
+    """
+
+    reason: str
+
+
+class Answer(Struct, frozen=True):
+    """The outcome of a call that waits. The model reads `value` as if the tool had returned it."""
+
+    value: Any
+
+
 # What `Agent.resume` takes for a pending call. A dict approves the call with those arguments.
-Decision = bool | Deny | dict[str, Any]
+Decision = bool | Deny | dict[str, Any] | Answer
+
+Hook = Callable[[str, LoopContext], str | Deny | Awaitable[str | Deny]]
+
+
+class Hooks(Struct, frozen=True, kw_only=True):
+    """Functions that see text before it is stored, traced, streamed or sent to a model.
+
+    Each takes `(text, ctx)`, is plain or async, and returns the text to use or a `Deny`. One that
+    raises, or returns anything else, denies. They apply to sub-agents too, and their time counts
+    against the deadline.
+
+    Attributes:
+        on_input: For the text of a request, and for each message from `Agent.send`. A denial stops
+            the request with `blocked`.
+        on_observation: For each tool result and each `Answer`. The model reads a denial as an
+            error.
+        on_reply: For the text of each reply, which is then not streamed until it has passed. A
+            denial stops the request with `blocked`.
+    """
+
+    on_input: Hook | None = None
+    on_observation: Hook | None = None
+    on_reply: Hook | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.__struct_fields__:
+            if not ((hook := getattr(self, name)) is None or callable(hook)):
+                raise ConfigError(f"the hook {name} must be a function of (text, ctx)")
 
 
 # Names of tools. Saved transcripts and `allowed-tools` lists hold the names that these functions

@@ -48,7 +48,16 @@ class ToolCrash(Exception):
 
 
 class RunInUse(Exception):
-    """The stored run is running, or is queued for a fleet. Try again once it has stopped."""
+    """A stored run is in the way: it is running or queued, or it is a conversation's paused turn.
+
+    Attributes:
+        run_id: The id of that run.
+        status: `"running"`, `"queued"` or `"paused"`.
+    """
+
+    def __init__(self, message: str, run_id: str | None = None, status: str | None = None) -> None:
+        super().__init__(message)
+        self.run_id, self.status = run_id, status
 
 
 class StoreError(ConfigError):

@@ -29,6 +29,7 @@ StopReason = Literal[
     "store_error",
     "account_exhausted",
     "queued",
+    "blocked",
 ]
 """Why a request ended. Later releases may add reasons."""
 

@@ -26,6 +26,8 @@ NOT_RUN = "not run"
 INTERRUPTED = "interrupted, outcome unknown"
 # The runtime recognises such a call by this status, and never by the text.
 CallStatus = Literal["not_run", "interrupted"]
+# The three ways in which text enters a transcript, as the fields of `Hooks` name them.
+HookName = Literal["on_input", "on_observation", "on_reply"]
 
 
 class ToolCall(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -21,6 +21,7 @@ else:
     OutputT = TypeVar("OutputT", covariant=True)
 
 StepKind = Literal["model", "tool", "approval", "handler"]
+PendingKind = Literal["approval", "input"]
 Outcome = Literal["running", "ok", "error", "timeout", "cancelled", "overran", "paused"]
 
 
@@ -33,7 +34,7 @@ class Step(Struct, gc=False, omit_defaults=True):
         start: When it began, in seconds since the outermost request began.
         end: When it ended, on the same clock.
         outcome: How it ended. `"overran"` means that it could not be interrupted and finished after
-            its deadline. `"paused"` means that it is a sub-agent which waits for an approval.
+            its deadline. `"paused"` means that it is a sub-agent which has a pending call.
         stop_reason: Why a run nested in this step, such as a sub-agent's, stopped short of an
             answer, if it did.
         exhausted: The limits that such nested runs used up, even if they then answered.
@@ -115,13 +116,19 @@ class ErrorInfo(Struct, frozen=True, gc=False):
 
 
 class PendingCall(Struct, frozen=True):
-    """A call that waits for a decision. `id` is unique in its run, and `Agent.resume` takes it."""
+    """A call that waits for a decision. `id` is unique in its run, and `Agent.resume` takes it.
+
+    Attributes:
+        kind: `"approval"` if the call has yet to run, or `"input"` if its tool has returned `Wait`
+            and needs an `Answer`.
+    """
 
     id: str
     name: str
     arguments: dict[str, Any]
     reason: str
     depth: int
+    kind: PendingKind = "approval"
 
 
 class Break(Struct, frozen=True, gc=False):
@@ -141,7 +148,7 @@ class Result(Struct, Generic[OutputT], frozen=True):
         stop_reason: `"answered"`, or why the request stopped without an answer.
         exhausted: The limits that ran out, even if the model then answered.
         complete: Whether it was answered with no limit used up and no prompt truncated by a server,
-            including in its sub-agents.
+            including in its sub-agents, and with no sent message left unanswered.
         output: The validated answer, if the request had an `output_type`.
         error: The cause of a `model_error` or a `store_error`.
         skill: The name of the skill that it ran under.

@@ -10,8 +10,9 @@ from typing import Any
 import trio
 
 from .._store.saved import SavedRun
-from .._store.store import RunInfo, Store, StoreInspection, check_run_id
+from .._store.store import RunInfo, Store, StoreInspection
 from .._types.errors import StoreError
+from .._types.labels import check_run_id
 from .._util.errors import ConfigError
 from ..config._file import Configuration
 from ..config._store import build_store, is_store_missing, store_url

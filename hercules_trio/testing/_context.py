@@ -6,7 +6,7 @@ There is no run behind the context. `_Host` takes the run's place, with a budget
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +26,7 @@ from .._util.errors import suggest
 def context(
     *,
     deps: DepsT | None = None,
+    metadata: Mapping[str, str] | None = None,
     options: BoundedExecutionOptions | None = None,
     tools: Iterable[Tool | Callable[..., Any]] = (),
 ) -> Iterator[LoopContext[DepsT]]:
@@ -35,6 +36,7 @@ def context(
 
     Args:
         deps: The value of `ctx.deps`.
+        metadata: The value of `ctx.metadata`.
         options: The limits that the context reports.
         tools: The tools that `ctx.call_tool` may call. Their arguments are validated, and they run
             in the caller's task.
@@ -42,13 +44,25 @@ def context(
     config = AgentConfig()
     limits = overridden(limits_of(config), options)
     made = (tool_from(item) for item in tools)
-    host = _Host(Budget.shared(limits), deps, {item.name: item for item in made})
+    host = _Host(
+        Budget.shared(limits), deps, {item.name: item for item in made}, dict(metadata or {})
+    )
     scope = BlockScope.root(limits, config.grace_seconds)
     yield LoopContext(CallContext(scope, host, call_id="call_1", key=CallKey(os.urandom(16).hex())))
 
 
 class _Host(RootHost, eq=False):
     tools: dict[str, Tool] = {}  # noqa: RUF012
+    given_metadata: dict[str, str] = {}  # noqa: RUF012
+
+    def metadata(self) -> dict[str, str]:
+        return self.given_metadata.copy()
+
+    def run_id(self) -> str:
+        return "run_1"
+
+    def pending_id(self, context: CallContext) -> str:
+        return "pending_1"
 
     async def call_tool(self, under: CallContext, name: str, arguments: dict[str, Any]) -> Any:
         if (called := self.tools.get(name)) is None:

@@ -1,4 +1,4 @@
-"""The built-in tools: a calculator, file tools, a shell, delegation, and MCP servers.
+"""The built-in tools: a calculator, file tools, a shell, delegation, questions and MCP servers.
 
 Pass any of them to `Agent(tools=[...])`. `read_file` and `list_files` are confined to the working
 folder, and `file_tools` makes a pair for another folder.
@@ -6,6 +6,7 @@ folder, and `file_tools` makes a pair for another folder.
 
 from .._file_tools import file_tools
 from .._process.command import CommandResult
+from ._ask_user import ask_user
 from ._calculator import calculator
 from ._delegate import delegate
 from ._mcp import MCPServer
@@ -16,6 +17,7 @@ read_file, list_files = file_tools()
 __all__ = [
     "CommandResult",
     "MCPServer",
+    "ask_user",
     "calculator",
     "delegate",
     "file_tools",

@@ -65,9 +65,8 @@ async def test_a_fleet_needs_a_shared_store_and_some_calls_need_a_fleet():
         with pytest.raises(ConfigError, match="in memory"):
             await agent.handle("go")
     async with Agent(model, store=Store(":memory:")) as agent:
-        for use in (agent.handle("go", wait=False), agent.wait_for("r"), agent.work()):
-            with pytest.raises(ConfigError, match="only an agent with a fleet"):
-                await use
+        with pytest.raises(ConfigError, match="only an agent with a fleet"):
+            await agent.work()
 
 
 @pytest.mark.parametrize(

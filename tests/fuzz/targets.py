@@ -157,9 +157,28 @@ def _jsonc(text, chunk):
 
 def _records(text, chunk):
     data = text.encode()
-    row = Row(1, "run", "key", None, "finished", 0.0, 0.0, b"", 1, 0.0, None, 0, 0.0)
+    row = Row(
+        1,
+        "run",
+        "key",
+        None,
+        "finished",
+        0.0,
+        0.0,
+        b"",
+        1,
+        0.0,
+        None,
+        0,
+        0.0,
+        None,
+        b"",
+        None,
+        0,
+        0,
+    )
     batch = SimpleNamespace(position=0, data=data, checksum=zlib.crc32(data))
-    database = SimpleNamespace(row=lambda _: row, batches=lambda _: [batch], now=float)
+    database = SimpleNamespace(row=lambda _: row, batches=lambda *_: [batch], now=float)
     return peek(database, "run").result()
 
 

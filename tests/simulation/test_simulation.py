@@ -29,7 +29,7 @@ STORED_CASES = int(os.environ.get("SIMULATION_CASES", "200"))
 ACCOUNT_CASES = int(os.environ.get("SIMULATION_CASES", "100"))
 WINDOW_CASES = int(os.environ.get("SIMULATION_CASES", "60"))
 SEED = int(os.environ.get("SIMULATION_SEED", "0"))
-STORED_ONLY = {"paused", "store_error", "account_exhausted", "queued"}
+STORED_ONLY = {"paused", "store_error", "account_exhausted", "queued", "blocked"}
 
 
 def _features(switches):

@@ -106,8 +106,11 @@ def test_appending_saves_batches_and_progress(database):
     created = add(database, "run", "new", is_owned=True)
     batches = [batch(0, bytes(range(256))), batch(1, b""), batch(2, b"x" * 2**22)]
     let_time_pass()
-    assert database.append(FIRST, batches[:1], GOING) == "interrupted"
-    assert database.append(FIRST, batches[1:], Progress("paused", b"\0\xff", 2.25)) == "paused"
+    assert database.append(FIRST, batches[:1], GOING).stored_status == "interrupted"
+    assert (
+        database.append(FIRST, batches[1:], Progress("paused", b"\0\xff", 2.25)).stored_status
+        == "paused"
+    )
     row = database.row("run")
     assert database.batches(row) == batches
     assert (row.stored_status, row.summary, row.seconds, row.batches) == (
@@ -124,7 +127,10 @@ def test_a_batch_that_is_there_is_skipped(database):
     database.create(FIRST, "key", None)
     database.append(FIRST, [batch(0)], GOING)
     for _ in range(2):
-        assert database.append(FIRST, [batch(0, b"other"), batch(1)], GOING) == "interrupted"
+        assert (
+            database.append(FIRST, [batch(0, b"other"), batch(1)], GOING).stored_status
+            == "interrupted"
+        )
     [(row, batches)] = contents(database)
     assert (row.batches, batches) == (2, [batch(0), batch(1)])
 
@@ -132,7 +138,7 @@ def test_a_batch_that_is_there_is_skipped(database):
 def test_a_finished_run_takes_its_owners_last_records_and_stays_finished(database):
     add(database, "run", is_owned=True)
     database.finish("run", disown=False)
-    assert database.append(FIRST, [batch(1)], GOING) == "finished"
+    assert database.append(FIRST, [batch(1)], GOING).stored_status == "finished"
     row = database.row("run")
     assert (row.stored_status, row.batches) == ("finished", 2)
 
@@ -146,7 +152,9 @@ def test_taking_changes_only_the_owner(database):
     database.take(SECOND._replace(number=7))
     row = database.row("run")
     assert row.seen_at > before.seen_at
-    assert row == before._replace(owner="second", claim=7, seen_at=row.seen_at)
+    assert row == before._replace(
+        owner="second", claim=7, seen_at=row.seen_at, revision=before.revision + 1
+    )
 
 
 @pytest.mark.parametrize("latest", [SECOND, FIRST._replace(number=2)], ids=["other", "same owner"])
@@ -157,7 +165,7 @@ def test_only_the_latest_claim_writes(database, latest):
     assert database.append(FIRST, [batch(1, b"stale")], Progress("finished", b"", 9)) is None
     database.release(FIRST)
     assert contents(database) == before
-    assert database.append(latest, [batch(1)], GOING) == "interrupted"
+    assert database.append(latest, [batch(1)], GOING).stored_status == "interrupted"
     assert database.batches(database.row("run"))[1:] == [batch(1)]
 
 
@@ -173,7 +181,9 @@ def test_releasing_ends_the_claim_and_keeps_the_run(database):
     for _ in range(2):
         database.release(FIRST)
         assert database.append(FIRST, [batch(1)], GOING) is None
-        assert contents(database) == [(before._replace(owner=None), [batch(0, b"run")])]
+        assert contents(database) == [
+            (before._replace(owner=None, revision=before.revision + 1), [batch(0, b"run")])
+        ]
 
 
 def test_releasing_removes_a_new_row_only_for_its_owner(database):
@@ -199,7 +209,13 @@ def test_finishing(database, disown, owner):
     database.finish("run", disown=disown)
     row = database.row("run")
     assert row.updated_at > before.updated_at
-    assert row == before._replace(stored_status="finished", owner=owner, updated_at=row.updated_at)
+    assert row == before._replace(
+        stored_status="finished",
+        owner=owner,
+        updated_at=row.updated_at,
+        stop_reason="cancelled",
+        revision=before.revision + 1,
+    )
     assert database.row("other") == other
     assert (database.append(FIRST, [batch(1)], GOING) is None) == disown
 
@@ -216,7 +232,8 @@ def test_a_beat_gives_the_owners_runs_and_touches_no_others(database):
     others = database.row("released"), database.row("run")
     let_time_pass()
     assert database.renew("first", ALL_LIVE) == {
-        Claim(status, "first", 1): status for status in ("new", "interrupted", "finished")
+        Claim(status, "first", 1): (status, 0, False)
+        for status in ("new", "interrupted", "finished")
     }
     assert (database.row("released"), database.row("run")) == others
 
@@ -236,7 +253,7 @@ def test_beats_add_the_time_that_has_passed_once(database):
 def test_a_beat_leaves_alone_a_run_whose_claim_is_not_live(database):
     before = add(database, "run", is_owned=True)
     let_time_pass()
-    assert database.renew("first", []) == {FIRST: before.stored_status}
+    assert database.renew("first", []) == {FIRST: (before.stored_status, 0, False)}
     assert database.row("run") == before
 
 
@@ -311,7 +328,7 @@ def test_a_transaction_that_fails_changes_nothing(connect, error):
         raise error
     assert committed(database) == before
     with database.transaction(writes=True):
-        assert database.append(FIRST, [batch(1)], GOING) == "interrupted"
+        assert database.append(FIRST, [batch(1)], GOING).stored_status == "interrupted"
 
 
 @pytest.mark.parametrize("writes", [True, False])

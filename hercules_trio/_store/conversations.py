@@ -1,0 +1,96 @@
+"""Finds what the next turn of a conversation continues.
+
+A conversation is only a name that its runs share. Each refers to the run before it, as with
+`after`. It cannot fork, because `ownership.create` adds a run only if the conversation's latest run
+is still the one that was read here.
+"""
+
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._context.history import History, indexed
+from .._run.state import waiting_calls
+from .._types.errors import RunInUse
+from .._types.labels import inherited_metadata
+from .._types.messages import is_request
+from .._types.result import Result
+from .database import Database, Row, metadata_in
+from .ownership import damaged, latest_in
+from .saved import SavedRun, load_to_continue
+from .transcripts import TranscriptCache
+
+_REFUSALS = ("bad_request", "refused", "context_overflow")
+
+
+class Previous(NamedTuple):
+    """What comes before a new run."""
+
+    # The stored run whose transcript is `history`, and its result. Without one, the new run stores
+    # its history itself.
+    run: SavedRun | None
+    result: Result[Any] | None
+    history: History
+    # The run that the new one finishes and inherits from. It is `run` unless that `is_refused`.
+    latest: SavedRun
+
+
+def load_after(database: Database, run_id: str, transcripts: TranscriptCache) -> Previous | None:
+    if (found := load_to_continue(database, run_id, transcripts)) is None:
+        return None
+    saved, history = found
+    return Previous(saved, saved.result(), history, saved)
+
+
+def load_latest(
+    database: Database,
+    conversation: str,
+    transcripts: TranscriptCache,
+    *,
+    metadata: Mapping[str, str],
+    pause_timeout_seconds: float,
+) -> Previous | None:
+    """Return `None` for a new conversation. Raises `RunInUse` unless its latest turn is over."""
+    row, _ = latest_in(database, conversation)
+    if row is None:
+        return None
+    # This comes first, so that one user learns nothing about the runs of another.
+    inherited_metadata(metadata_in(row), metadata)
+    previous = load_after(database, row.run_id, transcripts)
+    assert previous is not None and previous.result is not None
+    latest = previous.latest
+    if row.stored_status == "paused" and not _has_expired(latest, pause_timeout_seconds):
+        raise RunInUse(
+            f"the run {row.run_id!r} of this conversation is paused: resume it, or cancel it",
+            row.run_id,
+            "paused",
+        )
+    if not is_refused(previous.result):
+        return previous
+    if row.after is None:
+        return Previous(None, None, indexed(latest.request().history), latest)
+    return _before(database, row, transcripts)._replace(latest=latest)
+
+
+def is_refused(turn: Result[Any]) -> bool:
+    """Whether the model rejected this turn's message, and that message has attachments.
+
+    Such a turn is left out of the conversation, because every later turn would send the attachments
+    again and fail too. The runtime withholds an earlier message only if a content filter refuses
+    it, and not after a bad request or an overflow. A 404 is about the model, not the message.
+    """
+    if not (turn.error and turn.error.kind in _REFUSALS and turn.error.status != 404):
+        return False
+    return is_request(turn.messages[-1]) and bool(turn.messages[-1].attachments)
+
+
+def _before(database: Database, row: Row, transcripts: TranscriptCache) -> Previous:
+    if row.after is None or (previous := load_after(database, row.after, transcripts)) is None:
+        raise damaged(row.run_id, "a run that it goes on from is missing")
+    return previous
+
+
+def _has_expired(saved: SavedRun, pause_timeout_seconds: float) -> bool:
+    cutoff = time.time() - min(pause_timeout_seconds, saved.request().pause_timeout_seconds)
+    waiting = list(waiting_calls(saved.tree.runs[0], saved.tree))
+    return bool(waiting) and all(it.approval.asked_at < cutoff for it in waiting)

@@ -1,0 +1,100 @@
+"""Implements `Store.delete`: stops the runs that a caller selects, and then erases them.
+
+A large selection takes many transactions, so that live requests are not held up. All of it is
+checked before anything is changed, and a call that is interrupted can simply be repeated.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+
+import trio
+
+from .._util.errors import ConfigError
+from . import ownership
+from .database import Database, Row, RunFilter
+from .session import StoreSession
+
+_RUNS_AT_ONCE = 200
+# How long a live run gets to stop and report `cancelled`. After that it is erased all the same, and
+# its owner stops with `store_error` at its next write or heartbeat.
+_STOPPING_SECONDS = 3.0
+
+# Yields the selected rows, the latest first.
+_Selection = Callable[[Database], Iterator[Row]]
+
+
+async def delete(session: StoreSession, run_id: str | None, matching: RunFilter) -> int:
+    """Erase the runs that have this id, if one is given, and match. Return how many there were."""
+    selected = partial(_selected, run_id, matching)
+    unfinished = await session.transact(partial(_check, selected), writes=False)
+    for start in range(0, len(unfinished), _RUNS_AT_ONCE):
+        some = unfinished[start : start + _RUNS_AT_ONCE]
+        await session.transact(partial(_cancel, some), writes=True)
+        for row in some:
+            session.notify_cancelled(row.run_id)
+    with trio.move_on_after(_STOPPING_SECONDS):
+        for row in unfinished:
+            await session.wait_until_stopped(row.run_id)
+
+    total, is_done = 0, False
+    while not is_done:
+        removed, is_done = await session.transact(partial(_remove_some, selected), writes=True)
+        total += removed
+    return total
+
+
+def _selected(run_id: str | None, matching: RunFilter, database: Database) -> Iterator[Row]:
+    if run_id is not None:
+        if row := database.row(run_id):
+            yield row
+        return
+    before = None
+    while rows := database.rows(
+        None, owned=False, before=before, limit=_RUNS_AT_ONCE, matching=matching
+    ):
+        yield from rows
+        before = rows[-1].number
+
+
+def _check(selected: _Selection, database: Database) -> list[Row]:
+    """Refuse to take away the history of a run that stays. Return the runs that have to stop."""
+    numbers: set[int] = set()
+    unfinished = []
+    for row in selected(database):
+        _check_none_needs(database, row, numbers)
+        numbers.add(row.number)
+        if ownership.status_of(database, row) not in (None, "finished"):
+            unfinished.append(row)
+    return unfinished
+
+
+def _check_none_needs(database: Database, row: Row, going: set[int]) -> list[Row]:
+    """Check the runs that continue `row`. Return the rows that never became runs."""
+    later = list(_selected(None, RunFilter(after=row.run_id), database))
+    empty = [it for it in later if it.number not in going]
+    if kept := next((it for it in empty if ownership.status_of(database, it)), None):
+        raise ConfigError(
+            f"the run {row.run_id!r} cannot be deleted, because the run {kept.run_id!r} continues "
+            "it and would stay: delete that one first"
+        )
+    return empty
+
+
+def _cancel(rows: list[Row], database: Database) -> None:
+    for seen in rows:
+        row = database.row(seen.run_id)
+        if row and row.number == seen.number and ownership.status_of(database, row):
+            ownership.cancel(database, row.run_id)
+
+
+def _remove_some(selected: _Selection, database: Database) -> tuple[int, bool]:
+    """Remove the latest of the selected runs. Return how many, and whether none is left."""
+    rows = list(islice(selected(database), _RUNS_AT_ONCE))
+    # Someone may have continued one of them since the first check.
+    numbers = {row.number for row in rows}
+    empty = [it for row in rows for it in _check_none_needs(database, row, numbers)]
+    count = sum(ownership.status_of(database, row) is not None for row in rows)
+    for row in (*empty, *rows):
+        database.remove_unless_needed(row)
+    return count, len(rows) < _RUNS_AT_ONCE

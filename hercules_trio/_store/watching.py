@@ -1,0 +1,135 @@
+"""`Watch`: follows a stored run, and gives its events as they are saved.
+
+It reads the batches that it has not seen, and the draft of the text that is being written.
+`_run/replay.py` turns those into numbered events. A watch has no task of its own: it reads only
+when its caller wants an event that it does not have yet, so a slow caller holds nothing up.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import msgspec
+import trio
+
+from .._run.records import Entry, RunEnded
+from .._run.replay import EventReplay
+from .._types.messages import Message
+from ..events import Event
+from . import inbox
+from .database import Database, Row
+from .ownership import RunStatus, damaged, status_of
+from .saved import missing_ending, peek, read_entries, with_history
+from .session import StoreSession
+
+# How long after a crash or a deploy a watch waits for another process to resume the run.
+RESUME_SECONDS = 60.0
+
+_read_draft = msgspec.json.Decoder(tuple[int, str]).decode
+
+
+class _Update(NamedTuple):
+    row: Row
+    status: RunStatus | None
+    entries: list[Entry]
+    # The inbox is read only once the run has finished, when some of it may be left unread for good.
+    inbox: list[inbox.Item]
+    draft: tuple[int, str] | None
+    # Seconds since its last owner was seen.
+    idle: float
+
+
+class Watch:
+    """What `Agent.watch` gives. Iterate over it for the events.
+
+    Waiting for an event can be cancelled, and no event is lost.
+    """
+
+    def __init__(self, session: StoreSession, row: Row, after: int) -> None:
+        self._session, self._run_id, self._number = session, row.run_id, row.number
+        self._replay = EventReplay(row.run_id, after)
+        self.events = self._replay.events
+        # The run as it was last read, and when to stop waiting for it to change.
+        self._last: _Update | None = None
+        self._give_up_at = math.inf
+        self._is_over = False
+        self._reading = trio.Lock()
+        if row.stored_status != "finished":
+            session.write_eventually(lambda database: database.mark_watched(row.number))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        await self.wait()
+        if not self.events:
+            raise StopAsyncIteration
+        return self.events.popleft()
+
+    async def wait(self) -> None:
+        """Wait until `events` has one, or until there will be no more."""
+        async with self._reading:
+            while not (self.events or self._is_over):
+                if (last := self._last) is not None:
+                    with trio.move_on_at(self._give_up_at):
+                        is_running = last.status == "running"
+                        await self._session.poller.wait_for_change(last.row, is_running=is_running)
+                update = await self._session.transact(self._read, writes=False)
+                if update is None:
+                    self._is_over = True
+                    return
+                try:
+                    self._apply(update)
+                except (LookupError, AssertionError):
+                    raise damaged(self._run_id, "its records do not fit together") from None
+
+    def _read(self, database: Database) -> _Update | None:
+        """Return `None` if the run has been deleted."""
+        row = database.row(self._run_id)
+        if row is None or row.number != self._number:
+            return None
+        start = self._last.row.batches if self._last else 0
+        entries = read_entries(database, row, start=start) if row.batches > start else []
+        if not start:
+            entries = with_history(row, entries, self._history(database, row))
+        status = status_of(database, row)
+        draft = database.draft(row) if status == "running" else None
+        return _Update(
+            row,
+            status,
+            entries,
+            inbox.read_all(database, row) if row.stored_status == "finished" else [],
+            _read_draft(draft) if draft else None,
+            idle=database.now() - max(row.updated_at, row.seen_at),
+        )
+
+    def _history(self, database: Database, row: Row) -> list[Message]:
+        saved = peek(database, row.run_id, self._session.transcripts) if row.after else None
+        return saved.request().history if saved else []
+
+    def _apply(self, update: _Update) -> None:
+        replay, tree = self._replay, self._replay.tree
+        for entry in update.entries:
+            number, record = entry
+            if number == 0 and isinstance(record, RunEnded) and record.ending.is_final:
+                self._add_unread(update)
+            replay.add(entry)
+        # The records are not needed again, and may hold large attachments.
+        self._last, self._give_up_at = update._replace(entries=[]), math.inf
+        if update.draft is not None:
+            replay.add_draft(*update.draft)
+        if update.status != "running":
+            replay.withdraw_draft()
+
+        if update.status == "finished":
+            self._add_unread(update)
+            for entry in missing_ending(update.row, tree):
+                replay.add(entry)
+        if update.status == "interrupted" and update.row.stop_reason == "cancelled":
+            self._give_up_at = trio.current_time() + RESUME_SECONDS - update.idle
+            self._is_over = update.idle >= RESUME_SECONDS
+        else:
+            self._is_over = update.status not in ("running", "queued")
+
+    def _add_unread(self, update: _Update) -> None:
+        for item in update.inbox[self._replay.tree.inbox_read :]:
+            self._replay.add(item)
