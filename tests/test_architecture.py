@@ -52,8 +52,8 @@ PUBLIC = {
     ".models": "AnthropicModel LocalModel OpenAIModel OpenAIResponsesModel TextToolsModel",
     ".otel": "Tracing",
     ".testing": "Cassette ScriptedModel call context",
-    ".tools": """CommandResult MCPServer ask_user calculator delegate file_tools list_files read_file
-        run_command shell shell_tool""",
+    ".tools": """CommandResult MCPServer ask_user calculator delegate file_tools list_files
+        read_file run_command shell shell_tool""",
 }
 MEMBERS = {
     "Agent": """as_tool drain evaluate_skill handle process_message resume resume_all send

@@ -296,3 +296,16 @@ async def test_a_span_has_what_the_provider_said_of_its_reply(
     told = traces.spans()[0].attributes
     found = [told[f"gen_ai.response.{name}"] for name in ("id", "model", "finish_reasons")]
     assert found == ["r-7", "m-2027", (reason,)]
+
+
+async def test_a_runs_span_has_its_conversation_and_metadata(traces):
+    heard = []
+    async with Agent(ScriptedModel(["ok"]), store=Store(":memory:")) as agent:
+        listeners = [Tracing(traces), heard.append]
+        await agent.handle("Hi.", conversation="c", metadata={"user": "u"}, on_event=listeners)
+    attributes = traces.spans()[-1].attributes
+    assert (attributes["gen_ai.conversation.id"], attributes["hercules.metadata.user"]) == (
+        "c",
+        "u",
+    )
+    assert heard

@@ -236,7 +236,8 @@ class Agent(Resource, Generic[DepsT]):
         runtime = self._open_runtime()
         from .steering import send
 
-        return await send(runtime, run_id, text)
+        resume = partial(self.resume, run_id, wait=runtime.fleet is None)
+        return await send(runtime, run_id, text, resume)
 
     @asynccontextmanager
     async def watch(self, run_id: str, after: int = 0) -> AsyncIterator["Watch"]:

@@ -6,6 +6,7 @@ when a webhook is quicker than the tool that asked for it. Otherwise `resume` ap
 """
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -42,8 +43,10 @@ MAX_MESSAGE_CHARS = 2**20
 _TOOL_SECONDS = 2.0
 
 
-async def send(runtime: AgentRuntime, run_id: str, text: str) -> bool:
-    """Implement `Agent.send`."""
+async def send(
+    runtime: AgentRuntime, run_id: str, text: str, resume: Callable[[], Awaitable[object]]
+) -> bool:
+    """Implement `Agent.send`. `resume` continues the run, with no decisions."""
     session = runtime.session_for("send")
     check_run_id(run_id)
     text = checked_text(text, "a message")
@@ -53,13 +56,14 @@ async def send(runtime: AgentRuntime, run_id: str, text: str) -> bool:
         return False
     saved = await _checked_run(runtime, session, run_id)
     checked = await _through_hooks(runtime, Arguments(), saved, text, name="on_input", route=())
-    is_denied = isinstance(checked, Deny)
-    item: inbox.Item = (
-        (0, Blocked(checked.reason, is_from_inbox=True))
-        if isinstance(checked, Deny)
-        else (0, MessageArrived(checked))
-    )
-    return await _add(session, saved, [item], only_in_use=False) and not is_denied
+    if isinstance(checked, str):
+        return await _add(session, saved, [(0, MessageArrived(checked))], only_in_use=False)
+    blocked = Blocked(checked.reason, is_from_inbox=True)
+    if await _add(session, saved, [(0, blocked)], only_in_use=False):
+        # A run that is paused or interrupted has no owner to stop it.
+        with suppress(RunInUse):
+            await resume()
+    return False
 
 
 async def resume(

@@ -38,7 +38,7 @@ from .._limits.scope import NEVER, RunScope
 from .._output import OutputFormat
 from .._run.context import Setup
 from .._run.journal import Journal, new_key
-from .._run.records import CallAnswered, Restarted
+from .._run.records import MessageArrived, Restarted
 from .._run.recovery import close_lost_steps
 from .._run.relocation import relocation
 from .._run.state import Decided, RunState, TreeState
@@ -352,10 +352,11 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         )
         # A call whose `cancel_scope` is already cancelled claims the run in any case, to finish it.
         is_cancelled = self.placeholder.is_cancelled_on_purpose()
-        has_news = decided or any(isinstance(record, CallAnswered) for _, record in saved.unread)
+        has_news = decided or any(type(record) is not MessageArrived for _, record in saved.unread)
         if saved.row.stored_status == "paused" and not has_news and not is_cancelled:
             return saved.result()
-        if not is_cancelled:
+        # A run that is about to stop calls nothing, and so needs nothing.
+        if not is_cancelled and root.blocked is None:
             self._check_can_resume(saved, decisions)
             arguments = await self._with_deps(saved)
         arguments = _without_accounts_of_sub_agents(arguments, tree)

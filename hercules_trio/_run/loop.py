@@ -47,7 +47,7 @@ from .records import (
 )
 from .recovery import recover
 from .result import result_of, setting_behind, steps_running_at, stop_detail, what_stopped
-from .state import Ending, Request, RunState, waiting_calls
+from .state import Ending, Request, RunState
 from .tool_step import Round, call_directly
 from .user_code import try_skill
 
@@ -291,11 +291,10 @@ class Run(Struct, eq=False):
         if run.scope.interruption():
             await run.checkpoint()
         if run.journal.writer is not None and (reason := self._round.reason_to_wait()):
-            tree = run.journal.tree
-            if any(it.call.waits_for_input() for it in waiting_calls(run.state, tree)):
-                await self._expect_more()
-            cause = what_stopped(reason, run.state, tree) if reason == "paused" else None
-            raise Stop(reason, cause=cause)
+            if reason != "paused":
+                raise Stop(reason)
+            await self._expect_more()
+            raise Stop(reason, cause=what_stopped(reason, run.state, run.journal.tree))
         run.commit(RoundEnded(self._round.has_polled()))
 
     async def execute(self) -> None:

@@ -421,11 +421,11 @@ class Turn(ModelStep, eq=False, kw_only=True):
 
     async def _check_with_hooks(self, reply: ModelReply) -> ModelReply:
         reply = await clean_reply(reply, self.run.setup)
-        if not reply.text:
+        if not reply.text.strip():
             return reply
         text = await self.run.through_hooks("on_reply", reply.text)
-        if isinstance(text, Deny):
-            self.denial = text.reason
+        if isinstance(text, Deny) or not (text.strip() or reply.tool_calls):
+            self.denial = text.reason if isinstance(text, Deny) else "on_reply left no text"
             return reply
         return replace(reply, text=text)
 
