@@ -266,6 +266,12 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     ):
         default = getattr(ServeTable(), name)
         add(flag_for(name), type=int, metavar="N", help=f"{meaning} (default: {default})")
+    add(
+        "--drain-seconds",
+        type=float,
+        metavar="N",
+        help=f"how long calls in flight get at shutdown (default: {ServeTable().drain_seconds:g})",
+    )
     add_agent_flags(parser)
 
 

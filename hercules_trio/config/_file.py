@@ -23,6 +23,7 @@ from .._types.limits import (
     AgentConfig,
     BoundedExecutionOptions,
     CompactionMode,
+    check_amount,
     check_count,
 )
 from .._types.prices import Prices
@@ -150,6 +151,7 @@ class ServeTable(_Table, frozen=True, kw_only=True):
 
     max_in_flight: int = 1024
     max_line_bytes: int = 16 * 2**20
+    drain_seconds: float = 5.0
     ceiling: BoundedExecutionOptions | None = None
     # The description of the tool that `serve --mcp` offers.
     description: str | None = None
@@ -157,6 +159,7 @@ class ServeTable(_Table, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         check_count("max_in_flight", self.max_in_flight, least=1)
         check_count("max_line_bytes", self.max_line_bytes, least=1)
+        check_amount("drain_seconds", self.drain_seconds)
 
 
 class StoreTable(_Table, frozen=True, kw_only=True):
