@@ -13,7 +13,7 @@ import msgspec
 import trio
 
 from .._agent.agent import inspect_agent
-from .._types.limits import check_count
+from .._types.limits import check_amount, check_count
 from .._util.errors import ConfigError
 from .._util.log import logger
 from ..config._build import build_agent
@@ -70,7 +70,7 @@ async def _serve(service: Service) -> int:
     def interrupt() -> None:
         nonlocal status
         status = Status.INTERRUPTED
-        service.stop()
+        service.on_signal()
 
     with on_interrupt(interrupt):
         await service.serve()
@@ -96,6 +96,9 @@ def _settings(settings: ServeTable, arguments: argparse.Namespace) -> ServeTable
     """Apply the flags to `[serve]`."""
     if arguments.description is not None:
         settings = msgspec.structs.replace(settings, description=arguments.description)
+    if arguments.drain_seconds is not None:
+        check_amount("--drain-seconds", arguments.drain_seconds)
+        settings = msgspec.structs.replace(settings, drain_seconds=arguments.drain_seconds)
     for name in ("max_in_flight", "max_line_bytes"):
         if (value := getattr(arguments, name)) is not None:
             check_count(flag_for(name), value, least=1)

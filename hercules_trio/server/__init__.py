@@ -4,8 +4,9 @@ Start reading at `_service.py`. Its `Service` opens the agent, writes the output
 shutdown, and has a subclass for each protocol. `cli/_serve.py` chooses between them:
 
 - `_json_lines.py` speaks the JSON lines protocol. `_protocol.py` defines the messages, `_codec.py`
-  converts them to and from bytes, `_request.py` turns a request into a call of the agent, and
-  `_client_tools.py` handles the tools that the client runs.
+  converts them to and from bytes, `_request.py` turns a request into a call of the agent,
+  `_operations.py` answers the lines that act on stored runs, and `_client_tools.py` handles the
+  tools that the client runs.
 - `_mcp.py` offers the agent as an MCP tool. It is the shorter example of a protocol on top of
   `Agent.handle`.
 

@@ -6,31 +6,32 @@ whatever a client, a model or a tool has written. `batch` uses the same code for
 """
 
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct
 
 from .._types.account import Account
 from .._types.attachment import Attachment
+from .._types.errors import RunInUse
 from .._types.limits import BoundedExecutionOptions
 from .._types.result import Result
 from .._util.errors import suggest
 from .._util.json_shape import MAX_DEPTH, exceeded_limit
 from .._util.lines import LineBuffer
-from .._util.text import encodable
+from .._util.secrets import redact
+from .._util.text import encodable, one_line
 from ._protocol import (
     MAX_ID_CHARS,
-    Cancel,
     ClientLine,
     DetailedDecision,
     ErrorCode,
+    ErrorLine,
     Id,
     Request,
     ResultHead,
     Resume,
     ToolDeclaration,
-    ToolResult,
 )
 
 _BOM = b"\xef\xbb\xbf"
@@ -38,10 +39,7 @@ _BOM = b"\xef\xbb\xbf"
 _HEAD_BYTES = 8 * MAX_ID_CHARS
 
 _TYPES: dict[str, type[ClientLine]] = {
-    "request": Request,
-    "resume": Resume,
-    "cancel": Cancel,
-    "tool_result": ToolResult,
+    kind.__struct_config__.tag or "request": kind for kind in get_args(ClientLine)
 }
 # What other APIs call the fields of a request. These are used only for hints.
 _SYNONYMS = {"prompt": "input", "text": "input", "messages": "history", "stream": "events"}
@@ -238,6 +236,15 @@ def _explain(problem: str, kind: type[Struct]) -> str:
 
 def encode(message: Struct) -> bytes:
     return as_line(_json(message))
+
+
+def encode_error(number: int, refusal: Refusal, in_use: RunInUse | None = None) -> bytes:
+    """Encode the `error` for the input line with this number."""
+    message = one_line(redact(refusal.message), 1000)
+    run_id, status = (in_use.run_id or UNSET, in_use.status or UNSET) if in_use else (UNSET, UNSET)
+    return encode(
+        ErrorLine(refusal.id, refusal.code, message, number, run_id=run_id, status=status)
+    )
 
 
 def encode_result(head: ResultHead, result: Result[Any]) -> bytes:

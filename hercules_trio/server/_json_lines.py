@@ -4,6 +4,8 @@ One task reads the input, and either acts on a line at once or queues it. A seco
 queued errors and starts the queued requests. Each running request has its own task, and ends with
 one `result` or `error` line. A client that stops reading fills the outbox, which stops the second
 task. The queue then fills, which stops the first, so memory stays bounded.
+
+The lines that only act on the store do not queue behind requests. See `_operations.py`.
 """
 
 from collections import OrderedDict, deque
@@ -12,17 +14,15 @@ from typing import Any
 import trio
 
 from .._agent.agent import Agent
-from .._types.errors import RunInUse
 from .._util.errors import ConfigError
-from .._util.secrets import redact
-from .._util.text import one_line
 from ..config._file import ServeTable
 from ..events import Listener
 from ._client_tools import ClientTools
-from ._codec import InputLine, Refusal, decode, encode
-from ._protocol import Cancel, ClientLine, ErrorLine, Id, Request, Resume, ToolResult
-from ._request import OpenRequest
-from ._service import QUEUE_BYTES, QUEUE_LENGTH, Service, describe_failure
+from ._codec import InputLine, Refusal, decode, encode_error
+from ._operations import Operations
+from ._protocol import Cancel, ClientLine, Id, Request, Resume, ToolResult
+from ._request import OpenRequest, failure_line
+from ._service import QUEUE_BYTES, QUEUE_LENGTH, Service
 from ._stdio import Inbox, Outbox
 
 # Trio checks deadlines only between passes of its scheduler, so each pass must stay short. The
@@ -49,6 +49,7 @@ class JsonLinesService(Service):
         # Error lines, and requests that were cancelled in the queue. These wait only for room in
         # the outbox, and count towards the queue's limits until they are sent.
         self._replies: deque[bytes | OpenRequest] = deque()
+        self._operations = Operations(self, self._can_begin_work)
         self._queued_bytes = 0
         self._running = 0
         self._input_ended = False
@@ -56,7 +57,7 @@ class JsonLinesService(Service):
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._read)
+            nursery.start_soon(self._read, nursery)
             await self._dispatch(nursery)
 
     def stop(self, failure: str | None = None) -> None:
@@ -65,13 +66,17 @@ class JsonLinesService(Service):
             if not (request.cancels_a_stored_run and self.is_open):
                 self._prevent_start(request)
 
+    def stop_now(self) -> None:
+        super().stop_now()
+        self._operations.stop()
+
     # The reading task.
 
-    async def _read(self) -> None:
+    async def _read(self, nursery: trio.Nursery) -> None:
         while lines := await self.inbox.receive():
             for count, line in enumerate(lines, 1):
                 await self.changes.wait_until(self._queue_has_room)
-                self._accept(line, await self._decode(line))
+                self._accept(line, await self._decode(line), nursery)
                 self.changes.notify()
                 if count % _LINES_PER_PASS == 0:
                     await trio.lowlevel.checkpoint()
@@ -82,8 +87,12 @@ class JsonLinesService(Service):
         self.changes.notify()
 
     def _queue_has_room(self) -> bool:
-        waiting = len(self._queue) + len(self._replies)
-        return waiting < QUEUE_LENGTH and self._queued_bytes < QUEUE_BYTES
+        waiting = len(self._queue) + len(self._replies) + self._operations.queued
+        size = self._queued_bytes + self._operations.queued_bytes
+        return waiting < QUEUE_LENGTH and size < QUEUE_BYTES
+
+    def _is_in_use(self, request_id: Id | None) -> bool:
+        return request_id in self._requests or request_id in self._operations
 
     async def _decode(self, line: InputLine) -> ClientLine | Refusal:
         limit = self.inbox.max_line_bytes
@@ -91,28 +100,35 @@ class JsonLinesService(Service):
             return decode(line, limit)
         return await trio.to_thread.run_sync(decode, line, limit, limiter=self._decoding)
 
-    def _accept(self, line: InputLine, message: ClientLine | Refusal) -> None:
+    def _accept(
+        self, line: InputLine, message: ClientLine | Refusal, nursery: trio.Nursery
+    ) -> None:
         if isinstance(message, Cancel):
             self._cancel(message.id)
+            self._operations.cancel(message.id)
         elif isinstance(message, ToolResult):
             self._client_tools.deliver(message)
         elif isinstance(message, Refusal):
             self._refuse(line, message)
-        elif message.id in self._requests:
+        elif self._is_in_use(message.id):
             self._refuse(line, Refusal("duplicate_id", "the id is still in use", message.id))
+        elif not isinstance(message, Request | Resume):
+            self._operations.start(line, message, nursery)
         else:
             request = OpenRequest(self, message.id, line, has_run_id=message.run_id is not None)
+            if message.run_id is not None:
+                request.on_begun = self._operations.hold_back(message.run_id)
             self._requests[message.id] = self._queue[message.id] = request
             self._queued_bytes += len(line.data)
             if self.stopped:
                 self._prevent_start(request)
 
     def _refuse(self, line: InputLine, refusal: Refusal) -> None:
-        if refusal.id in self._requests:
+        if self._is_in_use(refusal.id):
             # The client would take an error with this id for the end of the earlier request.
             message = f"id {refusal.id!r:.200}: {refusal.message}"
             refusal = Refusal(refusal.code, message)
-        self._replies.append(error := _error_line(line.number, refusal))
+        self._replies.append(error := encode_error(line.number, refusal))
         self._queued_bytes += len(error)
 
     def _cancel(self, request_id: Id) -> None:
@@ -168,10 +184,13 @@ class JsonLinesService(Service):
     def _can_reply(self) -> bool:
         return bool(self._replies) and self.outbox.has_room()
 
-    def _can_start(self) -> bool:
+    def _can_begin_work(self) -> bool:
         # Queued replies go first. Otherwise the error for a bad line could follow the result of a
         # later request with the same id.
-        if not self._queue or self._replies or not self.is_open or not self.outbox.has_room():
+        return self.is_open and not self._replies and self.outbox.has_room()
+
+    def _can_start(self) -> bool:
+        if not self._queue or not self._can_begin_work():
             return False
         has_free_slot = self._running < self.settings.max_in_flight
         return has_free_slot or next(iter(self._queue.values())).cancels_a_stored_run
@@ -181,6 +200,8 @@ class JsonLinesService(Service):
 
     async def _run_request(self, request: OpenRequest) -> None:
         await self._answer(request)
+        # A run in the background keeps its slot, and keeps the server up after the input has ended.
+        await request.wait_for_background_run()
         self._running -= 1
         self.changes.notify()
 
@@ -194,17 +215,9 @@ class JsonLinesService(Service):
             if self.failure:
                 raise ConfigError(self.failure)
             last = await request.answer(message, self._client_tools)
-        except ConfigError as error:
-            last = _error_line(number, Refusal("cannot_start", str(error), request.id))
-        except RunInUse as error:
-            last = _error_line(number, Refusal("run_in_use", str(error), request.id))
         except BaseException as error:
-            last = _error_line(number, Refusal("internal", describe_failure(error), request.id))
+            last = failure_line(number, request.id, error)
         # There is no checkpoint between these, so the id is free as soon as the client has a reply.
         del self._requests[request.id]
         self.outbox.send(last)
-
-
-def _error_line(number: int, refusal: Refusal) -> bytes:
-    message = one_line(redact(refusal.message), 1000)
-    return encode(ErrorLine(refusal.id, refusal.code, message, number))
+        request.on_begun()

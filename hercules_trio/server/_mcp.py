@@ -18,7 +18,7 @@ from mcp.server.stdio import stdio_server
 from .._agent.agent import Agent
 from .._run.events import combine_listeners
 from .._types.errors import ToolError
-from .._types.result import Result
+from .._types.result import PendingCall, Result
 from .._util.errors import ConfigError, suggest
 from .._util.secrets import redact
 from .._util.text import one_line
@@ -63,6 +63,14 @@ class MCPService(Service):
         self._tool = agent.as_tool(description=settings.description)
         self._slots = trio.CapacityLimiter(settings.max_in_flight)
         self._calls = self._queued_chars = 0
+        self._input_ended = False
+
+    def on_signal(self) -> None:
+        self.stop()
+        # An MCP client closes the input, sends SIGTERM if the server lingers, and soon afterwards
+        # kills it. Draining any longer would leave no time to end the tools' processes.
+        if self._input_ended:
+            self.stop_now()
 
     async def run(self) -> None:
         server: Server[Any] = Server(
@@ -93,6 +101,7 @@ class MCPService(Service):
                 self.outbox.send(as_line(msgspec.json.encode(reply)))
         # In MCP the end of the input means "shut down". The SDK drops the running calls once this
         # iterator ends, so they are stopped and answered first.
+        self._input_ended = True
         self.stop()
         await self.changes.wait_until(lambda: not self._calls)
         await trio.sleep(_RESPONSE_SECONDS)
@@ -144,7 +153,7 @@ class MCPService(Service):
                 # The SDK delivers a client's cancel by cancelling this task. If that reached the
                 # request, it would leave a stored run resumable. The request is therefore shielded,
                 # and is cancelled through its `cancel_scope`, which finishes the run permanently.
-                if not self.stopped:
+                if not self.is_drained:
                     scope.cancel()
 
         async with open_plain_nursery() as nursery:
@@ -227,18 +236,23 @@ def _pause_notice(result: Result[Any]) -> str:
 
     The text deliberately does not say how to approve the calls, as that is for a person to do.
     """
-    calls = (
-        f"- {call.id}: {call.name} {one_line(msgspec.json.encode(call.arguments).decode(), 1000)}"
-        for call in result.pending
+    lines = [result.detail, f"\nThe run {result.run_id} is saved."]
+    for kind, heading in (
+        ("approval", "These calls wait for a person's decision:"),
+        ("input", "These calls have run, and wait for an answer:"),
+    ):
+        if calls := [_describe(call) for call in result.pending if call.kind == kind]:
+            lines += (heading, *calls)
+    lines.append(
+        "That cannot be given here. Do not send the task again: it would start another run."
     )
-    return "\n".join(
-        (
-            result.detail,
-            f"\nThe run {result.run_id} is saved. These calls wait for a person's decision:",
-            *calls,
-            "That cannot be given here. Do not send the task again: it would start another run.",
-        )
-    )
+    return "\n".join(lines)
+
+
+def _describe(call: PendingCall) -> str:
+    arguments = one_line(msgspec.json.encode(call.arguments).decode(), 1000)
+    reason = f" ({one_line(call.reason, 1000)})" if call.kind == "input" else ""
+    return f"- {call.id}: {call.name} {arguments}{reason}"
 
 
 def _reply(text: str, reported: object = None, *, failed: bool) -> types.CallToolResult:

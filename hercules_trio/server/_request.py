@@ -3,7 +3,8 @@
 `JsonLinesService` decides when each request starts, and reports the errors that are raised here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import trio
@@ -11,17 +12,18 @@ from msgspec.structs import replace
 
 from .._history import valid_history
 from .._run.events import combine_listeners
-from .._tool.tool import Decision, Deny, Tool
+from .._tool.tool import Answer, Decision, Deny, Tool
 from .._types.account import with_lowest_caps
+from .._types.errors import RunInUse
 from .._types.limits import capped, limits_of, overridden
 from .._types.messages import UserMessage, version_for, with_notes_marked
 from .._types.result import NO_USAGE, Result
 from .._util.errors import ConfigError
-from ..events import Event
+from ..events import Event, RunStarted
 from ._client_tools import ClientTools
-from ._codec import InputLine, encode, encode_result
+from ._codec import InputLine, Refusal, encode, encode_error, encode_result
 from ._protocol import DetailedDecision, EventLine, Id, Request, ResultHead, Resume
-from ._service import NEVER_STARTED, Service
+from ._service import NEVER_STARTED, Service, describe_failure
 from ._stdio import EVENT_BACKLOG_BYTES
 
 
@@ -33,12 +35,14 @@ class OpenRequest:
 
     __slots__ = (
         "_arrived_at",
+        "_background_run_id",
         "_dropped_events",
         "_has_run_id",
         "_service",
         "cancel_scope",
         "id",
         "line",
+        "on_begun",
         "preparing",
     )
 
@@ -51,10 +55,13 @@ class OpenRequest:
         self.preparing = trio.CancelScope()
         # This is passed to the agent. Cancelling it finishes a stored run permanently.
         self.cancel_scope = trio.CancelScope()
+        # Called once the store can be asked about the run, and again after the last line is sent.
+        self.on_begun: Callable[[], None] = _do_nothing
         self._service = service
         self._has_run_id = has_run_id
         self._arrived_at = trio.current_time()
         self._dropped_events = 0
+        self._background_run_id: str | None = None
 
     @property
     def cancels_a_stored_run(self) -> bool:
@@ -80,17 +87,29 @@ class OpenRequest:
             result = await self._call_agent(request, tools, client_tools)
         return encode_result(ResultHead(self.id, queued_seconds, self._dropped_events), result)
 
+    async def wait_for_background_run(self) -> None:
+        """Wait for the run, if `answer` has left it going in this process."""
+        if self._background_run_id is not None and not self._service.is_drained:
+            # The run may have been deleted, or the store may have failed. Either one stops it.
+            with suppress(ConfigError):
+                await self._service.agent.wait_for(self._background_run_id)
+
     async def _call_agent(
         self, request: Request | Resume, tools: Sequence[Tool], client_tools: ClientTools
     ) -> Result[Any]:
         agent, inspection = self._service.agent, self._service.inspection
         watcher = None
+        if wait := request.wait is not False:
+            self.on_begun()
         if tools and inspection.store is not None:
             # A sub-agent may have a tool of its own under one of these names.
             names = {tool.name for tool in tools} - inspection.tool_names()
             watcher = client_tools.watch_for_unanswerable(self.id, names)
         listener = combine_listeners(
-            self._send_event if request.events else None, self._service.listener, watcher
+            self._send_event if request.events else None,
+            None if wait else self._note_background_run,
+            self._service.listener,
+            watcher,
         )
         # `resume` lets an account replace another of the same name. Joining the client's accounts
         # with the configured ones first keeps the client from raising a configured cap.
@@ -106,6 +125,7 @@ class OpenRequest:
                 tools=tools,
                 output_type=request.output_schema,
                 accounts=accounts,
+                wait=wait,
             )
         return await agent.handle(
             request.text,
@@ -121,7 +141,17 @@ class OpenRequest:
             attachments=request.attachments or (),
             accounts=accounts,
             output_type=request.output_schema,
+            conversation=request.conversation,
+            metadata=request.metadata,
+            allowed_tools=request.allowed_tools,
+            wait=wait,
         )
+
+    def _note_background_run(self, event: Event) -> None:
+        # A `queued` result does not show that the run is here, since an answer to a run that
+        # another process has gets one too.
+        if isinstance(event, RunStarted):
+            self._background_run_id = event.run_id
 
     def _send_event(self, event: Event) -> None:
         outbox = self._service.outbox
@@ -132,28 +162,51 @@ class OpenRequest:
             outbox.send(encode(EventLine(self.id, event)))
 
 
+def failure_line(number: int, request_id: Id, error: BaseException) -> bytes:
+    """The `error` line for what the agent or the store has raised. A cancellation is raised."""
+    if isinstance(error, ConfigError):
+        return encode_error(number, Refusal("cannot_start", str(error), request_id))
+    if isinstance(error, RunInUse):
+        return encode_error(number, Refusal("run_in_use", str(error), request_id), error)
+    return encode_error(number, Refusal("internal", describe_failure(error), request_id))
+
+
+def needs_a_store(what: str) -> ConfigError:
+    """The agent would refuse such a line too, but its advice is for Python programmers."""
+    return ConfigError(
+        f"{what} needs a store: start the server with --store runs.db, "
+        "or set `url` under [store] in its configuration"
+    )
+
+
+def _do_nothing() -> None:
+    pass
+
+
 def _check_needs_no_store(request: Request | Resume) -> None:
-    """The agent would refuse these requests too, but its advice is for Python programmers."""
     if isinstance(request, Resume):
         what = "`resume`"
     elif request.run_id is not None or request.after is not None:
         what = "`after`" if request.run_id is None else "`run_id`"
+    elif request.conversation is not None:
+        what = "`conversation`"
+    elif request.wait is False:
+        what = '`"wait": false`'
     elif request.accounts:
         what = "`accounts`"
     elif any(tool.needs_approval for tool in request.tools or ()):
         what = "`needs_approval`"
     else:
         return
-    raise ConfigError(
-        f"{what} needs a store: start the server with --store runs.db, "
-        "or set `url` under [store] in its configuration"
-    )
+    raise needs_a_store(what)
 
 
 def _decision(given: bool | DetailedDecision) -> Decision:
     if isinstance(given, bool):
         return given
-    return Deny(given.deny or "") if given.arguments is None else given.arguments
+    if given.arguments is not None:
+        return given.arguments
+    return Answer(given.answer) if given.deny is None else Deny(given.deny)
 
 
 def _never_started(request: Request | Resume, service: Service) -> Result[Any]:

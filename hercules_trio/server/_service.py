@@ -2,6 +2,10 @@
 
 `Service` opens the agent, keeps the output flowing and shuts down. A subclass implements `run`,
 which reads requests from the inbox and sends replies to the outbox.
+
+A shutdown has two stages. `stop` refuses new requests and drains the agent. The input stays open
+meanwhile, because a call in flight may need a result from the client. `stop_now` follows once the
+calls have finished or `drain_seconds` have passed, and cuts off whatever is left.
 """
 
 import gc
@@ -11,6 +15,7 @@ from typing import Any
 import trio
 
 from .._agent.agent import Agent, inspect_agent
+from .._types.limits import LARGEST
 from .._util.errors import ConfigError, leaves
 from .._util.log import logger
 from ..config._file import ServeTable
@@ -27,9 +32,11 @@ NEVER_STARTED = "The request was cancelled before it started."
 class Service(ABC):
     """A server for one client. `listener` gets the events of every request."""
 
-    # Whether the agent has opened.
+    # Whether the agent is open.
     is_open = False
+    # Whether `stop` has been called, and whether `stop_now` has.
     stopped = False
+    is_drained = False
     # Why the agent did not open.
     failure: str | None = None
 
@@ -58,6 +65,7 @@ class Service(ABC):
         """
         async with trio.open_nursery() as background:
             background.start_soon(self.outbox.write_until_closed, self.stop)
+            background.start_soon(self._drain_when_stopped)
             background.start_soon(self._limit_shutdown_time)
             error = await self._run_with_agent()
             await self.outbox.drain()
@@ -70,16 +78,33 @@ class Service(ABC):
         """Speak the protocol until the input has ended and every request is answered."""
 
     def stop(self, failure: str | None = None) -> None:
-        """Stop reading, and end every request as cancelled, or with the error `failure`.
+        """Begin to shut down. Requests end as cancelled, or with the error `failure`.
 
         The client has not cancelled the running requests, so stored runs are left resumable.
         """
         self.stopped = True
-        self.inspection.interrupt()
         self.failure = self.failure or failure
         self._opening.cancel()
+        self.changes.notify()
+
+    def on_signal(self) -> None:
+        self.stop()
+
+    def stop_now(self) -> None:
+        """Cut off the calls in flight, and stop reading. This comes after `stop`."""
+        self.is_drained = True
+        self.inspection.interrupt()
         self.inbox.close()
         self.changes.notify()
+
+    async def _drain_when_stopped(self) -> None:
+        await self.changes.wait_until(lambda: self.stopped)
+        # At its own deadline, `drain` would log a warning for each request. The client learns more
+        # from the results, so the deadline is applied here.
+        with trio.move_on_after(self.settings.drain_seconds):
+            if self.is_open:
+                await self.agent.drain(LARGEST)
+        self.stop_now()
 
     async def _run_with_agent(self) -> ConfigError | None:
         """Open the agent alongside `run`, and return the error if it fails to open.
@@ -103,6 +128,7 @@ class Service(ABC):
                 self.changes.notify()
         finally:
             if self.is_open:
+                self.is_open = False
                 await self.agent.__aexit__(None, None, None)
         return None
 

@@ -164,7 +164,7 @@ def test_an_unread_standard_error_stalls_nothing(serve, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_cancels_every_request_and_cleans_up(serve, tmp_path, number):
-    process = serve("--tool", "shell", "--max-in-flight", "2")
+    process = serve("--tool", "shell", "--max-in-flight", "2", "--drain-seconds", "0.2")
     shell = 'call shell {"command": "echo $$ >new; mv new pid; exec sleep 60"}'
     send(process, request(0, shell) + b"".join(request(id, "hang") for id in range(1, 500)))
     wait_for((tmp_path / "pid").exists)
@@ -193,7 +193,7 @@ def test_a_signal_while_tools_are_imported_is_no_crash(serve, tmp_path):
 
 
 def test_a_closed_output_stops_the_work_quietly(serve, model):
-    process = serve()
+    process = serve("--drain-seconds", "0")
     send(process, request(1, "hang"))
     assert model.asked.wait(30)
     process.stdout.close()
@@ -226,11 +226,12 @@ def test_a_key_never_reaches_the_output(provider, tmp_path):
     assert '"model_error"' in done.stdout and key not in done.stdout + done.stderr
 
 
-def test_bad_usage_is_refused_on_standard_error(serve):
-    process = serve("--max-in-flight", "0")
+@pytest.mark.parametrize(("flag", "value"), [("--max-in-flight", "0"), ("--drain-seconds", "nan")])
+def test_bad_usage_is_refused_on_standard_error(serve, flag, value):
+    process = serve(flag, value)
     output, log = process.communicate(timeout=30)
     assert (process.returncode, output) == (2, b"")
-    assert log.startswith(b"error: --max-in-flight must be")
+    assert log.startswith(f"error: {flag} must be".encode())
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="the example client needs Node.js")

@@ -3,6 +3,8 @@
 import json
 import os
 import subprocess
+import sys
+import time
 
 import pytest
 import trio
@@ -96,6 +98,7 @@ def test_stopping_answers_the_calls_that_are_open(provider, tmp_path, ending, st
     server = provider(HANG)
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     flags = "--max-line-bytes", "1000", "--max-in-flight", "1", "--store", "runs.db"
+    flags += "--drain-seconds", "0.2"
     with subprocess.Popen(command(server, *flags), cwd=tmp_path, text=True, **pipes) as process:
 
         def send(method, params, **id):
@@ -166,3 +169,82 @@ async def test_the_description_can_be_set(provider, tmp_path):
         with trio.fail_after(60), (tmp_path / "log").open("w") as log:
             async with mcp.Client(mcp.stdio_client(parameters, errlog=log)) as client:
                 assert (await client.list_tools()).tools[0].description == description
+
+
+GUARDED = """
+import sys
+from hercules_trio import Agent, Deny, Hooks, Store
+from hercules_trio.cli import _serve, main
+from hercules_trio.testing import ScriptedModel, call
+from hercules_trio.tools import ask_user, calculator
+
+def reply(request):
+    if request.messages[-1].content == "pause":
+        return [call("ask_user", question="Which?"), call("calculator", expression="1")]
+    return "a secret"
+
+def refusing(word):
+    return lambda text, ctx: Deny("against the rules") if word in text else text
+
+_serve.build_agent = lambda *ignored: Agent(
+    ScriptedModel([reply]),
+    [ask_user, calculator],
+    needs_approval=["calculator"],
+    store=Store("runs.db"),
+    hooks=Hooks(on_input=refusing("rude"), on_reply=refusing("secret")),
+)
+sys.exit(main())
+"""
+
+
+async def test_a_wait_and_a_block_are_reported_as_what_they_are(tmp_path):
+    parameters = started_by([sys.executable, "-c", GUARDED, "serve", "--mcp"], tmp_path)
+    with trio.fail_after(60), (tmp_path / "log").open("w") as log:
+        async with mcp.Client(mcp.stdio_client(parameters, errlog=log)) as client:
+            paused, *blocked = [
+                await client.call_tool("agent", {"task": task}) for task in ("pause", "rude", "hi")
+            ]
+    kinds = {call["kind"]: call["id"] for call in paused.structured_content["pending"]}
+    text = paused.content[0].text
+    assert paused.is_error and f"person's decision:\n- {kinds['approval']}: calculator" in text
+    assert f"wait for an answer:\n- {kinds['input']}: ask_user" in text and "(Which?)" in text
+    for reply in blocked:
+        assert (reply.is_error, reply.structured_content["stop_reason"]) == (True, "blocked")
+        assert "blocked: against the rules" in reply.content[0].text
+        assert "secret" not in reply.model_dump_json()
+
+
+@linux_only
+@pytest.mark.parametrize("is_patient", [True, False], ids=["patient", "impatient"])
+def test_the_end_of_input_lets_a_tool_finish_unless_a_signal_follows(
+    provider, tmp_path, is_patient
+):
+    script = "touch started; while [ ! -e go ]; do sleep 0.05; done"
+    server = provider(completion(None, tool_call("shell", {"command": script})))
+    flags = "--tool", "shell", "--store", "runs.db", "--drain-seconds", "600"
+    hello = {"capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    lines = [
+        {"id": 0, "method": "initialize", "params": {"protocolVersion": "2025-06-18", **hello}},
+        {"method": "notifications/initialized"},
+        {"id": 1, "method": "tools/call", "params": {"name": "agent", "arguments": {"task": "a"}}},
+    ]
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen(command(server, *flags), cwd=tmp_path, text=True, **pipes) as process:
+        try:
+            for line in lines:
+                print(json.dumps({"jsonrpc": "2.0", **line}), file=process.stdin, flush=True)
+            deadline = time.monotonic() + 30
+            while not (tmp_path / "started").exists():
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+            process.stdin.close()
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(1)
+            (tmp_path / "go").touch() if is_patient else process.terminate()
+            assert process.wait(20) == (0 if is_patient else 130)
+        finally:
+            process.kill()
+    store = Store(tmp_path / "runs.db")
+    (run,) = trio.run(store.runs, "interrupted")
+    outcomes = [step.outcome for step in trio.run(store.result, run.run_id).steps]
+    assert outcomes == ["ok", "ok" if is_patient else "cancelled"]

@@ -28,6 +28,7 @@ def pay_once(body):
 @pytest.fixture
 def serve(provider, tmp_path):
     flags = "--base-url", provider(pay_once).url, "--model", "m", "--store", "runs.db"
+    flags += "--drain-seconds", "0.2"
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 
     def start():

@@ -2,10 +2,13 @@
 
 import jsonschema
 import pytest
+import trio
 
 from hercules_trio import Agent, Store
+from hercules_trio.server import _operations, _stdio
 from hercules_trio.testing import ScriptedModel, call
 from hercules_trio.tools import delegate
+from tests.support.agents import hang
 from tests.support.serve_client import (
     LOOKUP,
     SCHEMA,
@@ -83,6 +86,9 @@ async def test_a_refused_resume_changes_nothing(store):
             (resume(decisions={id: "yes"}), "invalid_message", "decisions"),
             (resume(decisions={id: {}}), "invalid_message", "either"),
             (resume(decisions={id: {"deny": "", "arguments": {}}}), "invalid_message", "either"),
+            (resume(decisions={id: {"deny": "", "answer": 0}}), "invalid_message", "either"),
+            (resume(decisions={id: {"answer": "yes"}}), "cannot_start", "not an answer"),
+            (resume(wait=False), "invalid_message", "background"),
             (resume(decisions={id: {"denny": ""}}), "invalid_message", "did you mean 'deny'"),
             (resume(options={}), "invalid_message", "keeps what its request gave"),
             (request(decisions={id: True}), "invalid_message", '"type": "resume"'),
@@ -97,7 +103,16 @@ async def test_a_refused_resume_changes_nothing(store):
 
 @pytest.mark.parametrize(
     "line",
-    [request(), resume(), {"id": 1, "after": "r"}, {"id": 1, "input": "a", "tools": [GATED]}],
+    [
+        request(),
+        resume(),
+        {"id": 1, "after": "r"},
+        {"id": 1, "input": "a", "tools": [GATED]},
+        {"id": 1, "input": "a", "conversation": "c"},
+        {"id": 1, "input": "a", "wait": False},
+        {"id": 1, "type": "watch", "run_id": "r"},
+        {"id": 1, "type": "list_runs"},
+    ],
 )
 async def test_without_a_store_the_error_says_how_to_get_one(line):
     jsonschema.validate(line, SCHEMA)
@@ -152,7 +167,7 @@ async def test_stopping_interrupts_what_runs_and_leaves_the_store_alone_for_what
     script = [
         lambda r: call("lookup") if r.messages[0].content == "go" else call("nap", seconds=99)
     ]
-    async with serving(agent_of(script, store=store), max_in_flight=1) as client:
+    async with serving(agent_of(script, store=store), max_in_flight=1, drain_seconds=0) as client:
         paused = await client.ask(request(tools=[GATED]))
         await client.send(
             request("nap", run_id="running"),
@@ -217,3 +232,50 @@ async def test_a_call_that_could_not_be_sent_has_not_started_and_keeps_its_appro
     async with serving(agent_of(script, delegate, store=store)) as client:
         asked = await client.ask(resume(tools=[GATED]))
         assert (await client.ask(answer_to(asked, "found")))["answer"] == "found"
+
+
+async def test_a_slow_client_loses_no_event_of_a_watch(store, monkeypatch):
+    monkeypatch.setattr(_stdio, "BACKLOG_BYTES", 1000)
+    async with serving(agent_of(["x" * 50_000], store=store)) as client:
+        await client.ask(request())
+        await client.send(*({"type": "watch", "id": id, "run_id": "r"} for id in range(20)))
+        await settled()
+        assert 0 < client.session.outbox.backlog < 200_000
+        lines = await client.rest()
+    watches = [[line.get("event") for line in lines if line["id"] == id] for id in range(20)]
+    assert watches == [watches[0]] * 20 and watches[0][-2]["type"] == "run_finished"
+
+
+async def test_too_many_watches_are_refused_until_one_is_cancelled(store, monkeypatch):
+    monkeypatch.setattr(_operations, "MAX_WATCHES", 1)
+    wait = {"type": "wait_for", "run_id": "r"}
+    async with serving(agent_of([hang], store=store)) as client:
+        await client.ask(request(wait=False))
+        error = await client.ask(wait | {"id": 2}, wait | {"id": 3})
+        assert (error["id"], error["code"]) == (3, "cannot_start")
+        assert (await client.ask(wait | {"id": 2}))["code"] == "duplicate_id"
+        assert (await client.ask(cancel(2)))["code"] == "cancelled"
+        await client.send(wait | {"id": 2}, {"type": "cancel_run", "id": 3, "run_id": "r"})
+        lines = {line["id"]: line for line in await client.rest()}
+    assert (lines[2]["stop_reason"], lines[3]["previous_status"]) == ("cancelled", "running")
+
+
+async def test_a_run_in_the_background_holds_a_slot_and_later_lines_wait_for_their_run(store):
+    release = trio.Event()
+
+    async def held(request):
+        await release.wait()
+        return "ok"
+
+    async with serving(agent_of([held], store=store), max_in_flight=1) as client:
+        assert (await client.ask(request(wait=False)))["stop_reason"] == "queued"
+        send = {"type": "send", "run_id": "next", "input": "never"}
+        await client.send(request(id=2, run_id="next", wait=False), send | {"id": 3})
+        listed = await client.ask({"type": "list_runs", "id": 4})
+        assert [run["run_id"] for run in listed["runs"]] == ["r"]
+        assert (await client.ask(cancel(3)))["code"] == "cancelled"
+        await client.send({"type": "wait_for", "id": 5, "run_id": "next"})
+        release.set()
+        queued, result = await client.rest()
+    assert queued["stop_reason"] == "queued"
+    assert [message["content"] for message in result["messages"]] == ["go", "ok"]
