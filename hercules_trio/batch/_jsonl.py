@@ -143,11 +143,10 @@ def _from_serve(members: dict[str, Raw]) -> dict[str, Any]:
     if not isinstance(request, Request):
         raise ConfigError("the `type` of a row can only be 'request'")
     for name in request.__struct_fields__:
-        if (
-            name not in _REQUEST_FIELDS
-            and name not in ("id", "input", "type")
-            and getattr(request, name)
-        ):
+        value = getattr(request, name)
+        # An empty list allows no tool at all, and `wait` is true unless it is given as false.
+        is_set = {"allowed_tools": value is not None, "wait": value is False}.get(name, value)
+        if name not in _REQUEST_FIELDS and name not in ("id", "input", "type") and is_set:
             raise ConfigError(f"a row of a batch cannot have `{name}`")
     if request.text is None and not request.history:
         raise ConfigError("`input` is null, and there is no `history` to continue")

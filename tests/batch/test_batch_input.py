@@ -375,6 +375,8 @@ def test_a_quoted_value_of_several_lines_is_still_one_value(read, separator, fir
         ('"Hi"', 2, "a line is an object"),
         ('{"id": "b", "text": "Hi"}', "b", "--prompt"),
         ('{"input": "Hi", "run_id": "r"}', 2, "cannot have `run_id`"),
+        ('{"input": "Hi", "allowed_tools": []}', 2, "cannot have `allowed_tools`"),
+        ('{"input": "Hi", "wait": false}', 2, "cannot have `wait`"),
         ('{"input": null}', 2, "no `history`"),
         ('{"type": "cancel", "id": "b"}', "b", "only be 'request'"),
         ('{"custom_id": "b", "url": "/v1/embeddings", "body": {}}', "b", "/v1/embeddings"),
