@@ -42,6 +42,7 @@ from hercules_trio import (
     RunInfo,
     RunInUse,
     Store,
+    StoreError,
     ToolCall,
     ToolError,
     ToolMessage,
@@ -178,8 +179,8 @@ async def keep_resuming() -> None:
     while not stopping.is_set():
         try:
             await agent.resume_all()
-        except ConfigError:
-            log.exception("the store cannot be read")
+        except StoreError as error:
+            log.error("%s", error)
         await asyncio.sleep(3)
 
 
@@ -202,7 +203,8 @@ app = FastAPI(lifespan=lifespan)
 async def refuse(request: Request, error: Exception) -> JSONResponse:
     """The message may name pending calls or the store, so it goes only to the log."""
     log.warning("refused: %s", error)
-    return JSONResponse({"error": "That cannot be done now."}, 409)
+    status = 503 if isinstance(error, StoreError) else 409
+    return JSONResponse({"error": "That cannot be done now."}, status)
 
 
 def accepted(result: Result[Any]) -> dict[str, Any]:
@@ -314,6 +316,8 @@ async def watch(
     """Stream a turn from any replica. A client that leaves does not stop it."""
     try:
         owner = (await agent.store.info(run_id)).metadata.get("user")
+    except StoreError:
+        raise
     except ConfigError:
         owner = None
     if owner != user:

@@ -17,7 +17,7 @@ from ._tool.decorator import tool
 from ._tool.tool import Answer, Deny, Hooks, Pause, Policy, Tool, Toolset, Wait
 from ._types.account import Account
 from ._types.attachment import Attachment
-from ._types.errors import RunInUse, ToolError
+from ._types.errors import RunInUse, StoreError, ToolError
 from ._types.limits import AgentConfig, BoundedExecutionOptions, Limits, StopReason
 from ._types.messages import (
     AssistantMessage,
@@ -83,6 +83,7 @@ __all__ = [
     "Step",
     "StopReason",
     "Store",
+    "StoreError",
     "SystemMessage",
     "TokenUsage",
     "Tool",

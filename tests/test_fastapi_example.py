@@ -288,3 +288,11 @@ def test_erasing_a_user_stops_their_turn_and_spares_the_others(start, tmp_path):
     assert shop.acme.get(f"/runs/{run_id}/events").status_code == 404
     assert not any(b"Quince" in path.read_bytes() for path in tmp_path.glob("support.db*"))
     assert shop.ending(theirs, shop.globex) == "Your order: packed."
+
+
+def test_a_store_that_fails_is_an_outage_and_not_a_missing_run(start, tmp_path):
+    shop = start()
+    assert shop.ending(run_id := shop.say("Order 7?")) == "Your order: delivered."
+    (tmp_path / "support.db").unlink()
+    assert shop.acme.get(f"/runs/{run_id}/events").status_code == 503
+    assert shop.acme.post("/conversations/help", json={"text": "Hello?"}).status_code == 503
