@@ -40,6 +40,12 @@ _PARAMETER_SECTIONS = re.compile(
 )
 
 
+def returns_wait(function: object) -> bool:
+    """Whether a function's return annotation names `Wait`. The annotation may be only a string."""
+    annotation = getattr(function, "__annotations__", {}).get("return")
+    return re.search(r"\bWait\b", str(annotation)) is not None
+
+
 class FunctionTool(Tool, Generic[P, R]):
     """A coroutine function as a tool. Calling the tool object calls the function directly."""
 
@@ -60,6 +66,8 @@ class FunctionTool(Tool, Generic[P, R]):
         description = self.signature.description if description is None else description
         super().__init__(name, description, self.signature.parameters, **settings)
         functools.update_wrapper(self, function, updated=())
+        if returns_wait(function):
+            self.waits = True
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
