@@ -113,7 +113,12 @@ async def passed(
                 raise
             if isinstance(error, TimeoutError) and context.scope.remaining_seconds() == 0:
                 return Deny(f"the hook {name} did not return in time")
-            logger.error("the hook %s raised an exception, and so denies", name, exc_info=error)
+            logger.error(
+                "the hook %s raised an exception, and so denies",
+                name,
+                exc_info=error,
+                extra={"may_quote_unchecked_text": True},
+            )
             # The message is left out, because it may quote the text.
             return Deny(f"the hook {name} failed with {type(leaves(error)[0]).__name__}")
         if isinstance(outcome, Deny):
