@@ -1,7 +1,7 @@
 """Builds the agent that a `Configuration` describes, with its models, tools, store and fleet.
 
 Programs call `load_agent`. The commands call `build_agent`, after applying their flags. Nothing is
-opened here, but the modules that hold the user's tools and policy are imported.
+opened here, but the modules that hold the user's tools, policy and hooks are imported.
 """
 
 import importlib
@@ -21,7 +21,7 @@ from .._agent.agent import Agent, inspect_agent
 from .._model import Model, ModelReply, ModelRequest
 from .._portal.agent import BridgedAgent, core_of
 from .._run.relocation import notes_of_configuration
-from .._tool.tool import Tool, Toolset
+from .._tool.tool import Hooks, Tool, Toolset
 from .._types.limits import AgentConfig, BoundedExecutionOptions
 from .._util.errors import ConfigError, suggest
 from ..models import AnthropicModel, LocalModel, OpenAIModel, OpenAIResponsesModel
@@ -66,7 +66,7 @@ def load_agent(
 ) -> Any:
     """Build an agent from a configuration file. The agent is not opened.
 
-    This imports the modules that the file names for its tools and its policy.
+    This imports the modules that the file names for its tools, policy, hooks and `deps_from`.
 
     Args:
         path: The file to read. The default is `hercules.toml` in the working folder, or the default
@@ -100,9 +100,9 @@ def build_agent(
             same arguments, and its overloads give the result the right type.
     """
     table, model = configuration.tables.agent, configuration.tables.model
-    policy = import_object(table.policy, configuration.folder) if table.policy else None
-    if table.policy and not callable(policy):
-        raise ConfigError(f"the policy {table.policy} is not a function")
+    policy = _import_function("the policy", table.policy, configuration.folder)
+    deps_from = _import_function("deps_from", table.deps_from, configuration.folder)
+    hooks = _import_hooks(table.hooks, configuration.folder)
     models = [build_model(each, configuration) for each in (model, *model.fallbacks)]
     first_model, *fallbacks = models if starts_model else map(on_demand, models)
     tools = _build_tools(configuration)
@@ -126,6 +126,8 @@ def build_agent(
         needs_approval=table.needs_approval,
         accounts=configuration.tables.named_accounts(),
         fleet=None if temporal is None else _build_fleet(temporal),
+        deps_from=deps_from,
+        hooks=hooks,
     )
     # Stored runs record the file's path, so that `resume` can build the same agent again.
     if isinstance(agent, Agent | BridgedAgent):
@@ -214,6 +216,7 @@ def _build_tools(configuration: Configuration) -> list[Tool | Toolset | Callable
         "read_file": lambda: built_in.file_tools(root, allow=agent.files_allow)[0],
         "list_files": lambda: built_in.file_tools(root)[1],
         "delegate": lambda: built_in.delegate,
+        "ask_user": lambda: built_in.ask_user,
         "shell": lambda: built_in.shell_tool(cwd=root, pass_env=agent.shell_pass_env),
     }
     tools: list[Any] = []
@@ -231,6 +234,25 @@ def _build_tools(configuration: Configuration) -> list[Tool | Toolset | Callable
                 raise ConfigError(f"{name} is a {type(item).__name__}, not a tool or a function")
             tools.append(item.as_tool() if isinstance(item, Agent | BridgedAgent) else item)
     return tools + build_mcp_servers(configuration)
+
+
+def _import_function(what: str, reference: str | None, folder: Path) -> Any:
+    if not reference:
+        return None
+    if not callable(found := import_object(reference, folder)):
+        raise ConfigError(f"{what} {reference} is not a function")
+    return found
+
+
+def _import_hooks(reference: str | None, folder: Path) -> Hooks | None:
+    if not reference:
+        return None
+    if not isinstance(found := import_object(reference, folder), Hooks):
+        raise ConfigError(
+            f"hooks: {reference} is a {type(found).__name__}, and must be a Hooks, "
+            "such as Hooks(on_input=function)"
+        )
+    return found
 
 
 def import_object(reference: str, folder: Path) -> Any:

@@ -51,6 +51,8 @@ _SYNONYMS = (
     ("url", "endpoint", "api_base", "base_url"),
     ("path", "file", "database", "db", "dsn", "url"),
     ("approval", "approve", "require_approval", "requires_approval", "needs_approval"),
+    ("deps", "dependencies", "deps_from"),
+    ("on_input", "on_observation", "on_reply", "guardrails", "hooks"),
     ("provider", "api"),
     ("host", "server", "target", "url", "endpoint", "address"),
     ("queue", "taskqueue", "task_queue"),
@@ -84,6 +86,8 @@ class AgentTable(AgentConfig, frozen=True, kw_only=True):
     tools: tuple[str, ...] = ("calculator",)
     skills: tuple[str, ...] = ()
     policy: str | None = None
+    deps_from: str | None = None
+    hooks: str | None = None
     needs_approval: tuple[str, ...] = ()
     root: str = "."
     shell_pass_env: tuple[str, ...] = ()

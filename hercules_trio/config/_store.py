@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._store.postgres_url import conceal, is_postgres
+from .._tool.function import returns_wait
 from .._tool.tool import SubAgentTool, Tool, Toolset
 from .._util.errors import ConfigError
 from ._file import Configuration
@@ -21,21 +22,23 @@ DEFAULT_STORE = Path(".hercules", "runs.db")
 
 
 def needs_store(configuration: Configuration, tools: Iterable[object]) -> bool:
-    """Whether a store is configured, or is implied by accounts or by tools that need approval.
+    """Whether a store is configured, or is implied by accounts or by tools that can pause.
 
     A policy does not imply a store. Most policies never pause, and their users have not asked for
     prompts to be saved.
     """
     tables = configuration.tables
     is_configured = tables.store or tables.accounts or tables.agent.needs_approval
-    return bool(is_configured) or any(map(_may_need_approval, tools))
+    return bool(is_configured) or any(map(_may_pause, tools))
 
 
-def _may_need_approval(tool: object) -> bool:
-    """Whether a tool needs approval, or is a sub-agent with a tool that does."""
+def _may_pause(tool: object) -> bool:
+    """Whether a tool needs approval or returns `Wait`, or is a sub-agent with a tool that does."""
     if isinstance(tool, SubAgentTool) and (agent := tool.sub_agent()) and agent.may_need_approval():
         return True
-    return isinstance(tool, Tool | Toolset) and tool.needs_approval
+    if isinstance(tool, Tool):
+        return tool.needs_approval or tool.waits
+    return tool.needs_approval if isinstance(tool, Toolset) else returns_wait(tool)
 
 
 def build_store(configuration: Configuration) -> "Store":
