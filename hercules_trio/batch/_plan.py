@@ -25,6 +25,7 @@ from msgspec.structs import replace
 
 from .._agent.runtime import AgentInspection
 from .._output import OutputFormat, output_format
+from .._run.hooks import names_of
 from .._store import ownership
 from .._store.database import Database
 from .._store.saved import SavedRun, load, result_if_queued, was_withdrawn, withdraw
@@ -72,7 +73,8 @@ class BatchIds(NamedTuple):
 class Plan:
     """Fills the `RowTable` with the input's rows and the results of earlier attempts.
 
-    `output` is the format of the batch's typed answers, if it has one.
+    `output` is the format of the batch's typed answers, if it has one. `metadata` is given to
+    every row.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class Plan:
         table: RowTable,
         ids: BatchIds,
         output: OutputFormat | None,
+        metadata: dict[str, str] | None,
     ) -> None:
         self.has_finished_rows = False
         self._inspection = inspection
@@ -89,10 +92,13 @@ class Plan:
         self._table = table
         self._ids = ids
         self._output = output
+        self._metadata = metadata
+        self._hooks = set(names_of(inspection.preview().hooks))
         # What the rows cost in attempts that had no total, and so were not charged to its account.
         self._uncharged_usd = 0.0
         self._rows_with_other_model = 0
         self._rows_with_other_instructions = 0
+        self._rows_without_hooks = 0
 
     async def add_rows(self, rows: Input) -> None:
         remaining, first_mismatch = iter(rows), None
@@ -115,10 +121,11 @@ class Plan:
             raise ConfigError(f"no row can be run; {first_mismatch}")
 
     def check_agent_is_unchanged(self) -> None:
-        """Refuse to mix new answers with answers from another model or other instructions."""
+        """Refuse to mix new answers with answers from another model, instructions or hooks."""
         for count, what in (
             (self._rows_with_other_model, "model or its settings have"),
             (self._rows_with_other_instructions, "instructions have"),
+            (self._rows_without_hooks, "hooks have"),
         ):
             if count:
                 raise ConfigError(
@@ -177,7 +184,7 @@ class Plan:
         return chunk
 
     def _first_run_id(self, row: Row) -> str:
-        digest = _row_digest(row, self._output.schema if self._output else None)
+        digest = _row_digest(row, self._output.schema if self._output else None, self._metadata)
         occurrence = self._table.count_occurrence(digest)
         return f"{self._ids.prefix}{self._ids.generation}-{digest}-{occurrence}"
 
@@ -234,7 +241,7 @@ class Plan:
         return result
 
     def _compare_agent(self, saved: SavedRun, result: Result[Any], row: Row) -> None:
-        """Count the row if it has a reply from another model, or under other instructions."""
+        """Count the row if it has a reply from another model, other instructions or fewer hooks."""
         replied = [
             step.name
             for step in result.steps
@@ -252,6 +259,9 @@ class Plan:
             self._rows_with_other_model += 1
         if request.instructions_checksum != agent.instructions_checksum:
             self._rows_with_other_instructions += 1
+        # The output would otherwise get text that the agent's hooks have never seen.
+        if not self._hooks.issubset(request.hooks):
+            self._rows_without_hooks += 1
 
 
 def find_ids(database: Database, out: Path, *, restart: bool) -> BatchIds:
@@ -271,8 +281,8 @@ def find_ids(database: Database, out: Path, *, restart: bool) -> BatchIds:
     return BatchIds(account, prefix, generation, has_current_runs=not restart, has_any_runs=True)
 
 
-def _row_digest(row: Row, schema: dict[str, Any] | None) -> str:
-    """Digest the row's request. `schema` is the batch's schema for answers."""
+def _row_digest(row: Row, schema: dict[str, Any] | None, metadata: dict[str, str] | None) -> str:
+    """Digest the row's request. `schema` and `metadata` are those of the whole batch."""
     request = {
         "id": str(row.id) if row.has_own_id else None,
         "text": row.text,
@@ -282,6 +292,7 @@ def _row_digest(row: Row, schema: dict[str, Any] | None) -> str:
         "skill": row.skill,
         "options": row.options,
         "schema": schema if row.output_schema is None else row.output_schema,
+        "metadata": metadata,
     }
     # Unset fields are left out, so that adding a field here does not change the ids of old rows.
     given = {name: value for name, value in request.items() if value is not None}

@@ -6,7 +6,7 @@ lists the steps that it goes through.
 
 import os
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from .._agent.runtime import MAX_CONCURRENCY, AgentInspection
 from .._limits.context import DepsT
 from .._output import output_format
 from .._store.store import StoreInspection
+from .._types.labels import checked_metadata
 from .._types.limits import BoundedExecutionOptions, check_amount, check_count, check_options
 from .._util.errors import ConfigError
 from .._util.log import logger
@@ -48,14 +49,15 @@ async def run_batch(
     keep_answers: bool = False,
     encoding: str | None = None,
     deps: DepsT | None = None,
+    metadata: Mapping[str, str] | None = None,
     on_event: Listener | None = None,
     on_progress: Callable[[BatchReport], object] | None = None,
 ) -> BatchReport:
     """Run a request for each row of `source`, and write one record per row to `out`.
 
     Calling this again with the same `out` continues the batch. The agent needs a store, and is
-    opened only if a row has to run. `output_type`, `options`, `deps` and `on_event` are passed to
-    `Agent.handle` for each row.
+    opened only if a row has to run. `output_type`, `options`, `deps`, `metadata` and `on_event` are
+    passed to `Agent.handle` for each row.
 
     Cancelling this interrupts the rows in flight. `out` is still written, and `on_progress` gets
     the final report, before `trio.Cancelled` propagates. If the batch stops while it is reading
@@ -71,8 +73,8 @@ async def run_batch(
         total_cost_usd: A cap on the cost of all attempts together. It stays in force until a
             later call gives another cap.
         restart: Run every row again, even if an earlier attempt answered it.
-        keep_answers: Continue even if the model or the instructions have changed since earlier
-            rows ran.
+        keep_answers: Continue even if the model, the instructions or the hooks have changed since
+            earlier rows ran.
         encoding: The encoding of `source`. UTF-8, UTF-16 and UTF-32 are detected without it.
         on_progress: A synchronous function that gets a report before the first row, after each
             row, and at the end.
@@ -91,6 +93,7 @@ async def run_batch(
     if restart and keep_answers:
         raise ConfigError("--restart runs every row again, so it takes no --keep-answers")
     _check_limits(inspection, options, total_cost_usd)
+    metadata = None if metadata is None else checked_metadata(metadata) or None
     target = output_path(out, source)
     concurrency = _concurrency(inspection, concurrency)
     output = None if output_type is None else output_format(output_type)
@@ -107,7 +110,7 @@ async def run_batch(
             ids = await session.transact(
                 partial(find_ids, out=target, restart=restart), writes=False
             )
-            plan = Plan(inspection, session, table, ids, output)
+            plan = Plan(inspection, session, table, ids, output, metadata)
             await plan.add_rows(rows)
         if not keep_answers:
             plan.check_agent_is_unchanged()
@@ -123,6 +126,7 @@ async def run_batch(
             options=options,
             output_type=output_type,
             deps=deps,
+            metadata=metadata,
             on_event=on_event,
         )
         layout = Layout(Path(out).suffix, rows.columns, output.schema if output else None)

@@ -61,6 +61,7 @@ class Workers(Struct, kw_only=True):
     options: BoundedExecutionOptions | None
     output_type: Any
     deps: Any
+    metadata: dict[str, str] | None
     on_event: Listener | None
 
     _gate: "AccountGate | None" = None
@@ -144,20 +145,36 @@ class Workers(Struct, kw_only=True):
 
     async def _handle(self, entry: Entry, listener: Listener | None) -> Result[Any]:
         row = entry.row
+        shared: dict[str, Any] = {
+            "deps": self.deps,
+            "on_event": combine_listeners(listener, self.on_event),
+            "accounts": self.accounts,
+            "output_type": self.output_type if row.output_schema is None else row.output_schema,
+        }
+        # `handle` would pass the text through `on_input` again, and refuse the id if the hook gave
+        # another text this time. The id is a digest of the row, so the run is known to be its own.
+        if inspect_agent(self.agent).preview().has_hook("on_input") and await self._has_run(entry):
+            return await self.agent.resume(entry.run_id, **shared)
         return await self.agent.handle(
             row.text,
             lower_of(self.options, row.options),
             history=with_notes_marked(row.history or ()),
             skill=row.skill,
             instructions=row.instructions,
-            deps=self.deps,
-            on_event=combine_listeners(listener, self.on_event),
             detached=True,
             run_id=entry.run_id,
-            accounts=self.accounts,
-            output_type=self.output_type if row.output_schema is None else row.output_schema,
             attachments=row.attachments or (),
+            metadata=self.metadata,
+            **shared,
         )
+
+    async def _has_run(self, entry: Entry) -> bool:
+        try:
+            await self.store.info(entry.run_id)
+        except ConfigError:
+            # If the store has failed, `handle` will report that in its result.
+            return False
+        return True
 
     async def _saved_result(self, entry: Entry) -> Result[Any] | None:
         try:
