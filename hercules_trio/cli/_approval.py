@@ -1,8 +1,11 @@
-"""Asks the person at the terminal to approve the pending calls of a paused run.
+"""Asks the person at the terminal to approve the calls of a paused run, or answer its questions.
 
 The run is paused in its store meanwhile, so its clock is stopped and the person can leave the
 question for later. The model writes the arguments, so they are shown in full, and in a way that
 lets nothing in them be hidden or imitate the prompt.
+
+A call that has returned `Wait` is put to the person only if it is a call of `ask_user`. Any other
+waits for someone else, such as a webhook, and stays pending.
 """
 
 import json
@@ -13,10 +16,10 @@ from typing import Any
 
 import trio
 
-from .._tool.tool import Decision, Deny
+from .._tool.tool import Answer, Decision, Deny
 from .._types.result import PendingCall, Result
 from .._util.secrets import redact
-from .._util.text import one_line
+from .._util.text import one_line, printable
 from ._console import prompt, say, say_in_full
 from ._signals import unless_stopped
 from ._terminal import can_ask, discard_typeahead, read_answer, reset_terminal, terminal_size
@@ -38,6 +41,15 @@ _LINE = re.compile(r"(?:[^\\]++|\\[^n])*+(?:\\n\"?)?")
 _GUTTER = "│ "
 
 
+def is_question(call: PendingCall) -> bool:
+    """Whether the call waits for the user's answer to the question in its `reason`."""
+    return call.kind == "input" and call.name == "ask_user"
+
+
+def is_for_the_user(call: PendingCall) -> bool:
+    return call.kind == "approval" or is_question(call)
+
+
 class Approvals:
     """Prompts for decisions. `tool_names` returns the names of the agent's tools."""
 
@@ -47,13 +59,21 @@ class Approvals:
         self._always: set[str] = set()
 
     async def ask_and_resume(
-        self, result: Result[Any], resume: Resume, *stops: trio.Event
+        self, result: Result[Any], resume: Resume, *stops: trio.Event, asks_questions: bool = True
     ) -> Result[Any]:
         """Prompt and resume for as long as the run keeps pausing, and return its last result.
 
         The run stays paused if there is no terminal, on Ctrl-D, or once any of `stops` is set.
+        `chat` turns `asks_questions` off, because it takes the user's next line as the answer.
         """
-        while (pending := result.pending) and can_ask() and self._can_run(pending):
+        while can_ask():
+            pending = [
+                call
+                for call in result.pending
+                if call.kind == "approval" or (asks_questions and is_question(call))
+            ]
+            if not (pending and self._can_run(pending)):
+                break
             decisions = await unless_stopped(partial(self._decide, pending), *stops)
             if decisions is None or len(decisions) < len(pending):
                 say_in_full("")
@@ -63,7 +83,8 @@ class Approvals:
 
     def _can_run(self, pending: Sequence[PendingCall]) -> bool:
         """Whether the agent has all the tools. If not, an approved call could only fail."""
-        missing = {call.name for call in pending}.difference(self._tool_names())
+        names = {call.name for call in pending if call.kind == "approval"}
+        missing = names.difference(self._tool_names())
         if missing:
             say(f"note: this agent has no tool {min(missing)!r}, so it does not ask")
         return not missing
@@ -73,7 +94,11 @@ class Approvals:
         decisions: dict[str, Decision] = {}
         for number, call in enumerate(pending, 1):
             position = f" ({number} of {len(pending)})" if len(pending) > 1 else ""
-            decision = True if call.name in self._always else await self._ask(call, position)
+            decision: Decision | None = True
+            if is_question(call):
+                decision = await _ask_question(call, position)
+            elif call.name not in self._always:
+                decision = await self._ask(call, position)
             if decision is None:
                 break
             decisions[call.id] = decision
@@ -101,6 +126,21 @@ class Approvals:
                 return True
             if refusal := _REFUSAL.fullmatch(answer):
                 return Deny(redact(refusal[1])) if refusal[1] else False
+
+
+async def _ask_question(call: PendingCall, position: str) -> Answer | None:
+    """Each row of the question starts with a bar, so that it cannot pass for our own prompt."""
+    lines = printable(redact(call.reason)).expandtabs(4).splitlines()
+    asker = "A sub-agent" if call.depth else "The agent"
+    rows = _wrapped(lines, terminal_size().columns)
+    reset_terminal()
+    say_in_full("\n".join(["", f"{asker} asks{position}:", *rows]))
+    discard_typeahead()
+    answer: str | None = ""
+    while answer == "":
+        prompt("Answer: ")
+        answer = await read_answer()
+    return None if answer is None else Answer(answer)
 
 
 def escaped_json(value: object) -> str:

@@ -33,6 +33,7 @@ from ._flags import (
     check_overwrites_no_input,
     configuration_from,
     has_fleet,
+    metadata_from,
     options_from,
     read_schema,
 )
@@ -59,6 +60,7 @@ def main(arguments: argparse.Namespace) -> int:
         check_count("--concurrency", arguments.concurrency, least=1)
     if arguments.total_cost_usd is not None:
         check_amount("--total-cost-usd", arguments.total_cost_usd)
+    metadata = metadata_from("--metadata", arguments.metadata)
     configuration = configuration_from(arguments)
     check_overwrites_no_input(arguments.out, arguments, configuration)
     schema = None if arguments.schema is None else read_schema(Path(arguments.schema))
@@ -87,6 +89,7 @@ def main(arguments: argparse.Namespace) -> int:
             restart=arguments.restart,
             keep_answers=arguments.keep_answers,
             encoding=arguments.encoding,
+            metadata=metadata,
             on_event=None if in_fleet else tracing,
             on_progress=progress.update,
         )
@@ -176,7 +179,7 @@ def _summarize(
     again = f"run the same command again{', without --restart' if arguments.restart else ''}"
     if report.paused:
         _explain_pauses(report, arguments, configuration)
-        say(f"Once they are decided, {again}, to bring {arguments.out} up to date.")
+        say(f"Once they are decided or answered, {again}, to bring {arguments.out} up to date.")
     for line in _notes(report, arguments, configuration, again):
         say(line)
     counts = sorted(report.counts.items(), key=lambda item: (-item[1], item[0]))
@@ -213,6 +216,11 @@ def _notes(
         )
     if "timeout" in counts:
         notes[-1] += ". But one that timed out with nothing from the model runs again next time"
+    if "blocked" in counts:
+        rows = counted(counts["blocked"], "row")
+        notes.append(
+            f"note: a hook blocked {rows}; `detail` says why, and editing a row runs it again"
+        )
     if "queued" in counts:
         notes.append("note: rows that are queued go on in the fleet; `cancel RUN_ID` ends one")
     if report.error is not None:

@@ -29,7 +29,8 @@ from ..config._store import build_store, is_store_missing
 from ..events import Event, Listener, StepStarted
 from ..server._codec import InputLine
 from ..server._stdio import Inbox, take_input
-from ._chat_turns import Past, Turns, View, read_past
+from ._approval import is_question
+from ._chat_turns import Past, Turns, View, can_continue, note_pending, read_past
 from ._console import Output, Status, log_to_stderr, say, say_in_full, title_of
 from ._driver import Driver
 from ._flags import configuration_from
@@ -76,9 +77,17 @@ def main(arguments: argparse.Namespace) -> int:
     if past.is_branch:
         say(f"note: {follows} has later turns, and this begins a branch without them")
     if past.last and past.last.pending and not can_ask():
-        say(f"note: {past.last.run_id} waits for approval, and a new message cancels it")
+        _note_waiting(past.last)
     with restore_flags(arguments, past.notes, may_act=True) as restored:
         return _chat(restored, store, past, output)
+
+
+def _note_waiting(turn: Result[Any]) -> None:
+    if question := next(filter(is_question, turn.pending), None):
+        say(f"note: the next line answers the question: {question.reason}")
+    else:
+        what = "approval" if any(it.kind == "approval" for it in turn.pending) else "an answer"
+        say(f"note: {turn.run_id} waits for {what}, and a new message cancels it")
 
 
 def _chat(arguments: argparse.Namespace, store: Store, past: Past, output: Output) -> int:
@@ -110,6 +119,8 @@ class _ChatLoop:
     async def run(self) -> int:
         """Converse until the input ends, and return the exit status."""
         driver, status = self._driver, Status.ANSWERED
+        # The turn whose question the next line of a pipe has to answer.
+        asking = None
         # A Ctrl-C that comes just after its turn has ended must not end the conversation.
         with ignoring_ctrl_c() if self._is_interactive else nullcontext():
             self._greet()
@@ -126,12 +137,16 @@ class _ChatLoop:
                     turn = None
                 if self._is_interactive:
                     say_in_full("")
-                elif turn and turn.pending:
+                elif turn and not all(map(is_question, turn.pending)):
                     advise(turn, driver.arguments, was_signalled=False)
                     say("Then pipe the remaining turns to `chat --continue`.")
                     return status or Status.PAUSED
                 elif turn:
-                    status = status or status_of(turn)
+                    asking = turn if turn.pending else None
+                    status = status if asking else status or status_of(turn)
+        if asking:
+            advise(asking, driver.arguments, was_signalled=False)
+            status = status or Status.PAUSED
         return Status.INTERRUPTED if driver.is_interrupted else status
 
     def _greet(self) -> None:
@@ -142,8 +157,10 @@ class _ChatLoop:
             turns = counted(sum(map(is_request, last.messages)), "turn")
             self._view.aside(f"Going on after {turns}. The last:")
             self._view.aside(f"> {one_line(last_request(last.messages))}")
-            self._view.answer(last.answer, last.detail)
-            if not last.complete:
+            self._turns.show_answer(last)
+            if any(call.kind == "input" for call in last.pending):
+                note_pending(last.pending)
+            elif can_continue(last):
                 say("note: /continue goes on with that turn")
 
     async def _handle_line(self, line: str) -> Result[Any] | None:
@@ -151,9 +168,8 @@ class _ChatLoop:
         if not line.strip():
             return None
         if not (found := _COMMAND.fullmatch(line.rstrip())):
-            turn = await self._turns.ask(line.strip("\n"), self._attached)
-            self._attached = ()
-            return turn
+            return await self._send(line.strip("\n"))
+        self._source.remember(line)
         command, rest = found[1].lower(), found[2] or ""
         if command not in _COMMANDS and command != "/?":
             hint = suggest(command, _COMMANDS)
@@ -177,12 +193,28 @@ class _ChatLoop:
                 self._view.aside("A new conversation.")
             case "/tools":
                 setup = self._driver.inspection.preview()
-                names = [n + " (needs approval)" * (n in setup.gated) for n in setup.tools]
+                allowed = self._turns.allowed_tools
+                usable = (n for n in setup.tools if allowed is None or n in allowed)
+                names = [n + " (needs approval)" * (n in setup.gated) for n in usable]
                 say_in_full("\n".join(names) or "There are no tools.")
             case _:
                 rows = _COMMANDS | _KEYS if self._is_interactive else _COMMANDS
                 say_in_full("\n".join(f"{name:<11}{meaning}" for name, meaning in rows.items()))
         return None
+
+    async def _send(self, text: str) -> Result[Any]:
+        """Send a message, or the answer to an open question. An answer can have no attachments."""
+        if self._turns.question:
+            return await self._turns.answer(text)
+        # The editor's history must not show again what a hook is there to remove.
+        is_hooked = self._driver.inspection.preview().has_hook("on_input")
+        if not is_hooked:
+            self._source.remember(text)
+        turn = await self._turns.ask(text, self._attached)
+        if is_hooked and turn.stop_reason != "blocked":
+            self._source.remember(last_request(turn.messages))
+        self._attached = ()
+        return turn
 
     def _attach(self, given: str) -> None:
         if not given:
@@ -216,6 +248,8 @@ def _exists(path: str) -> bool:
 class _Source(Protocol):
     async def read(self) -> str | None: ...
 
+    def remember(self, line: str) -> None: ...
+
 
 def _source(past: Past, *, is_interactive: bool) -> _Source:
     if is_interactive:
@@ -247,6 +281,9 @@ class _PipeReader:
         except UnicodeDecodeError:
             pass
         raise ConfigError(f"line {line.number} of the input is not UTF-8 text")
+
+    def remember(self, line: str) -> None:
+        """Do nothing, because a pipe has no history."""
 
 
 def _view(output: Output, *, is_plain: bool) -> View:

@@ -29,10 +29,11 @@ class Editor:
         def new_line(event: KeyPressEvent) -> None:
             event.current_buffer.insert_text("\n")
 
+        self._history = _History(history)
         self._session = PromptSession[str](
             [("bold", "> ")],
             prompt_continuation="  ",
-            history=InMemoryHistory(history),
+            history=self._history,
             completer=_CommandCompleter(commands),
             complete_while_typing=False,
             complete_style=CompleteStyle.READLINE_LIKE,
@@ -54,6 +55,11 @@ class Editor:
             except (EOFError, OSError):
                 return None
 
+    def remember(self, line: str) -> None:
+        """Add a line to the history. Nothing that is typed gets there by itself."""
+        if line.strip() and self._history.get_strings()[-1:] != [line]:
+            InMemoryHistory.append_string(self._history, line)
+
     def _prompt(self) -> str:
         app = self._session.app
 
@@ -70,6 +76,13 @@ class Editor:
             except trio.Cancelled:
                 self._session.app.exit(exception=EOFError())
             await asyncio.sleep(_POLL_SECONDS)
+
+
+class _History(InMemoryHistory):
+    """Ignores the lines that the prompt accepts, because those have yet to pass the hooks."""
+
+    def append_string(self, string: str) -> None:
+        pass
 
 
 class _Cleared(Exception):

@@ -1,8 +1,9 @@
 """The turns of a `chat` conversation, and how they are stored.
 
-Each turn is a stored run that continues the previous one with `after=`. A turn's id is a hash of
-the previous turn's id (see `_turn_id`), so the next turn can be looked up without an index.
-`read_past` finds where a conversation left off, and `Turns` adds to it.
+A chat is a conversation of the library, so `run --conversation` and programs can add turns to it
+too. The library puts a turn after the latest, whatever that is, but a chat must not send a message
+until its user has seen the turns before it. `Turns` therefore looks for new turns first, and
+`_turn_id` settles a race between two chats. `read_past` finds where a conversation left off.
 """
 
 import hashlib
@@ -17,25 +18,28 @@ from typing import Any, NamedTuple, Protocol
 import trio
 
 from .._run.events import combine_listeners
-from .._store.store import Store
-from .._tool.tool import Decision
+from .._store.conversations import is_refused
+from .._store.store import RunInfo, Store
+from .._tool.tool import Answer, Decision
 from .._types.attachment import Attachment
 from .._types.errors import RunInUse, StoreError
+from .._types.labels import inherited_metadata
 from .._types.messages import is_request, last_request
-from .._types.result import Result, total_tokens
+from .._types.result import PendingCall, Result, total_tokens
 from .._util.errors import ConfigError
+from .._util.secrets import redact
 from .._util.text import counted, one_line
 from ..events import Listener
+from ._approval import is_question
 from ._console import say
 from ._driver import Driver
-from ._flags import options_from
+from ._flags import allowed_tools_from, metadata_from, options_from
 from ._report import note_trouble
 from ._signals import on_interrupt
 from ._stores import pages_of, read_run
-from ._terminal import KEYBOARD
+from ._terminal import KEYBOARD, discard_typeahead
 
 _TURN_ID = re.compile(r"chat-[0-9a-f]{16}")
-_REFUSALS = ("bad_request", "refused", "context_overflow")
 # The transcript does not show that a turn was stopped, so without these instructions the model
 # would see a request that is still to be done.
 _STOPPED_INSTRUCTIONS = (
@@ -63,11 +67,15 @@ class Past(NamedTuple):
 
     # The user's earlier messages, for the line editor's history.
     typed: Sequence[str] = ()
+    # The turn whose transcript the next turn continues.
     last: Result[Any] | None = None
-    # The flags that were saved with the last turn.
+    # The flags, metadata and allowed tools that were saved with the turn.
     notes: dict[str, Any] | None = None
-    # The id that the next turn must have.
-    next_id: str | None = None
+    metadata: dict[str, str] | None = None
+    allowed_tools: frozenset[str] | None = None
+    # The conversation to add to, and the id of its latest turn if it has one yet.
+    conversation: str | None = None
+    latest_id: str | None = None
     # Whether another turn already follows `last`, so that continuing starts a branch.
     is_branch: bool = False
 
@@ -80,67 +88,141 @@ class Turns:
         self._driver = driver
         self._store = driver.inspection.store
         arguments = driver.arguments
+        allowed = allowed_tools_from(arguments)
+        self.allowed_tools = past.allowed_tools if allowed is None else allowed
         # The command has already chosen the skill. "" stops a turn from inheriting one.
         self._handle = partial(
-            driver.agent.handle, options=options_from(arguments), skill=arguments.skill or ""
+            driver.agent.handle,
+            options=options_from(arguments),
+            skill=arguments.skill or "",
+            allowed_tools=self.allowed_tools,
+            # Passing on the earlier metadata keeps it for the same user after `/new`.
+            metadata=inherited_metadata(
+                past.metadata or {}, metadata_from("--metadata", arguments.metadata) or {}
+            ),
         )
         self._view = view
         self._is_interactive = is_interactive
         self.last = past.last
-        self._next_id = past.next_id or _turn_id(None)
+        # A conversation is named after its first turn.
+        self._conversation = past.conversation or _turn_id(None)
+        # This differs from the id of `last` after a refused turn.
+        self._latest_id = past.latest_id
+        # Sends the last message again, if its turn stopped before it was known to be stored.
+        self._retry: Callable[[], Awaitable[Result[Any]]] | None = None
         # The cost of each turn since the command began, by its run's id.
         self._costs: dict[str | None, float] = {}
 
+    @property
+    def question(self) -> PendingCall | None:
+        """The call of `ask_user` that the user's next line answers, if there is one."""
+        return next(filter(is_question, self.last.pending), None) if self.last else None
+
     def start_new(self) -> None:
-        self.last, self._next_id = None, _turn_id(None)
+        self.last = self._latest_id = self._retry = None
+        self._conversation = _turn_id(None)
+
+    async def answer(self, text: str) -> Result[Any]:
+        """Answer `question`, and go on with its turn."""
+        asking, question = self.last, self.question
+        assert asking and asking.run_id and question
+        await self._catch_up()
+        if self.last and question not in self.last.pending:
+            self.show_answer(self.last)
+            raise RunInUse("that question is no longer open, so the answer was not sent")
+        decisions = {question.id: Answer(text)}
+        return await self._run_turn(partial(self._driver.agent.resume, asking.run_id, decisions))
 
     async def ask(self, text: str | None, attachments: Sequence[Attachment] = ()) -> Result[Any]:
         """Run a new turn. This cancels the previous turn if that is still paused."""
+        latest = await self._catch_up()
         was_stopped = self.last and self.last.stop_reason in ("cancelled", "paused")
+        if latest and latest.status == "paused" and latest.agent == redact(self._driver.agent.name):
+            with suppress(StoreError):
+                await self._store.cancel(latest.run_id)
+        run_id = self._next_id()
         start = partial(
             self._handle,
             text,
-            after=self.last,
+            conversation=self._conversation,
+            after=None if self._latest_id else self.last,
             instructions=_STOPPED_INSTRUCTIONS if text and was_stopped else None,
             attachments=attachments,
-            run_id=self._next_id,
+            run_id=run_id,
         )
-        await self._check_for_later_turns()
+        self._retry = None
         try:
-            return await self._run_turn(start)
+            turn = await self._run_turn(start)
         except ConfigError:
             # Another chat may have taken the id since the check.
-            await self._check_for_later_turns()
+            await self._catch_up()
             raise
-
-    async def _check_for_later_turns(self) -> None:
-        """Show any turns that another chat has added, and raise `RunInUse` if there are some."""
-        # If the store is failing, the turn itself will report that.
-        with suppress(StoreError):
-            if turns := await _later_turns(self._store, self._next_id):
-                for turn in turns:
-                    self._advance(turn)
-                    self._view.aside(f"> {one_line(last_request(turn.messages))}")
-                    self._view.aside(turn.answer)
-                raise RunInUse(
-                    f"another chat has added {counted(len(turns), 'turn')} to this conversation, "
-                    "so the message was not sent; send it again to go on after that"
-                )
-
-    def _advance(self, turn: Result[Any]) -> None:
-        """Make `turn` the one that the next turn follows."""
-        self._next_id = _turn_id(turn.run_id)
-        if not _is_refused(turn):
-            self.last = turn
+        if self._latest_id != run_id:
+            self._retry = partial(self.ask, text, attachments)
+        return turn
 
     async def continue_last(self) -> Result[Any] | None:
         """Ask again about a paused turn's calls, or continue a stopped turn with a fresh budget.
 
         Return `None` if there is nothing to continue.
         """
+        if self._retry:
+            await self._catch_up()
+        if self._retry:
+            return await self._retry()
         if self.last and self.last.pending:
             return await self._run_turn(partial(self._driver.agent.resume, self.last.run_id or ""))
-        return await self.ask(None) if self.last and not self.last.complete else None
+        return await self.ask(None) if self.last and can_continue(self.last) else None
+
+    def _next_id(self) -> str:
+        return _turn_id(self._latest_id) if self._latest_id else self._conversation
+
+    async def _catch_up(self) -> RunInfo | None:
+        """Bring `last` up to date with the store, and return the conversation's latest run.
+
+        If others have added turns, show those and raise `RunInUse`.
+        """
+        # If the store is failing, the turn itself will report that.
+        with suppress(StoreError):
+            known, later = await _runs_from(self._store, self._conversation, self._latest_id)
+            if known is None and (self._latest_id or await self._has_lost_its_origin()):
+                # Going on from memory would put the erased text back into the store.
+                self.start_new()
+                raise ConfigError(
+                    "the last turn has been deleted, so the message was not sent; "
+                    "send it again to begin a new conversation"
+                )
+            if self.last and self.last.pending:
+                # Someone may have decided or answered the call in another process.
+                self.last = await self._store.result(self.last.run_id or "")
+            if self._retry and later and later[0].run_id == self._next_id():
+                known = later.pop(0)
+                self._advance(await self._store.result(known.run_id))
+            for turn in [await self._store.result(run.run_id) for run in later]:
+                self._advance(turn)
+                if turn.stop_reason != "blocked":
+                    self._view.aside(f"> {one_line(last_request(turn.messages))}")
+                self._view.aside(self.question.reason if self.question else turn.answer)
+            if later:
+                who = "chat" if all(_TURN_ID.fullmatch(it.run_id) for it in later) else "program"
+                raise RunInUse(
+                    f"another {who} has added {counted(len(later), 'turn')} to this conversation, "
+                    "so the message was not sent; send it again to go on after that"
+                )
+            return known
+        return None
+
+    async def _has_lost_its_origin(self) -> bool:
+        """Whether the run that the first turn is to continue is no longer in the store."""
+        return self.last is not None and not await _has_run(self._store, self.last.run_id or "")
+
+    def _advance(self, turn: Result[Any]) -> None:
+        """Make `turn` the one that the next turn follows."""
+        is_new = not (self.last and self.last.run_id == turn.run_id)
+        if is_new:
+            self._latest_id, self._retry = turn.run_id, None
+        if not is_refused(turn):
+            self.last = turn
 
     async def _run_turn(self, start: _Start) -> Result[Any]:
         """Run a turn to its end, prompting for approvals on the way, and show the result."""
@@ -159,7 +241,9 @@ class Turns:
                 turn = await start(
                     on_event=combine_listeners(shown, driver.tracing), cancel_scope=scopes[-1]
                 )
-            self._advance(turn)
+            # The store may not have such a turn. If it does, `_catch_up` will find it.
+            if turn.run_id is not None and turn.stop_reason != "store_error":
+                self._advance(turn)
             return turn
 
         async def resume(paused: Result[Any], decisions: dict[str, Decision]) -> Result[Any]:
@@ -169,7 +253,9 @@ class Turns:
 
         with on_interrupt(stop, [signal.SIGINT]) if self._is_interactive else nullcontext():
             turn = await run_until_pause(start)
-            turn = await driver.approvals.ask_and_resume(turn, resume, stopped, driver.interrupted)
+            turn = await driver.approvals.ask_and_resume(
+                turn, resume, stopped, driver.interrupted, asks_questions=False
+            )
             if turn.pending and stopped.is_set():
                 turn = self.last = await self._cancel(turn)
         if self._is_interactive:
@@ -184,19 +270,28 @@ class Turns:
             return await self._store.result(paused.run_id)
         return paused
 
+    def show_answer(self, turn: Result[Any]) -> None:
+        """Show how a turn ended. If it has a question for the user, that is what the agent said."""
+        if question := next(filter(is_question, turn.pending), None):
+            self._view.answer(question.reason, "")
+            if self._is_interactive:
+                discard_typeahead()
+        else:
+            self._view.answer(turn.answer, turn.detail)
+
     def _show_result(self, turn: Result[Any]) -> None:
-        self._view.answer(turn.answer, turn.detail)
+        self.show_answer(turn)
         note_trouble(turn, lambda flags: f"/continue goes on, and {flags} allows more")
         if turn.abandoned:
             say(f"note: could not be stopped, and may still run: {', '.join(turn.abandoned)}")
-        if _is_refused(turn):
+        if is_refused(turn):
             say("note: that message and its attachments are left out of the conversation")
         elif turn.stop_reason == "account_exhausted":
             say("note: an account has too little left; `hercules-trio accounts` shows which")
         elif turn.pending and self._is_interactive:
-            say("note: /continue asks again, and a new message drops the call")
+            note_pending(turn.pending)
         elif (
-            turn.stop_reason != "answered"
+            turn.stop_reason not in ("answered", "blocked")
             and (turn.error or not turn.exhausted)
             and self._is_interactive
         ):
@@ -215,12 +310,31 @@ class Turns:
         return " · ".join(parts)
 
 
+def can_continue(turn: Result[Any]) -> bool:
+    """Whether `/continue` has anything to do. What a hook has blocked is kept nowhere."""
+    return not turn.complete and turn.stop_reason != "blocked"
+
+
+def note_pending(pending: Sequence[PendingCall]) -> None:
+    """Tell the user at a terminal what their next line will do to a paused turn."""
+    if any(map(is_question, pending)):
+        say("note: your next line answers that question")
+    elif any(call.kind == "approval" for call in pending):
+        say("note: /continue asks again, and a new message drops the call")
+    else:
+        for call in pending:
+            say(f"note: {call.name} ({call.id}) waits for an answer: {one_line(call.reason)}")
+        say("note: /continue goes on once it has come, and a new message drops the call")
+
+
 async def read_past(store: Store, agent: str, follows: str | bool | None) -> Past:
     """Read an earlier conversation. `follows` is a run id, `True` for the latest, or `None`."""
     async with store:
         if follows:
-            run_id = follows if isinstance(follows, str) else await _last_turn(store, agent)
-            return Past() if run_id is None else await _past_at(store, run_id)
+            if isinstance(follows, str):
+                return await _past_at(store, follows)
+            run_id = await _last_turn(store, agent)
+            return Past() if run_id is None else await _past_at(store, run_id, to_the_end=True)
         # A new conversation only wants the editor's history, and can do without it if the last
         # conversation is far back in the list, in use or damaged.
         with suppress(ConfigError, RunInUse):
@@ -241,52 +355,59 @@ async def _last_turn(store: Store, agent: str, *, only_recent: bool = False) -> 
     return None
 
 
-async def _past_at(store: Store, run_id: str) -> Past:
+async def _past_at(store: Store, run_id: str, *, to_the_end: bool = False) -> Past:
+    """Read a run, to go on from it. `to_the_end` goes on from its conversation's latest turn."""
     saved = await read_run(store, run_id)
-    turn, notes = saved.result(), saved.request().notes or {}
+    # These stay the chat's own, even if a program has added turns with others.
+    request, conversation = saved.request(), saved.row.conversation
+    latest_id = run_id
+    if conversation is not None:
+        for latest in await store.runs(conversation=conversation, limit=1):
+            latest_id = latest.run_id
+    if to_the_end and latest_id != run_id:
+        saved, run_id = await read_run(store, latest_id), latest_id
+    turn = saved.result()
     typed = [message.content for message in turn.messages if is_request(message)]
     last: Result[Any] | None = turn
-    if _is_refused(turn):
+    if is_refused(turn):
         last = await store.result(saved.row.after) if saved.row.after else None
-    is_branch = await _turn_if_any(store, next_id := _turn_id(run_id)) is not None
-    return Past(typed, last, notes, _turn_id(None) if is_branch else next_id, is_branch)
+    past = Past(typed, last, request.notes or {}, saved.request().metadata, request.allowed_tools)
+    if latest_id != run_id or await _has_run(store, _turn_id(run_id)):
+        return past._replace(is_branch=True)
+    if conversation is None:
+        return past._replace(conversation=_turn_id(run_id))
+    return past._replace(conversation=conversation, latest_id=run_id)
 
 
 def _turn_id(after: str | None) -> str:
     """Return the id of the turn that follows the run `after`, or a random id for a first turn.
 
     Two chats that continue from the same turn therefore ask for the same id, and the store gives it
-    to only one of them. Otherwise the conversation would fork, and one chat's turns would be lost.
+    to only one of them. The other's message would otherwise follow a turn that its user never saw.
     """
     digest = hashlib.sha256(os.urandom(16) if after is None else after.encode()).hexdigest()
     return f"chat-{digest[:16]}"
 
 
-async def _later_turns(store: Store, next_id: str) -> list[Result[Any]]:
-    """Return the stored turns from `next_id` on. A running turn raises `RunInUse`."""
-    turns: list[Result[Any]] = []
-    while (turn := await _turn_if_any(store, next_id)) is not None:
-        turns.append(turn)
-        next_id = _turn_id(next_id)
-    return turns
+async def _runs_from(
+    store: Store, conversation: str, run_id: str | None
+) -> tuple[RunInfo | None, list[RunInfo]]:
+    """Return the conversation's run with that id, if any, and those after it, oldest first."""
+    later: list[RunInfo] = []
+    async with aclosing(pages_of(store, None, conversation=conversation, limit=2)) as pages:
+        async for page in pages:
+            for run in page:
+                if run.run_id == run_id:
+                    return run, later[::-1]
+                later.append(run)
+    return None, later[::-1]
 
 
-async def _turn_if_any(store: Store, run_id: str) -> Result[Any] | None:
+async def _has_run(store: Store, run_id: str) -> bool:
     try:
-        return await store.result(run_id)
+        await store.info(run_id)
     except StoreError:
         raise
     except ConfigError:
-        return None
-
-
-def _is_refused(turn: Result[Any]) -> bool:
-    """Whether the model rejected this turn's message, and that message has attachments.
-
-    Such a turn is left out of the conversation, because every later turn would send the attachments
-    again and fail too. The runtime withholds an earlier message only if a content filter refuses
-    it, and not after a bad request or an overflow. A 404 is about the model, not the message.
-    """
-    if not (turn.error and turn.error.kind in _REFUSALS and turn.error.status != 404):
         return False
-    return is_request(turn.messages[-1]) and bool(turn.messages[-1].attachments)
+    return True

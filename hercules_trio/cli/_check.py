@@ -19,6 +19,7 @@ from .._agent.runtime import AgentInspection
 from .._context.tokens import estimate_tokens
 from .._model import ModelEntry
 from .._resource import all_open
+from .._run.hooks import names_of
 from .._skills import Skill
 from .._types.account import Account
 from .._types.limits import CONFIG_NAMES, BoundedExecutionOptions, settings_of
@@ -107,6 +108,11 @@ def _describe_agent(inspection: AgentInspection, configuration: Configuration) -
     yield f"needs approval: {', '.join(sorted(inspection.gated_names())) or 'nothing'}"
     if policy := configuration.tables.agent.policy:
         yield f"policy: {policy}, which may pause or deny any call"
+    if hooks := configuration.tables.agent.hooks:
+        names = ", ".join(names_of(inspection.preview().hooks))
+        yield f"hooks: {hooks}, with {names or 'no function'}"
+    if deps_from := configuration.tables.agent.deps_from:
+        yield f"deps_from: {deps_from}"
     window = inspection.models[0].context_tokens()
     for toolset in inspection.toolsets:
         yield f"MCP server {toolset.name}: {', '.join(t.name for t in toolset.tools) or 'no tools'}"

@@ -32,6 +32,7 @@ class Status(enum.IntEnum):
     LIMIT = 3
     PAUSED = 4
     IN_USE = 5
+    BLOCKED = 6
     TIMEOUT = 124
     INTERRUPTED = 130
 
@@ -128,7 +129,9 @@ class _LogHandler(logging.Handler):
             where = (
                 f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}; " if frames else ""
             )
-            line += f": {type(cause).__name__}: {cause} ({where}--verbose shows more)"
+            # A hook's exception may quote the very text that the hook is there to remove.
+            message = "" if hasattr(record, "may_quote_unchecked_text") else f": {cause}"
+            line += f": {type(cause).__name__}{message} ({where}--verbose shows more)"
         say(line)
         if error and self._tracebacks:
             with contextlib.suppress(OSError):

@@ -1,8 +1,8 @@
 """Live displays at the bottom of a terminal. This module imports rich, so import it lazily.
 
 `Display` keeps a region up to date while other output scrolls above it. `live_progress` uses it for
-the steps, answer and budgets of `run` and `resume`, and `live_line` for the one line of `batch`.
-`_chat_view.py` draws its own frames on it.
+the steps, answer and budgets of `run`, `resume` and `watch`, and `live_line` for the one line of
+`batch`. `_chat_view.py` draws its own frames on it.
 """
 
 import io
@@ -236,8 +236,10 @@ class _RunProgress:
             self._apply(event)
 
     def _apply(self, event: Event) -> None:
+        # A watch gives past events at once, so the clock has to catch up with them.
+        self._began = min(self._began, time.monotonic() - event.time)
         if isinstance(event, RunStarted) and event.parent_run is None:
-            self._run, self._limits = event.run, event.limits
+            self._run, self._limits, self._ended = event.run, event.limits, None
             self._began = time.monotonic() - event.time
         elif isinstance(event, StepStarted):
             above = self._rows[event.parent].path if event.parent in self._rows else ()
@@ -245,6 +247,7 @@ class _RunProgress:
             self._rows[event.step] = _Row(title_of(event), event.time, path, is_running=True)
             self._latest = max(self._latest, event.step or 0)
             self._calls += event.kind == "tool" and event.step not in self._charged
+            self._charged.add(event.step or 0)
         elif isinstance(event, StepFinished):
             self._rows[event.step].finished, self._rows[event.step].is_running = event, False
             if tokens := event.tokens:

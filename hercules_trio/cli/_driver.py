@@ -1,7 +1,7 @@
 """Runs a command's work with an open agent, signal handling and tracing.
 
 `run`, `resume`, `chat` and `worker` each create a `Driver` and call `drive`. Inside it, `run` and
-`resume` call `request`, which shows progress, prompts for approvals and reports the result.
+`resume` call `request`, which shows progress, prompts for decisions and reports the result.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from .._types.errors import RunInUse
 from .._types.result import Result
 from .._util.text import SAFE_PRINTS_VARIABLE
 from ..events import Listener
-from ._approval import Approvals
+from ._approval import Approvals, is_for_the_user
 from ._console import Output, Status, StepLog, say
 from ._report import advise, note_ignored_limits, report, report_detached
 from ._signals import on_interrupt
@@ -61,6 +61,8 @@ class Driver:
         self.approvals = Approvals(self.inspection.tool_names)
         self.interrupted = trio.Event()
         self.tracing: Listener | None = None
+        # Whether `request` has had a result, so that any later error comes from resuming it.
+        self.has_begun = False
         self.arguments = arguments
         self._output = output
         self._saves_runs = saves_runs
@@ -111,10 +113,12 @@ class Driver:
         earlier: Result[Any] | None,
         *,
         schema: dict[str, Any] | None = None,
+        has_answers: bool = False,
     ) -> int:
         """Make one request, report it and return the exit status.
 
-        `earlier` is the result so far, if the run is already in the store.
+        `earlier` is the result so far, if the run is already in the store. With `has_answers`,
+        `start` may only leave its answers for another process that has the run.
         """
         if earlier is not None:
             note_ignored_limits(earlier, self.arguments)
@@ -124,6 +128,7 @@ class Driver:
             return await self._with_progress(resume, paused)
 
         result = await self._with_progress(start, earlier)
+        self.has_begun = True
         if self.arguments.detach and result.stop_reason != "store_error":
             return report_detached(result, self.arguments, self._output)
         result = await self.approvals.ask_and_resume(result, resume_paused, self.interrupted)
@@ -131,11 +136,17 @@ class Driver:
             result = replace(result, run_id=None)
             if result.pending:
                 say("note: nothing was saved, so this run cannot go on; --run-id saves a run")
+        is_delivered = has_answers and result.stop_reason == "queued" and not self.is_interrupted
+        if is_delivered:
+            say("note: the answer is saved, and the run reads it when its tool returns")
         try:
             status = report(result, self.arguments, self._output, is_typed=schema is not None)
         finally:
             # Even if the result could not be written, the user must learn how to go on.
-            advise(result, self.arguments, was_signalled=self.is_interrupted)
+            in_fleet = self.inspection.fleet is not None
+            advise(result, self.arguments, was_signalled=self.is_interrupted, in_fleet=in_fleet)
+        if is_delivered:
+            return Status.ANSWERED
         return Status.INTERRUPTED if result.pending and self.is_interrupted else status
 
     async def _with_progress(self, start: _Start, earlier: Result[Any] | None) -> Result[Any]:
@@ -144,7 +155,10 @@ class Driver:
             try:
                 return await start(on_event=None)
             except RunInUse as error:
-                raise RunInUse(f"{error}; `resume ID --wait` waits for it") from None
+                if error.status == "paused":
+                    raise
+                message = f"{error}; `resume ID --wait` waits for it"
+                raise RunInUse(message, error.run_id, error.status) from None
         with self._progress(earlier) as progress:
             return await start(on_event=combine_listeners(progress, self.tracing))
 
@@ -168,4 +182,4 @@ def may_call_model(earlier: Result[Any] | None, decided: Collection[str] = ()) -
     """
     if earlier is None or earlier.stop_reason in _INTERRUPTIONS:
         return True
-    return any(call.id in decided or can_ask() for call in earlier.pending)
+    return any(it.id in decided or (is_for_the_user(it) and can_ask()) for it in earlier.pending)

@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from .._schema.json_schema import MAX_SCHEMA_BYTES, checker_for
+from .._types.labels import checked_metadata
 from .._types.limits import (
     CONFIG_NAMES,
     AgentConfig,
@@ -81,7 +82,7 @@ def add_agent_flags(parser: argparse.ArgumentParser, *, shows_limits: bool = Tru
         action="append",
         default=[],
         metavar="NAME",
-        help="add calculator, read_file, list_files, delegate, shell or module:attribute",
+        help="add calculator, read_file, list_files, delegate, ask_user, shell or module:attribute",
     )
     add(
         "--mcp-config",
@@ -116,6 +117,30 @@ def options_from(arguments: argparse.Namespace) -> BoundedExecutionOptions:
     for name, value in given.items():
         check_limit(name, value, shown_as=LIMIT_FLAGS[name][0])
     return BoundedExecutionOptions(**given)
+
+
+def pairs_from(flag: str, given: list[str], form: str = "KEY=VALUE") -> dict[str, str]:
+    """Parse a repeated flag such as `--metadata`. Values are private, so no error quotes one."""
+    pairs: dict[str, str] = {}
+    for word in given:
+        key, sign, value = word.partition("=")
+        if not (key and sign):
+            raise ConfigError(f"{flag} takes {form}")
+        if pairs.setdefault(key, value) != value:
+            raise ConfigError(f"{flag} gives two values for {key[:80]!r}")
+    return pairs
+
+
+def metadata_from(flag: str, given: list[str]) -> dict[str, str] | None:
+    """Validate and return the pairs of `--metadata` or `--where`, if there are any."""
+    return checked_metadata(pairs_from(flag, given), flag) or None
+
+
+def allowed_tools_from(arguments: argparse.Namespace) -> frozenset[str] | None:
+    """Return the names in `--allowed-tools`, or `None` if every tool is allowed."""
+    if arguments.allowed_tools is None:
+        return None
+    return frozenset(" ".join(arguments.allowed_tools).replace(",", " ").split())
 
 
 def store_configuration_from(arguments: argparse.Namespace) -> Configuration:

@@ -35,7 +35,10 @@ def build_parser() -> argparse.ArgumentParser:
         ("resume", _resume, "_resume:main"),
         ("batch", _batch, "_batch:main"),
         ("runs", _runs, "_store_commands:runs"),
+        ("watch", _watch, "_watch:main"),
+        ("send", _send, "_send:main"),
         ("cancel", _cancel, "_store_commands:cancel"),
+        ("delete", _delete, "_store_commands:delete"),
         ("accounts", _accounts, "_store_commands:accounts"),
         ("check", _check, "_check:main"),
         ("show", _show, "_show:main"),
@@ -63,12 +66,13 @@ def _run(parser: argparse.ArgumentParser) -> None:
     """Answer one prompt.
 
     exit status: 0 complete, 1 model or store error, 2 bad usage or configuration,
-    3 a limit or an account ran out, 4 paused for approval, 5 run in use, 124 timeout,
-    130 interrupted
+    3 a limit or an account ran out, 4 paused for an approval or an answer,
+    5 run or conversation in use, 6 blocked by a hook, 124 timeout, 130 interrupted
 
     examples:
       hercules-trio run "What is 17 * 23?" --timeout 30
       hercules-trio run "Who wrote Emma?" --schema person.json | jq .name
+      hercules-trio run "And in euros?" --conversation c-42 --metadata user=u-7
       cat log | hercules-trio run "Explain" --attach -
       hercules-trio run "Sum up notes.txt" --tool read_file \\
           --base-url http://localhost:11434/v1 --model gemma4
@@ -85,8 +89,11 @@ def _run(parser: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="NAME", help="for text that is not Unicode, such as cp1252")
     add("--schema", metavar="FILE", help="a JSON Schema for the answer, which is printed as JSON")
     add("--run-id", metavar="ID", help="store the run; repeating the command resumes it")
+    add("--conversation", metavar="ID", help="store the run as this conversation's next turn")
+    _add_metadata_flag(parser)
+    _add_allowed_tools_flag(parser)
     add("--skill", metavar="NAME", help="force a skill")
-    add("--drop-skill", action="store_true", help="do not keep the skill that --history forced")
+    add("--drop-skill", action="store_true", help="do not keep the skill that was forced before")
     add("--history", metavar="FILE", help="go on from a saved result, with or without a prompt")
     _add_report_flags(parser)
     add_agent_flags(parser)
@@ -96,7 +103,7 @@ def _chat(parser: argparse.ArgumentParser) -> None:
     """Hold a conversation, with the limits applied to each turn.
 
     Ctrl-C stops a turn, Ctrl-D leaves, and /help lists the commands. With piped input,
-    each line is one turn.
+    each line is one turn. If the agent asks a question, your next line answers it.
 
     exit status: 0 normal exit, 2 bad usage or configuration, 5 the conversation is in use,
     130 interrupted; with piped input, the status that `run` would give for the first
@@ -115,6 +122,8 @@ def _chat(parser: argparse.ArgumentParser) -> None:
         metavar="ID",
         help="pick up the last conversation, or go on from any stored run, with its flags",
     )
+    _add_metadata_flag(parser)
+    _add_allowed_tools_flag(parser)
     add("--skill", metavar="NAME", help="force a skill for every turn")
     add("--drop-skill", action="store_true", help="do not keep the skill that was forced before")
     add("--no-progress", action="store_true", help="print plain lines, even on a terminal")
@@ -134,12 +143,14 @@ def _resume(parser: argparse.ArgumentParser) -> None:
     examples:
       hercules-trio resume ticket-7 --approve all
       hercules-trio resume ticket-7 --deny 1-3fa9c2 --reason "Too much."
+      hercules-trio resume ticket-7 --answer "9c1d07e4b2a85f36=Monday at nine"
       hercules-trio resume --all
     """
     add = parser.add_argument
     add("run_id", nargs="?", metavar="ID")
     for flag, metavar, meaning in (
-        ("--approve", "CALL", "let a pending call run; all is every call that is pending now"),
+        ("--approve", "CALL", "let a pending call run; all is every call that needs approval now"),
+        ("--answer", "CALL=TEXT", "answer a call that waits, even if the run is still running"),
         ("--deny", "CALL", "refuse a pending call, or all"),
         ("--reason", "TEXT", "what the model is told: one for all denials, or one for each"),
     ):
@@ -170,6 +181,7 @@ def _batch(parser: argparse.ArgumentParser) -> None:
     add("--schema", metavar="FILE", help="a JSON Schema for the answers, whose fields are columns")
     add("--concurrency", type=int, metavar="N", help="rows at once (default: the model's, or 8)")
     add("--total-cost-usd", type=float, metavar="N", help="US dollars for all rows and attempts")
+    _add_metadata_flag(parser)
     add("--restart", action="store_true", help="run every row again, and pay for it again")
     add("--keep-answers", action="store_true", help="keep rows despite a new model or instructions")
     add("--encoding", metavar="NAME", help="the input's encoding, such as cp1252")
@@ -184,12 +196,68 @@ def _runs(parser: argparse.ArgumentParser) -> None:
 
     examples:
       hercules-trio runs --status paused
+      hercules-trio runs --where user=u-7 --since 2d
       hercules-trio runs --prune 30
     """
     add = parser.add_argument
     add("--status", metavar="STATUS", help="only running, queued, paused, interrupted or finished")
+    _add_selection_flags(parser)
+    add("--stop-reason", metavar="REASON", help="only runs that stopped so, such as timeout")
+    add("--since", metavar="TIME", help="only runs begun since a date, or an age: 30m, 12h, 7d")
     add("--json", action="store_true", help="print one object a line")
     add("--prune", type=float, metavar="DAYS", help="remove runs that finished that long ago")
+    add_store_flags(parser)
+
+
+def _watch(parser: argparse.ArgumentParser) -> None:
+    """Follow a stored run from its beginning, until it pauses or ends.
+
+    Any process may be running it, and Ctrl-C leaves it running. This command starts
+    no model and imports no tool.
+
+    exit status: as for run
+
+    examples:
+      hercules-trio watch ticket-7
+      hercules-trio watch ticket-7 --json --after 100663296
+    """
+    add = parser.add_argument
+    add("run_id", metavar="ID")
+    add("--json", action="store_true", help="print one event a line, and nothing else")
+    add("--after", type=int, metavar="SEQ", help="with --json, go on after the event with this seq")
+    add("--no-progress", action="store_true", help="print plain lines, even on a terminal")
+    add_store_flags(parser)
+    # `report` reads these flags of `run`.
+    parser.set_defaults(save=None, strict=True)
+
+
+def _send(parser: argparse.ArgumentParser) -> None:
+    """Add a message to a stored run, which the model reads on its next turn.
+
+    The message passes the hooks of the run's own configuration.
+
+    exit status: 0 sent, 2 bad usage or the run has finished, 6 blocked by a hook
+
+    example:
+      hercules-trio send ticket-7 "Make it Tuesday instead."
+    """
+    parser.add_argument("run_id", metavar="ID")
+    parser.add_argument("text", metavar="TEXT")
+    add_agent_flags(parser, shows_limits=False)
+
+
+def _delete(parser: argparse.ArgumentParser) -> None:
+    """Stop and erase stored runs, with their attachments, and print how many.
+
+    This cannot be undone. `runs` takes the same flags, and lists what would be erased.
+
+    examples:
+      hercules-trio delete ticket-7
+      hercules-trio delete --where user=u-7
+    """
+    parser.add_argument("run_id", nargs="?", metavar="ID")
+    _add_selection_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print the count as an object")
     add_store_flags(parser)
 
 
@@ -294,6 +362,38 @@ def _worker(parser: argparse.ArgumentParser) -> None:
     add_agent_flags(parser, shows_limits=False)
 
 
+def _add_metadata_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--metadata",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="label each run, for tools, deps_from and --where; may be repeated",
+    )
+
+
+def _add_allowed_tools_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allowed-tools",
+        action="append",
+        metavar="NAMES",
+        help='allow only these tools, separated by commas; "" allows none',
+    )
+
+
+def _add_selection_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `runs` and `delete` share."""
+    add = parser.add_argument
+    add("--conversation", metavar="ID", help="only the runs of this conversation")
+    add(
+        "--where",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="only runs with this metadata; if repeated, all must match",
+    )
+
+
 def _add_report_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `run` and `resume` share."""
     add = parser.add_argument
@@ -337,9 +437,12 @@ class _Parser(argparse.ArgumentParser):
         usage = self.format_usage()
         if not (flags := [found[0] for word in words if (found := _FLAG.match(word))]):
             remedy = ": quote the prompt" if "[PROMPT]" in usage else ""
+            remedy = ": quote the text" if re.search(r"ID\s+TEXT", usage) else remedy
             return f"too many arguments{remedy} (see --help)"
-        # `resume` and `cancel` take the id as a positional argument.
-        if flags[0] == "--run-id" and re.search(r"(?<!--continue) \[?ID\b", usage):
+        # Commands such as `resume` take the id as a positional argument.
+        if flags[0] == "--run-id" and re.search(
+            r"(?<!--continue)(?<!--conversation) \[?ID\b", usage
+        ):
             return "unknown flag --run-id: give the id alone (see --help)"
         close = get_close_matches(flags[0], _FLAG.findall(usage), n=1, cutoff=0.7)
         return f"unknown flag {flags[0]} (see --help)" + "".join(

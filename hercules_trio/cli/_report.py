@@ -1,7 +1,7 @@
 """Reports the result of `run` or `resume`, and says how to continue a stored run.
 
 `report` prints and saves the result, and chooses the exit status. `advise` prints commands that the
-user can paste to approve, resume or cancel the run. `chat` and `batch` use parts of both.
+user can paste to approve, answer, resume or cancel the run. Other commands use parts of both.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,14 @@ import msgspec
 from .._run.result import setting_behind
 from .._store.postgres_url import is_postgres
 from .._types.limits import settings_of
+from .._types.messages import is_request
 from .._types.result import PendingCall, Result, first_to_run_out
 from .._util.errors import ConfigError
 from .._util.files import save
 from .._util.secrets import MASK, redact
 from .._util.text import counted, one_line
 from ..config._store import without_password
-from ._approval import escaped_json, reason_for
+from ._approval import escaped_json, is_question, reason_for
 from ._console import Output, Status, say, say_in_full
 from ._flags import LIMIT_FLAGS, flag_for, options_from
 from ._saved_flags import url_has_secret
@@ -33,6 +34,7 @@ _STATUS = {
     "model_error": Status.FAILED,
     "store_error": Status.FAILED,
     "paused": Status.PAUSED,
+    "blocked": Status.BLOCKED,
     "timeout": Status.TIMEOUT,
     "cancelled": Status.INTERRUPTED,
     "queued": Status.INTERRUPTED,
@@ -102,6 +104,8 @@ def note_trouble(result: Result[Any], remedy: Callable[[str], str]) -> None:
         say("note: the answer was cut off; max_output_tokens in [model] allows more")
     elif step := first_to_run_out(result.steps):
         say(f"note: the run in {one_line(step.name)} ran out of {', '.join(step.exhausted)}")
+    elif result.stop_reason == "answered" and result.messages and is_request(result.messages[-1]):
+        say("note: a message came too late for the model to read it")
     elif result.stop_reason == "answered" and not result.complete:
         say("note: the server cut the prompt, so the model did not read all of it")
 
@@ -127,47 +131,76 @@ def _check_writable(path: Path) -> None:
         raise ConfigError(f"cannot save to {path}: it is not a file in a writable folder")
 
 
-def advise(result: Result[Any], arguments: argparse.Namespace, *, was_signalled: bool) -> None:
+def advise(
+    result: Result[Any],
+    arguments: argparse.Namespace,
+    *,
+    was_signalled: bool,
+    in_fleet: bool = False,
+) -> None:
     """If a stored run is unfinished, print the commands that continue it."""
     if result.run_id is not None:
-        lines = list(_advice(result, result.run_id, arguments, was_signalled))
-        url = getattr(arguments, "store", None) or ""
-        if len(lines) > 1 and is_postgres(url) and redact(url) != url:
-            lines.append("The store's password is left out: add it, or set PGPASSWORD.")
-        for line in lines:
-            say_in_full(line)
+        _say_advice(_advice(result, result.run_id, arguments, was_signalled, in_fleet), arguments)
+
+
+def advise_on_busy_conversation(
+    run_id: str, paused: Result[Any] | None, arguments: argparse.Namespace
+) -> None:
+    """Say what to do about the turn that is in the way. `paused` is its result, if it is paused."""
+    if paused is not None:
+        lines = list(_advice(paused, run_id, arguments, was_signalled=False, in_fleet=False))
+    else:
+        lines = [
+            "To follow that turn until it stops, or to send it your message:",
+            _store_command("watch", run_id, arguments),
+            _store_command("send", run_id, arguments, "TEXT"),
+        ]
+    lines += ["To cancel that turn:", _store_command("cancel", run_id, arguments)]
+    _say_advice(lines, arguments)
+
+
+def _say_advice(advice: Iterable[str], arguments: argparse.Namespace) -> None:
+    lines, url = list(advice), getattr(arguments, "store", None) or ""
+    if len(lines) > 1 and is_postgres(url) and redact(url) != url:
+        lines.append("The store's password is left out: add it, or set PGPASSWORD.")
+    for line in lines:
+        say_in_full(line)
 
 
 def _advice(
-    result: Result[Any], run_id: str, arguments: argparse.Namespace, was_signalled: bool
+    result: Result[Any],
+    run_id: str,
+    arguments: argparse.Namespace,
+    was_signalled: bool,
+    in_fleet: bool,
 ) -> Iterator[str]:
     def resume(*flags: str) -> str:
         words = [*flags, *_repeated_flags(arguments, _REPEATED_FLAGS)]
-        if arguments.stream is not None:
-            words.append("--stream" if arguments.stream else "--no-stream")
+        if (stream := getattr(arguments, "stream", None)) is not None:
+            words.append("--stream" if stream else "--no-stream")
         if not getattr(arguments, "strict", True):
             words.append("--no-strict")
-        return command_for_run("resume", *words)
-
-    def command_for_run(command: str, *words: str) -> str:
-        is_like_a_flag = run_id.startswith("-")
-        return _command(command, *((*words, "--", run_id) if is_like_a_flag else (run_id, *words)))
+        return _command_for_run("resume", [run_id], words)
 
     reason = result.stop_reason
     if reason == "paused":
-        calls = counted(len(result.pending), "call")
-        yield f"The run {run_id!r} waits for a decision on {calls}:"
-        for call in result.pending:
-            yield from _described(call)
         # Name the calls instead of using `all`, so that a command which is pasted later cannot
         # approve a call that was never shown.
-        yield "To approve or deny, from this folder:"
-        for flag in ("--approve", "--deny"):
-            yield resume(*(word for call in result.pending for word in (flag, call.id)))
+        for kind, awaited, how, flag, suffix in (
+            ("approval", "a decision on", "approve or deny", "--approve", ""),
+            ("input", "an answer to", "answer in place of TEXT, or deny", "--answer", "=TEXT"),
+        ):
+            if calls := [call for call in result.pending if call.kind == kind]:
+                yield f"The run {run_id!r} waits for {awaited} {counted(len(calls), 'call')}:"
+                for call in calls:
+                    yield from _described(call)
+                yield f"To {how}, from this folder:"
+                yield resume(*(word for call in calls for word in (flag, call.id + suffix)))
+                yield resume(*(word for call in calls for word in ("--deny", call.id)))
     elif reason == "queued":
         yield f"The run {run_id!r} goes on. To wait for it again, or to cancel it:"
-        yield resume("--wait")
-        yield command_for_run("cancel", *_repeated_flags(arguments, ("config", "store")))
+        yield resume("--wait") if in_fleet else _store_command("watch", run_id, arguments)
+        yield _store_command("cancel", run_id, arguments)
     elif reason == "cancelled" and not was_signalled:
         yield f"The run {run_id!r} was cancelled, and cannot go on."
     elif reason == "store_error":
@@ -191,7 +224,7 @@ def _advice(
 def _described(call: PendingCall) -> Iterator[str]:
     """Describe a pending call. The approver must see all arguments, even invisible characters."""
     yield f"  {call.id}  {call.name} {escaped_json(call.arguments)}"
-    if reason := reason_for(call):
+    if not is_question(call) and (reason := reason_for(call)):
         yield f"  {'':{len(call.id)}}  because: {reason}"
 
 
@@ -206,6 +239,19 @@ def _repeated_flags(arguments: argparse.Namespace, names: tuple[str, ...]) -> It
             elif value is not None:
                 value = without_password(value) if name == "store" else value
                 yield from [f"{flag}={value}"] if value.startswith("-") else [flag, value]
+
+
+def _store_command(command: str, run_id: str, arguments: argparse.Namespace, *more: str) -> str:
+    flags = _repeated_flags(arguments, ("config", "store"))
+    return _command_for_run(command, [run_id, *more], flags)
+
+
+def _command_for_run(command: str, operands: list[str], flags: Iterable[str]) -> str:
+    """`operands` starts with the run's id, which may look like a flag."""
+    is_like_a_flag = operands[0].startswith("-")
+    return _command(
+        command, *((*flags, "--", *operands) if is_like_a_flag else (*operands, *flags))
+    )
 
 
 def _command(*words: str) -> str:

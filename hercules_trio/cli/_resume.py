@@ -16,16 +16,17 @@ import trio
 from .._agent.agent import Agent
 from .._store.saved import SavedRun
 from .._store.store import RunInfo, Store
-from .._tool.tool import Decision, Deny
+from .._tool.tool import Answer, Decision, Deny
 from .._types.errors import RunInUse
 from .._types.result import PendingCall, Result
 from .._util.errors import ConfigError
+from .._util.text import encodable
 from ..config._build import build_agent
 from ..config._file import Configuration
 from ..events import Listener
 from ._console import Output, Status, log_to_stderr, say
 from ._driver import Driver, may_call_model
-from ._flags import check_overwrites_no_input, configuration_from, has_fleet
+from ._flags import check_overwrites_no_input, configuration_from, has_fleet, pairs_from
 from ._imports import preload_mcp
 from ._report import check_report_flags
 from ._saved_flags import note_flags_the_fleet_ignores, restore_flags
@@ -39,9 +40,9 @@ def main(arguments: argparse.Namespace) -> int:
     log_to_stderr(verbose=arguments.verbose)
     asked = _decisions_asked(arguments)
     if arguments.all and (arguments.run_id is not None or asked or arguments.save is not None):
-        raise ConfigError("--all takes no run id, --approve, --deny or --save")
+        raise ConfigError("--all takes no run id, --approve, --answer, --deny or --save")
     if arguments.wait and (arguments.all or asked or arguments.detach):
-        raise ConfigError("--wait takes no --all, --approve, --deny or --detach")
+        raise ConfigError("--wait takes no --all, --approve, --answer, --deny or --detach")
     if not arguments.all and arguments.run_id is None:
         raise ConfigError("give the id of a run, or --all; `hercules-trio runs` lists them")
     check_report_flags(arguments)
@@ -54,7 +55,7 @@ def main(arguments: argparse.Namespace) -> int:
         return _resume_all(store, configuration, arguments, output)
 
     store = existing_store(configuration)
-    saved = trio.run(partial(read_run, store, arguments.run_id, even_in_use=in_fleet))
+    saved, is_in_use = trio.run(_read, store, arguments.run_id, asked, in_fleet)
     preload_mcp(configuration)
     earlier = saved.result()
     decisions = _for_pending(asked, earlier.pending)
@@ -63,18 +64,33 @@ def main(arguments: argparse.Namespace) -> int:
         # The run is finished, so no call is pending. Pass on the calls that were never decided, so
         # that the agent refuses them and the user does not believe that they were approved.
         approvals = saved.tree.approvals.items()
-        decisions = {name: True for name, it in approvals if it.decided is None} | decisions
+        missed = (name for name, it in approvals if it.decided is None and it.kind == "approval")
+        decisions = dict.fromkeys(missed, True) | decisions
     if asked and not decisions:
-        say("note: no call is pending, so nothing was decided")
-    needs_model = may_act and may_call_model(earlier, decisions)
+        what = "needs approval" if earlier.pending else "is pending"
+        say(f"note: no call {what}, so nothing was decided")
+    needs_model = may_act and not is_in_use and may_call_model(earlier, decisions)
     notes = saved.request().notes
     with _agent_for(notes, store, arguments, may_act=may_act, starts_model=needs_model) as agent:
         driver = Driver(agent, arguments, output)
         return driver.drive(partial(_resume, saved, decisions, driver, only_waits=arguments.wait))
 
 
+async def _read(
+    store: Store, run_id: str, asked: Mapping[str, Decision], in_fleet: bool
+) -> tuple[SavedRun, bool]:
+    """Read the run, and say whether another process has it. It can still be given answers then."""
+    async with store:
+        try:
+            return await read_run(store, run_id, even_in_use=in_fleet), False
+        except RunInUse:
+            if not asked or _ALL in asked or True in asked.values():
+                raise
+        return await read_run(store, run_id, even_in_use=True), True
+
+
 def _decisions_asked(arguments: argparse.Namespace) -> dict[str, Decision]:
-    """Turn `--approve`, `--deny` and `--reason` into decisions by call id, or by `all`."""
+    """Turn `--approve`, `--answer`, `--deny` and `--reason` into decisions by call id or `all`."""
     denied, reasons = arguments.deny, arguments.reason
     if reasons and not (denied and len(reasons) in (1, len(denied))):
         raise ConfigError("--reason goes with --deny: give one for all denials, or one for each")
@@ -83,13 +99,25 @@ def _decisions_asked(arguments: argparse.Namespace) -> dict[str, Decision]:
     asked: dict[str, Decision] = dict.fromkeys(arguments.approve, True)
     for index, name in enumerate(denied):
         asked[name] = Deny(reasons[index % len(reasons)]) if reasons else False
+    for name, text in pairs_from("--answer", arguments.answer, "CALL=TEXT").items():
+        if name == _ALL:
+            raise ConfigError("--answer takes the id of one call, and not all; `runs` lists them")
+        if name in asked:
+            raise ConfigError(f"{name[:80]!r} is given to --answer, and to --approve or --deny")
+        if encodable(text) != text:
+            raise ConfigError(f"the answer to {name[:80]!r} is not UTF-8")
+        asked[name] = Answer(text)
     return asked
 
 
 def _for_pending(asked: dict[str, Decision], pending: list[PendingCall]) -> dict[str, Decision]:
-    """Expand `all` to the pending calls. A call that is named keeps its own decision."""
+    """Expand `all` to the pending calls. A call that is named keeps its own decision.
+
+    A call that waits for an answer can be denied, but there is nothing in it to approve.
+    """
     named = {name: decision for name, decision in asked.items() if name != _ALL}
-    return {call.id: asked[_ALL] for call in pending if _ALL in asked} | named
+    meant = (call for call in pending if call.kind == "approval" or asked.get(_ALL) is not True)
+    return {call.id: asked[_ALL] for call in meant if _ALL in asked} | named
 
 
 @contextmanager
@@ -137,7 +165,8 @@ async def _resume(
             run_id, decisions, output_type=schema, on_event=on_event, wait=not flags.detach
         )
 
-    return await driver.request(start, saved.result(), schema=schema)
+    has_answers = bool(decisions) and not approving
+    return await driver.request(start, saved.result(), schema=schema, has_answers=has_answers)
 
 
 def _resume_all(
@@ -173,6 +202,7 @@ async def _find_interrupted(
     found: list[RunInfo] = []
     # The process that queued a run may have died before it submitted the run to Temporal.
     wanted = ["interrupted", "queued"] if configuration.tables.temporal else ["interrupted"]
+    makes_deps = configuration.tables.temporal or configuration.tables.agent.deps_from
     async with store:
         for status in wanted:
             async with aclosing(pages_of(store, status)) as pages:
@@ -181,7 +211,7 @@ async def _find_interrupted(
         for run_id in [run.run_id for run in sorted(ours, key=lambda run: run.number)]:
             with _collecting_errors(statuses):
                 request = (await read_run(store, run_id, even_in_use=True)).request()
-                if request.own_tools or (request.has_deps and not configuration.tables.temporal):
+                if request.own_tools or (request.has_deps and not makes_deps):
                     what = "tools of its own" if request.own_tools else "deps"
                     say(f"note: {run_id!r} is left for the program that gave it {what}")
                 else:

@@ -9,6 +9,7 @@ import argparse
 import os
 import stat
 import sys
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -17,23 +18,27 @@ from typing import TYPE_CHECKING, Any
 from .._agent.agent import inspect_agent
 from .._agent.arguments import MAX_TEXT_CHARS
 from .._types.attachment import MAX_ATTACHMENT_BYTES, Attachment, attachment_of, checked_attachments
+from .._types.errors import RunInUse
+from .._types.labels import check_conversation
 from .._util.errors import ConfigError
 from .._util.secrets import redact
 from .._util.text import ENCODING_ADVICE, bad_line, check_encoding, decode_file, encodable
 from ..config._build import build_agent
 from ..config._file import Configuration
 from ..config._store import build_store
-from ._console import Output, log_to_stderr, say
+from ._console import Output, Status, log_to_stderr, say
 from ._driver import Driver, may_call_model
 from ._flags import (
+    allowed_tools_from,
     check_overwrites_no_input,
     configuration_from,
     has_fleet,
+    metadata_from,
     options_from,
     read_schema,
 )
 from ._imports import preload_mcp
-from ._report import check_report_flags
+from ._report import advise_on_busy_conversation, check_report_flags
 from ._saved_flags import note_flags_the_fleet_ignores, notes_to_save, restore_flags
 from ._saved_results import Conversation, read_conversation, sole_writer
 from ._terminal import can_ask
@@ -49,8 +54,13 @@ def main(arguments: argparse.Namespace) -> int:
     attachments = _attachments_from(arguments)
     schema = None if arguments.schema is None else read_schema(Path(arguments.schema))
     check_report_flags(arguments)
-    if arguments.drop_skill and arguments.history is None:
-        raise ConfigError("--drop-skill goes with --history, whose skill it drops")
+    metadata = metadata_from("--metadata", arguments.metadata)
+    if arguments.conversation is not None:
+        check_conversation(arguments.conversation)
+    elif arguments.drop_skill and arguments.history is None:
+        raise ConfigError(
+            "--drop-skill goes with --history or --conversation, whose skill it drops"
+        )
     with sole_writer(arguments.history, arguments.save), ExitStack() as stack:
         conversation = Conversation()
         if arguments.history is not None:
@@ -61,10 +71,11 @@ def main(arguments: argparse.Namespace) -> int:
         # For an unfinished stored run, `flags` also has the flags that the run was started with.
         flags = arguments
         in_fleet = has_fleet(configuration, arguments)
+        if run_id is not None or arguments.conversation is not None:
+            store = build_store(configuration)
         if run_id is not None:
             from ._stores import find_run
 
-            store = build_store(configuration)
             if saved := find_run(configuration, run_id, even_in_use=in_fleet):
                 earlier, schema = saved.result(), _schema_of(saved, schema)
                 notes = saved.request().notes or {}
@@ -94,16 +105,44 @@ def main(arguments: argparse.Namespace) -> int:
             text,
             options_from(arguments),
             attachments=attachments,
-            skill=skill,
+            # An empty name keeps the turn from inheriting its conversation's skill.
+            skill="" if skill is None and arguments.drop_skill else skill,
             run_id=run_id,
+            conversation=arguments.conversation,
+            metadata=metadata,
+            allowed_tools=allowed_tools_from(arguments),
             output_type=schema,
             wait=not arguments.detach,
             **conversation.as_arguments(),
         )
         driver = Driver(agent, arguments, output, saves_runs=inspection.store is not spare)
-        status = driver.drive(partial(driver.request, start, earlier, schema=schema))
+        request = partial(driver.request, start, earlier, schema=schema)
+        status = driver.drive(partial(_explaining_a_busy_conversation, request, driver))
     _note_unread_input(arguments)
     return status
+
+
+async def _explaining_a_busy_conversation(
+    request: Callable[[], Awaitable[int]], driver: Driver
+) -> int:
+    """Make the request. If an unfinished turn is in its way, say what can be done about that."""
+    arguments, store = driver.arguments, driver.inspection.store
+    try:
+        return await request()
+    except RunInUse as error:
+        if not (arguments.conversation and store and error.run_id) or driver.has_begun:
+            raise
+        run_id, status = error.run_id, error.status
+    say(
+        f"error: the conversation {arguments.conversation!r} is in use, "
+        f"as its turn {run_id!r} is {status}; the prompt was not sent"
+    )
+    try:
+        paused = await store.result(run_id) if status == "paused" else None
+    except RunInUse:
+        paused = None
+    advise_on_busy_conversation(run_id, paused, arguments)
+    return Status.IN_USE
 
 
 def _schema_of(saved: "SavedRun", given: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -142,7 +181,7 @@ def _store_for_pausing(configuration: Configuration) -> "Store | None":
 
 
 def _prompt_from(arguments: argparse.Namespace) -> str | None:
-    """Return the prompt, or `None` if `--history` is continued without one."""
+    """Return the prompt, or `None` if a history or a conversation is continued without one."""
     text: str | None = arguments.prompt
     if [text, *arguments.attach].count("-") > 1:
         raise ConfigError("standard input can be read only once: give - once")
@@ -162,7 +201,7 @@ def _prompt_from(arguments: argparse.Namespace) -> str | None:
             ) from None
     elif text is not None and encodable(text) != text:
         raise ConfigError("the prompt is not UTF-8: pipe it to `run -`, and give --encoding")
-    if text is None and (arguments.attach or not arguments.history):
+    if text is None and (arguments.attach or not (arguments.history or arguments.conversation)):
         raise ConfigError('give a prompt, as in: hercules-trio run "What is 17 * 23?"')
     if text is not None and not text.strip():
         raise ConfigError("the prompt is empty")

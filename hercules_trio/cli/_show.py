@@ -48,7 +48,8 @@ _NOTES = {"timeout": "cut off", "cancelled": "cancelled", "overran": "overran", 
 _BREAKS = {"paused": "paused for approval", "crash": "crashed", "cancelled": "interrupted"}
 _ENDINGS = {
     "cancelled": "Cancelled",
-    "queued": "Going on in the fleet",
+    "queued": "Still going on",
+    "blocked": "Blocked by a hook",
     "answered": "Answered",
     "paused": "Paused for approval",
 }
@@ -151,18 +152,19 @@ def _timeline(result: Result[Any], width: int) -> Iterator[Text]:
     compactions = result.compactions[:_MOST_STEPS]
     for level, step in _in_tree_order(result.steps)[:_MOST_STEPS]:
         while breaks and breaks[0].time <= step.start:
-            yield _break_row(breaks.pop(0), axis)
+            yield _break_row(breaks.pop(0), result.steps, axis)
         for done in [it for it in compactions if it.step == step.parent and it.time <= step.start]:
             compactions.remove(done)
             yield _compaction_row(done, level, axis)
         yield _step_row(step, level, axis, is_lost=step.end in crashes)
-    yield from (_break_row(gap, axis) for gap in breaks)
+    yield from (_break_row(gap, result.steps, axis) for gap in breaks)
     if len(result.steps) > _MOST_STEPS:
         yield Text(f"… and {counted(len(result.steps) - _MOST_STEPS, 'more step')}", "dim")
-    pending = Counter(call.name for call in result.pending)
-    for name, number in pending.items():
+    pending = Counter((call.name, call.kind) for call in result.pending)
+    for (name, kind), number in pending.items():
         line = _row(f"tool {one_line(name)}", axis.bar(None))
-        yield line.append(f" {counted(number, 'call'):>8} ◀ pending", _WAITING)
+        state = "unanswered" if kind == "input" else "pending"
+        yield line.append(f" {counted(number, 'call'):>8} ◀ {state}", _WAITING)
     pending_here = Counter(call.name for call in result.pending if not call.depth)
     for name, number in (_calls_not_run(result) - pending_here).items():
         line = _row(f"tool {one_line(name)}", axis.bar(None))
@@ -240,13 +242,27 @@ def _compaction_row(done: Compaction, level: int, axis: _Axis) -> Text:
     return line.append(f" {done.tokens_before} → {done.tokens_after} tokens", "cyan")
 
 
-def _break_row(gap: Break, axis: _Axis) -> Text:
+def _break_row(gap: Break, steps: list[Step], axis: _Axis) -> Text:
     """Draw a pause or a crash. The axis shows running time only, so any break takes one column."""
-    line = _row(
-        _BREAKS.get(gap.reason, f"stopped by {gap.reason}"), axis.mark(gap.time, "◆", _WAITING)
-    )
+    label = _BREAKS.get(gap.reason, f"stopped by {gap.reason}")
+    if gap.reason == "paused" and _may_have_waited(gap, steps):
+        label = "paused"
+    line = _row(label, axis.mark(gap.time, "◆", _WAITING))
     line.stylize(_WAITING, 0, _LABEL_WIDTH)
     return line.append(f" {_long_duration(gap.seconds):>8} ◀ then resumed", _WAITING)
+
+
+def _may_have_waited(gap: Break, steps: list[Step]) -> bool:
+    """Whether a pause may have been for an answer. A result does not record what it was for.
+
+    Only a tool that has run can wait, so the last step of some run must then be a tool's.
+    """
+    last = {
+        step.parent: step.kind
+        for step in steps
+        if step.kind in ("model", "tool") and step.outcome != "paused" and step.end <= gap.time
+    }
+    return "tool" in last.values()
 
 
 def _row(label: str, bar: Text) -> Text:
@@ -286,6 +302,8 @@ def _calls_not_run(result: Result[Any]) -> Counter[str]:
 def _summary(result: Result[Any]) -> Iterator[Text]:
     usage, limits = result.usage, result.limits
     ending = _ENDINGS.get(result.stop_reason, f"Stopped by {result.stop_reason}")
+    if (kinds := {call.kind for call in result.pending}) >= {"input"}:
+        ending = f"Paused for {'approval and ' if 'approval' in kinds else ''}an answer"
     skill = f", under the skill {one_line(result.skill)}" if result.skill else ""
     style = "bold green" if result.complete else _WAITING if result.pending else "bold red"
     yield Text.assemble((ending, style), f" after {_seconds(result.elapsed_seconds)}{skill}.")

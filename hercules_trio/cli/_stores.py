@@ -58,9 +58,11 @@ def find_run(
         return None
 
 
-async def pages_of(store: Store, status: Any) -> AsyncGenerator[list[RunInfo], None]:
-    """Yield pages of the runs with that status, or of all runs for `None`, the latest first."""
+async def pages_of(
+    store: Store, status: Any, **filters: Any
+) -> AsyncGenerator[list[RunInfo], None]:
+    """Yield each page that `Store.runs` gives for these arguments, the latest first."""
     last = None
-    while page := await store.runs(status, before=last):
+    while page := await store.runs(status, before=last, **filters):
         yield page
         last = page[-1]
