@@ -110,7 +110,7 @@ async def run_batch(
             ids = await session.transact(
                 partial(find_ids, out=target, restart=restart), writes=False
             )
-            plan = Plan(inspection, session, table, ids, output, metadata)
+            plan = Plan(inspection, session, table, ids, output, metadata=metadata)
             await plan.add_rows(rows)
         if not keep_answers:
             plan.check_agent_is_unchanged()

@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, NamedTuple, TextIO
 
+from msgspec.structs import replace
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
 from .._types.limits import Limits
+from .._types.messages import ToolMessage
 from .._types.result import Outcome, Result, total_tokens
 from .._util.secrets import redact
 from .._util.text import one_line, printable
@@ -216,6 +218,8 @@ class _RunProgress:
         self._console = console
         self._lock = threading.Lock()
         self._rows: dict[float | None, _Row] = {}
+        # The rows of tool calls, by run and call id.
+        self._call_rows: dict[tuple[int, str], _Row] = {}
         self._latest: float = 0
         self._limits: Limits | None = None
         self._run = 0
@@ -248,6 +252,13 @@ class _RunProgress:
             self._latest = max(self._latest, event.step or 0)
             self._calls += event.kind == "tool" and event.step not in self._charged
             self._charged.add(event.step or 0)
+            if event.call and event.kind == "tool":
+                self._call_rows[event.run, event.call.id] = self._rows[event.step]
+        elif isinstance(event, MessageAdded) and isinstance(event.message, ToolMessage):
+            # The step of a call that waits ends before its answer comes, which is its real result.
+            row = self._call_rows.get((event.run, event.message.call_id))
+            if row and row.finished and row.finished.outcome == "ok" and not event.message.status:
+                row.finished = replace(row.finished, output=event.message.content)
         elif isinstance(event, StepFinished):
             self._rows[event.step].finished, self._rows[event.step].is_running = event, False
             if tokens := event.tokens:

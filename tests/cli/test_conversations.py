@@ -116,6 +116,20 @@ def test_a_chat_notices_what_others_add_and_delete(terminal, provider, tmp_path)
     assert said(server.bodies[-1]) == ["e"]
 
 
+def test_a_message_that_the_store_did_not_take_is_not_lost(terminal, provider, tmp_path):
+    project(tmp_path, server := provider(completion("One."), completion("Two.")))
+    chat = terminal(None, "chat", "--timeout", 3)
+    chat.send("a")
+    chat.shows("One.*tokens")
+    with closing(sqlite3.connect(tmp_path / ".hercules/runs.db")) as database:
+        database.execute("BEGIN IMMEDIATE")
+        chat.send("b")
+        chat.shows("the store failed.*tokens")
+    chat.send("/continue")
+    chat.shows("Two")
+    assert said(server.bodies[-1]) == ["a", "One.", "b"]
+
+
 def test_a_chat_joins_a_conversation_or_branches_from_it(provider, tmp_path):
     command = project(tmp_path, server := provider(completion("Yes.")))
     flags = "--conversation", "c", "--metadata", "user=u", "--allowed-tools", ""

@@ -53,10 +53,12 @@ def test_run_and_resume_ask_in_place(terminal, provider, tmp_path):
     run.type(CTRL_D)
     assert (run.status(), b"\x1b]" in run.raw) == (4, False)
     assert "waits for an answer to 1 call" in run.text
-    resume = terminal(None, "resume", listed(project(tmp_path, server))[0]["run_id"])
+    run_id = listed(project(tmp_path, server))[0]["run_id"]
+    resume = terminal(None, "resume", run_id)
     resume.shows(r"Hour\?\nAnswer:$")
     resume.type("nine\r")
     assert (resume.status(), said(server.bodies[1])[-2:]) == (0, ["Monday", "nine"])
+    terminal(None, "watch", run_id).shows(r'"Hour\?"\} → nine')
 
 
 def test_the_next_line_of_a_chat_answers(terminal, provider, tmp_path):
