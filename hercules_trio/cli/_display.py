@@ -1,8 +1,8 @@
 """Live displays at the bottom of a terminal. This module imports rich, so import it lazily.
 
 `Display` keeps a region up to date while other output scrolls above it. `live_progress` uses it for
-the steps, answer and budgets of `run` and `resume`, and `live_line` for the one line of `batch`.
-`_chat_view.py` draws its own frames on it.
+the steps, answer and budgets of `run`, `resume` and `watch`, and `live_line` for the one line of
+`batch`. `_chat_view.py` draws its own frames on it.
 """
 
 import io
@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, NamedTuple, TextIO
 
+from msgspec.structs import replace
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
 from .._types.limits import Limits
+from .._types.messages import ToolMessage
 from .._types.result import Outcome, Result, total_tokens
 from .._util.secrets import redact
 from .._util.text import one_line, printable
@@ -216,6 +218,8 @@ class _RunProgress:
         self._console = console
         self._lock = threading.Lock()
         self._rows: dict[float | None, _Row] = {}
+        # The rows of tool calls, by run and call id.
+        self._call_rows: dict[tuple[int, str], _Row] = {}
         self._latest: float = 0
         self._limits: Limits | None = None
         self._run = 0
@@ -236,8 +240,10 @@ class _RunProgress:
             self._apply(event)
 
     def _apply(self, event: Event) -> None:
+        # A watch gives past events at once, so the clock has to catch up with them.
+        self._began = min(self._began, time.monotonic() - event.time)
         if isinstance(event, RunStarted) and event.parent_run is None:
-            self._run, self._limits = event.run, event.limits
+            self._run, self._limits, self._ended = event.run, event.limits, None
             self._began = time.monotonic() - event.time
         elif isinstance(event, StepStarted):
             above = self._rows[event.parent].path if event.parent in self._rows else ()
@@ -245,6 +251,14 @@ class _RunProgress:
             self._rows[event.step] = _Row(title_of(event), event.time, path, is_running=True)
             self._latest = max(self._latest, event.step or 0)
             self._calls += event.kind == "tool" and event.step not in self._charged
+            self._charged.add(event.step or 0)
+            if event.call and event.kind == "tool":
+                self._call_rows[event.run, event.call.id] = self._rows[event.step]
+        elif isinstance(event, MessageAdded) and isinstance(event.message, ToolMessage):
+            # The step of a call that waits ends before its answer comes, which is its real result.
+            row = self._call_rows.get((event.run, event.message.call_id))
+            if row and row.finished and row.finished.outcome == "ok" and not event.message.status:
+                row.finished = replace(row.finished, output=event.message.content)
         elif isinstance(event, StepFinished):
             self._rows[event.step].finished, self._rows[event.step].is_running = event, False
             if tokens := event.tokens:
