@@ -108,6 +108,12 @@ async def prepared(
     if outer is not None:
         metadata = inherited_metadata(metadata_of(outer.state), metadata)
     callbacks = Callbacks(runtime, scope, metadata, run_id, arguments.deps)
+    if arguments.deps is None and runtime.deps_from is not None and not arguments.metadata:
+        # A run that the agent nests in its own, as `delegate` does, must act for the same user.
+        own = outer
+        while own is not None and own.setup.agent is not setup.agent:
+            own = own.outer
+        callbacks.deps = own.deps if own else None
     await callbacks.load_deps()
     arguments = replace(arguments, deps=callbacks.deps, began_at=scope.start)
     if is_resumed or arguments.text is None or not setup.has_hook("on_input"):

@@ -21,6 +21,7 @@ from hercules_trio import (
 from hercules_trio._store import conversations
 from hercules_trio.events import RunStarted
 from hercules_trio.testing import ScriptedModel, call
+from hercules_trio.tools import delegate
 from tests.support.agents import after, assert_valid, calling, echo, hanging, observations
 
 ANN, BOB = {"user": "u-1"}, {"user": "u-2"}
@@ -278,3 +279,22 @@ async def test_deps_from_that_hangs_ends_at_the_deadline(has_store, autojump_clo
     ) as agent:
         result = await agent.handle("one", BoundedExecutionOptions(timeout_seconds=3))
     assert (result.stop_reason, trio.current_time(), result.elapsed_seconds) == ("timeout", 3, 3)
+
+
+@pytest.mark.parametrize(("given", "loads"), [("given", 0), (None, 1)], ids=["given", "made"])
+async def test_a_delegated_task_has_the_deps_of_its_request(given, loads):
+    async def show(ctx: LoopContext) -> str:
+        """Show the deps."""
+        return ctx.deps
+
+    def load(metadata):
+        loaded.append(metadata)
+        return "made"
+
+    def step(request):
+        return call("show") if echo(request) == "Look." else call("delegate", task="Look.")
+
+    loaded = []
+    agent = Agent(ScriptedModel([step, echo]), [show, delegate], deps_from=load)
+    result = await agent.handle("Go.", deps=given)
+    assert (result.answer, len(loaded)) == (given or "made", loads)
