@@ -201,6 +201,8 @@ async def run_step(
                 unchecked, kept, had_failed = text, attachments, result.failed
                 text = INTERRUPTED if outcome in ("timeout", "cancelled") else _UNCHECKED
                 attachments, result.failed = (), True
+                # A cancellation would now lose a sub-agent's answer, so a drain has to wait.
+                journal.resumable_steps.discard(step.id)
                 checked = await _checked_output(run, unchecked, scope, call_id)
                 if not isinstance(checked, Deny):
                     text, attachments, result.failed = checked, kept, had_failed

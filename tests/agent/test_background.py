@@ -6,6 +6,7 @@ import trio
 from hercules_trio import (
     Agent,
     ConfigError,
+    Hooks,
     LoopContext,
     ModelError,
     RunInUse,
@@ -223,3 +224,19 @@ async def test_resume_all_takes_only_this_agents_runs_that_were_cut_off(store, c
         assert await agent.resume_all() == []
         assert caplog.text.count("'needs deps' is not resumed") == 1
         assert await agent.resume_all(deps=1) == ["needs deps"]
+
+
+async def test_a_drain_waits_for_the_hook_that_checks_a_sub_agents_answer(store, autojump_clock):
+    async def check(text, ctx):
+        await trio.sleep(2)
+        return text
+
+    inner = Agent(ScriptedModel(["found"]), name="inner").as_tool()
+    hooks = Hooks(on_observation=check)
+    async with Agent(calling("inner", task="Look."), [inner], store=store, hooks=hooks) as agent:
+        await agent.handle("Go.", run_id="r", wait=False)
+        await trio.sleep(1)
+        await agent.drain(60)
+    async with agent:
+        assert await agent.resume_all() == ["r"]
+        assert observations(await agent.wait_for("r")) == ["found"]
