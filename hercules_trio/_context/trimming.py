@@ -218,10 +218,11 @@ def _user_messages_to_keep(
     """Choose `View.kept` and `View.kept_cut`: which earlier user messages stay, and how long.
 
     The user may have given a task or a rule only once, and a summary could lose it. The first
-    message therefore stays, and then as many others as fit, from the latest back.
+    message therefore stays, and then as many others as fit, from the latest back. That includes
+    those which were sent to the run after its request.
     """
     messages = transcript.messages
-    earlier = {*view.kept, *range(view.start, transcript.request or 0)}
+    earlier = {*view.kept, *range(view.start, transcript.latest())}
     if view.pinned is not None:
         earlier.add(view.pinned)
     earlier -= {transcript.request, *view.withheld.messages}

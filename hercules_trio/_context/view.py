@@ -3,7 +3,7 @@
 The prompt has these parts, in order. Any of them may be empty.
 
 1. The user's earlier messages from before `View.start`, and a note about them.
-2. The request, if it is before `View.start`.
+2. The request and the messages that were sent to its run, if they are before `View.start`.
 3. The summary, and a note of how many messages it does not cover.
 4. The messages from `View.start` to `View.end`, with placeholders and cuts.
 5. The messages that have been added since, unchanged.
@@ -52,11 +52,14 @@ def apply_view(
             messages[index] = as_allowed(messages[index], index, view.withheld)
     if not view.end:
         return messages if stop is None else messages[:stop]
-    head = [as_kept(messages[index], view.kept_cut) for index in view.kept if index < view.start]
+    kept = [index for index in view.kept if index < view.start]
+    sent_later = [index for index in kept if view.pinned is not None and index > view.pinned]
+    head = [as_kept(messages[index], view.kept_cut) for index in kept if index not in sent_later]
     if head:
         head.append(UserMessage(_KEPT_NOTE))
     if view.pinned is not None and view.pinned < view.start:
         head.append(as_shown(messages[view.pinned], view.pinned, view))
+    head += (as_kept(messages[index], view.kept_cut) for index in sent_later)
     if note := _note_for_dropped_messages(view):
         head.append(UserMessage(note))
     body = (as_shown(messages[index], index, view) for index in range(view.start, view.end))

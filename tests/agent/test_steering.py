@@ -5,6 +5,7 @@ import trio
 
 from hercules_trio import (
     Agent,
+    AgentConfig,
     BoundedExecutionOptions,
     ConfigError,
     LoopContext,
@@ -173,3 +174,24 @@ async def test_what_cannot_be_sent_is_refused(store, monkeypatch):
             with pytest.raises(ConfigError, match=words):
                 await sender.send(run_id, text)
     assert users(await store.result("r")) == ["Go.", "one"]
+
+
+@pytest.mark.parametrize("compaction", ["trim", "summarize"])
+async def test_compaction_keeps_a_sent_message_and_shows_it_after_the_request(store, compaction):
+    async def read(page: int) -> str:
+        """Read a page."""
+        assert page or await agent.send("r", "Answer in French.")
+        return "lorem ipsum " * 500
+
+    def step(request):
+        return call("read", page=request.turn) if request.tools_enabled else "done"
+
+    model = ScriptedModel([step], context_tokens=4000, record=True)
+    config = AgentConfig(compaction=compaction)
+    async with Agent(model, [read], store=store, config=config) as agent:
+        options = BoundedExecutionOptions(max_iterations=8)
+        result = await agent.handle("Go.", options, run_id="r", conversation="c")
+        assert result.view.view.start > result.messages.index(UserMessage("Answer in French."))
+        assert users(model.requests[-1])[:2] == ["Go.", "Answer in French."]
+        await agent.handle("Again.", conversation="c", allowed_tools=[])
+    assert users(model.requests[-1])[:2] == ["Go.", "Answer in French."]
