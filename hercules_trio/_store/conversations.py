@@ -65,23 +65,31 @@ def load_latest(
             row.run_id,
             "paused",
         )
-    if not is_refused(previous.result):
+    history = latest.request().history
+    own = previous.result.messages[len(history) :]
+    sent = own[1:] if latest.request().text is not None and all(map(is_request, own)) else []
+    if not is_refused(previous.result, len(sent)):
         return previous
     if row.after is None:
-        return Previous(None, None, indexed(latest.request().history), latest)
-    return _before(database, row, transcripts)._replace(latest=latest)
+        return Previous(None, None, indexed([*history, *sent]), latest)
+    before = _before(database, row, transcripts)._replace(latest=latest)
+    # The sent messages stay, and no stored run has them without the turn that is left out.
+    return before._replace(run=None, history=indexed([*history, *sent])) if sent else before
 
 
-def is_refused(turn: Result[Any]) -> bool:
+def is_refused(turn: Result[Any], sent: int = 0) -> bool:
     """Whether the model rejected this turn's message, and that message has attachments.
 
     Such a turn is left out of the conversation, because every later turn would send the attachments
     again and fail too. The runtime withholds an earlier message only if a content filter refuses
     it, and not after a bad request or an overflow. A 404 is about the model, not the message.
+
+    `sent` is how many messages from `Agent.send` follow the turn's own.
     """
     if not (turn.error and turn.error.kind in _REFUSALS and turn.error.status != 404):
         return False
-    return is_request(turn.messages[-1]) and bool(turn.messages[-1].attachments)
+    message = turn.messages[-1 - sent]
+    return is_request(message) and bool(message.attachments)
 
 
 def _before(database: Database, row: Row, transcripts: TranscriptCache) -> Previous:

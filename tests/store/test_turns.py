@@ -298,3 +298,22 @@ async def test_a_delegated_task_has_the_deps_of_its_request(given, loads):
     agent = Agent(ScriptedModel([step, echo]), [show, delegate], deps_from=load)
     result = await agent.handle("Go.", deps=given)
     assert (result.answer, len(loaded)) == (given or "made", loads)
+
+
+@pytest.mark.parametrize("earlier", [[], ["one"]], ids=["first", "later"])
+async def test_a_message_sent_to_a_rejected_turn_stays_without_that_turn(store, earlier):
+    async def picky(request):
+        if any(message.attachments for message in request.messages):
+            await agent.send("bad", "hello?")
+            raise ModelError("bad file", kind="bad_request", status=400)
+        return "fine"
+
+    bad = [Attachment(b"?", "text/plain", "a.txt")]
+    async with Agent(ScriptedModel([picky]), store=store) as agent:
+        for text in earlier:
+            await agent.handle(text, conversation="c")
+        await agent.handle("look", conversation="c", attachments=bad, run_id="bad")
+        await agent.handle("two", conversation="c")
+        last = await agent.handle("three", conversation="c")
+    assert [it for it in said(last) if it != "fine"] == [*earlier, "hello?", "two", "three"]
+    assert last.stop_reason == "answered"
