@@ -114,8 +114,9 @@ def _to_withhold_next(run: RunState) -> Withheld:
     if not (has_failed and failure and failure.is_prompt_refused):
         return withheld
     # If the refused prompt added one message, that one is to blame. If it added several tool
-    # results, the next request has to find the right one by trial.
-    is_alone = not known.turns or isinstance(messages[-2], AssistantMessage)
+    # results or sent messages, the next request has to find the right one by trial.
+    is_first = not known.turns and len(messages) <= len(run.history) + 1
+    is_alone = is_first or isinstance(messages[-2], AssistantMessage)
     return withheld.plus(Withheld((len(messages) - 1,))) if is_alone else withheld
 
 

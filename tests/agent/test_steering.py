@@ -9,6 +9,7 @@ from hercules_trio import (
     BoundedExecutionOptions,
     ConfigError,
     LoopContext,
+    ModelError,
     Store,
     UserMessage,
 )
@@ -195,3 +196,19 @@ async def test_compaction_keeps_a_sent_message_and_shows_it_after_the_request(st
         assert users(model.requests[-1])[:2] == ["Go.", "Answer in French."]
         await agent.handle("Again.", conversation="c", allowed_tools=[])
     assert users(model.requests[-1])[:2] == ["Go.", "Answer in French."]
+
+
+async def test_a_sent_message_is_not_blamed_for_a_request_that_a_filter_refuses(store):
+    def filtered(request):
+        if "Rude." in users(request):
+            raise ModelError("filtered", kind="refused")
+        return "fine"
+
+    async with Agent(model := Recorder([filtered]), store=store) as agent:
+        await agent.drain(0)
+        await agent.handle("Rude.", run_id="r", conversation="c")
+        assert await agent.send("r", "Polite.")
+    async with agent:
+        assert (await agent.resume("r")).stop_reason == "model_error"
+        assert (await agent.handle("Well?", conversation="c")).answer == "fine"
+    assert users(model.requests[-1])[1:] == ["Polite.", "Well?"]
