@@ -31,6 +31,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -421,7 +422,11 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
             return self.arguments
         metadata, deps = saved.request().metadata or {}, self.arguments.deps
         callbacks = Callbacks(self.runtime, self.placeholder, metadata, saved.row.run_id, deps)
-        await callbacks.load_deps()
+        # The placeholder has a whole timeout, but the run has only what it has not used. Once that
+        # is over the run stops at once, and needs no deps.
+        seconds_left = saved.request().limits.timeout_seconds - saved.time()
+        with trio.move_on_at(self.placeholder.start + seconds_left):
+            await callbacks.load_deps()
         return replace(self.arguments, deps=callbacks.deps)
 
     async def _launch_new(

@@ -317,3 +317,16 @@ async def test_a_message_sent_to_a_rejected_turn_stays_without_that_turn(store, 
         last = await agent.handle("three", conversation="c")
     assert [it for it in said(last) if it != "fine"] == [*earlier, "hello?", "two", "three"]
     assert last.stop_reason == "answered"
+
+
+async def test_deps_from_that_hangs_in_a_resume_has_only_the_time_that_is_left(
+    store, autojump_clock
+):
+    waits = [4, 1000]
+    async with Agent(
+        calling("refund"), [refund], store=store, deps_from=lambda _: trio.sleep(waits.pop(0))
+    ) as agent:
+        paused = await agent.handle("Pay.", BoundedExecutionOptions(timeout_seconds=10))
+        result = await agent.resume(paused.run_id, {paused.pending[0].id: True})
+    assert (result.stop_reason, result.usage.tool_calls) == ("timeout", 0)
+    assert trio.current_time() == pytest.approx(10)
