@@ -5,9 +5,11 @@ import trio
 
 from hercules_trio import (
     Agent,
+    AgentConfig,
     BoundedExecutionOptions,
     ConfigError,
     LoopContext,
+    ModelError,
     Store,
     UserMessage,
 )
@@ -173,3 +175,40 @@ async def test_what_cannot_be_sent_is_refused(store, monkeypatch):
             with pytest.raises(ConfigError, match=words):
                 await sender.send(run_id, text)
     assert users(await store.result("r")) == ["Go.", "one"]
+
+
+@pytest.mark.parametrize("compaction", ["trim", "summarize"])
+async def test_compaction_keeps_a_sent_message_and_shows_it_after_the_request(store, compaction):
+    async def read(page: int) -> str:
+        """Read a page."""
+        assert page or await agent.send("r", "Answer in French.")
+        return "lorem ipsum " * 500
+
+    def step(request):
+        return call("read", page=request.turn) if request.tools_enabled else "done"
+
+    model = ScriptedModel([step], context_tokens=4000, record=True)
+    config = AgentConfig(compaction=compaction)
+    async with Agent(model, [read], store=store, config=config) as agent:
+        options = BoundedExecutionOptions(max_iterations=8)
+        result = await agent.handle("Go.", options, run_id="r", conversation="c")
+        assert result.view.view.start > result.messages.index(UserMessage("Answer in French."))
+        assert users(model.requests[-1])[:2] == ["Go.", "Answer in French."]
+        await agent.handle("Again.", conversation="c", allowed_tools=[])
+    assert users(model.requests[-1])[:2] == ["Go.", "Answer in French."]
+
+
+async def test_a_sent_message_is_not_blamed_for_a_request_that_a_filter_refuses(store):
+    def filtered(request):
+        if "Rude." in users(request):
+            raise ModelError("filtered", kind="refused")
+        return "fine"
+
+    async with Agent(model := Recorder([filtered]), store=store) as agent:
+        await agent.drain(0)
+        await agent.handle("Rude.", run_id="r", conversation="c")
+        assert await agent.send("r", "Polite.")
+    async with agent:
+        assert (await agent.resume("r")).stop_reason == "model_error"
+        assert (await agent.handle("Well?", conversation="c")).answer == "fine"
+    assert users(model.requests[-1])[1:] == ["Polite.", "Well?"]

@@ -21,6 +21,7 @@ from hercules_trio import (
 from hercules_trio._store import conversations
 from hercules_trio.events import RunStarted
 from hercules_trio.testing import ScriptedModel, call
+from hercules_trio.tools import delegate
 from tests.support.agents import after, assert_valid, calling, echo, hanging, observations
 
 ANN, BOB = {"user": "u-1"}, {"user": "u-2"}
@@ -278,3 +279,54 @@ async def test_deps_from_that_hangs_ends_at_the_deadline(has_store, autojump_clo
     ) as agent:
         result = await agent.handle("one", BoundedExecutionOptions(timeout_seconds=3))
     assert (result.stop_reason, trio.current_time(), result.elapsed_seconds) == ("timeout", 3, 3)
+
+
+@pytest.mark.parametrize(("given", "loads"), [("given", 0), (None, 1)], ids=["given", "made"])
+async def test_a_delegated_task_has_the_deps_of_its_request(given, loads):
+    async def show(ctx: LoopContext) -> str:
+        """Show the deps."""
+        return ctx.deps
+
+    def load(metadata):
+        loaded.append(metadata)
+        return "made"
+
+    def step(request):
+        return call("show") if echo(request) == "Look." else call("delegate", task="Look.")
+
+    loaded = []
+    agent = Agent(ScriptedModel([step, echo]), [show, delegate], deps_from=load)
+    result = await agent.handle("Go.", deps=given)
+    assert (result.answer, len(loaded)) == (given or "made", loads)
+
+
+@pytest.mark.parametrize("earlier", [[], ["one"]], ids=["first", "later"])
+async def test_a_message_sent_to_a_rejected_turn_stays_without_that_turn(store, earlier):
+    async def picky(request):
+        if any(message.attachments for message in request.messages):
+            await agent.send("bad", "hello?")
+            raise ModelError("bad file", kind="bad_request", status=400)
+        return "fine"
+
+    bad = [Attachment(b"?", "text/plain", "a.txt")]
+    async with Agent(ScriptedModel([picky]), store=store) as agent:
+        for text in earlier:
+            await agent.handle(text, conversation="c")
+        await agent.handle("look", conversation="c", attachments=bad, run_id="bad")
+        await agent.handle("two", conversation="c")
+        last = await agent.handle("three", conversation="c")
+    assert [it for it in said(last) if it != "fine"] == [*earlier, "hello?", "two", "three"]
+    assert last.stop_reason == "answered"
+
+
+async def test_deps_from_that_hangs_in_a_resume_has_only_the_time_that_is_left(
+    store, autojump_clock
+):
+    waits = [4, 1000]
+    async with Agent(
+        calling("refund"), [refund], store=store, deps_from=lambda _: trio.sleep(waits.pop(0))
+    ) as agent:
+        paused = await agent.handle("Pay.", BoundedExecutionOptions(timeout_seconds=10))
+        result = await agent.resume(paused.run_id, {paused.pending[0].id: True})
+    assert (result.stop_reason, result.usage.tool_calls) == ("timeout", 0)
+    assert trio.current_time() == pytest.approx(10)
