@@ -184,7 +184,7 @@ class Model(Protocol):
     context manager. A batch runs no more rows at once than its `max_concurrency`.
 
     A model that holds exactly one other model in its attributes is taken to wrap it. Any of those
-    attributes that it lacks is read from the inner model, which is also entered in its place.
+    attributes that it lacks is read from the inner model. A built-in one is also entered.
 
     A model may also have `async count_tokens(request)`, which gives the most input tokens that the
     request can be billed for, or `None`. It is called only when a limit or an account has little

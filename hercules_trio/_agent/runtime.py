@@ -178,6 +178,8 @@ class AgentRuntime:
         self.needs_opening = len(self.resources) > len(self._sub_agents) or any(
             it.needs_opening for it in self._sub_agents
         )
+        # A wrapper's owner may open these by hand, so they do not oblige anyone to open the agent.
+        self.resources += filter(None, map(_wrapped_resource, self.models))
         self.has_toolsets = bool(self.toolsets) or any(it.has_toolsets for it in self._sub_agents)
         self.has_hooks = hooks is not None or any(it.has_hooks for it in self._sub_agents)
         self.all_models = [*self.models, *(m for it in self._sub_agents for m in it.all_models)]
@@ -532,10 +534,12 @@ def _check_are_tools(what: str, names: frozenset[str], known: set[str]) -> None:
 
 def _attached(model: Model, owner: Owner) -> ModelEntry:
     check_model(model)
-    entry = ModelEntry.of(model)
-    # A wrapper that can be entered is responsible for entering the model that it wraps.
-    for each in entry.chain:
-        if isinstance(each, AbstractAsyncContextManager):
-            owner.hold(each)
-            break
-    return entry
+    if isinstance(model, AbstractAsyncContextManager):
+        owner.hold(model)
+    return ModelEntry.of(model)
+
+
+def _wrapped_resource(entry: ModelEntry) -> Resource | None:
+    """The built-in model inside a wrapper, unless a wrapper can be entered and so sees to it."""
+    first = next((it for it in entry.chain if isinstance(it, AbstractAsyncContextManager)), None)
+    return first if first is not entry.model and isinstance(first, Resource) else None

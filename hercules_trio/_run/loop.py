@@ -290,6 +290,8 @@ class Run(Struct, eq=False):
         await self._round.execute(nursery)
         if run.scope.interruption():
             await run.checkpoint()
+        if run.state.blocked is not None:
+            return
         if run.journal.writer is not None and (reason := self._round.reason_to_wait()):
             if reason != "paused":
                 raise Stop(reason)
@@ -414,6 +416,8 @@ class Run(Struct, eq=False):
         is_inherited = is_aborted or (state.enclosing and scope.inherits_deadline)
         if ended.ending.reason == "timeout" and not is_inherited:
             culprits = steps_running_at(state, run.journal.time_of(scope.deadline))
+            if state.request.blocked is not None:
+                culprits = "deps_from or on_input"
             logger.warning("%s — wall-clock timeout reached", culprits)
 
     def _ending(self, is_aborted: bool) -> Ending:

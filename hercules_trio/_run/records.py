@@ -373,6 +373,10 @@ class RunEnded(BaseRecord, frozen=True):
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         run.ending, tree.time = self.ending, self.ending.time
+        # Otherwise the calling model could simply try again in other words.
+        if self.ending.reason == "blocked":
+            for outer in run.enclosing:
+                outer.blocked = run.blocked
         if run.step is None or (outer_step := tree.open_steps.get(run.step)) is None:
             return
         if self.ending.reason != "answered" and outer_step.step.stop_reason is None:

@@ -129,3 +129,8 @@ async def test_the_agent_opens_a_wrapped_http_model(provider):
         result = await agent.handle("Go.")
     assert (result.answer, result.usage.model_calls) == ("ok", 2)
     assert result.usage.cost_usd > 0
+
+
+async def test_a_wrapped_model_that_is_opened_by_hand_needs_no_open_agent(provider):
+    async with OpenAIModel("m", base_url=provider(completion("ok")).url) as model:
+        assert (await Agent(Logged(model)).handle("Go.")).answer == "ok"

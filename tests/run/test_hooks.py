@@ -363,3 +363,15 @@ async def test_a_denied_message_ends_a_run_that_pauses(seconds, autojump_clock):
         assert await agent.send("r", CARD) is False
         result = await agent.wait_for("r")
     assert (result.stop_reason, result.usage.tool_calls) == ("blocked", 1)
+
+
+@pytest.mark.parametrize("name", ["on_input", "on_reply"])
+async def test_a_denial_in_a_sub_agent_stops_the_whole_request(name):
+    inner = Agent(ScriptedModel([CARD]), name="inner").as_tool()
+    model = Recorder([[call("inner", task=CARD), call("book")], "Trying again."])
+    agent = Agent(model, [inner, book], store=Store(":memory:"), hooks=Hooks(**{name: deny_cards}))
+    async with agent:
+        result = await agent.handle("Go.")
+        assert await agent.resume(result.run_id) == result
+    assert (result.stop_reason, len(model.requests)) == ("blocked", 1)
+    assert_valid(result.messages)
