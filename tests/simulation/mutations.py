@@ -61,8 +61,8 @@ USER_CODE = "_run/user_code.py"
 
 ACCOUNTS = "_store/accounts.py"
 DECISIONS = "_store/decisions.py"
+LEASE = "_store/lease.py"
 SAVED = "_store/saved.py"
-SESSION = "_store/session.py"
 SQLITE = "_store/sqlite.py"
 WRITER = "_store/writer.py"
 
@@ -195,7 +195,12 @@ REQUEST_MUTATIONS = [
         "max_output_tokens=cap,",
         "max_output_tokens=None,",
     ),
-    Mutation("tokens: tools run after the limit is reached", LOOP, " or run.budget.used_up()", ""),
+    Mutation(
+        "tokens: tools run after the limit is reached",
+        LOOP,
+        "state.exhausted or run.budget.used_up():",
+        "state.exhausted:",
+    ),
     Mutation(
         "tokens: outer budgets are not charged",
         RESERVATION,
@@ -247,7 +252,7 @@ REQUEST_MUTATIONS = [
     Mutation("skill: it allows every tool", TOOL_STEP, "not setup.allows(tool.name)", "False"),
     Mutation("ceiling: it is ignored", SETUP, "loaded), ceiling)", "loaded), None)"),
     Mutation("ceiling: it is not inherited", SETUP, "above.ceiling if above else None", "None"),
-    Mutation("policy: it is not inherited", SETUP, "above.policies if above else ()", "()"),
+    Mutation("policy: it is not inherited", SETUP, "(above.policies, ", "((), "),
     Mutation("policy: Deny allows the call", APPROVAL, 'f"denied: {decision.reason}"', "None"),
     _never("policy: a failure allows the call", APPROVAL, "result.failed"),
     _never("sequential: calls overlap", TOOL_STEP, "after is not None"),
@@ -278,7 +283,7 @@ REQUEST_MUTATIONS = [
     Mutation(
         "transcript: calls are left without results",
         RESULT,
-        "run.messages + run.closing_observations()",
+        "run.messages + run.closing_messages()",
         "run.messages + []",
     ),
     Mutation(
@@ -345,7 +350,7 @@ STORED_RUN_MUTATIONS = [
     Mutation(
         "resume: a sub-agent is abandoned",
         TOOL_STEP,
-        "None and not isinstance(tool, SubAgentTool)",
+        "None and not tool.resumable",
         "None",
     ),
     Mutation("resume: a sub-agent starts over", JOURNAL, "= self.tree.runs[1:]", "= []"),
@@ -363,7 +368,9 @@ STORED_RUN_MUTATIONS = [
         "if False and",
     ),
     Mutation("resume: the skill is forgotten", RUNTIME, "None if name is None", "None if True"),
-    _never("resume: a settled call is handled again", TOOL_STEP, 'state.stage == "settled"'),
+    Mutation(
+        "resume: a settled call is handled again", TOOL_STEP, 'state.stage == "settled" or ', ""
+    ),
     Mutation("resume: the policy is asked again", APPROVAL, 'state.stage == "asked"', "True"),
     Mutation(
         "resume: a policy that crashes is asked without limit", APPROVAL, ">= _MOST_ASKS", ">= 1000"
@@ -395,12 +402,15 @@ STORED_RUN_MUTATIONS = [
         "if run.journal.writer is None:",
         "if True:",
     ),
-    _never(
-        "store: a model call starts before it is saved", MODEL_STEP, "journal.writer is not None"
+    Mutation(
+        "store: a model call starts before it is saved",
+        MODEL_STEP,
+        "not await self._save_start()",
+        "False",
     ),
     Mutation(
         "store: a step waits only for an earlier batch",
-        SESSION,
+        LEASE,
         "self._saved_count + len(self._in_flight) + 1",
         "self._saved_count + 1",
     ),
@@ -408,9 +418,9 @@ STORED_RUN_MUTATIONS = [
     Mutation("store: a withdrawn call is charged", RECORDS, "tool_calls -= 1", "tool_calls -= 0"),
     Mutation(
         "store: a hang outlasts the deadline",
-        SESSION,
+        LEASE,
         "if not done.is_set and trio.current_time() < by:\n"
-        "            await self._waiter.wait(done, by=by)",
+        "                await self._waiter.wait(done, by=by)",
         "await self._waiter.wait(done)",
     ),
     Mutation("store: a failure is not reported", LOOP, "return failed(failure)", "return ended"),
@@ -428,7 +438,7 @@ STORED_RUN_MUTATIONS = [
     ),
     _never(
         "store: a running run ignores its cancellation",
-        SESSION,
+        LEASE,
         'status == "finished"',
         keyword="elif",
     ),
@@ -440,14 +450,12 @@ STORED_RUN_MUTATIONS = [
         "self.keep((0, ended))",
         "self.keep((0, replace(ended, ending=replace(ended.ending, exhausted=()))))",
     ),
-    Mutation(
-        "store: lost steps stay open", SAVED, "fold(close_lost_steps(tree), onto=tree)", "pass"
-    ),
+    Mutation("store: lost steps stay open", SAVED, "yield from close_lost_steps(tree)", "pass"),
     Mutation("store: a pause reads as cancelled", SAVED, " or not is_finished", ""),
     Mutation(
         "store: calls are left without results",
         RESULT,
-        "run.messages + run.closing_observations()",
+        "run.messages + run.closing_messages()",
         "run.messages + []",
     ),
     Mutation("approval: a tool's needs_approval is ignored", SETUP, "tool.needs_approval or ", ""),
@@ -507,8 +515,18 @@ STORED_RUN_MUTATIONS = [
         DECISIONS,
         "earlier.verdict != decided.verdict",
     ),
-    Mutation("approval: it never expires", DECISIONS, "approval.asked_at < cutoff", "False"),
-    Mutation("approval: it expires at once", DECISIONS, "approval.asked_at < cutoff", "True"),
+    Mutation(
+        "approval: it never expires",
+        DECISIONS,
+        "_EXPIRED if approval.asked_at < cutoff",
+        "_EXPIRED if False",
+    ),
+    Mutation(
+        "approval: it expires at once",
+        DECISIONS,
+        "_EXPIRED if approval.asked_at < cutoff",
+        "_EXPIRED if True",
+    ),
     Mutation(
         "approval: a sub-agent's pause is an error",
         USER_CODE,
@@ -724,8 +742,8 @@ WINDOW_MUTATIONS = [
     Mutation(
         "summary: it is outside the budget",
         MODEL_STEP,
-        "if run.is_metered():",
-        "if run.is_metered() and isinstance(self, Turn):",
+        "if run.is_metered() and",
+        "if run.is_metered() and isinstance(self, Turn) and",
     ),
 ]
 
