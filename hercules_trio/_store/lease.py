@@ -255,7 +255,7 @@ class Lease:
             if done.is_set and job.error is None and job.value.is_refused:
                 (self._unsent, self._unsent_files), self._in_flight = unsent, []
                 self._unsent.pop()
-                self._is_released = False
+                self._is_released, self._changed = False, Done()
                 self._receive(job.value.inbox)
                 raise UnreadInbox
         finally:
