@@ -18,7 +18,13 @@ from .._run.hooks import hooks_named
 from .._run.records import Blocked, MessageArrived
 from .._run.state import Decided, waiting_calls
 from .._store import inbox
-from .._store.decisions import answer_records, check_against_earlier, read_decisions, started_calls
+from .._store.decisions import (
+    answer_records,
+    check_against_earlier,
+    check_none_is_too_late,
+    read_decisions,
+    started_calls,
+)
 from .._store.ownership import status_of
 from .._store.saved import SavedRun, queued_result
 from .._store.session import StoreSession
@@ -86,7 +92,10 @@ async def resume(
             if any(it.kind == "approval" for it in asked):
                 raise
         items = answer_records(decisions, saved.tree, saved.row.key, is_for_inbox=True)
-        if items and not await _add(session, saved, items, only_in_use=True):
+        if saved.row.stored_status == "finished":
+            # It has been cancelled, and stays in use until its owner stops or is taken for dead.
+            check_none_is_too_late(decisions, saved.tree)
+        elif items and not await _add(session, saved, items, only_in_use=True):
             continue
         # A tool of the run cannot wait for that run to stop.
         caller = run_of(current_context())
