@@ -79,11 +79,12 @@ async def resume(
     session = runtime.session_for("resuming")
     check_run_id(run_id)
     decisions = await _checked_decisions(runtime, arguments, run_id, read_decisions(given))
+    may_use_inbox = decisions and all(it.verdict != "approved" for it in decisions.values())
     while True:
         try:
             return await attempt(decisions)
         except RunInUse:
-            if not decisions or any(it.verdict == "approved" for it in decisions.values()):
+            if not may_use_inbox:
                 raise
             await session.wait_until_saved(run_id)
             saved = await _checked_run(runtime, session, run_id)
@@ -97,6 +98,8 @@ async def resume(
             check_none_is_too_late(decisions, saved.tree)
         elif items and not await _add(session, saved, items, only_in_use=True):
             continue
+        # The model will read them, so they must not be refused now if another answer came first.
+        decisions = {}
         # A tool of the run cannot wait for that run to stop.
         caller = run_of(current_context())
         if arguments.wait and not (caller and caller.run_id() == run_id):
