@@ -201,6 +201,9 @@ async def run_step(
                 unchecked, kept, had_failed = text, attachments, result.failed
                 text = INTERRUPTED if outcome in ("timeout", "cancelled") else _UNCHECKED
                 attachments, result.failed = (), True
+                if text is _UNCHECKED:
+                    # A sub-agent's answer would now be lost, so draining has to wait for the hook.
+                    journal.resumable_steps.discard(step.id)
                 checked = await _checked_output(run, unchecked, scope, call_id)
                 if not isinstance(checked, Deny):
                     text, attachments, result.failed = checked, kept, had_failed
