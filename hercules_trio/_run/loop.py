@@ -246,7 +246,7 @@ class Run(Struct, eq=False):
             self._send_back(problem)
         else:
             if run.journal.writer is not None and self._has_room_for_a_turn():
-                await self._expect_more()
+                self._expect_more()
             self._answer = state.reply
             return True
         return False
@@ -256,17 +256,14 @@ class Run(Struct, eq=False):
         is_spent = run.state.exhausted or not run.iterations_left() or run.budget.used_up()
         return not is_spent and run.scope.now() < run.scope.work_deadline
 
-    async def _expect_more(self) -> None:
+    def _expect_more(self) -> None:
         """Have a stored request end only if its inbox is empty, and otherwise loop again.
 
         Looking at the inbox first would not do, because something could come just afterwards. The
         store has to check in the transaction that ends the run.
         """
-        run, writer = self.context, self.context.journal.writer
-        if writer is not None and run.outer is None:
-            if writer.is_saving():
-                await writer.save()
-            self._may_go_on = not run.scope.has_live_children()
+        run = self.context
+        self._may_go_on = run.outer is None and not run.scope.has_live_children()
 
     async def _read_output(self, answer: str) -> str | None:
         """Parse a typed answer and keep its value. Return what is wrong with it, if anything is."""
@@ -293,7 +290,7 @@ class Run(Struct, eq=False):
         if run.journal.writer is not None and (reason := self._round.reason_to_wait()):
             tree = run.journal.tree
             if any(it.call.waits_for_input() for it in waiting_calls(run.state, tree)):
-                await self._expect_more()
+                self._expect_more()
             cause = what_stopped(reason, run.state, tree) if reason == "paused" else None
             raise Stop(reason, cause=cause)
         run.commit(RoundEnded(self._round.has_polled()))
@@ -330,6 +327,10 @@ class Run(Struct, eq=False):
         await self._loop_under_deadline()
         while self._may_go_on:
             self._may_go_on = False
+            # The ending cannot be refused while a save is in flight, and any task may begin one.
+            if (writer := self.context.journal.writer) is not None and writer.is_saving():
+                with trio.move_on_at(self.context.scope.deadline):
+                    await writer.save()
             try:
                 await self._end(is_aborted=False, unless_unread=True)
             except UnreadInbox:
