@@ -113,6 +113,13 @@ def _one_to_a_line(items):
 
 HISTORIES = f'{{"version": 2, "messages": {_one_to_a_line(_OURS)}}}', _one_to_a_line(_THEIRS)
 RECORDS = (Path(__file__).with_name("records.jsonl").read_text(),)
+INBOXES = (
+    '[0,["MessageArrived","And on Monday?"]]\n'
+    '[0,["CallAnswered","ab12","call_1",["calculator"],{"verdict":"answered","answer":"2"},true]]\n'
+    '[0,["Blocked","not that",true]]',
+    '[0,["CallAnswered","ab12","gone",["helper","ask"],{"verdict":"denied","reason":"no"},true]]',
+    '[0,["CallAnswered","ab12","gone",[],{"verdict":"approved","arguments":{"a":[[1]]}},true]]',
+)
 
 SKILLS = (
     "---\nname: a\ndescription: Use if: asked\n  twice\nallowed-tools: Bash(git add:*) b\n---\nGo",

@@ -24,7 +24,8 @@ from hercules_trio._repair.calls import ToolNames, apply_repair, plan_repair
 from hercules_trio._repair.json_calls import call_with
 from hercules_trio._repair.text_calls import calls_in_text
 from hercules_trio._skills import Router
-from hercules_trio._store.database import Row
+from hercules_trio._store.database import Batch, Row
+from hercules_trio._store.inbox import MAX_ITEMS
 from hercules_trio._store.postgres_url import conceal, is_postgres
 from hercules_trio._store.saved import peek
 from hercules_trio._types.attachment import attachment_of
@@ -155,31 +156,34 @@ def _jsonc(text, chunk):
         return read_jsonc(path, dict)
 
 
-def _records(text, chunk):
-    data = text.encode()
-    row = Row(
-        1,
-        "run",
-        "key",
-        None,
-        "finished",
-        0.0,
-        0.0,
-        b"",
-        1,
-        0.0,
-        None,
-        0,
-        0.0,
-        None,
-        b"",
-        None,
-        0,
-        0,
+_ROW = Row(
+    1, "run", "key", None, "finished", 0.0, 0.0, b"", 1, 0.0, None, 0, 0.0, None, b"", None, 0, 0
+)
+
+
+def _stored_run(records, inbox):
+    def as_stored(texts):
+        encoded = (text.encode() for text in texts)
+        return [Batch(position, data, zlib.crc32(data)) for position, data in enumerate(encoded)]
+
+    row = _ROW._replace(inbox=len(inbox))
+    database = SimpleNamespace(
+        row=lambda _: row,
+        batches=lambda *_: as_stored([records]),
+        inbox=lambda *_: as_stored(inbox),
+        now=float,
     )
-    batch = SimpleNamespace(position=0, data=data, checksum=zlib.crc32(data))
-    database = SimpleNamespace(row=lambda _: row, batches=lambda *_: [batch], now=float)
     return peek(database, "run").result()
+
+
+def _records(text, chunk):
+    return _stored_run(text, [])
+
+
+def _inbox(text, chunk):
+    """Each line is an item. The run was cut off in a tool call, which an item can answer."""
+    records = samples.RECORDS[0].partition('[0,["WorkEnded"')[0]
+    return _stored_run(records, text.split("\n")[:MAX_ITEMS])
 
 
 def _batch(name, prompt, text, chunk):
@@ -245,6 +249,7 @@ TARGETS = {
         _whole(partial(expand_variables, workspace=Path("here"))), samples.VARIABLES, (ConfigError,)
     ),
     "records": Target(_records, samples.RECORDS, (ConfigError,)),
+    "inbox": Target(_inbox, samples.INBOXES, (ConfigError,)),
     "batch_csv": Target(
         partial(_batch, "rows.csv", "{text}"), samples.TABLES, (ConfigError,), slowness=20
     ),
