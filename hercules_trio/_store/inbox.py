@@ -63,6 +63,6 @@ def decoded(run_id: str, items: Iterable[Batch]) -> list[Item]:
             raise damaged(run_id, "something that was sent to it fails its checksum")
         try:
             found.append(_decode(item.data))
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise damaged(run_id, error) from None
     return found

@@ -269,6 +269,11 @@ def test_records_that_do_not_fit_together_are_damage():
     assert "is damaged: its records do not fit together" in str(read("records", "\n".join(lines)))
 
 
+def test_an_inbox_item_that_nests_without_end_is_damage():
+    start = '[0,["CallAnswered","a","b",[],{"verdict":"approved","arguments":'
+    assert "is damaged" in str(read("inbox", start + '{"a":' * 100_000))
+
+
 def test_records_that_nest_without_end_are_damage():
     assert "is damaged" in str(read("records", '[0,["RunBegan",0.0,' + '{"a":' * 100_000))
 
