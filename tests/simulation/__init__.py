@@ -6,7 +6,7 @@ real `Agent` with simulated models, tools, skill handlers and policies (the *act
 at random what to do. The clock is virtual and Trio's scheduler is seeded, so a case takes
 milliseconds and plays the same way every time.
 
-There are four simulations. `test_simulation.py` has a test for each, and `hunt.SIMULATIONS` lists
+There are five simulations. `test_simulation.py` has a test for each, and `hunt.SIMULATIONS` lists
 them under these keys:
 
 - "requests" (`play.py`): requests without a store, with nesting, limits, cancellation, and models
@@ -14,6 +14,8 @@ them under these keys:
 - "lives" (`stored/`): one stored run that passes through crashes, pauses and store failures.
 - "accounts" (`stored/`): the same, with tight accounts for which another process competes.
 - "windows" (`windows/`): long requests in small context windows.
+- "conversations" (`conversations/`): the turns of a conversation in several processes at once, with
+  waits, answers, sent messages, hooks, deploys and watchers.
 
 **The oracle.** The runtime cannot be trusted to report its own faults, so the actors keep an
 independent record of what really ran and what the provider billed. The checks compare that record
@@ -42,7 +44,7 @@ a script, and run that from the top of the checkout:
     from tests.simulation.hunt import SIMULATIONS
     from tests.simulation.play import trace_of
 
-    player, _ = SIMULATIONS["requests"]  # or "lives", "accounts" or "windows"
+    player, _ = SIMULATIONS["requests"]  # or any other of the keys
     world = player(Case(seed=b"12345678", size=8, features=("nesting", "cancels")))
     print(*trace_of(world), sep="\\n")
 

@@ -1,6 +1,6 @@
 """Defines a test case, and the seeded random choices that turn it into a scenario.
 
-All four simulations use this module. A case is only a seed, a size and a set of features. The
+All the simulations use this module. A case is only a seed, a size and a set of features. The
 actors make every other choice while the case plays, by drawing from its `Dice`. A case is therefore
 cheap to generate, and Hypothesis can shrink it to the few features that a fault needs.
 

@@ -1,4 +1,4 @@
-"""Lists the four simulations, and plays one of them until a check fails.
+"""Lists the five simulations, and plays one of them until a check fails.
 
     python -m tests.simulation.hunt FOLDER SIMULATION COUNT STATUS_IF_CAUGHT
 
@@ -11,6 +11,8 @@ from pathlib import Path
 
 import hercules_trio
 from tests.simulation.cases import FEATURES, plain_cases
+from tests.simulation.conversations.client import play_conversation
+from tests.simulation.conversations.world import CONVERSATION_FEATURES
 from tests.simulation.play import Violation, play
 from tests.simulation.stored.client import play_accounts, play_stored
 from tests.simulation.stored.world import ACCOUNT_FEATURES, STORED_FEATURES
@@ -22,6 +24,7 @@ SIMULATIONS = {
     "lives": (play_stored, STORED_FEATURES),
     "accounts": (play_accounts, ACCOUNT_FEATURES),
     "windows": (play_windows, WINDOW_FEATURES),
+    "conversations": (play_conversation, CONVERSATION_FEATURES),
 }
 
 

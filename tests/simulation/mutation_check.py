@@ -33,7 +33,7 @@ from tests.support.paths import ROOT
 
 PACKAGE = ROOT / "hercules_trio"
 # How many cases each simulation tries. The unmutated package must pass the same cases first.
-CASES = {"requests": 5000, "lives": 1500, "accounts": 400, "windows": 150}
+CASES = {"requests": 5000, "lives": 1500, "accounts": 400, "windows": 150, "conversations": 1500}
 # The exit status of `hunt.py` for a broken promise. An uncaught exception gives 1.
 CAUGHT = 3
 

@@ -32,8 +32,11 @@ def _never(name, file, condition, keyword="if"):
     return Mutation(name, file, f"{keyword} {condition}:", f"{keyword} False:")
 
 
+BACKGROUND = "_agent/background.py"
+INPUTS = "_agent/inputs.py"
 RUNTIME = "_agent/runtime.py"
 SETUP = "_agent/setup.py"
+STEERING = "_agent/steering.py"
 STORED = "_agent/stored.py"
 
 SUMMARY = "_context/summary.py"
@@ -48,11 +51,15 @@ SCOPE = "_limits/scope.py"
 APPROVAL = "_run/approval.py"
 BILLING = "_run/billing.py"
 COMPACTION = "_run/compaction.py"
+DRAINING = "_run/draining.py"
+EVENTS = "_run/events.py"
+HOOKS = "_run/hooks.py"
 JOURNAL = "_run/journal.py"
 LOOP = "_run/loop.py"
 MODEL_STEP = "_run/model_step.py"
 RECORDS = "_run/records.py"
 RECOVERY = "_run/recovery.py"
+REPLAY = "_run/replay.py"
 RESERVATION = "_run/reservation.py"
 RESULT = "_run/result.py"
 STATE = "_run/state.py"
@@ -60,10 +67,14 @@ TOOL_STEP = "_run/tool_step.py"
 USER_CODE = "_run/user_code.py"
 
 ACCOUNTS = "_store/accounts.py"
+CONVERSATIONS = "_store/conversations.py"
 DECISIONS = "_store/decisions.py"
+INBOX = "_store/inbox.py"
 LEASE = "_store/lease.py"
+OWNERSHIP = "_store/ownership.py"
 SAVED = "_store/saved.py"
 SQLITE = "_store/sqlite.py"
+WATCHING = "_store/watching.py"
 WRITER = "_store/writer.py"
 
 # Requests without a store: limits, policies and cancellation.
@@ -747,10 +758,279 @@ WINDOW_MUTATIONS = [
     ),
 ]
 
+# The turns of a conversation, with waits, sent messages, hooks, deploys and watchers.
+CONVERSATION_MUTATIONS = [
+    Mutation(
+        "inbox: a message is not counted as read", RECORDS, "inbox_read += 1", "inbox_read += 0"
+    ),
+    Mutation(
+        "inbox: a denial is not counted as read",
+        RECORDS,
+        "self.reason\n        tree.inbox_read += self.is_from_inbox",
+        "self.reason",
+    ),
+    Mutation(
+        "inbox: an answer is not counted as read",
+        RECORDS,
+        "tree.inbox_read += self.is_from_inbox\n        asked",
+        "asked",
+    ),
+    Mutation("inbox: loading skips what is unread", SAVED, "raw.inbox[tree.inbox_read :]", "[]"),
+    Mutation(
+        "inbox: a new owner does not save what was unread", STORED, "writer.keep(item)", "pass"
+    ),
+    Mutation(
+        "inbox: a new owner fetches it all again", LEASE, "self._inbox_count = row.inbox", "pass"
+    ),
+    Mutation(
+        "inbox: an item that is fetched twice counts twice",
+        LEASE,
+        "item.position == self._inbox_count",
+        "True",
+    ),
+    Mutation("inbox: a claim ignores new items", OWNERSHIP, "and row.inbox == seen.inbox", ""),
+    Mutation("inbox: a finished run takes items", INBOX, ' or row.stored_status == "finished"', ""),
+    _never(
+        "inbox: a stopped run takes answers",
+        INBOX,
+        'only_in_use and status_of(database, row) not in ("running", "queued")',
+    ),
+    Mutation(
+        "inbox: the caller's result lacks the last items",
+        LOOP,
+        "run.journal.read_inbox()\n                    run.commit",
+        "run.commit",
+    ),
+    Mutation(
+        "inbox: unread messages are left out of the transcript",
+        STATE,
+        "[*closing, *self.unread]",
+        "closing",
+    ),
+    Mutation(
+        "ending: the transaction ignores the inbox", LEASE, "row.inbox > count and", "False and"
+    ),
+    Mutation(
+        "ending: an answer is not conditional",
+        LOOP,
+        "is not None and self._has_room_for_a_turn()",
+        "is not None and False",
+    ),
+    Mutation(
+        "ending: a pause is not conditional",
+        LOOP,
+        "any(it.call.waits_for_input() for",
+        "any(False for",
+    ),
+    Mutation(
+        "ending: it does not wait for a save in flight", LOOP, "and writer.is_saving()", "and False"
+    ),
+    Mutation(
+        "ending: a refusal starts sub-agents over",
+        LOOP,
+        "self.context.journal.offer_earlier_runs()",
+        "pass",
+    ),
+    Mutation(
+        "message: an outdated prompt is sent", MODEL_STEP, "not self._is_prompt_outdated()", "True"
+    ),
+    _never("message: a turn that has begun does not read it", LOOP, "self.context.state.unread"),
+    Mutation("message: it earns no turn", LOOP, "elif state.unread and", "elif False and"),
+    Mutation(
+        "message: its turn ignores the limits",
+        LOOP,
+        "state.unread and self._has_room_for_a_turn()",
+        "state.unread",
+    ),
+    Mutation(
+        "message: its turn is free",
+        RECORDS,
+        "run.iterations += 1\n        run.earlier_answer",
+        "run.earlier_answer",
+    ),
+    Mutation("message: an unread one leaves the result complete", RESULT, "and not run.unread", ""),
+    Mutation("message: a denied one counts as accepted", STEERING, " and not is_denied", ""),
+    Mutation("wait: the tool runs again", TOOL_STEP, " or state.waits_for_input()", ""),
+    Mutation(
+        "wait: a sequential call overtakes it",
+        TOOL_STEP,
+        "self._is_behind_a_wait(call.slot)",
+        "False",
+    ),
+    Mutation("wait: calls share an id", STATE, "{call.request.id}", ""),
+    _never("answer: a duplicate is read twice", RECORDS, "asked.decided == decided"),
+    Mutation("answer: a second one replaces the first", RECORDS, " or call.is_answered:", ":"),
+    Mutation(
+        "answer: it is lost if the call has ended",
+        RECORDS,
+        "tree.runs[0].unread += (UserMessage(note, is_note=True),)",
+        "pass",
+    ),
+    Mutation(
+        "answer: a crash forgets it", RECORDS, '"settled" if call.is_answered else "lost"', '"lost"'
+    ),
+    Mutation("answer: one in the inbox is refused later", STEERING, "decisions = {}\n", "pass\n"),
+    _never(
+        "turn: two may follow the same one",
+        OWNERSHIP,
+        "(present and present.number) != (latest and latest.number)",
+    ),
+    _never(
+        "turn: it ignores a change to the one before",
+        OWNERSHIP,
+        "not all(_is_unchanged(database, row) for row in earlier)",
+    ),
+    Mutation(
+        "turn: the one before stays open",
+        OWNERSHIP,
+        "database.finish(row.run_id, disown=True)",
+        "pass",
+    ),
+    Mutation(
+        "turn: it cancels a paused one",
+        CONVERSATIONS,
+        'row.stored_status == "paused" and',
+        "False and",
+    ),
+    Mutation(
+        "turn: a pause never expires", CONVERSATIONS, "it.approval.asked_at < cutoff", "False"
+    ),
+    Mutation("turn: it inherits no metadata", STORED, "latest.request().metadata or {}, ", "{}, "),
+    Mutation(
+        "hook: a request is not masked",
+        INPUTS,
+        "checked_text(text, ",
+        "checked_text(arguments.text, ",
+    ),
+    Mutation("hook: a denied request is kept", INPUTS, "text=None, attachments=(), ", ""),
+    _never("hook: a blocked run goes on", LOOP, "run.state.blocked is not None"),
+    Mutation(
+        "hook: a message is not masked", STEERING, "MessageArrived(checked)", "MessageArrived(text)"
+    ),
+    _never("hook: an answer skips it", STEERING, "with_text and runtime.has_hooks"),
+    Mutation(
+        "hook: the reason of a Deny skips it",
+        STEERING,
+        ' == "answered" or it.reason',
+        ' == "answered"',
+    ),
+    Mutation("hook: an output is not masked", USER_CODE, "= checked, kept,", "= unchecked, kept,"),
+    Mutation(
+        "hook: a cancellation keeps the unchecked output",
+        USER_CODE,
+        'text = INTERRUPTED if outcome in ("timeout", "cancelled") else _UNCHECKED',
+        "pass",
+    ),
+    Mutation("hook: a reply is not masked", MODEL_STEP, "replace(reply, text=text)", "reply"),
+    Mutation("hook: a denied reply is used", MODEL_STEP, "self.denial = text.reason", "pass"),
+    Mutation(
+        "hook: listeners get text that is held back",
+        EVENTS,
+        "is None or self.is_held_back",
+        "is None",
+    ),
+    Mutation(
+        "hook: drafts have text that is held back", EVENTS, '"" if self.is_held_back else ', ""
+    ),
+    Mutation(
+        "hook: a failed call keeps text that is held back",
+        MODEL_STEP,
+        '"" if text.is_held_back else ',
+        "",
+    ),
+    Mutation(
+        "hook: one that raises allows",
+        HOOKS,
+        'Deny(f"the hook {name} failed with {type(leaves(error)[0]).__name__}")',
+        "text",
+    ),
+    Mutation(
+        "hook: its exception is quoted", HOOKS, "{type(leaves(error)[0]).__name__}", "{error}"
+    ),
+    Mutation("hook: a sub-agent does not inherit it", SETUP, "above.hooks) if", "()) if"),
+    Mutation("drain: model calls still start", MODEL_STEP, "await wait_until_stopped(run)", "pass"),
+    Mutation("drain: tools still start", USER_CODE, "await wait_until_stopped(run)", "pass"),
+    Mutation(
+        "drain: new requests still run", RUNTIME, "= context, self.is_draining", "= context, False"
+    ),
+    Mutation(
+        "drain: it cuts calls off",
+        DRAINING,
+        "run.journal.resumable_steps.issuperset(run.journal.tree.open_steps)",
+        "True",
+    ),
+    Mutation(
+        "drain: it waits for a sub-agent to end",
+        LOOP,
+        "journal.resumable_steps.add(state.step)",
+        "pass",
+    ),
+    Mutation(
+        "drain: it cuts off the hook for a sub-agent's answer",
+        USER_CODE,
+        "journal.resumable_steps.discard(step.id)",
+        "pass",
+    ),
+    Mutation(
+        "drain: it leaves runs going when its time is up",
+        RUNTIME,
+        "await self._stop(scopes)",
+        "pass",
+    ),
+    Mutation(
+        "background: it is accepted before it is saved",
+        BACKGROUND,
+        "if await writer.save():",
+        "if True:",
+    ),
+    Mutation(
+        "background: resume_all takes failed runs",
+        BACKGROUND,
+        ' and run.stop_reason == "cancelled"',
+        "",
+    ),
+    Mutation("background: resume_all takes nothing", BACKGROUND, "in reversed(found)", "in ()"),
+    Mutation(
+        "watch: the last event is repeated", REPLAY, "if seq > self._seen:", "if seq >= self._seen:"
+    ),
+    Mutation(
+        "watch: text is repeated after a reconnection",
+        REPLAY,
+        "text[max(0, self._seen - first) :]",
+        "text",
+    ),
+    Mutation(
+        "watch: no numbers are set aside for a withdrawal", REPLAY, "self._count += 2", "pass"
+    ),
+    Mutation("watch: the text of a failed call stays", REPLAY, "self.withdraw_draft()", "pass"),
+    Mutation("watch: rewritten text stays", REPLAY, " and not record.is_rewritten", ""),
+    Mutation(
+        "watch: a sub-agent's text is left out",
+        REPLAY,
+        "emitter.emit_text(text, record.step)",
+        "pass",
+    ),
+    Mutation("watch: a deploy shows as an ending", REPLAY, 'ending.reason != "cancelled"', "True"),
+    Mutation(
+        "watch: it does not wait for a run to be resumed",
+        WATCHING,
+        "update.idle >= RESUME_SECONDS",
+        "True",
+    ),
+    Mutation("watch: unread messages are left out", WATCHING, "self._replay.add(item)", "pass"),
+    Mutation(
+        "watch: a cancelled run has no ending",
+        WATCHING,
+        "in missing_ending(update.row, tree)",
+        "in ()",
+    ),
+]
+
 # The mutations that each simulation must catch. The keys are those of `hunt.SIMULATIONS`.
 MUTATIONS = {
     "requests": REQUEST_MUTATIONS,
     "lives": STORED_RUN_MUTATIONS,
     "accounts": ACCOUNT_MUTATIONS,
     "windows": WINDOW_MUTATIONS,
+    "conversations": CONVERSATION_MUTATIONS,
 }

@@ -4,7 +4,7 @@ The actors write to this record when they are really called, and the `check_*` m
 with what the runtime does. Nothing here reads the runtime's state, so a fault in the runtime's
 bookkeeping cannot hide itself.
 
-All four simulations use `Oracle`. The tree of `Frame`s, with its `Budget`s and `Call`s, belongs to
+All the simulations use `Oracle`. The tree of `Frame`s, with its `Budget`s and `Call`s, belongs to
 the "requests" simulation.
 """
 

@@ -1,4 +1,4 @@
-"""Runs the four simulations. The package's docstring explains them and how to replay a failure.
+"""Runs the five simulations. The package's docstring explains them and how to replay a failure.
 
 Each simulation's test also asserts that its cases reached the situations that it is meant to cover,
 so that a change cannot make the cases trivial without anyone noticing.
@@ -17,6 +17,8 @@ from hypothesis import strategies as st
 
 from hercules_trio import StopReason
 from tests.simulation.cases import FEATURES, SIZES, Case, plain_cases
+from tests.simulation.conversations.client import play_conversation
+from tests.simulation.conversations.world import CONVERSATION_FEATURES
 from tests.simulation.hunt import SIMULATIONS
 from tests.simulation.play import play, trace_of
 from tests.simulation.stored.client import STORE_FAULTS, play_accounts, play_stored
@@ -28,6 +30,7 @@ CASES = int(os.environ.get("SIMULATION_CASES", "400"))
 STORED_CASES = int(os.environ.get("SIMULATION_CASES", "200"))
 ACCOUNT_CASES = int(os.environ.get("SIMULATION_CASES", "100"))
 WINDOW_CASES = int(os.environ.get("SIMULATION_CASES", "60"))
+CONVERSATION_CASES = int(os.environ.get("SIMULATION_CASES", "400"))
 SEED = int(os.environ.get("SIMULATION_SEED", "0"))
 STORED_ONLY = {"paused", "store_error", "account_exhausted", "queued", "blocked"}
 
@@ -99,6 +102,50 @@ def test_every_view_fits_a_small_window_and_nothing_is_lost():
         "too big",
     }
     assert set(reached) >= ways | disruptions | {"answered", "timeout", "account_exhausted"}
+
+
+def test_every_promise_holds_over_the_turns_of_a_conversation():
+    reached = Counter()
+    for case in plain_cases(CONVERSATION_FEATURES, CONVERSATION_CASES, SEED):
+        reached["cases"] += 1
+        reached += play_conversation(case).reached
+    print(dict(reached))
+    waits = {"wait", "wait in a sub-agent", "sequential call after a wait", "repeated call"}
+    answers = {
+        "late answer",
+        "answer before the tool has returned",
+        "answer during the rest of the round",
+        "answer just before the pause is saved",
+        "answer twice",
+        "answer twice in the inbox",
+        "answer after a crash",
+        "answer for a dead owner",
+    }
+    messages = {
+        "message during a run",
+        "message during the final reply",
+        "message during the ending's transaction",
+        "message during a pause",
+        "message during an interruption",
+        "message with no turn left",
+        "refused message",
+    }
+    hooks = {
+        situation.format(name)
+        for name in ("on_input", "on_observation", "on_reply")
+        for situation in ("{} masks", "{} denies", "{} raises", "slow {}")
+    }
+    deploys = {"drain", "cut off by a short drain", "request to a drained process", "resume_all"}
+    turns = {
+        "turn refused while running",
+        "turn refused while paused",
+        "turn after an interruption",
+        "turn after an expired pause",
+        "race for a turn",
+    }
+    watches = {"reconnection", "reconnection in mid-text", "withdrawal of text that was seen"}
+    stops = {"crash", "answered", "paused", "queued", "blocked", "timeout", "model_error"}
+    assert set(reached) >= waits | answers | messages | hooks | deploys | turns | watches | stops
 
 
 @pytest.mark.parametrize("simulation", SIMULATIONS)
