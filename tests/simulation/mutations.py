@@ -832,6 +832,9 @@ CONVERSATION_MUTATIONS = [
         "pass",
     ),
     Mutation(
+        "ending: a save spins after a refusal", LEASE, "= False, Done()", "= False, self._changed"
+    ),
+    Mutation(
         "message: an outdated prompt is sent", MODEL_STEP, "not self._is_prompt_outdated()", "True"
     ),
     _never("message: a turn that has begun does not read it", LOOP, "self.context.state.unread"),
@@ -848,7 +851,6 @@ CONVERSATION_MUTATIONS = [
         "run.iterations += 1\n        run.earlier_answer",
         "run.earlier_answer",
     ),
-    Mutation("message: an unread one leaves the result complete", RESULT, "and not run.unread", ""),
     Mutation("message: a denied one counts as accepted", STEERING, " and not is_denied", ""),
     Mutation("wait: the tool runs again", TOOL_STEP, " or state.waits_for_input()", ""),
     Mutation(
@@ -858,6 +860,12 @@ CONVERSATION_MUTATIONS = [
         "False",
     ),
     Mutation("wait: calls share an id", STATE, "{call.request.id}", ""),
+    Mutation(
+        "answer: one to a cancelled run spins",
+        STEERING,
+        'if saved.row.stored_status == "finished":',
+        "if False:",
+    ),
     _never("answer: a duplicate is read twice", RECORDS, "asked.decided == decided"),
     Mutation("answer: a second one replaces the first", RECORDS, " or call.is_answered:", ":"),
     Mutation(

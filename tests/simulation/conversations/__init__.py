@@ -16,11 +16,11 @@ It checks that:
 - text that a hook removes is in no record, inbox item, draft, event, result or model request;
 - after `drain` nothing starts and, given enough seconds, nothing is cut off, and `resume_all` takes
   up exactly the runs that were cut off;
-- the limits on iterations, tool calls and time hold, and the stored result is the caller's;
+- the limits on iterations, calls, tokens and time hold, and the stored result is the caller's;
 - a watcher that reconnects at any `seq` sees what an unbroken one sees, in increasing order.
 
 It leaves out a store that fails, an owner that freezes and is wrongly taken for dead, limits on
-tokens and cost, accounts, skills, attachments and `delete`.
+cost, accounts, skills, attachments and `delete`.
 
 Start reading at `client.py`, which plays a case. `actors.py` has the models, tools and hooks,
 `processes.py` the processes and `disk.py` the store. `world.py` records what really happened, and

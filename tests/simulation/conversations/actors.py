@@ -39,7 +39,7 @@ _CONFIG = AgentConfig(grace_seconds=GRACE, pause_timeout_seconds=PAUSE_TIMEOUT)
 _TOOLS = (
     (None, "work"),
     (None, "work_in_order"),
-    *[("waits", name) for name in ("ask", "ask", "ask_in_order", "ask_in_order", "ask_repeatably")],
+    *[("waits", name) for name in ("ask", "ask_in_order", "ask_repeatably")] * 2,
     ("approvals", "ask_if_approved"),
     *[("nesting", "helper")] * 3,
 )
@@ -136,6 +136,8 @@ class Actors:
                 if asks:
                     check_steps.id_is_handed_out(world, call, ctx.pending_id)
                     await world.client.on_question(call)
+                    if call.is_answer_saved:
+                        self.process.may_crash_now()
                 await self.pause()
             finally:
                 call.is_running = False

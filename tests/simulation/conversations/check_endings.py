@@ -17,6 +17,8 @@ def result_is_given(world, turn, result):
     world.expect(result.stop_reason != "store_error", "the store failed", result.error)
     is_in_time = result.elapsed_seconds <= turn.limits["timeout_seconds"] + _SLACK
     world.expect(is_in_time, "a request ran past its timeout", result.elapsed_seconds)
+    tokens = result.usage.input_tokens + result.usage.output_tokens
+    world.expect(tokens <= turn.limits.get("max_total_tokens", tokens), "too many tokens", turn)
     if result.stop_reason == "queued":
         world.expect(turn.status, "a request was accepted before it was saved", turn)
     for pending in result.pending:

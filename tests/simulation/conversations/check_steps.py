@@ -61,7 +61,8 @@ def id_is_handed_out(world, call, pending_id):
 
 
 def work_is_cut_off(world, process, turn, what):
-    if process.is_gone or turn.is_hurried():
+    # An exception that ends the case cancels everything, and must not pass for a broken promise.
+    if process.is_gone or turn.is_hurried() or world.nursery.cancel_scope.cancel_called:
         return
     world.note(what, "is cut off")
     world.reached["cut off by a short drain"] += 1

@@ -12,6 +12,12 @@ def turn_is_created(world, turn, after):
         world.expect(not is_open, "a turn began before the last one was over", turn, other)
 
 
+def turn_is_refused(world, latest, status):
+    world.reached[f"turn refused while {status}"] += 1
+    is_expired = status == "paused" and world.now() > latest.saved_at + PAUSE_TIMEOUT
+    world.expect(not is_expired, "an expired pause kept a new turn out", latest)
+
+
 def turn_is_cancelled(world, turn):
     """Unless its client asked for that, it must be the next turn that cancels a run."""
     if turn.may_be_cancelled:
@@ -46,6 +52,7 @@ def message_is_added(world, turn, text):
 
 def answer_is_added(world, call):
     turn = call.turn
+    world.expect(turn.owner, "an answer was left for a run that nobody has", call)
     if call.is_answer_saved:
         moment = "twice in the inbox"
     elif not turn.is_running():

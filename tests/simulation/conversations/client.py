@@ -13,7 +13,7 @@ from hercules_trio import Answer, ConfigError, Deny, RunInUse
 from hercules_trio import BoundedExecutionOptions as Options
 from hercules_trio._agent.inputs import StoppedEarly
 from hercules_trio._store.ownership import status_of
-from tests.simulation.conversations import check_endings
+from tests.simulation.conversations import check_endings, check_store
 from tests.simulation.conversations.disk import Disk, simulated_store
 from tests.simulation.conversations.processes import NO_REPLY, Process
 from tests.simulation.conversations.watchers import Watcher, check_watchers
@@ -30,6 +30,8 @@ from tests.simulation.play import run_seeded
 MAX_ATTEMPTS = 100
 # Longer than any turn takes, so only a deadlock reaches this timeout.
 FOREVER = 400
+# Far more rounds of Trio's scheduler than any case needs at one instant.
+MAX_ROUNDS = 3000
 
 
 def play_conversation(case):
@@ -42,8 +44,23 @@ async def _main(world):
     world.disk, world.client = Disk(world), Client(world)
     async with trio.open_nursery() as nursery:
         world.open(nursery)
+        trio.lowlevel.add_instrument(_Watchdog(world))
         await world.client.run()
         nursery.cancel_scope.cancel()
+
+
+class _Watchdog(trio.abc.Instrument):
+    """Ends the case at its first fault. Tasks that keep the virtual clock from moving are one."""
+
+    def __init__(self, world):
+        self.world, self.time, self.rounds = world, 0, 0
+
+    def before_io_wait(self, timeout):
+        world, now = self.world, self.world.now()
+        self.time, self.rounds = now, self.rounds + 1 if now == self.time else 0
+        world.expect(self.rounds != MAX_ROUNDS, "a task spins without ever waiting")
+        if world.oracle.faults:
+            world.nursery.cancel_scope.cancel()
 
 
 class Client:
@@ -63,8 +80,6 @@ class Client:
                         nursery.start_soon(self._take_turn)
                 await world.until(lambda: not self._errands)
             world.expect(not watchdog.cancelled_caught, "a turn never ended")
-            if world.oracle.faults:
-                return
             if any(turn.is_abandoned and not turn.is_finished() for turn in world.saved_turns):
                 await self._stay_away()
         await self._check_the_conversation()
@@ -84,8 +99,6 @@ class Client:
             for turn in world.saved_turns:
                 await self.call(lambda process, turn=turn: process.agent.wait_for(turn.run_id))
         world.expect(not watchdog.cancelled_caught, "a watch never ended")
-        if world.oracle.faults:
-            return
         # This process has seen none of the turns, so it has only the store to go by.
         reader = Process(world)
         reader.latency = None
@@ -131,9 +144,14 @@ class Client:
             "max_tool_calls": dice.pick((1, 2, 4)) if dice.chance(0.3, "few_calls") else 32,
             "timeout_seconds": dice.pick((1, 2, 3)) if dice.chance(0.3, "short_time") else 120,
         }
+        if dice.chance(0.3, "tokens"):
+            limits["max_total_tokens"] = dice.pick((6000, 10_000, 10**5))
         turn = Turn(world, limits)
         await trio.sleep(dice.pick((0, 0, 0, 1 / 16, 1)))
         self._start_errand(self._accompany, turn)
+        for earlier in world.saved_turns[-1:]:
+            if earlier.is_abandoned and dice.chance(0.8, "messages"):
+                self._start_errand(self._send, earlier, dice.pick((0, 0, 1 / 16)))
         for _ in range(dice.pick((1, 3, 6))):
             turn.is_starting = True
             with suppress(RunInUse):
@@ -163,7 +181,7 @@ class Client:
         except RunInUse as error:
             world.note(turn, "is refused, because", error.run_id, "is", error.status)
             if error.run_id != turn.run_id:
-                world.reached[f"turn refused while {error.status}"] += 1
+                check_store.turn_is_refused(world, world.turns[error.run_id], error.status)
             raise
 
     def _settings(self, process):
@@ -187,12 +205,12 @@ class Client:
         world, dice = self.world, self.dice
         for _ in range(MAX_ATTEMPTS):
             result = await self._request(turn, lambda it: it.agent.wait_for(turn.run_id))
-            if turn.is_finished() or world.oracle.faults:
+            if turn.is_finished():
                 return
             await trio.sleep(dice.pick((0, 0.25, 1)))
             if result is NO_REPLY or self._status(turn) not in ("paused", "interrupted"):
                 continue
-            if dice.chance(0.1, "expiry" if turn.status == "paused" else None):
+            if dice.chance(0.15, "expiry" if turn.status == "paused" else None):
                 world.note(turn, "is abandoned")
                 turn.is_abandoned = True
                 return
@@ -287,14 +305,12 @@ class Client:
     async def on_question(self, call):
         """A tool has handed out its id. It may wait for the request that brings the answer."""
         dice = self.dice
-        if dice.chance(0.06):
-            is_answered = trio.Event()
-            self._start_errand(self._answer_later, call, 0, is_answered)
-            await is_answered.wait()
-        elif dice.chance(0.6):
-            delay = dice.pick((0, 0, 1 / 8, 1 / 4, 1 / 2, 1))
-            for _ in range(dice.pick((1, 1, 2))):
-                self._start_errand(self._answer_later, call, delay, trio.Event())
+        if dice.chance(0.6):
+            delay, is_answered = dice.pick((0, 0, 1 / 8, 1 / 4, 1 / 2, 1)), trio.Event()
+            for _ in range(dice.pick((1, 2))):
+                self._start_errand(self._answer_later, call, delay, is_answered)
+            if dice.chance(0.25):
+                await is_answered.wait()
 
     async def _send(self, turn, delay):
         world = self.world
@@ -306,6 +322,8 @@ class Client:
         turn.messages.append(text)
         text.deliveries += 1
         world.note(text.written, "is sent to", turn)
+        if text.is_denied and self.dice.chance(0.7):
+            self._start_errand(self._send, turn, 0)
         is_accepted = await self.call(partial(self._send_in, turn, text))
         world.note(text, "is accepted:", is_accepted)
         if is_accepted is True:
@@ -329,9 +347,9 @@ class Client:
         is_answered.set()
 
     async def _answer(self, call):
-        """Deliver a call's answer, as a webhook would: perhaps again, and rarely another one."""
+        """Deliver a call's answer, as a webhook would: perhaps again, and sometimes another one."""
         world, dice, turn = self.world, self.dice, call.turn
-        if not call.answers or dice.chance(0.1):
+        if not call.answers or dice.chance(0.25):
             call.answers.append(world.new_text("answer", "on_observation", turn))
         answer = call.answers[-1]
         if len(call.answers) == 1 and not answer.deliveries and not answer.is_refusal:

@@ -193,6 +193,7 @@ class WatchedLease(Lease):
             self._unsent = unsent
             with world.disk.transaction(writes=True):
                 self._append_work(self._get_progress())(world.disk)
+            self._in_flight.pop()
 
 
 class _BackgroundLogger:

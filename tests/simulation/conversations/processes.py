@@ -115,6 +115,14 @@ class Process:
             else:
                 self.world.spawn(self._deploy)
 
+    def may_crash_now(self):
+        """Perhaps crash, at a moment that is too rare to be hit by chance."""
+        world = self.world
+        if world.disruptions_left > 0 and not self.is_gone and world.dice.chance(0.5, "crashes"):
+            world.disruptions_left -= 1
+            self._disruption = None
+            self._crash()
+
     def _crash(self):
         """A simulated crash is a cancellation. Nothing that runs while it unwinds has an effect."""
         world = self.world

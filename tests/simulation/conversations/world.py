@@ -18,6 +18,7 @@ CONVERSATION_FEATURES = (
     "nesting",
     "short_time",
     "few_calls",
+    "tokens",
     "model_faults",
     "waits",
     "approvals",
