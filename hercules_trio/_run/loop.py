@@ -329,8 +329,10 @@ class Run(Struct, eq=False):
             self._may_go_on = False
             # The ending cannot be refused while a save is in flight, and any task may begin one.
             if (writer := self.context.journal.writer) is not None and writer.is_saving():
-                with trio.move_on_at(self.context.scope.deadline):
+                with trio.move_on_at(self.context.scope.deadline) as timer:
                     await writer.save()
+                if timer.cancelled_caught:
+                    self._reason, self._answer, self._cause = "timeout", "", None
             try:
                 await self._end(is_aborted=False, unless_unread=True)
             except UnreadInbox:
