@@ -973,8 +973,9 @@ class CallAnswered(BaseRecord, frozen=True):
         tree.inbox_read += self.is_from_inbox
         asked = tree.approvals.setdefault(self.id, ApprovalRequest(self.id, "", 0.0, kind="input"))
         # Two processes may each have been given the same answer, as when a webhook is retried.
-        if asked.decided == decided:
+        if decided in asked.answers:
             return
+        asked.answers += (decided,)
         asked.decided, asked.route = asked.decided or decided, self.route
         text = decided.answer if is_answer else f"error: {decided.reason or 'no answer was given'}"
         call = next((it for it in run.round if it.request.id == self.call_id), None)

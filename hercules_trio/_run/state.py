@@ -433,6 +433,8 @@ class ApprovalRequest(Struct):
     kind: PendingKind = "approval"
     # Once it is answered, the `WaitingCall.route` of its call.
     route: tuple[str, ...] = ()
+    # Every distinct answer that has come. Only the first is `decided`.
+    answers: tuple[Decided, ...] = ()
 
 
 class Decided(Struct, frozen=True):

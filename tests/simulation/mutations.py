@@ -866,7 +866,7 @@ CONVERSATION_MUTATIONS = [
         'if saved.row.stored_status == "finished":',
         "if False:",
     ),
-    _never("answer: a duplicate is read twice", RECORDS, "asked.decided == decided"),
+    _never("answer: a duplicate is read twice", RECORDS, "decided in asked.answers"),
     Mutation("answer: a second one replaces the first", RECORDS, " or call.is_answered:", ":"),
     Mutation(
         "answer: it is lost if the call has ended",
