@@ -75,12 +75,15 @@ def _check_answers(world, turn, stored, labels):
     for call in turn.calls:
         # A sub-agent's transcript is not in the result, so only its model can show what it has.
         seen = Counter(labels + (call.parent.prompt if call.parent else []))
+        denials = [it for it in call.answers if it.is_refusal or it.is_denied]
         for answer in call.answers:
             count = seen[answer.label]
             world.expect(count <= 1, "an answer was read twice", answer)
             world.expect(count <= answer.deliveries, "a refused answer was used", answer)
             is_visible = not call.parent or stored.stop_reason == "answered"
-            if answer.is_accepted and is_visible and not answer.is_denied:
+            # A denial repeats any earlier one, whatever their reasons.
+            may_be_dropped = answer.is_denied or (answer.is_refusal and len(denials) > 1)
+            if answer.is_accepted and is_visible and not may_be_dropped:
                 world.expect(count, "an accepted answer was lost", answer, call)
 
 
