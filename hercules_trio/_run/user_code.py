@@ -193,6 +193,8 @@ async def run_step(
         if has_timed_out := is_late and deadline == own_deadline:
             result.error = ToolError(f"{step.name} timed out after {seconds:g} s: {text}")
             text, result.failed = f"error: {result.error}", True
+        if journal.is_draining and outcome in ("ok", "error") and _can_check_later(run, step.id):
+            outcome, text, attachments, result.failed = "cancelled", INTERRUPTED, (), True
         text = redact(text)
         is_ours = waiting is not None or text in (INTERRUPTED, _PAUSED)
         try:
@@ -233,6 +235,15 @@ async def run_step(
             # If no other step is open, the loop is about to save this with the start of the next.
             if journal.tree.open_steps:
                 journal.save_soon()
+
+
+def _can_check_later(run: RunContext, step: int) -> bool:
+    """Whether a sub-agent has ended in a request that is already stopped, and has a hook to pass.
+
+    The hook would get only the grace period. A resumed request gets the same answer again.
+    """
+    is_stopped = run.scope.stopped_at != NEVER and step in run.journal.resumable_steps
+    return is_stopped and run.setup.has_hook("on_observation")
 
 
 async def _checked_output(
