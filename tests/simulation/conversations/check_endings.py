@@ -64,7 +64,8 @@ def _check_messages(world, turn, stored, labels):
     if stored.stop_reason == "answered" and not set(found) <= set(turn.prompt):
         world.reached["message with no turn left"] += 1
         world.expect(not stored.complete, "a result with an unread message is complete", turn)
-        world.expect(_is_spent(turn, stored), "a message did not earn another turn", turn)
+        has_cause = _is_spent(turn, stored) or turn.is_cancelled
+        world.expect(has_cause, "a message did not earn another turn", turn)
 
 
 def _is_spent(turn, stored):
