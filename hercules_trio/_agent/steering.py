@@ -19,7 +19,13 @@ from .._run.hooks import hooks_named
 from .._run.records import Blocked, MessageArrived
 from .._run.state import Decided, waiting_calls
 from .._store import inbox
-from .._store.decisions import answer_records, check_against_earlier, read_decisions, started_calls
+from .._store.decisions import (
+    answer_records,
+    check_against_earlier,
+    check_none_is_too_late,
+    read_decisions,
+    started_calls,
+)
 from .._store.ownership import status_of
 from .._store.saved import SavedRun, queued_result
 from .._store.session import StoreSession
@@ -77,11 +83,12 @@ async def resume(
     session = runtime.session_for("resuming")
     check_run_id(run_id)
     decisions = await _checked_decisions(runtime, arguments, run_id, read_decisions(given))
+    may_use_inbox = decisions and all(it.verdict != "approved" for it in decisions.values())
     while True:
         try:
             return await attempt(decisions)
         except RunInUse:
-            if not decisions or any(it.verdict == "approved" for it in decisions.values()):
+            if not may_use_inbox:
                 raise
             await session.wait_until_saved(run_id)
             saved = await _checked_run(runtime, session, run_id)
@@ -90,8 +97,13 @@ async def resume(
             if any(it.kind == "approval" for it in asked):
                 raise
         items = answer_records(decisions, saved.tree, saved.row.key, is_for_inbox=True)
-        if items and not await _add(session, saved, items, only_in_use=True):
+        if saved.row.stored_status == "finished":
+            # It has been cancelled, and stays in use until its owner stops or is taken for dead.
+            check_none_is_too_late(decisions, saved.tree)
+        elif items and not await _add(session, saved, items, only_in_use=True):
             continue
+        # The model will read them, so they must not be refused now if another answer came first.
+        decisions = {}
         # A tool of the run cannot wait for that run to stop.
         caller = run_of(current_context())
         if arguments.wait and not (caller and caller.run_id() == run_id):
