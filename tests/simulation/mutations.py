@@ -237,7 +237,12 @@ REQUEST_MUTATIONS = [
         "wanted",
     ),
     Mutation("tokens: the last turn comes too soon", BILLING, "fitting < answer", "True"),
-    Mutation("tokens: outer runs omit them from their usage", RECORDS, "in run.enclosing", "in ()"),
+    Mutation(
+        "tokens: outer runs omit them from their usage",
+        RECORDS,
+        "in run.enclosing:\n            outer.counts",
+        "in ():\n            outer.counts",
+    ),
     Mutation("tokens: failed calls are free", MODEL_STEP, "tokens or TokenUsage()", "TokenUsage()"),
     _never("cost: the limit is ignored", ROOM, "wanted.prices and self.cost != math.inf"),
     Mutation("cost: the headroom never shrinks", ROOM, "self.cost - held.cost_usd", "self.cost"),
@@ -819,8 +824,8 @@ CONVERSATION_MUTATIONS = [
     Mutation(
         "ending: a pause is not conditional",
         LOOP,
-        "any(it.call.waits_for_input() for",
-        "any(False for",
+        "self._expect_more()\n            raise",
+        "raise",
     ),
     Mutation(
         "ending: it does not wait for a save in flight", LOOP, "and writer.is_saving()", "and False"
@@ -851,7 +856,12 @@ CONVERSATION_MUTATIONS = [
         "run.iterations += 1\n        run.earlier_answer",
         "run.earlier_answer",
     ),
-    Mutation("message: a denied one counts as accepted", STEERING, " and not is_denied", ""),
+    Mutation(
+        "message: a denied one counts as accepted",
+        STEERING,
+        "await resume()\n    return False",
+        "await resume()\n    return True",
+    ),
     Mutation("wait: the tool runs again", TOOL_STEP, " or state.waits_for_input()", ""),
     Mutation(
         "wait: a sequential call overtakes it",
@@ -911,7 +921,15 @@ CONVERSATION_MUTATIONS = [
         "checked_text(arguments.text, ",
     ),
     Mutation("hook: a denied request is kept", INPUTS, "text=None, attachments=(), ", ""),
-    _never("hook: a blocked run goes on", LOOP, "run.state.blocked is not None"),
+    Mutation(
+        "hook: a blocked run goes on",
+        LOOP,
+        'raise Stop("blocked", cause=run.state.blocked)',
+        "run.state.blocked = None",
+    ),
+    _never(
+        "hook: a denial in a sub-agent stops only that", RECORDS, 'self.ending.reason == "blocked"'
+    ),
     Mutation(
         "hook: a message is not masked", STEERING, "MessageArrived(checked)", "MessageArrived(text)"
     ),
@@ -930,7 +948,9 @@ CONVERSATION_MUTATIONS = [
         "pass",
     ),
     Mutation("hook: a reply is not masked", MODEL_STEP, "replace(reply, text=text)", "reply"),
-    Mutation("hook: a denied reply is used", MODEL_STEP, "self.denial = text.reason", "pass"),
+    Mutation(
+        "hook: a denied reply is used", MODEL_STEP, "self.denial = text.reason", "_ = text.reason"
+    ),
     Mutation(
         "hook: listeners get text that is held back",
         EVENTS,

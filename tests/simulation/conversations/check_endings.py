@@ -91,7 +91,8 @@ def _check_answers(world, turn, stored, labels):
 def _check_blocking(world, turn, stored):
     is_denied = turn.request.is_denied or turn.has_denial_in_inbox
     if stored.stop_reason == "blocked":
-        has_cause = is_denied or any(reply.is_denied for reply in turn.replies.values())
+        replies = (it for it in world.texts.values() if it.label.startswith("<reply"))
+        has_cause = is_denied or any(it.is_denied and it.turn is turn for it in replies)
         world.expect(has_cause or turn.is_hurried(), "a turn was blocked for no reason", turn)
     elif is_denied and not (turn.is_cancelled or turn.is_hurried() or _is_spent(turn, stored)):
         world.expect(False, "a denied input did not stop its turn", turn, stored.stop_reason)

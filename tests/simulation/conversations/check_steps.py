@@ -29,7 +29,7 @@ def model_starts(world, process, turn, parent, labels):
     due = [text.label for it in earlier for text in it.inbox] + [text.label for text in turn.due]
     found = [label for label in labels if label.startswith("<message")]
     world.expect(found[: len(due)] == due, "a prompt lacks a message that came in time", found, due)
-    world.expect(not turn.is_denial_due, "a model call started after a denied message")
+    world.expect(not turn.is_denial_due, "a model call started after a denial")
     replies = turn.saved[records.ModelReplied]
     world.expect(replies <= turn.limits["max_iterations"], "a turn has too many iterations")
 

@@ -87,7 +87,8 @@ class Disk(SQLite):
         turn.saved[type(record)] += number == 0
         match record:
             case records.ModelCalled() if number == 0:
-                turn.due, turn.is_denial_due = turn.inbox.copy(), turn.has_denial_in_inbox
+                turn.due = turn.inbox.copy()
+                turn.is_denial_due = turn.has_denial_in_inbox or turn.has_denial_below
                 turn.model_step = record.step
             case records.WorkEnded(waiting=records.Waiting(id=pending_id)):
                 self._call(turn, pending_id).is_wait_saved = True
@@ -95,6 +96,8 @@ class Disk(SQLite):
                 self._call(turn, record.id).is_answer_saved = True
             case records.RunEnded() if number == 0:
                 turn.ending = None
+            case records.RunEnded() if record.ending.reason == "blocked":
+                turn.has_denial_below = True
 
     def _call(self, turn, pending_id):
         return next(call for call in turn.calls if call.pending_id == pending_id)

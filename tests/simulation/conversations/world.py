@@ -153,6 +153,8 @@ class Turn:
         self.inbox, self.has_denial_in_inbox = [], False
         # Those two as they were when the start of its latest model call was saved.
         self.due, self.is_denial_due = [], False
+        # Whether the store has the ending of a sub-agent that was blocked.
+        self.has_denial_below = False
         # How many of each kind of record have been saved for the outermost run.
         self.saved = Counter()
         self.tool_starts = 0
