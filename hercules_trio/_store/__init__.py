@@ -28,7 +28,7 @@ These modules treat records as bytes:
 - `session.py`: an open store.
 - `lease.py`: the `Lease` through which a request writes to its run.
 - `polling.py`: tells watchers when a run has changed.
-- `deletion.py`: stops and erases runs.
+- `deletion.py`: stops and erases runs. `sqlite_scrub.py` then erases what SQLite leaves of them.
 - `ownership.py`: the rules for who may claim a run, and for telling whether its owner is alive.
 - `accounts.py`: reserves and settles the cost of model calls in accounts.
 - `thread.py`: runs transactions in a thread, and detects a database that hangs.

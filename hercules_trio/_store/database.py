@@ -317,8 +317,8 @@ class Database(Protocol):
     def remove_unless_needed(self, row: Row) -> bool:
         """Remove a run and its data, unless another run continues it. Returns whether it did."""
 
-    def scrub(self) -> None:
-        """After this transaction, erase any traces of removed runs from the database's files."""
+    def compact(self) -> None:
+        """After this transaction, give back the space of removed runs, if that is quick."""
 
 
 def metadata_in(row: Row) -> dict[str, str]:

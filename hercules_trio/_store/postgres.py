@@ -315,8 +315,8 @@ class Postgres:
         )
         return True
 
-    def scrub(self) -> None:
-        """A client cannot erase the server's files. The server reuses the space after a vacuum."""
+    def compact(self) -> None:
+        """The server reuses the space after a vacuum of its own."""
 
     def _has_file(self, digest: str) -> bool:
         return bool(self._run("SELECT 1 FROM hercules_files WHERE digest = %s", (digest,)))

@@ -260,8 +260,8 @@ class SQLite:
         self._run("UPDATE holds SET run_id = '' WHERE run_id = ?", (row.run_id,))
         return True
 
-    def scrub(self) -> None:
-        self._connection.scrub_after_commit()
+    def compact(self) -> None:
+        self._connection.compact_after_commit()
 
 
 class SQLiteAccountTables:

@@ -10,10 +10,10 @@ import re
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from .._types.errors import StoreError
 from .database import APPLICATION_ID, TIMEOUT_SECONDS, check_format
@@ -155,8 +155,8 @@ MIGRATIONS: list[list[str]] = [
 
 # How long closing waits for other processes that are connecting or closing.
 _CLOSING_SECONDS = 0.5
-# How long erasing the log waits for readers.
-_ERASING_MILLISECONDS = 1000
+# How long one attempt to erase the log waits for readers. Writers wait meanwhile.
+_ERASING_MILLISECONDS = 50
 # VACUUM blocks all writers. On a larger store, it could take long enough to fail their requests.
 _LARGEST_VACUUM_BYTES = 128 * 2**20
 _BYTES_IN_USE = (
@@ -229,7 +229,7 @@ class Connection:
                     if writes and self._must_erase_log:
                         # The transaction is committed, so a full disk must not make it fail.
                         with suppress(sqlite3.OperationalError):
-                            self._scrub()
+                            self._compact()
                 finally:
                     if locks:
                         locks.end_transaction()
@@ -237,9 +237,39 @@ class Connection:
             verb = "write to" if writes else "read"
             raise StoreError(f"cannot {verb} the store {self._name}: {cause_of(error)}") from None
 
-    def scrub_after_commit(self) -> None:
-        """After the current transaction, erase the copies that SQLite has of deleted rows."""
+    def compact_after_commit(self) -> None:
+        """After the current transaction, give the unused space of a small file back."""
         self._must_vacuum = self._must_erase_log = True
+
+    @contextmanager
+    def file(self) -> Iterator[BinaryIO]:
+        """The database file itself. Opening and closing it again would drop SQLite's locks."""
+        with self.busy:
+            if self._locks is None:
+                raise StoreError("it has been closed")
+            with open(self._locks.descriptor(), "r+b", buffering=0, closefd=False) as file:
+                yield file
+
+    def edit_file(self, edit: Callable[[BinaryIO], None]) -> bool:
+        """Empty the log, and call `edit` while the file is whole and nobody else can write to it.
+
+        If a reader still needs the log, this does neither and returns `False`.
+        """
+        with self.transaction(writes=True, flush=True):
+            # A checkpoint cannot be part of a transaction. Our own lock on writing stays held.
+            self.execute("COMMIT")
+            if not self._erase_log(_ERASING_MILLISECONDS):
+                return False
+            self.execute("BEGIN IMMEDIATE")
+            # Another program, which knows nothing of that lock, may have written in between.
+            if os.path.getsize(f"{self._path}-wal"):
+                return False
+            with self.file() as file:
+                edit(file)
+                os.fsync(file.fileno())
+            # A commit makes other connections drop their cached pages, which would undo the edit.
+            self.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+        return True
 
     def close(self) -> None:
         with self.busy:
@@ -294,22 +324,21 @@ class Connection:
                 raise
             self._sqlite, self._is_flushing = sqlite, True
 
-    def _scrub(self) -> None:
-        """Erase deleted rows completely. Deleting a row zeroes it, but can leave two other copies.
-
-        When SQLite moves a row to another page, it may leave the old bytes in the first page's
-        unused space, which only rewriting the file removes. The log also has earlier versions of
-        pages. If a reader still needs the log, the next write tries again to empty it.
-        """
+    def _compact(self) -> None:
+        """If a reader still needs the log, the next write tries again to empty it."""
         must_vacuum, self._must_vacuum = self._must_vacuum, False
         if must_vacuum and self.execute(_BYTES_IN_USE).fetchone()[0] <= _LARGEST_VACUUM_BYTES:
             self.execute("VACUUM")
-        self.execute(f"PRAGMA busy_timeout = {_ERASING_MILLISECONDS if must_vacuum else 0}")
+        self._must_erase_log = not self._erase_log(_ERASING_MILLISECONDS if must_vacuum else 0)
+
+    def _erase_log(self, milliseconds: int) -> bool:
+        """Move the log into the file, and return `False` if readers prevent that for this long."""
+        self.execute(f"PRAGMA busy_timeout = {milliseconds}")
         try:
             [(is_busy, _, _)] = self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            self._must_erase_log = bool(is_busy)
         finally:
             self.execute(f"PRAGMA busy_timeout = {TIMEOUT_SECONDS * 1000:.0f}")
+        return not is_busy
 
 
 def cause_of(error: Exception) -> object:

@@ -64,13 +64,16 @@ class Locks:
     def __init__(self, path: str) -> None:
         """This creates the database file if it does not exist."""
         self._path = path
-        self._database = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._database = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600)
         self._index: int | None = None
         # The identity of each file when it was opened, by its path.
         self._opened = {path: os.fstat(self._database)}
         self._folder = _FolderChanges(os.path.dirname(path))
         # The descriptor and the range of each lock that the current transaction has taken.
         self._held: list[tuple[int, _ByteRange]] = []
+
+    def descriptor(self) -> int:
+        return self._database
 
     def close(self) -> None:
         self._close_index()

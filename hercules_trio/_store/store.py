@@ -32,6 +32,7 @@ from .saved import SavedRun, load, peek
 from .session import StoreSession
 from .sqlite import SQLite
 from .sqlite_file import MEMORY
+from .sqlite_scrub import Scrubber
 from .thread import MAX_STALL_SECONDS, NO_ANSWER
 
 T = TypeVar("T")
@@ -92,6 +93,7 @@ class Store(Resource):
         # A database in memory is kept between sessions, since closing it would lose its runs.
         self._memory: Database | None = None
         self._session: StoreSession | None = None
+        self._scrubber: Scrubber | None = None
 
     def __repr__(self) -> str:
         return f"Store({self._name!r})"
@@ -179,7 +181,12 @@ class Store(Resource):
                 if before is None:
                     break
             if total:
-                await self._erase_traces()
+                await self._transact(lambda database: database.compact(), writes=True)
+                try:
+                    await self._erase_traces()
+                except StoreError as error:
+                    # Pruning is for space, so this does not fail it.
+                    logger.warning("%s", error)
         return total
 
     async def delete(
@@ -192,7 +199,8 @@ class Store(Resource):
         """Stop and erase runs, with the attachments that no other run has. Return how many.
 
         If a run that would stay continues one of them, this raises `ConfigError` and changes
-        nothing. What accounts have spent stays.
+        nothing. It also raises that if copies may remain in SQLite's files, as when another
+        program keeps reading them. Repeat the call then. What accounts have spent stays.
 
         Args:
             run_id: Delete this one run. It cannot be combined with the other two.
@@ -232,7 +240,8 @@ class Store(Resource):
     async def _erase_traces(self) -> None:
         """Remove the copies of deleted runs that are in memory and in the database's files."""
         await self._transact(self._current_session().transcripts.forget_removed, writes=False)
-        await self._transact(lambda database: database.scrub(), writes=True)
+        if self._scrubber is not None:
+            await self._scrubber.scrub()
 
     def _current_session(self) -> StoreSession:
         assert self._session is not None, "the store is used only while it is open"
@@ -248,6 +257,8 @@ class Store(Resource):
             self._memory_database() if self._name == MEMORY else await self._connect_in_thread()
         )
         session = self._session = StoreSession(database, is_in_memory=self._name == MEMORY)
+        if isinstance(database, SQLite) and not session.is_in_memory:
+            self._scrubber = Scrubber(self._name)
         try:
             yield
         finally:
