@@ -18,6 +18,8 @@ from .._types.limits import StopReason
 
 # How long a database waits for a lock, or tries to reconnect, before the transaction fails.
 TIMEOUT_SECONDS = 5.0
+# The same while a store is being migrated, which takes longer the more runs it has.
+MIGRATION_SECONDS = 1800.0
 # "HTRI" in ASCII. It distinguishes our files and locks from those of other programs.
 APPLICATION_ID = 0x48545249
 

@@ -92,8 +92,10 @@ _SETTLE = """
 class Postgres:
     """A `Database` on a server. `name` is the URL without its password, for use in messages."""
 
-    def __init__(self, url: str, name: str) -> None:
-        self._connection = Connection(url, name)
+    def __init__(
+        self, url: str, name: str, on_migration: Callable[[], None] = lambda: None
+    ) -> None:
+        self._connection = Connection(url, name, on_migration)
         self._run = self._connection.run
         self.account_tables = PostgresAccountTables(self._connection)
 

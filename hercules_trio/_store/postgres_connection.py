@@ -16,6 +16,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import psycopg
@@ -24,7 +25,7 @@ from psycopg.conninfo import conninfo_to_dict
 from .._types.errors import StoreError
 from .._util.secrets import redact
 from .._util.text import one_line
-from .database import APPLICATION_ID, TIMEOUT_SECONDS, RolledBack, check_format
+from .database import APPLICATION_ID, MIGRATION_SECONDS, TIMEOUT_SECONDS, RolledBack, check_format
 
 T = TypeVar("T")
 
@@ -126,17 +127,15 @@ MIGRATIONS: list[list[str]] = [
         )""",
         "CREATE INDEX ON hercules_runs (conversation, number) WHERE conversation IS NOT NULL",
         # `sqlite_file.py` explains the remaining statements.
-        r"""UPDATE hercules_runs SET stop_reason = CASE WHEN rest IN ('paused', 'queued') THEN rest
-        ELSE (
-            SELECT substring(
-                reverse(split_part(reverse(encode(data, 'escape')), chr(10), 1))
-                FROM '^\[0,\["RunEnded",\{"time":[^,]+,"reason":"(\w+)"'
-            ) FROM hercules_batches WHERE run = number AND position = batches - 1
-        ) END WHERE batches > 0""",
-        """UPDATE hercules_runs SET stop_reason = 'cancelled' WHERE batches > 0 AND (
-            stop_reason IS NULL OR rest = 'finished'
-            AND stop_reason IN ('paused', 'model_error', 'account_exhausted', 'store_error')
-        )""",
+        """UPDATE hercules_runs SET stop_reason = CASE WHEN rest IN ('paused', 'queued') THEN rest
+        ELSE coalesce((
+            SELECT split_part(split_part(record, '"reason":"', 2), '"', 1) FROM (
+                SELECT reverse(split_part(reverse(encode(data, 'escape')), chr(10), 1)) AS record
+                FROM hercules_batches WHERE run = number AND position = batches - 1 OFFSET 0
+            ) AS last
+            WHERE starts_with(record, '[0,["RunEnded",')
+                AND (rest != 'finished' OR strpos(record, '"is_final":true') > 0)
+        ), 'cancelled') END WHERE batches > 0""",
         f"""WITH RECURSIVE turn (number, run_id, conversation) AS (
             SELECT number, run_id, run_id FROM hercules_runs AS own WHERE run_id {_OF_A_CHAT} AND (
                 NOT coalesce(after, '') {_OF_A_CHAT} OR number > (
@@ -188,15 +187,23 @@ _BEGIN_READING = (
     "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
     f" SET LOCAL lock_timeout = '{TIMEOUT_SECONDS:g}s'"
 )
+_ALLOW_FOR_MIGRATION = (
+    f"SET LOCAL statement_timeout = '{MIGRATION_SECONDS:g}s';"
+    " SELECT set_config('transaction_timeout', '0', true)"
+    " WHERE current_setting('transaction_timeout', true) IS NOT NULL"
+)
 _READ_VERSION_AND_TIME = (
     "SELECT version, extract(epoch FROM clock_timestamp())::float8 FROM hercules_format"
 )
 
 
 class Connection:
-    """Connects and migrates on creation. `name` is the URL without its password, for messages."""
+    """Connects and migrates on creation. `name` is the URL without its password, for messages.
 
-    def __init__(self, url: str, name: str) -> None:
+    `on_migration` is called if opening has to wait for a migration, its own or another's.
+    """
+
+    def __init__(self, url: str, name: str, on_migration: Callable[[], None]) -> None:
         self._name = name
         try:
             self._settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
@@ -219,8 +226,8 @@ class Connection:
             try:
                 # Use two transactions. Reading the version takes a lock that another process's
                 # migration waits for, so keeping it while waiting to migrate could deadlock.
-                if not self._in_setup_transaction(_is_up_to_date):
-                    self._in_setup_transaction(_migrate)
+                if not self._in_setup_transaction(partial(_is_up_to_date, on_migration)):
+                    self._in_setup_transaction(partial(_migrate, on_migration))
             except BaseException:
                 self.close()
                 raise
@@ -351,20 +358,38 @@ class Connection:
         self._disconnect.atexit = False
 
 
-def _is_up_to_date(connection: psycopg.Connection[Any]) -> bool:
+def _is_up_to_date(on_migration: Callable[[], None], connection: psycopg.Connection[Any]) -> bool:
     """Raises `StoreError` for a database that this release cannot use."""
     encoding = connection.info.parameter_status("server_encoding")
     if encoding not in ("UTF8", "SQL_ASCII"):
         raise StoreError(f"its encoding is {encoding}, and a store needs UTF8")
+    _lock_format(connection, "pg_advisory_xact_lock_shared", on_migration)
     return _version(connection) == len(MIGRATIONS)
 
 
-def _migrate(connection: psycopg.Connection[Any]) -> None:
-    connection.execute("SELECT pg_advisory_xact_lock(%s, 0)", (APPLICATION_ID,))
+def _lock_format(
+    connection: psycopg.Connection[Any], function: str, on_migration: Callable[[], None]
+) -> None:
+    """Take the advisory lock that a migration holds, and wait for as long as one may take."""
+    key = f"({APPLICATION_ID}, 0)"
+    [(is_taken,)] = connection.execute(f"SELECT {function.replace('pg_', 'pg_try_')}{key}")
+    if not is_taken:
+        on_migration()
+        connection.execute(_ALLOW_FOR_MIGRATION)
+        connection.execute(
+            f"SET LOCAL lock_timeout = 0; SELECT {function}{key};"
+            f" SET LOCAL lock_timeout = '{TIMEOUT_SECONDS:g}s'"
+        )
+
+
+def _migrate(on_migration: Callable[[], None], connection: psycopg.Connection[Any]) -> None:
+    _lock_format(connection, "pg_advisory_xact_lock", on_migration)
     # Another process may have migrated the store while this one waited for the lock.
     if (version := _version(connection)) == len(MIGRATIONS):
         return
     if version:
+        on_migration()
+        connection.execute(_ALLOW_FOR_MIGRATION)
         # Every transaction reads this table first, so none can run during the migration.
         connection.execute("LOCK TABLE hercules_format")
     for statements in MIGRATIONS[version:]:

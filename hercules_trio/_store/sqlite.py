@@ -46,9 +46,9 @@ _RUN_COLUMNS = ", ".join(f"runs.{name}" for name in ROW_COLUMNS)
 class SQLite:
     """A `Database` in a file, or in memory."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, on_migration: Callable[[], None] = lambda: None) -> None:
         try:
-            self._connection = Connection(path)
+            self._connection = Connection(path, on_migration)
         except (sqlite3.Error, OSError, StoreError) as error:
             raise StoreError(f"cannot open the store {path}: {cause_of(error)}") from None
         self._run = self._connection.execute

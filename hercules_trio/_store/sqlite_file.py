@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from .._types.errors import StoreError
-from .database import APPLICATION_ID, TIMEOUT_SECONDS, check_format
+from .database import APPLICATION_ID, MIGRATION_SECONDS, TIMEOUT_SECONDS, check_format
 from .sqlite_locks import Locks, StoreFileError
 
 MEMORY = ":memory:"
@@ -122,15 +122,13 @@ MIGRATIONS: list[list[str]] = [
             DELETE FROM tags WHERE run = old.number;
             DELETE FROM inbox WHERE run = old.number;
         END""",
-        # A run's stop reason is in its last record, unless it crashed or was cancelled afterwards.
-        """UPDATE runs SET stop_reason = CASE WHEN rest IN ('paused', 'queued') THEN rest ELSE (
-            SELECT reason_in_last_record(data) FROM batches
+        # A run's stop reason is in its last record, unless it crashed. A finished run whose ending
+        # is not final was cancelled afterwards.
+        """UPDATE runs SET stop_reason = CASE WHEN rest IN ('paused', 'queued') THEN rest
+        ELSE coalesce((
+            SELECT reason_in_last_record(data, rest = 'finished') FROM batches
             WHERE run = number AND position = runs.batches - 1
-        ) END WHERE batches > 0""",
-        """UPDATE runs SET stop_reason = 'cancelled' WHERE batches > 0 AND (
-            stop_reason IS NULL OR rest = 'finished'
-            AND stop_reason IN ('paused', 'model_error', 'account_exhausted', 'store_error')
-        )""",
+        ), 'cancelled') END WHERE batches > 0""",
         # The turns of each `chat` become a conversation, named after its first turn. A turn that
         # follows one which already had a next turn began a branch, and so a new conversation.
         f"""CREATE TEMP TABLE turns AS WITH RECURSIVE turn (number, run_id, conversation) AS (
@@ -175,6 +173,7 @@ class Connection:
     """A connection to a file or to memory.
 
     If opening fails, it raises `StoreError`, `OSError` or `sqlite3.Error`, and changes no data.
+    `on_migration` is called if opening has to wait for a migration, its own or another's.
 
     SQLite keeps a file's locks and its shared memory in state that belongs to the process. A
     forked child would inherit that state without the locks, and its own connections would then
@@ -182,7 +181,7 @@ class Connection:
     next transaction opens it again. A fork waits for any transaction that is in progress.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, on_migration: Callable[[], None] = lambda: None) -> None:
         self._name = path
         self._path = path if path == MEMORY else os.path.realpath(path)
         self._sqlite: sqlite3.Connection | None = None
@@ -201,8 +200,12 @@ class Connection:
             self._locks = Locks(self._path)
             _connections.add(self)
         try:
-            with self.busy:
-                self._connect(self._locks)
+            with self.file() as file:
+                # The header has the version. Asking SQLite would have to wait for the migration.
+                version = int.from_bytes(file.read(64)[60:])
+                if is_old := 0 < version < len(MIGRATIONS):
+                    on_migration()
+                self._connect(self._locks, MIGRATION_SECONDS if is_old else TIMEOUT_SECONDS)
         except BaseException:
             self.close()
             raise
@@ -299,7 +302,7 @@ class Connection:
     def _begin(self, *, writes: bool, flush: bool) -> sqlite3.Connection:
         """Begin a transaction. As a context manager, the result commits it or rolls it back."""
         if self._sqlite is None and self._locks:
-            self._connect(self._locks)
+            self._connect(self._locks, TIMEOUT_SECONDS)
         if (sqlite := self._sqlite) is None:
             raise StoreError("it has been closed")
         if self._locks and not writes:
@@ -312,9 +315,9 @@ class Connection:
         sqlite.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
         return sqlite
 
-    def _connect(self, locks: Locks) -> None:
+    def _connect(self, locks: Locks, seconds: float) -> None:
         locks.check_files_exist()
-        with locks.connecting(TIMEOUT_SECONDS):
+        with locks.connecting(seconds):
             sqlite = _open(self._path)
             try:
                 locks.mark_connected(TIMEOUT_SECONDS)
@@ -425,18 +428,22 @@ def _migrate(connection: sqlite3.Connection, path: str) -> None:
     version = _version(connection, path)
     if version == 0 and path != MEMORY:
         os.chmod(path, 0o600)
-    connection.create_function("reason_in_last_record", 1, _reason_in_last_record)
+    connection.create_function("reason_in_last_record", 2, _reason_in_last_record)
     for statements in MIGRATIONS[version:]:
         for statement in statements:
             connection.execute(statement)
     connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
     connection.execute("COMMIT")
+    # This brings the version in the file's header up to date.
+    connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
 
-def _reason_in_last_record(batch: object) -> str | None:
-    found = _ENDING.match(batch, batch.rfind(b"\n") + 1) if isinstance(batch, bytes) else None
-    return found[1].decode() if found else None
+def _reason_in_last_record(batch: object, must_be_final: bool) -> str | None:
+    record = batch.rpartition(b"\n")[2] if isinstance(batch, bytes) else b""
+    found = _ENDING.match(record)
+    is_valid = not must_be_final or b'"is_final":true' in record
+    return found[1].decode() if found and is_valid else None
 
 
 def _enable_write_ahead_log(connection: sqlite3.Connection) -> None:

@@ -6,7 +6,7 @@ commands and `batch` need a little more than the public methods, and use `StoreI
 
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar, get_args
@@ -24,7 +24,7 @@ from .._types.result import NO_USAGE, PendingCall, Result, Usage
 from .._util.errors import ConfigError, suggest
 from .._util.log import logger
 from . import accounts, deletion, ownership
-from .database import ANY_RUN, Damaged, Database, Row, RunFilter, metadata_in
+from .database import ANY_RUN, MIGRATION_SECONDS, Damaged, Database, Row, RunFilter, metadata_in
 from .encoding import Summary, from_stored
 from .ownership import RunStatus
 from .postgres_url import conceal, is_postgres
@@ -78,7 +78,8 @@ class Store(Resource):
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
         path = os.fspath(url) if isinstance(url, str | os.PathLike) else None
-        self._connect: Callable[[], Database]
+        # Its argument is called if connecting has to wait for a migration.
+        self._connect: Callable[[Callable[[], None]], Database]
         if isinstance(path, str) and is_postgres(path):
             self._name = conceal(path)
             self._connect = partial(_postgres, path, self._name)
@@ -267,12 +268,22 @@ class Store(Resource):
 
     def _memory_database(self) -> Database:
         if self._memory is None:
-            self._memory = self._connect()
+            self._memory = self._connect(lambda: None)
         return self._memory
 
     async def _connect_in_thread(self) -> Database:
-        with trio.move_on_after(MAX_STALL_SECONDS):
-            return await trio.to_thread.run_sync(self._connect, abandon_on_cancel=True)
+        token = trio.lowlevel.current_trio_token()
+
+        def extend() -> None:
+            scope.relative_deadline = MIGRATION_SECONDS
+
+        def on_migration() -> None:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(extend)
+
+        with trio.move_on_after(MAX_STALL_SECONDS) as scope:
+            connect = partial(self._connect, on_migration)
+            return await trio.to_thread.run_sync(connect, abandon_on_cancel=True)
         raise StoreError(f"cannot open the store {self._name}: {NO_ANSWER}")
 
 
@@ -302,7 +313,7 @@ class StoreInspection:
         return [account for account, _ in known]
 
 
-def _postgres(url: str, name: str) -> Database:
+def _postgres(url: str, name: str, on_migration: Callable[[], None]) -> Database:
     """Import the optional driver only when a PostgreSQL store is opened."""
     try:
         from .postgres import Postgres
@@ -310,7 +321,7 @@ def _postgres(url: str, name: str) -> Database:
         raise StoreError(
             'a PostgreSQL store needs the extra `postgres`: in a clone, pip install ".[postgres]"'
         ) from None
-    return Postgres(url, name)
+    return Postgres(url, name, on_migration)
 
 
 def _filter(
