@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hercules_trio._store.database import Claim, Progress
+from hercules_trio._store.database import Claim, Progress, RunFilter
 from hercules_trio._types.errors import StoreError
 from tests.support.databases import GOING, add, batch, shared
 
@@ -306,6 +306,127 @@ def test_a_file_is_kept_once_for_as_long_as_a_run_has_it(database):
     assert [database.file(name) for name in ("shared", "a", "b")] == [b"\0\xff", None, b"own"]
     database.remove_unless_needed(rows[1])
     assert database.file("shared") is None
+
+
+# Finding
+
+
+def labelled(database, run_id, conversation=None, status="finished", reason="answered", **metadata):
+    claim = Claim(run_id, "first", 1)
+    database.create(claim, "key", None, conversation, metadata)
+    database.append(claim, [batch(0)], Progress(status, b"", 0, reason))
+    return database.row(run_id)
+
+
+def test_rows_match_every_field_of_a_filter(database):
+    labelled(database, "a", "c", user="1", team="x")
+    labelled(database, "b", "c", "paused", "paused", user="1", team="y")
+    let_time_pass()
+    late = labelled(database, "c", "C", user="2", team="x")
+    labelled(database, "d", reason="timeout", team="1")
+    add(database, "e", after="a")
+    database.release(Claim("a", "first", 1))
+
+    def found(status=None, *, owned=False, before=None, limit=9, **fields):
+        rows = database.rows(
+            status, owned=owned, before=before, limit=limit, matching=RunFilter(**fields)
+        )
+        return "".join(row.run_id for row in rows)
+
+    assert found(conversation="c") == found(metadata={"user": "1"}) == "ba"
+    assert found(metadata={"team": "x"}) == "ca"
+    assert found(metadata={"team": "x", "user": "1"}) == "a"
+    assert found(metadata={"team": "x"}, conversation="C") == "c"
+    assert found(metadata={"team": "x"}, owned=True) == "c"
+    assert found(metadata={"team": "x"}, before=late.number) == "a"
+    assert found(metadata={"team": "x"}, limit=1) == "c"
+    assert found("paused", metadata={"user": "1"}) == found("paused", conversation="c") == "b"
+    assert found(stop_reason="timeout") == "d"
+    assert found(since=late.created_at) == "edc"
+    assert found(after="a") == "e"
+    assert found(metadata={"user": "3"}) == found(metadata={"user1": ""}) == ""
+
+
+def test_a_replaced_new_row_leaves_no_labels_behind(database):
+    database.create(FIRST, "key", None, "old", {"user": "old"})
+    database.create(SECOND, "key", None, None, {"user": "new"})
+    for user, count in (("old", 0), ("new", 1)):
+        matching = RunFilter(metadata={"user": user})
+        assert (
+            len(database.rows(None, owned=False, before=None, limit=9, matching=matching)) == count
+        )
+    assert (database.row("run").conversation, database.row("run").metadata) == (
+        None,
+        b'{"user":"new"}',
+    )
+
+
+@pytest.mark.parametrize(
+    ("status", "reason", "kept"),
+    [("paused", "paused", "cancelled"), ("finished", "answered", "answered")],
+)
+def test_a_cancelled_run_has_the_reason_of_a_final_ending_only(database, status, reason, kept):
+    add(database, "run", is_owned=True)
+    database.finish("run", disown=False)
+    database.append(FIRST, [batch(1)], Progress(status, b"", 0, reason))
+    database.finish("run", disown=True)
+    assert database.row("run").stop_reason == kept
+
+
+# Inboxes and watching
+
+
+def test_an_inbox_keeps_its_order_is_signalled_and_goes_with_its_run(database):
+    row, other = add(database, "run", is_owned=True), add(database, "other")
+    items = [batch(0, b"\0\xff"), batch(1, b"x" * 2**20), batch(2, b"")]
+    for item in items:
+        database.add_to_inbox(row, item)
+    database.add_to_inbox(other, batch(0))
+    assert (database.inbox("run", 0), database.inbox("run", 2)) == (items, items[2:])
+    assert database.row("run").inbox == database.append(FIRST, [batch(1)], GOING).inbox == 3
+    assert database.renew("first", ALL_LIVE)[FIRST].inbox == 3
+    database.remove_unless_needed(row)
+    add(database, "run")
+    assert (database.inbox("run", 0), database.inbox("other", 0)) == ([], [batch(0)])
+
+
+def test_a_watched_run_is_signalled_to_every_later_owner(database):
+    row = add(database, "run", is_owned=True)
+    assert not database.append(FIRST, [batch(1)], GOING).is_watched
+    database.mark_watched(row.number)
+    assert database.renew("first", ALL_LIVE)[FIRST].is_watched
+    database.take(SECOND)
+    assert database.append(SECOND, [batch(2)], GOING).is_watched
+
+
+def test_a_draft_is_fenced_and_lasts_until_the_next_batch(database):
+    row = add(database, "run", is_owned=True)
+    assert database.draft(row) is None
+    for draft in (b"short", b"x" * 2**20):
+        database.save_draft(FIRST, draft)
+        database.save_draft(SECOND, b"stale")
+        assert database.draft(row) == draft
+    database.append(FIRST, [batch(1)], GOING)
+    assert database.draft(row) is None
+
+
+def test_a_revision_rises_with_what_a_watcher_must_see_and_not_with_a_heartbeat(database):
+    row = add(database, "run", is_owned=True)
+    seen = [database.revisions([row.number, row.number + 1])]
+    database.renew("first", ALL_LIVE)
+    assert seen == [database.revisions([row.number])] == [{row.number: row.revision}]
+    for change in (
+        lambda: database.save_draft(FIRST, b"draft"),
+        lambda: database.append(FIRST, [batch(1)], GOING),
+        lambda: database.release(FIRST),
+        lambda: database.take(SECOND),
+        lambda: database.finish("run", disown=False),
+    ):
+        change()
+        seen.append(database.revisions([row.number]))
+        assert seen[-1][row.number] > seen[-2][row.number]
+    database.remove_unless_needed(row)
+    assert database.revisions([row.number]) == database.revisions([]) == {}
 
 
 # Transactions
