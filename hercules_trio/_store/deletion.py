@@ -20,14 +20,19 @@ _RUNS_AT_ONCE = 200
 # its owner stops with `store_error` at its next write or heartbeat.
 _STOPPING_SECONDS = 3.0
 
-# Yields the selected rows, the latest first.
-_Selection = Callable[[Database], Iterator[Row]]
+# Yields the selected rows that have a number below the given one, the latest first.
+_Selection = Callable[[int | None, Database], Iterator[Row]]
 
 
 async def delete(session: StoreSession, run_id: str | None, matching: RunFilter) -> int:
     """Erase the runs that have this id, if one is given, and match. Return how many there were."""
     selected = partial(_selected, run_id, matching)
-    unfinished = await session.transact(partial(_check, selected), writes=False)
+    numbers: set[int] = set()
+    unfinished: list[Row] = []
+    before = None
+    while page := await session.transact(partial(_check, selected, before, numbers), writes=False):
+        unfinished += (row for row, must_stop in page if must_stop)
+        before = page[-1][0].number
     for start in range(0, len(unfinished), _RUNS_AT_ONCE):
         some = unfinished[start : start + _RUNS_AT_ONCE]
         await session.transact(partial(_cancel, some), writes=True)
@@ -44,34 +49,40 @@ async def delete(session: StoreSession, run_id: str | None, matching: RunFilter)
     return total
 
 
-def _selected(run_id: str | None, matching: RunFilter, database: Database) -> Iterator[Row]:
+def _selected(
+    run_id: str | None, matching: RunFilter, before: int | None, database: Database
+) -> Iterator[Row]:
     if run_id is not None:
-        if row := database.row(run_id):
+        if before is None and (row := database.row(run_id)):
             yield row
         return
-    before = None
     while rows := database.rows(
         None, owned=False, before=before, limit=_RUNS_AT_ONCE, matching=matching
     ):
         yield from rows
+        if len(rows) < _RUNS_AT_ONCE:
+            return
         before = rows[-1].number
 
 
-def _check(selected: _Selection, database: Database) -> list[Row]:
-    """Refuse to take away the history of a run that stays. Return the runs that have to stop."""
-    numbers: set[int] = set()
-    unfinished = []
-    for row in selected(database):
+def _check(
+    selected: _Selection, before: int | None, numbers: set[int], database: Database
+) -> list[tuple[Row, bool]]:
+    """Refuse to take away the history of a run that stays. `numbers` has the runs checked so far.
+
+    Return the next page of runs, each with whether it has to be stopped.
+    """
+    page = []
+    for row in islice(selected(before, database), _RUNS_AT_ONCE):
         _check_none_needs(database, row, numbers)
         numbers.add(row.number)
-        if ownership.status_of(database, row) not in (None, "finished"):
-            unfinished.append(row)
-    return unfinished
+        page.append((row, ownership.status_of(database, row) not in (None, "finished")))
+    return page
 
 
 def _check_none_needs(database: Database, row: Row, going: set[int]) -> list[Row]:
     """Check the runs that continue `row`. Return the rows that never became runs."""
-    later = list(_selected(None, RunFilter(after=row.run_id), database))
+    later = list(_selected(None, RunFilter(after=row.run_id), None, database))
     empty = [it for it in later if it.number not in going]
     if kept := next((it for it in empty if ownership.status_of(database, it)), None):
         raise ConfigError(
@@ -90,7 +101,7 @@ def _cancel(rows: list[Row], database: Database) -> None:
 
 def _remove_some(selected: _Selection, database: Database) -> tuple[int, bool]:
     """Remove the latest of the selected runs. Return how many, and whether none is left."""
-    rows = list(islice(selected(database), _RUNS_AT_ONCE))
+    rows = list(islice(selected(None, database), _RUNS_AT_ONCE))
     # Someone may have continued one of them since the first check.
     numbers = {row.number for row in rows}
     empty = [it for row in rows for it in _check_none_needs(database, row, numbers)]
