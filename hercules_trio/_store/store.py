@@ -7,7 +7,7 @@ commands and `batch` need a little more than the public methods, and use `StoreI
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar, get_args
 
@@ -336,7 +336,8 @@ def _filter(
         hint = suggest(str(stop_reason), get_args(StopReason))
         raise ConfigError(f"there is no stop reason {str(stop_reason)[:80]!r}{hint}")
     if isinstance(since, datetime):
-        since = since.timestamp()
+        # Local time is not defined as far as `datetime.min` and `datetime.max`.
+        since = (since if 1970 < since.year < 3000 else since.replace(tzinfo=UTC)).timestamp()
     elif since is not None:
         check_amount("since", since)
     metadata = None if where is None else checked_metadata(where, "where")
