@@ -122,7 +122,10 @@ class Worker(Struct):
             while True:
                 saved = await stored.load_saved_run()
                 if saved is None or RunTask.of(saved.row.run_id, saved.row.key) != task:
-                    raise ConfigError(f"the worker has another store, {stored.setup.store}")
+                    raise ConfigError(
+                        f"the worker has another store, {stored.setup.store}, "
+                        "or the run has been deleted"
+                    )
                 if saved.row.stored_status != "queued":
                     return None
                 self._check_can_run(saved)
