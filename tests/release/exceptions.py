@@ -203,5 +203,10 @@ EXCEPTIONS = [
     ),
     # There are new names and fields. `saved_files.py` checks that none of the old ones is gone.
     Excepted("test_architecture.py::test_the_public_members[Result]", "'detail'"),
-    Excepted("test_architecture.py::test_the_public_names[]", "'SystemMessage'"),
+    Excepted("test_architecture.py::test_the_public_names[]", "'Answer'"),
+    Excepted("test_architecture.py::test_the_public_names[.tools]", "'ask_user'"),
+    Excepted("test_architecture.py::test_the_public_members[Agent]", "'drain'"),
+    Excepted("test_architecture.py::test_the_public_members[LoopContext]", "'metadata'"),
+    Excepted("test_architecture.py::test_the_public_members[Store]", "'delete'"),
+    Excepted("test_architecture.py::test_the_arguments_of_handle", "'conversation'"),
 ]
