@@ -1,0 +1,5 @@
+"""Makes the support desk available to the tests of the fleet."""
+
+from tests.fixtures.support_desk import desk
+
+__all__ = ["desk"]
