@@ -47,9 +47,12 @@ class Worker:
 
     def run(self, job: str, **settings: Any) -> Any:
         """Start a job and return its first reply."""
+        self.start(job, **settings)
+        return self.reply_to(job)
+
+    def start(self, job: str, **settings: Any) -> None:
         with contextlib.suppress(BrokenPipeError):  # `reply` reports the exit, with the log.
             self._input.write(json.dumps([job, settings]).encode() + b"\n")
-        return self.reply_to(job)
 
     def reply_to(self, job: str) -> Any:
         """Return the job's next reply, or raise `BenchmarkError` if none comes in time."""

@@ -17,6 +17,7 @@ from . import (
     bounds,
     cap,
     chaos,
+    conversations,
     costs,
     deadlines,
     fleet,
@@ -41,6 +42,7 @@ SECTIONS: dict[str, Callable[[Plan], Section]] = {
     "costs": costs.measure,
     "serve": serve.measure,
     "stored": stored.measure,
+    "conversations": conversations.measure,
     "batch": batch.measure,
     "cap": cap.measure,
     "asyncio": aio.measure,
@@ -50,6 +52,7 @@ SECTIONS: dict[str, Callable[[Plan], Section]] = {
 SEPARATE: dict[str, tuple[Contestant, ...]] = {
     "service": PEERS,
     "stored": STORED_PEERS,
+    "conversations": (),
     "batch": (),
     "cap": (HARNESS,),
     "stalls": (),
@@ -66,8 +69,8 @@ ON_REQUEST: dict[str, Callable[[Plan], Section]] = {
 
 
 def whole_run(*, quick: bool) -> list[str]:
-    """The sections that run by default. At full size `batch` takes minutes, so it is left out."""
-    return [name for name in SECTIONS if quick or name != "batch"]
+    """The sections that run by default. Two take minutes at full size, and are left out."""
+    return [name for name in SECTIONS if quick or name not in ("batch", "conversations")]
 
 
 def peers_of(sections: list[str]) -> tuple[Contestant, ...]:
