@@ -157,7 +157,10 @@ class Postgres:
         # Pruning will need this lock, and taking it after the row locks could cause a deadlock. It
         # also keeps other processes from adding a run to the conversation that is being read.
         self._connection.lock_shared_data()
-        tagged = "number IN (SELECT run FROM hercules_tags WHERE tag = %s)"
+        # If its statistics are stale, the planner may begin with a tag that every run has. So it is
+        # offered only the rarest, and the others are in a form that it can only check row by row.
+        tags = self._rarest_first(tags_of(matching.metadata))
+        has_tag = "(SELECT true FROM hercules_tags WHERE tag = %s AND run = number)"
         tests: list[tuple[str, object]] = [
             ("number < %s", before),
             ("rest = %s", status),
@@ -165,12 +168,26 @@ class Postgres:
             ("stop_reason = %s", matching.stop_reason),
             ("created_at >= %s", matching.since),
             ("after = %s", matching.after),
-            *((tagged, tag) for tag in tags_of(matching.metadata)),
+            *(("number IN (SELECT run FROM hercules_tags WHERE tag = %s)", it) for it in tags[:1]),
+            *((has_tag, tag) for tag in tags[1:]),
         ]
         given = [(test, value) for test, value in tests if value is not None]
         where = " AND ".join(["owner IS NOT NULL" if owned else "true", *(it for it, _ in given)])
         values = [value for _, value in given]
         return self._select_rows(f"{where} ORDER BY number DESC LIMIT %s", *values, limit)
+
+    def _rarest_first(self, tags: list[bytes]) -> list[bytes]:
+        """`SQLite._commonness` explains the measure. With "<=", the index is always used."""
+        if len(tags) < 2:
+            return tags
+        found = self._run(
+            "SELECT wanted FROM unnest(%b::bytea[]) AS wanted ORDER BY ("
+            " SELECT CASE tag WHEN wanted THEN run END FROM hercules_tags WHERE tag <= wanted"
+            " ORDER BY tag DESC, hercules_tags.run DESC OFFSET 100 LIMIT 1"
+            ") NULLS FIRST",
+            (tags,),
+        )
+        return [tag for (tag,) in found]
 
     def revisions(self, numbers: Sequence[int]) -> dict[int, int]:
         # The driver is slow at converting each item of an array, and each row, so both go as text.

@@ -114,7 +114,7 @@ class SQLite:
             ("after = ?", matching.after),
         ]
         if tags and not (is_narrow or owned):
-            tags.sort(key=self._rough_count if len(tags) > 1 else None, reverse=True)
+            tags.sort(key=self._commonness if len(tags) > 1 else None, reverse=True)
             source, number = "tags AS first CROSS JOIN runs ON number = first.run", "first.run"
             tests.append(("first.tag = ?", tags.pop()))
         tests += [("EXISTS (SELECT 1 FROM tags WHERE tag = ? AND run = number)", it) for it in tags]
@@ -128,10 +128,14 @@ class SQLite:
         )
         return [Row(*columns) for columns in found]
 
-    def _rough_count(self, tag: bytes) -> int:
-        """Enough of a count to tell a rare tag, such as a user, from a common one."""
-        query = "SELECT count(*) FROM (SELECT 1 FROM tags WHERE tag = ? LIMIT 500)"
-        return int(self._run(query, (tag,)).fetchone()[0])
+    def _commonness(self, tag: bytes) -> int:
+        """Tell a rare tag, such as a user, from a common one without counting all their runs.
+
+        The rarer the tag, the further back one has to go to find 100 runs that have it.
+        """
+        query = "SELECT run FROM tags WHERE tag = ? ORDER BY run DESC LIMIT 1 OFFSET 100"
+        found = self._run(query, (tag,)).fetchone()
+        return int(found[0]) if found else 0
 
     def revisions(self, numbers: Sequence[int]) -> dict[int, int]:
         listed = ", ".join(f"{number:d}" for number in numbers)

@@ -29,7 +29,7 @@ from hercules_trio import (
     tool,
 )
 from hercules_trio._store import ownership
-from hercules_trio._store.database import Claim
+from hercules_trio._store.database import Claim, RunFilter
 from hercules_trio._store.thread import InlineExecutor, Job
 from hercules_trio.testing import ScriptedModel, call
 from tests.support.agents import add, observations, using
@@ -71,6 +71,26 @@ async def test_a_run_pauses_resumes_and_is_pruned_with_its_attachments(postgres_
     assert await store.prune(0) == 1
     for table in ("runs", "batches", "files", "file_uses"):
         assert sql(postgres_url, f"SELECT count(*) FROM hercules_{table}") == [(0,)]
+
+
+def test_a_search_begins_with_its_rarest_pair_even_without_statistics(connect, postgres_url):
+    with connect() as database:
+        for table in ("runs", "tags"):
+            sql(postgres_url, f"ALTER TABLE hercules_{table} SET (autovacuum_enabled = false)")
+        with database.transaction(writes=True):
+            for number in range(3000):
+                metadata = {"tenant": "shop", "user": str(number % 1000)}
+                database.create(Claim(str(number), "owner", 1), "key", None, None, metadata)
+    query = (
+        "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class"
+        " WHERE relname ^@ 'hercules_tags'"
+    )
+    with connect() as database, database.transaction(writes=False):
+        matching = RunFilter(metadata={"tenant": "shop", "user": "7"})
+        rows = database.rows(None, owned=False, before=None, limit=1000, matching=matching)
+        [(tags_read,)] = database._run(query)
+    assert [row.run_id for row in rows] == ["2007", "1007", "7"]
+    assert 0 < tags_read < 500
 
 
 async def test_hundreds_of_live_runs_use_one_connection(postgres_url):
