@@ -7,6 +7,7 @@ checked before anything is changed, and a call that is interrupted can simply be
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
+from typing import TypeVar
 
 import trio
 
@@ -14,6 +15,8 @@ from .._util.errors import ConfigError
 from . import ownership
 from .database import Database, Row, RunFilter
 from .session import StoreSession
+
+T = TypeVar("T")
 
 _RUNS_AT_ONCE = 200
 # How long a live run gets to stop and report `cancelled`. After that it is erased all the same, and
@@ -26,16 +29,22 @@ _Selection = Callable[[int | None, Database], Iterator[Row]]
 
 async def delete(session: StoreSession, run_id: str | None, matching: RunFilter) -> int:
     """Erase the runs that have this id, if one is given, and match. Return how many there were."""
+
+    async def transact(work: Callable[[Database], T], *, writes: bool) -> T:
+        # The store's thread would join the work of concurrent calls into one long transaction.
+        async with session.deleting:
+            return await session.transact(work, writes=writes)
+
     selected = partial(_selected, run_id, matching)
     numbers: set[int] = set()
     unfinished: list[Row] = []
     before = None
-    while page := await session.transact(partial(_check, selected, before, numbers), writes=False):
+    while page := await transact(partial(_check, selected, before, numbers), writes=False):
         unfinished += (row for row, must_stop in page if must_stop)
         before = page[-1][0].number
     for start in range(0, len(unfinished), _RUNS_AT_ONCE):
         some = unfinished[start : start + _RUNS_AT_ONCE]
-        await session.transact(partial(_cancel, some), writes=True)
+        await transact(partial(_cancel, some), writes=True)
         for row in some:
             session.notify_cancelled(row.run_id)
     with trio.move_on_after(_STOPPING_SECONDS):
@@ -44,7 +53,7 @@ async def delete(session: StoreSession, run_id: str | None, matching: RunFilter)
 
     total, is_done = 0, False
     while not is_done:
-        removed, is_done = await session.transact(partial(_remove_some, selected), writes=True)
+        removed, is_done = await transact(partial(_remove_some, selected), writes=True)
         total += removed
     return total
 

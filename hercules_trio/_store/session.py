@@ -50,6 +50,8 @@ class StoreSession:
         self.is_in_memory = is_in_memory
         # Use this only inside a transaction.
         self.transcripts = TranscriptCache()
+        # Calls of `Store.delete` hold this for each of their transactions.
+        self.deleting = trio.Lock()
         self._is_closed = False
         self._owner = new_owner()
         self._claim_numbers = itertools.count(1)

@@ -3,6 +3,7 @@
 import random
 import sqlite3
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -242,13 +243,13 @@ async def test_a_file_that_cannot_be_scrubbed_safely_is_reported(tmp_path):
         await store.delete("r")
 
 
-async def test_no_transaction_grows_with_the_selection(tmp_path, monkeypatch):
+async def test_no_transaction_grows_with_the_runs_or_the_calls(tmp_path, monkeypatch):
     """A long one would hold up the heartbeats and requests of its process."""
     monkeypatch.setattr(deletion, "_RUNS_AT_ONCE", 10)
     store, counts = Store(tmp_path / "runs.db"), []
     async with Agent(ScriptedModel(["ok"]), store=store) as agent:
-        for _ in range(95):
-            await agent.handle("Hi.", conversation="c")
+        for number in range(8 * 35):
+            await agent.handle("Hi.", conversation=str(number % 8))
         transaction, rows = SQLite.transaction, SQLite.rows
 
         def begin(*arguments, **settings):
@@ -261,5 +262,8 @@ async def test_no_transaction_grows_with_the_selection(tmp_path, monkeypatch):
 
         monkeypatch.setattr(SQLite, "transaction", begin)
         monkeypatch.setattr(SQLite, "rows", count)
-        assert await store.delete(conversation="c") == 95
+        async with trio.open_nursery() as nursery:
+            for number in range(8):
+                nursery.start_soon(partial(store.delete, conversation=str(number)))
+        assert await store.runs() == []
     assert 0 < max(counts) < 25
