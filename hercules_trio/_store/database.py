@@ -18,6 +18,8 @@ from .._types.limits import StopReason
 
 # How long a database waits for a lock, or tries to reconnect, before the transaction fails.
 TIMEOUT_SECONDS = 5.0
+# The same while a store is being migrated, which takes longer the more runs it has.
+MIGRATION_SECONDS = 1800.0
 # "HTRI" in ASCII. It distinguishes our files and locks from those of other programs.
 APPLICATION_ID = 0x48545249
 
@@ -317,8 +319,8 @@ class Database(Protocol):
     def remove_unless_needed(self, row: Row) -> bool:
         """Remove a run and its data, unless another run continues it. Returns whether it did."""
 
-    def scrub(self) -> None:
-        """After this transaction, erase any traces of removed runs from the database's files."""
+    def compact(self) -> None:
+        """After this transaction, give back the space of removed runs, if that is quick."""
 
 
 def metadata_in(row: Row) -> dict[str, str]:

@@ -6,8 +6,8 @@ commands and `batch` need a little more than the public methods, and use `StoreI
 
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
-from datetime import datetime
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar, get_args
 
@@ -24,7 +24,7 @@ from .._types.result import NO_USAGE, PendingCall, Result, Usage
 from .._util.errors import ConfigError, suggest
 from .._util.log import logger
 from . import accounts, deletion, ownership
-from .database import ANY_RUN, Damaged, Database, Row, RunFilter, metadata_in
+from .database import ANY_RUN, MIGRATION_SECONDS, Damaged, Database, Row, RunFilter, metadata_in
 from .encoding import Summary, from_stored
 from .ownership import RunStatus
 from .postgres_url import conceal, is_postgres
@@ -32,6 +32,7 @@ from .saved import SavedRun, load, peek
 from .session import StoreSession
 from .sqlite import SQLite
 from .sqlite_file import MEMORY
+from .sqlite_scrub import Scrubber
 from .thread import MAX_STALL_SECONDS, NO_ANSWER
 
 T = TypeVar("T")
@@ -77,7 +78,8 @@ class Store(Resource):
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
         path = os.fspath(url) if isinstance(url, str | os.PathLike) else None
-        self._connect: Callable[[], Database]
+        # Its argument is called if connecting has to wait for a migration.
+        self._connect: Callable[[Callable[[], None]], Database]
         if isinstance(path, str) and is_postgres(path):
             self._name = conceal(path)
             self._connect = partial(_postgres, path, self._name)
@@ -92,6 +94,7 @@ class Store(Resource):
         # A database in memory is kept between sessions, since closing it would lose its runs.
         self._memory: Database | None = None
         self._session: StoreSession | None = None
+        self._scrubber: Scrubber | None = None
 
     def __repr__(self) -> str:
         return f"Store({self._name!r})"
@@ -179,7 +182,12 @@ class Store(Resource):
                 if before is None:
                     break
             if total:
-                await self._erase_traces()
+                await self._transact(lambda database: database.compact(), writes=True)
+                try:
+                    await self._erase_traces()
+                except StoreError as error:
+                    # Pruning is for space, so this does not fail it.
+                    logger.warning("%s", error)
         return total
 
     async def delete(
@@ -192,7 +200,8 @@ class Store(Resource):
         """Stop and erase runs, with the attachments that no other run has. Return how many.
 
         If a run that would stay continues one of them, this raises `ConfigError` and changes
-        nothing. What accounts have spent stays.
+        nothing. It also raises that if copies may remain in SQLite's files, as when another
+        program keeps reading them. Repeat the call then. What accounts have spent stays.
 
         Args:
             run_id: Delete this one run. It cannot be combined with the other two.
@@ -232,7 +241,8 @@ class Store(Resource):
     async def _erase_traces(self) -> None:
         """Remove the copies of deleted runs that are in memory and in the database's files."""
         await self._transact(self._current_session().transcripts.forget_removed, writes=False)
-        await self._transact(lambda database: database.scrub(), writes=True)
+        if self._scrubber is not None:
+            await self._scrubber.scrub()
 
     def _current_session(self) -> StoreSession:
         assert self._session is not None, "the store is used only while it is open"
@@ -248,6 +258,8 @@ class Store(Resource):
             self._memory_database() if self._name == MEMORY else await self._connect_in_thread()
         )
         session = self._session = StoreSession(database, is_in_memory=self._name == MEMORY)
+        if isinstance(database, SQLite) and not session.is_in_memory:
+            self._scrubber = Scrubber(self._name)
         try:
             yield
         finally:
@@ -256,12 +268,22 @@ class Store(Resource):
 
     def _memory_database(self) -> Database:
         if self._memory is None:
-            self._memory = self._connect()
+            self._memory = self._connect(lambda: None)
         return self._memory
 
     async def _connect_in_thread(self) -> Database:
-        with trio.move_on_after(MAX_STALL_SECONDS):
-            return await trio.to_thread.run_sync(self._connect, abandon_on_cancel=True)
+        token = trio.lowlevel.current_trio_token()
+
+        def extend() -> None:
+            scope.relative_deadline = MIGRATION_SECONDS
+
+        def on_migration() -> None:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(extend)
+
+        with trio.move_on_after(MAX_STALL_SECONDS) as scope:
+            connect = partial(self._connect, on_migration)
+            return await trio.to_thread.run_sync(connect, abandon_on_cancel=True)
         raise StoreError(f"cannot open the store {self._name}: {NO_ANSWER}")
 
 
@@ -291,7 +313,7 @@ class StoreInspection:
         return [account for account, _ in known]
 
 
-def _postgres(url: str, name: str) -> Database:
+def _postgres(url: str, name: str, on_migration: Callable[[], None]) -> Database:
     """Import the optional driver only when a PostgreSQL store is opened."""
     try:
         from .postgres import Postgres
@@ -299,7 +321,7 @@ def _postgres(url: str, name: str) -> Database:
         raise StoreError(
             'a PostgreSQL store needs the extra `postgres`: in a clone, pip install ".[postgres]"'
         ) from None
-    return Postgres(url, name)
+    return Postgres(url, name, on_migration)
 
 
 def _filter(
@@ -314,7 +336,8 @@ def _filter(
         hint = suggest(str(stop_reason), get_args(StopReason))
         raise ConfigError(f"there is no stop reason {str(stop_reason)[:80]!r}{hint}")
     if isinstance(since, datetime):
-        since = since.timestamp()
+        # Local time is not defined as far as `datetime.min` and `datetime.max`.
+        since = (since if 1970 < since.year < 3000 else since.replace(tzinfo=UTC)).timestamp()
     elif since is not None:
         check_amount("since", since)
     metadata = None if where is None else checked_metadata(where, "where")
