@@ -151,6 +151,7 @@ MIGRATIONS: list[list[str]] = [
     ],
 ]
 
+_LAST_WITHOUT_SECURE_DELETE = 3
 # How long closing waits for other processes that are connecting or closing.
 _CLOSING_SECONDS = 0.5
 # How long one attempt to erase the log waits for readers. Writers wait meanwhile.
@@ -394,12 +395,12 @@ def _open(path: str) -> sqlite3.Connection:
         path, timeout=TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False
     )
     try:
+        # Some builds of SQLite leave deleted text in the file unless they are told not to.
+        connection.execute("PRAGMA secure_delete = ON")
         if _version(connection, path) < len(MIGRATIONS):
             _migrate(connection, path)
         _enable_write_ahead_log(connection)
         connection.execute("PRAGMA synchronous = FULL")
-        # Some builds of SQLite leave deleted text in the file unless they are told not to.
-        connection.execute("PRAGMA secure_delete = ON")
         # The first read creates the log and its index, which `Locks.mark_connected` needs.
         _version(connection, path)
     except BaseException:
@@ -423,6 +424,8 @@ def _version(connection: sqlite3.Connection, path: str) -> int:
 
 
 def _migrate(connection: sqlite3.Connection, path: str) -> None:
+    # Some builds of SQLite default to auto-vacuum, which `sqlite_scrub.py` cannot work with.
+    connection.execute("PRAGMA auto_vacuum = NONE")
     connection.execute("BEGIN IMMEDIATE")
     # Another process may have migrated the store while this one waited for the lock.
     version = _version(connection, path)
@@ -435,6 +438,11 @@ def _migrate(connection: sqlite3.Connection, path: str) -> None:
     connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
     connection.execute("COMMIT")
+    # Earlier releases did not ask for secure deletion, and may have left copies of rows where
+    # scrubbing does not look. The store is usable even if the disk has no room for this.
+    if 0 < version <= _LAST_WITHOUT_SECURE_DELETE:
+        with suppress(sqlite3.OperationalError):
+            connection.execute("VACUUM")
     # This brings the version in the file's header up to date.
     connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
 

@@ -135,10 +135,8 @@ def _leftovers(data: bytes, page: int, size: int) -> range | None:
 def _page_size(file: BinaryIO) -> int:
     """Read the file's header, and refuse a file in which a gap could be misjudged."""
     file.seek(0)
-    size, reserved, pages, auto_vacuum = struct.unpack(">16xH2xB7xI20xI", file.read(56))
-    # Reserved bytes may hold a checksum of each page, and auto-vacuum adds another kind of page.
-    if reserved or auto_vacuum or pages >= _MAX_PAGES:
-        raise StoreError(
-            "it has 128 GiB or more, auto-vacuum or reserved bytes, so run SQLite's VACUUM on it"
-        )
+    size, pages, auto_vacuum = struct.unpack(">16xH10xI20xI", file.read(56))
+    # Auto-vacuum adds another kind of page.
+    if auto_vacuum or pages >= _MAX_PAGES:
+        raise StoreError("it has 128 GiB or more, or auto-vacuum, so run SQLite's VACUUM on it")
     return 2**16 if size == 1 else int(size)

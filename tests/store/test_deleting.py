@@ -15,6 +15,7 @@ from hercules_trio._store.sqlite import SQLite
 from hercules_trio.events import TextDelta
 from hercules_trio.testing import ScriptedModel
 from tests.support.databases import add
+from tests.support.paths import FIXTURES
 from tests.support.servers import sql
 
 SHARED_FILE = Attachment(b"the terms and conditions", "text/plain")
@@ -267,3 +268,15 @@ async def test_no_transaction_grows_with_the_runs_or_the_calls(tmp_path, monkeyp
                 nursery.start_soon(partial(store.delete, conversation=str(number)))
         assert await store.runs() == []
     assert 0 < max(counts) < 25
+
+
+async def test_copies_that_an_earlier_release_left_in_free_pages_go_too(tmp_path):
+    with closing(sqlite3.connect(url := f"{tmp_path}/runs.db")) as connection:
+        connection.executescript((FIXTURES / "store_3.sql").read_text("utf-8"))
+        connection.executescript(
+            "PRAGMA secure_delete = OFF; CREATE TABLE old AS SELECT * FROM batches; DROP TABLE old"
+        )
+    store = Store(url)
+    assert [await store.delete(run_id) for run_id in ("second", "first")] == [1, 1]
+    assert b"Refund me." not in everything_in(url)
+    assert b"Are you open?" in everything_in(url)
