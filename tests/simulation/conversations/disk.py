@@ -218,7 +218,7 @@ def _new_owner():
 
 
 _STAND_INS = {
-    "_store.store.SQLite": lambda path: WORLD.get().disk,
+    "_store.store.SQLite": lambda path, on_migration: WORLD.get().disk,
     "_store.session.InlineExecutor": SlowExecutor,
     "_store.session.Lease": WatchedLease,
     "_store.session.new_owner": _new_owner,

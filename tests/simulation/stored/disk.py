@@ -196,7 +196,7 @@ def _ends_the_run(record):
     return record.startswith(b'[0,["RunEnded"')
 
 
-def _disk(path):
+def _disk(path, on_migration):
     """Return the one database that all the processes of a case share."""
     world = WORLD.get()
     world.disk = world.disk or Disk(path)
