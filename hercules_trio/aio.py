@@ -11,6 +11,7 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
+from ._agent.agent import Agent as TrioAgent
 from ._agent.arguments import HandleOptions, ResumeOptions, StreamOptions, check_names, takes
 from ._agent.runtime import DRAIN_SECONDS
 from ._limits.context import DepsT
@@ -22,6 +23,7 @@ from ._types.account import Account, Spent
 from ._types.limits import BoundedExecutionOptions, StopReason
 from ._types.result import OutputT, Result
 from ._util.asyncio_caller import LoopCaller
+from ._util.trio_thread import trio_thread
 from .events import Event, Listener
 
 if TYPE_CHECKING:
@@ -41,6 +43,13 @@ class Agent(BridgedAgent[DepsT]):
     with its context variables. Cancelling the task that awaits a method cancels its request, and
     `CancelledError` is raised after the clean-up.
     """
+
+    @classmethod
+    def wrapping(cls, agent: TrioAgent[DepsT]) -> Self:
+        """Let asyncio use an agent that was made for Trio. Its tools and hooks stay on Trio."""
+        wrapper = cls.__new__(cls)
+        wrapper._wrap(agent, agent.handle)
+        return wrapper
 
     async def __aenter__(self) -> Self:
         caller = LoopCaller()
@@ -93,10 +102,10 @@ class Agent(BridgedAgent[DepsT]):
         return await LoopCaller().run(partial(self._core.send, run_id, text))
 
     def watch(
-        self, run_id: str, after: int = 0
+        self, run_id: str, after: int = 0, *, follow: bool = True
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """Give a stored run's events in a block, as `hercules_trio.Agent.watch` does."""
-        return _Watch(partial(self._open_watch, run_id, after))
+        return _Watch(partial(self._open_watch, run_id, after, follow))
 
     async def drain(self, seconds: float) -> None:
         """Stop every request between two steps, as `hercules_trio.Agent.drain` does."""
@@ -106,12 +115,13 @@ class Agent(BridgedAgent[DepsT]):
         self,
         *,
         where: Mapping[str, str] | None = None,
+        prefix: str | None = None,
         deps: DepsT | None = None,
         on_event: Listener | Iterable[Listener] | None = None,
     ) -> list[str]:
         """Resume the runs that were cut off, as `hercules_trio.Agent.resume_all` does."""
         caller = LoopCaller()
-        return await caller.run(self._bridged_resume_all(caller, where, deps, on_event))
+        return await caller.run(self._bridged_resume_all(caller, where, prefix, deps, on_event))
 
     async def wait_for(
         self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None
@@ -235,7 +245,7 @@ class _StreamBlock(AbstractAsyncContextManager[EventStream[OutputT]]):
 
 
 class _Watch(AbstractAsyncContextManager[AsyncIterator[Event]]):
-    """The block of a watch, and its events. It holds nothing that has to be closed."""
+    """The block of a watch, and its events. Any task may leave it."""
 
     def __init__(self, begin: Callable[[], Awaitable[Watch]]) -> None:
         self._begin = begin
@@ -245,7 +255,7 @@ class _Watch(AbstractAsyncContextManager[AsyncIterator[Event]]):
         return self
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
-        pass
+        trio_thread.post(self._watch.close)
 
     def __aiter__(self) -> Self:
         return self
@@ -274,11 +284,14 @@ class AgentStore:
         conversation: str | None = None,
         stop_reason: StopReason | None = None,
         since: float | datetime | None = None,
+        prefix: str | None = None,
     ) -> list[RunInfo]:
         """List the stored runs, as `hercules_trio.Store.runs` does."""
         page = partial(self._store.runs, status, limit=limit, before=before, where=where)
         return await LoopCaller().run(
-            partial(page, conversation=conversation, stop_reason=stop_reason, since=since)
+            partial(
+                page, conversation=conversation, stop_reason=stop_reason, since=since, prefix=prefix
+            )
         )
 
     async def info(self, run_id: str) -> RunInfo:

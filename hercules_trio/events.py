@@ -13,12 +13,13 @@ these fields:
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from msgspec import Struct, field
 
 from ._types.limits import Limits, StopReason
 from ._types.messages import Message, ToolCall
-from ._types.result import Outcome, ResponseInfo, StepKind, TokenUsage, Usage
+from ._types.result import Outcome, PendingCall, ResponseInfo, StepKind, TokenUsage, Usage
 from ._types.view import CompactionMethod
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "StepStarted",
     "TextDelta",
     "TextWithdrawn",
+    "UserData",
 ]
 
 
@@ -70,10 +72,24 @@ class RunStarted(_Event, frozen=True, tag="run_started"):
 
 
 class RunFinished(_Event, frozen=True, tag="run_finished"):
-    """A run ended or paused. It is that run's last event."""
+    """A run ended or paused. It is that run's last event.
+
+    Attributes:
+        pending: If it has paused, the calls that wait for a decision.
+    """
 
     stop_reason: StopReason
     usage: Usage
+    pending: tuple[PendingCall, ...] = ()
+
+
+class UserData(_Event, frozen=True, tag="user_data"):
+    """The `user_data` of the call that began or continued a stored run. Only a watch has it.
+
+    It comes before the other events that the call led to.
+    """
+
+    data: Any
 
 
 class StepStarted(_Event, frozen=True, tag="step_started"):
@@ -157,6 +173,7 @@ Event = (
     | TextWithdrawn
     | MessageAdded
     | Compacted
+    | UserData
 )
 """Any event. Later releases may add kinds, so ignore those that you do not know."""
 Listener = Callable[[Event], object]

@@ -7,7 +7,7 @@ and blocks until it is done; see `_portal/` for how.
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
@@ -31,7 +31,7 @@ from ._types.account import Account, Spent
 from ._types.limits import BoundedExecutionOptions, StopReason
 from ._types.result import OutputT, Result
 from ._util.errors import ConfigError
-from ._util.trio_thread import ThreadCaller
+from ._util.trio_thread import ThreadCaller, trio_thread
 from .events import Event, Listener
 
 if TYPE_CHECKING:
@@ -101,9 +101,11 @@ class Agent(BridgedAgent[DepsT]):
         """Add a user's message to a stored run, as `hercules_trio.Agent.send` does."""
         return ThreadCaller().run(partial(self._core.send, run_id, text))
 
-    def watch(self, run_id: str, after: int = 0) -> AbstractContextManager[Iterator[Event]]:
+    def watch(
+        self, run_id: str, after: int = 0, *, follow: bool = True
+    ) -> AbstractContextManager[Iterator[Event]]:
         """Give a stored run's events in a `with` block, as `hercules_trio.Agent.watch` does."""
-        return nullcontext(_Watch(ThreadCaller().run(partial(self._open_watch, run_id, after))))
+        return closing(_Watch(ThreadCaller().run(partial(self._open_watch, run_id, after, follow))))
 
     def drain(self, seconds: float) -> None:
         """Stop every request between two steps, as `hercules_trio.Agent.drain` does."""
@@ -113,12 +115,13 @@ class Agent(BridgedAgent[DepsT]):
         self,
         *,
         where: Mapping[str, str] | None = None,
+        prefix: str | None = None,
         deps: DepsT | None = None,
         on_event: Listener | Iterable[Listener] | None = None,
     ) -> list[str]:
         """Resume the runs that were cut off, as `hercules_trio.Agent.resume_all` does."""
         caller = ThreadCaller()
-        return caller.run(self._bridged_resume_all(caller, where, deps, on_event))
+        return caller.run(self._bridged_resume_all(caller, where, prefix, deps, on_event))
 
     def wait_for(
         self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None
@@ -249,6 +252,9 @@ class _Watch(Iterator[Event]):
             raise StopIteration
         return self._watch.events.popleft()
 
+    def close(self) -> None:
+        trio_thread.post(self._watch.close)
+
 
 class AgentStore:
     """What `Agent.store` returns: the methods of `hercules_trio.Store`, as blocking calls."""
@@ -266,11 +272,14 @@ class AgentStore:
         conversation: str | None = None,
         stop_reason: StopReason | None = None,
         since: float | datetime | None = None,
+        prefix: str | None = None,
     ) -> list[RunInfo]:
         """List the stored runs, as `hercules_trio.Store.runs` does."""
         page = partial(self._store.runs, status, limit=limit, before=before, where=where)
         return ThreadCaller().run(
-            partial(page, conversation=conversation, stop_reason=stop_reason, since=since)
+            partial(
+                page, conversation=conversation, stop_reason=stop_reason, since=since, prefix=prefix
+            )
         )
 
     def info(self, run_id: str) -> RunInfo:

@@ -48,16 +48,16 @@ PUBLIC = {
     ".batch": "BatchReport run_batch",
     ".config": "load_agent load_skills",
     ".events": """Compacted Event Listener MessageAdded RunFinished RunStarted StepFinished
-        StepStarted TextDelta TextWithdrawn""",
+        StepStarted TextDelta TextWithdrawn UserData""",
     ".models": "AnthropicModel LocalModel OpenAIModel OpenAIResponsesModel TextToolsModel",
     ".otel": "Tracing",
     ".testing": "Cassette ScriptedModel call context",
-    ".tools": """CommandResult MCPServer ask_user calculator delegate file_tools list_files
-        read_file run_command shell shell_tool""",
+    ".tools": """CommandResult ExternalTool MCPServer ask_user calculator delegate file_tools
+        list_files read_file run_command shell shell_tool""",
 }
 MEMBERS = {
-    "Agent": """as_tool drain evaluate_skill handle process_message resume resume_all send
-        stream wait_for watch work""",
+    "Agent": """as_tool drain evaluate_skill handle process_message requests_in_flight resume
+        resume_all send store stream tool_names wait_for watch work""",
     "LoopContext": """call_id call_tool cancellation_requested deps elapsed idempotency_key initial
         is_recursion_exceeded is_wall_clock_expired max_iterations max_recursion_depth
         metadata pending_id recursion_depth remaining_cost_usd remaining_iterations
@@ -99,6 +99,10 @@ def test_the_arguments_of_handle():
         "conversation",
         "metadata",
         "allowed_tools",
+        "ceiling",
+        "max_output_tokens",
+        "check_history",
+        "user_data",
     ]
 
 

@@ -7,7 +7,7 @@ its own, and `steering.py` reaches a run that another task or process has.
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Unpack
 
@@ -120,6 +120,23 @@ class Agent(Resource, Generic[DepsT]):
         )
         self._suits_many_threads = not self._runtime.needs_opening
 
+    @property
+    def store(self) -> "Store":
+        """The agent's store. It is a `ConfigError` if the agent has none."""
+        if self._runtime.store is None:
+            raise ConfigError("this agent has no store: give it one, as in store=Store('runs.db')")
+        return self._runtime.store
+
+    @property
+    def tool_names(self) -> set[str]:
+        """The names of its own and its sub-agents' tools. An MCP server's come once it is open."""
+        return self._runtime.tool_names()
+
+    @property
+    def requests_in_flight(self) -> int:
+        """How many requests it is running in this process, those in the background included."""
+        return self._runtime.count_requests()
+
     @takes(HandleOptions)
     async def handle(
         self,
@@ -193,10 +210,10 @@ class Agent(Resource, Generic[DepsT]):
         """Continue a stored run on what is left of its limits. A finished run gives its result.
 
         It raises `RunInUse` if the run is running or queued, unless all the decisions answer calls
-        that wait or are about to. Those are saved for the run's owner. An unknown run, or a
-        decision that cannot be applied, is a `ConfigError` and changes nothing. Cancelling a scope
-        around this call leaves the run open to resuming, and cancelling `cancel_scope` finishes it
-        for good.
+        that wait or are about to. Those are saved for the run's owner. With `wait=False`, it also
+        accepts decisions that the run already has. An unknown run, or a decision that cannot be
+        applied, is a `ConfigError` and changes nothing. Cancelling a scope around this call leaves
+        the run open to resuming, and cancelling `cancel_scope` finishes it for good.
 
         The keyword arguments are those of `handle` that cannot be stored, so pass them again. Here
         each of `accounts` replaces any account of its name in the run, and so can raise a cap.
@@ -240,7 +257,9 @@ class Agent(Resource, Generic[DepsT]):
         return await send(runtime, run_id, text, resume)
 
     @asynccontextmanager
-    async def watch(self, run_id: str, after: int = 0) -> AsyncIterator["Watch"]:
+    async def watch(
+        self, run_id: str, after: int = 0, *, follow: bool = True
+    ) -> AsyncIterator["Watch"]:
         """Give a stored run's events, past and then live, in an `async with` block.
 
         It works from any process, and ends when the run pauses or ends. After a crash or a deploy
@@ -249,13 +268,10 @@ class Agent(Resource, Generic[DepsT]):
         Args:
             run_id: The `Result.run_id` of the run.
             after: The `seq` of the last event that an earlier watch gave.
+            follow: `False` ends the watch after the events that the run has so far.
         """
-        session = self._open_runtime().session_for("watch")
-        from .._store.watching import Watch
-
-        check_run_id(run_id)
-        check_count("after", after, most=2**53)
-        yield Watch(session, await session.wait_until_saved(run_id), after)
+        with closing(await begin_watch(self, run_id, after, follow=follow)) as watch:
+            yield watch
 
     async def wait_for(
         self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None
@@ -285,6 +301,7 @@ class Agent(Resource, Generic[DepsT]):
         self,
         *,
         where: Mapping[str, str] | None = None,
+        prefix: str | None = None,
         deps: DepsT | None = None,
         on_event: Listener | Iterable[Listener] | None = None,
     ) -> list[str]:
@@ -296,6 +313,7 @@ class Agent(Resource, Generic[DepsT]):
 
         Args:
             where: Resume only the runs whose metadata has these pairs.
+            prefix: Resume only the runs whose ids begin with this.
             deps: The `deps` of every run, for an agent that has no `deps_from`.
             on_event: The listener of every run.
         """
@@ -303,7 +321,7 @@ class Agent(Resource, Generic[DepsT]):
         from .background import resume_all
 
         resume = partial(self.resume, wait=False, deps=deps, on_event=listener)
-        return await resume_all(runtime, where, resume)
+        return await resume_all(runtime, where, prefix, resume)
 
     async def work(
         self,
@@ -413,6 +431,16 @@ class Agent(Resource, Generic[DepsT]):
                 yield
             finally:
                 await self._runtime.stop_runs()
+
+
+async def begin_watch(agent: Agent[Any], run_id: str, after: int, *, follow: bool) -> "Watch":
+    """Check the arguments of `watch`, and return a watch that the caller must close."""
+    session = agent._open_runtime().session_for("watch")
+    from .._store.watching import Watch
+
+    check_run_id(run_id)
+    check_count("after", after, most=2**53)
+    return Watch(session, await session.wait_until_saved(run_id), after, follow=follow)
 
 
 def inspect_agent(agent: Agent[Any]) -> AgentInspection:

@@ -22,6 +22,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypedDict, TypeVar, cast
 
+import msgspec
 import trio
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -34,12 +35,12 @@ from .._run.events import combine_listeners
 from .._run.hooks import HookHost
 from .._tool.decorator import tool_from
 from .._tool.function import is_async
-from .._tool.tool import Tool, Toolset
+from .._tool.tool import ExternalTool, Tool, Toolset
 from .._types.account import Account, checked_accounts
 from .._types.attachment import Attachment, checked_attachments
 from .._types.errors import ToolError
 from .._types.labels import check_conversation, checked_metadata
-from .._types.limits import BoundedExecutionOptions, check_options
+from .._types.limits import BoundedExecutionOptions, check_count, check_options
 from .._types.messages import Message
 from .._types.result import Result
 from .._types.view import LastView
@@ -48,6 +49,7 @@ from .._util.text import encodable
 from ..events import Listener
 
 MAX_TEXT_CHARS = 16 * 2**20
+_MAX_USER_DATA_BYTES = 4 * 2**20
 
 DepsT = TypeVar("DepsT")
 OutputT = TypeVar("OutputT")
@@ -68,6 +70,8 @@ class _RunOptions(TypedDict, Generic[DepsT, OutputT], total=False):
     tools: More tools for this request alone. They must not need opening, as MCP servers do.
     accounts: More caps to count against. Where two share a name, the lower applies.
     output_type: A type, or a JSON Schema, that the answer is validated as.
+    user_data: Up to 4 MiB of your own JSON data. It is saved if this call begins or continues
+        a stored run, and comes back in a watch as a `UserData` event. Nothing else reads it.
     """
 
     deps: DepsT | None
@@ -75,6 +79,7 @@ class _RunOptions(TypedDict, Generic[DepsT, OutputT], total=False):
     tools: Sequence[Tool | Callable[..., Any]]
     accounts: Iterable[Account]
     output_type: type[OutputT] | dict[str, Any] | None
+    user_data: Any
 
 
 # The options that describe a new request. `handle` and `stream` take them.
@@ -95,6 +100,10 @@ class StreamOptions(_RunOptions[DepsT, OutputT], Generic[DepsT, OutputT], total=
     metadata: Up to 32 pairs of strings, such as the user's id. They are saved, and later
         turns inherit them.
     allowed_tools: The names of the only tools that may be called, at any depth.
+    ceiling: Limits that can only lower those of the agent, the skill and `options`.
+    max_output_tokens: Lowers the model's cap on the length of each reply in this run.
+    check_history: Pass `history` and `instructions` through the hooks too, because they come
+        from a client.
     """
 
     history: Iterable[Message]
@@ -107,6 +116,9 @@ class StreamOptions(_RunOptions[DepsT, OutputT], Generic[DepsT, OutputT], total=
     conversation: str | None
     metadata: Mapping[str, str] | None
     allowed_tools: Iterable[str] | None
+    ceiling: BoundedExecutionOptions | None
+    max_output_tokens: int | None
+    check_history: bool
 
 
 # The options of `handle` and `resume` that make no sense for a stream.
@@ -151,6 +163,10 @@ class Arguments(Struct, kw_only=True):
     conversation: str | None = None
     metadata: dict[str, str] | None = None
     allowed_tools: frozenset[str] | None = None
+    ceiling: BoundedExecutionOptions | None = None
+    max_output_tokens: int | None = None
+    check_history: bool = False
+    user_data: Any = None
 
     text: str | None = None
     options: BoundedExecutionOptions | None = None
@@ -158,6 +174,8 @@ class Arguments(Struct, kw_only=True):
     output: OutputFormat | None = None
     # The tool call or the `LoopContext` block that the run is nested in.
     parent: CallContext | None = None
+    # Whether `history` is that of a stored run, and so has been through the hooks.
+    is_history_stored: bool = False
     # The view that the request in `after` ended with.
     last_view: LastView | None = None
     # The skill that the request in `after` triggered, if this call continues that request.
@@ -194,6 +212,7 @@ class Arguments(Struct, kw_only=True):
 _NOT_IN_SETUP = {
     *("history", "deps", "on_event", "cancel_scope", "detached"),
     *("run_id", "after", "attachments", "wait", "conversation", "metadata"),
+    *("max_output_tokens", "check_history", "user_data"),
 }
 
 
@@ -213,6 +232,8 @@ def checked(keywords: Mapping[str, Any]) -> Arguments:
     arguments.accounts = checked_accounts(arguments.accounts) if arguments.accounts else ()
     if arguments.output_type is not None:
         arguments.output = output_format(arguments.output_type)
+    if arguments.user_data is not None:
+        arguments.user_data = _checked_user_data(arguments.user_data)
     for name in keywords.keys() - _NOT_IN_SETUP:
         arguments.has_setup_options |= getattr(arguments, name) not in (None, ())
     return arguments
@@ -248,6 +269,10 @@ def checked_request(
         arguments.metadata = checked_metadata(arguments.metadata) or None
     if arguments.allowed_tools is not None:
         arguments.allowed_tools = checked_tool_names(arguments.allowed_tools, "allowed_tools")
+    if arguments.ceiling is not None:
+        check_options(arguments.ceiling)
+    if arguments.max_output_tokens is not None:
+        check_count("max_output_tokens", arguments.max_output_tokens, least=1)
     return arguments
 
 
@@ -293,6 +318,23 @@ def _checked_tools(given: Iterable[Tool | Callable[..., Any]]) -> list[Tool]:
     if server := next((item for item in items if isinstance(item, Toolset)), None):
         raise ConfigError(f"{server!r} cannot be one of a request's tools: give it to the Agent")
     return [tool_from(item) for item in items]
+
+
+def split_tools(tools: Sequence[Tool]) -> tuple[list[Tool], list[Tool]]:
+    """Separate a request's tools that are code from those that are only data, and can be saved."""
+    external: list[Tool] = [tool for tool in tools if type(tool) is ExternalTool]
+    return [tool for tool in tools if type(tool) is not ExternalTool], external
+
+
+def _checked_user_data(given: Any) -> Any:
+    """Return a copy, as a store would give it back."""
+    try:
+        encoded = msgspec.json.encode(given)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"user_data must be JSON data: {error}") from None
+    if len(encoded) > _MAX_USER_DATA_BYTES:
+        raise ConfigError(f"user_data is larger than {_MAX_USER_DATA_BYTES >> 20} MiB")
+    return msgspec.json.decode(encoded)
 
 
 def context_to_join() -> CallContext | None:

@@ -140,6 +140,7 @@ async def read_run(
 async def resume_all(
     runtime: AgentRuntime,
     where: Mapping[str, str] | None,
+    prefix: str | None,
     resume: Callable[[str], Awaitable[Result[Any]]],
 ) -> list[str]:
     """Implement `Agent.resume_all`. `resume` continues one run in the background."""
@@ -147,14 +148,11 @@ async def resume_all(
     assert runtime.store is not None
     found: list[str] = []
     before = None
-    while page := await runtime.store.runs("interrupted", where=where, before=before):
-        # After any other stop, a caller has been told of a failure and may have asked again. And if
-        # the cause lasts, the run would be resumed for ever.
-        found += (
-            run.run_id
-            for run in page
-            if run.agent == redact(runtime.name) and run.stop_reason == "cancelled"
-        )
+    # After any other stop, a caller has been told of a failure and may have asked again. And if the
+    # cause lasts, the run would be resumed for ever.
+    cut_off = partial(runtime.store.runs, "interrupted", stop_reason="cancelled")
+    while page := await cut_off(where=where, prefix=prefix, before=before):
+        found += (run.run_id for run in page if run.agent == redact(runtime.name))
         before = page[-1]
     resumed = []
     for run_id in reversed(found):

@@ -48,7 +48,11 @@ def are_from_same_run(given: Result[Any], stored: Result[Any]) -> bool:
 def check_is_same_request(
     saved: SavedRun, arguments: Arguments, *, but_for_text: bool = False
 ) -> None:
-    """`but_for_text` leaves out what `on_input` may yet change."""
+    """`but_for_text` leaves out what the hooks may yet change."""
+    if but_for_text and arguments.check_history:
+        request, has_history = saved.request(), bool(arguments.history)
+        history = request.history if has_history else arguments.history
+        arguments = replace(arguments, instructions=request.instructions, history=history)
     what = None if but_for_text else _difference_in_text(saved.request(), arguments)
     if what := what or _difference(saved, arguments):
         raise ConfigError(
@@ -73,6 +77,8 @@ def _difference(saved: SavedRun, arguments: Arguments) -> str | None:
         return "another schema for its answer"
     if request.allowed_tools != arguments.allowed_tools:
         return "other allowed tools"
+    if request.max_output_tokens != arguments.max_output_tokens:
+        return "another max_output_tokens"
     if request.conversation != arguments.conversation:
         return "another conversation"
     # A run that continues another also has the metadata that it inherited.

@@ -13,6 +13,7 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .._context.history import NO_HISTORY, indexed
 from .._limits.budget import Budget
 from .._limits.scope import NEVER, RunScope
 from .._run.context import Setup, run_of
@@ -34,6 +35,14 @@ T = TypeVar("T")
 
 # A caller's `cancel_scope` can be entered only once, and the run needs it. So here it is polled.
 _POLL_SECONDS = 0.02
+
+_HOOK_FOR: dict[str, HookName] = {
+    "user": "on_input",
+    "system": "on_input",
+    "assistant": "on_reply",
+    "tool": "on_observation",
+}
+_BLOCKED = "[This message was blocked.]"
 
 
 class StoppedEarly(ConfigError):
@@ -94,6 +103,11 @@ class Callbacks(Struct, eq=False):
         return outcome[0]
 
 
+def has_text_for_hooks(arguments: Arguments, setup: Setup) -> bool:
+    """Whether `prepared` may change what the caller has sent."""
+    return bool(setup.hooks) and (arguments.check_history or setup.has_hook("on_input"))
+
+
 async def prepared(
     runtime: AgentRuntime,
     arguments: Arguments,
@@ -116,14 +130,42 @@ async def prepared(
         callbacks.deps = own.deps if own else None
     await callbacks.load_deps()
     arguments = replace(arguments, deps=callbacks.deps, began_at=scope.start)
-    if is_resumed or arguments.text is None or not setup.has_hook("on_input"):
-        return arguments
     if callbacks.deps is None and outer is not None:
         callbacks.deps = outer.deps
+    if arguments.check_history and setup.hooks and not is_resumed:
+        arguments = await _with_checked_history(callbacks, arguments, setup.hooks)
+    if is_resumed or arguments.text is None or not setup.has_hook("on_input"):
+        return arguments
     text = await callbacks.through_hooks("on_input", setup.hooks, arguments.text)
     if isinstance(text, Deny):
         return without_input(arguments, text.reason)
     return replace(arguments, text=checked_text(text, "the text from on_input"))
+
+
+async def _with_checked_history(
+    callbacks: Callbacks, arguments: Arguments, hooks: Sequence[Hooks]
+) -> Arguments:
+    """Pass the instructions and each message of the history through the hook for its kind.
+
+    A client sends a denied message again with each later turn, so such a message is replaced and
+    does not stop the request.
+    """
+    history, instructions = [], arguments.instructions
+    for message in () if arguments.is_history_stored else arguments.history:
+        if message.content:
+            text = await callbacks.through_hooks(_HOOK_FOR[message.role], hooks, message.content)
+            if isinstance(text, Deny):
+                message = replace(message, attachments=()) if message.attachments else message
+            message = replace(message, content=_BLOCKED if isinstance(text, Deny) else text)
+        history.append(message)
+    checked = indexed(history) if history else arguments.history
+    arguments = replace(arguments, history=checked, check_history=False)
+    if not instructions:
+        return arguments
+    text = await callbacks.through_hooks("on_input", hooks, instructions)
+    if isinstance(text, Deny):
+        return without_input(replace(arguments, instructions=None), text.reason)
+    return replace(arguments, instructions=text)
 
 
 async def start_after_callbacks(
@@ -135,6 +177,7 @@ async def start_after_callbacks(
 ) -> Run:
     """`AgentRuntime.start` for a run that is nested or not stored, with `prepared` before it."""
     run_id, text = journal.writer.run_id if journal.writer else None, arguments.text
+    checks_history = arguments.check_history
     with runtime.placeholder_scope(arguments, setup) as scope:
         try:
             arguments = await prepared(
@@ -142,8 +185,8 @@ async def start_after_callbacks(
             )
         except StoppedEarly as stop:
             arguments = replace(without_input(arguments, str(stop)), began_at=scope.start)
-    # The text may have triggered a skill.
-    if earlier is None and arguments.text != text:
+    # The text may have triggered a skill, and the instructions are part of the setup.
+    if earlier is None and (arguments.text != text or checks_history):
         setup = runtime.setup_for(arguments)
     run = runtime.start(arguments, setup, journal, earlier)
     if scope.stopped_at != NEVER:
@@ -153,6 +196,8 @@ async def start_after_callbacks(
 
 def without_input(arguments: Arguments, reason: str) -> Arguments:
     """The arguments of a run that stops at once, and keeps nothing of what the user sent."""
+    if arguments.check_history:
+        arguments = replace(arguments, history=NO_HISTORY, instructions=None)
     return replace(arguments, text=None, attachments=(), blocked=reason)
 
 

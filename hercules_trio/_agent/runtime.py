@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import msgspec
 import trio
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from .._context.history import indexed
 from .._context.view import reusable_view
@@ -37,7 +37,7 @@ from .._util.errors import ConfigError, suggest
 from .._util.log import logger
 from .._util.text import encodable
 from ..events import Listener
-from .arguments import Arguments, checked_tool_names
+from .arguments import Arguments, checked_tool_names, split_tools
 from .setup import by_name, resolve
 from .stream import ResultListener
 
@@ -339,6 +339,10 @@ class AgentRuntime:
             if arguments.allowed_tools:
                 known = self.tool_names() | {tool.name for tool in arguments.tools}
                 _check_are_tools("allowed_tools", arguments.allowed_tools, known)
+            # Whoever answers by name must not be able to answer for a tool of a sub-agent.
+            for tool in split_tools(arguments.tools)[1] if arguments.tools else ():
+                if tool.name in self.tool_names():
+                    raise ConfigError(f"the agent has a tool named {tool.name}: use another name")
             name = arguments.skill or arguments.continued_skill
             skill = None
             if name or self.skills.skills:
@@ -363,6 +367,7 @@ class AgentRuntime:
             model, window = setup.models[0].name, setup.models[0].context_tokens()
             if arguments.last_view is not None:
                 last = reusable_view(arguments.last_view, history, model=model, window=window)
+        own, external = split_tools(arguments.tools) if arguments.tools else ((), ())
         return Request(
             agent=setup.name,
             text=arguments.text,
@@ -377,7 +382,10 @@ class AgentRuntime:
             needs_approval=setup.needs_approval,
             pause_timeout_seconds=setup.config.pause_timeout_seconds,
             output_schema=setup.output.schema if setup.output else None,
-            own_tools=tuple(tool.name for tool in arguments.tools) if arguments.tools else (),
+            own_tools=tuple(tool.name for tool in own) if own else (),
+            external_tools=tuple(astuple(tool.spec()) for tool in external) if external else (),
+            max_output_tokens=arguments.max_output_tokens,
+            user_data=arguments.user_data,
             notes=self.notes,
             accounts=setup.accounts,
             instructions_checksum=self.instructions_checksum,
@@ -461,6 +469,9 @@ class AgentRuntime:
                 yield closing
             finally:
                 del self._not_requests[scope]
+
+    def count_requests(self) -> int:
+        return len(self._requests)
 
     def live_request(self, run_id: str) -> RunContext | None:
         return next((it for it in list(self._requests.values()) if it.run_id() == run_id), None)

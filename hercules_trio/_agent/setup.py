@@ -14,7 +14,7 @@ from .._output import output_format
 from .._run.context import Setup, run_of
 from .._run.state import Request
 from .._skills import LoadedSkill
-from .._tool.tool import Tool
+from .._tool.tool import ExternalTool, Tool
 from .._types.account import Account, with_caps_of, with_later_caps, with_lowest_caps
 from .._types.limits import Limits, capped, lower_of, overridden
 from .._util.errors import ConfigError
@@ -48,6 +48,11 @@ def resolve(
         output = output_format(saved.output_schema)
 
     request_tools = tuple(arguments.tools) or (own.setup.request_tools if own else ())
+    if saved and saved.external_tools:
+        given = {tool.name for tool in request_tools}
+        request_tools += tuple(
+            ExternalTool(*it) for it in saved.external_tools if it[0] not in given
+        )
     tools = base.tools
     if request_tools or skill_tools or itself:
         # A run under a skill is not offered the tool that starts that same skill.
@@ -74,7 +79,7 @@ def resolve(
         specs = tuple(t.spec() for t in tools.values() if base.allows(t.name))
 
     # A resumed run keeps the limits that it began with. Only a ceiling can lower them.
-    ceiling = lower_of(base.ceiling, above.ceiling if above else None)
+    ceiling = lower_of(lower_of(base.ceiling, arguments.ceiling), above.ceiling if above else None)
     inherited = own.state.request.limits if own else None
     limits = capped(saved.limits if saved else _limits(base, inherited, arguments, loaded), ceiling)
 

@@ -25,6 +25,7 @@ from .._store.decisions import (
     check_none_is_too_late,
     read_decisions,
     started_calls,
+    undecided,
 )
 from .._store.ownership import status_of
 from .._store.saved import SavedRun, queued_result
@@ -88,13 +89,15 @@ async def resume(
         try:
             return await attempt(decisions)
         except RunInUse:
-            if not may_use_inbox:
+            if not (may_use_inbox or (decisions and not arguments.wait)):
                 raise
             await session.wait_until_saved(run_id)
             saved = await _checked_run(runtime, session, run_id)
             check_against_earlier(decisions, saved.tree, saved.row.key)
             asked = filter(None, map(saved.tree.approvals.get, decisions))
-            if any(it.kind == "approval" for it in asked):
+            if not arguments.wait and not undecided(decisions, saved.tree):
+                return queued_result(saved.tree, run_id)
+            if not may_use_inbox or any(it.kind == "approval" for it in asked):
                 raise
         items = answer_records(decisions, saved.tree, saved.row.key, is_for_inbox=True)
         if saved.row.stored_status == "finished":

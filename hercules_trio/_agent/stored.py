@@ -64,7 +64,14 @@ from .._util.pacing import paced
 from .._util.secrets import redact
 from .arguments import Arguments, check_can_continue
 from .identity import are_from_same_run, check_is_same_request, id_of
-from .inputs import Callbacks, StoppedEarly, check_has_hooks, prepared, without_input
+from .inputs import (
+    Callbacks,
+    StoppedEarly,
+    check_has_hooks,
+    has_text_for_hooks,
+    prepared,
+    without_input,
+)
 from .runtime import AgentRuntime
 
 T = TypeVar("T")
@@ -208,7 +215,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         self.lease.fail(str(error))
         self.take_history_from_result()
         arguments = self.arguments
-        if arguments.began_at is None and self.setup.has_hook("on_input"):
+        if arguments.began_at is None and has_text_for_hooks(arguments, self.setup):
             arguments = without_input(arguments, "the store failed before it could be checked")
         return await self._run(arguments, self.setup, self._new_journal(key=""), None)
 
@@ -222,13 +229,16 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
 
     async def prepare(self, arguments: Arguments, setup: Setup) -> tuple[Arguments, Setup]:
         """Call `deps_from` and `on_input`, if the agent has them and they have not been called."""
-        is_needed = setup.has_hook("on_input") or (self.runtime.deps_from and not self.is_in_fleet)
+        is_needed = has_text_for_hooks(arguments, setup) or (
+            self.runtime.deps_from and not self.is_in_fleet
+        )
         if not is_needed or arguments.began_at is not None:
             return arguments, setup
-        run_id, text = self.lease.claim.run_id, arguments.text
+        run_id, given = self.lease.claim.run_id, arguments
         arguments = await prepared(self.runtime, arguments, setup, self.placeholder, run_id)
-        # The text may have triggered a skill.
-        return arguments, setup if arguments.text == text else self.runtime.setup_for(arguments)
+        # The text may have triggered a skill, and the instructions are part of the setup.
+        is_same = arguments.text == given.text and not given.check_history
+        return arguments, setup if is_same else self.runtime.setup_for(arguments)
 
     async def begin_with_fresh_id(self) -> Result[Any] | LaunchedT:
         """Begin a run under an id that no other process can know.
@@ -273,7 +283,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         self.take_history_from_result()
         # The store has the text as `on_input` left it, and the hook may need inherited metadata.
         given, metadata = self.arguments, saved.request().metadata
-        if self.setup.has_hook("on_input"):
+        if has_text_for_hooks(given, self.setup):
             check_is_same_request(saved, given, but_for_text=True)
             checked, _ = await self.prepare(replace(given, metadata=metadata), self.setup)
             self.arguments = replace(checked, metadata=given.metadata)
@@ -322,7 +332,12 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         metadata = inherited_metadata(
             latest.request().metadata or {}, self.arguments.metadata or {}
         )
-        arguments = replace(self.arguments, history=previous.history, metadata=metadata or None)
+        arguments = replace(
+            self.arguments,
+            history=previous.history,
+            is_history_stored=True,
+            metadata=metadata or None,
+        )
         if earlier is None:
             return arguments
         return self.runtime.following(replace(arguments, last_view=earlier.view), earlier)
@@ -384,7 +399,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         journal.relocation = relocation(saved.request().notes, self.runtime.notes)
         # For a queued run, the client that queued it has already recorded any restart.
         if not tree.is_queued:
-            journal.commit(root, Restarted(saved.time(), saved.waited))
+            journal.commit(root, Restarted(saved.time(), saved.waited, arguments.user_data))
         for number, record in close_lost_steps(tree) + decided:
             journal.commit(tree.runs[number], record)
         if self.lease.failure is not None:

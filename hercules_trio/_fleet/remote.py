@@ -20,7 +20,7 @@ import trio
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from .._agent.arguments import Arguments
+from .._agent.arguments import Arguments, split_tools
 from .._agent.runtime import AgentRuntime
 from .._agent.stored import (
     StoredRequest,
@@ -391,7 +391,11 @@ def _check_can_send(arguments: Arguments) -> None:
     """Refuse arguments that exist only in this process, and so cannot reach a worker."""
     for is_given, what, remedy in (
         (arguments.deps is not None, "deps", "a worker makes its own, with deps_from or --deps"),
-        (arguments.tools, "a request's own tools", "give them to the workers' agent"),
+        (
+            split_tools(arguments.tools)[0],
+            "a request's own tools",
+            "give them to the workers' agent",
+        ),
         (arguments.on_event, "events", "use watch, or work(on_event=) in a worker"),
         (arguments.parent, "the limits of a LoopContext", "use accounts, or pass detached=True"),
         (process_limits(), "the limits of the agent above this process", "run without the fleet"),

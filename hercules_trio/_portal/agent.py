@@ -20,7 +20,7 @@ from weakref import WeakSet
 import trio
 from msgspec.structs import asdict
 
-from .._agent.agent import Agent
+from .._agent.agent import Agent, begin_watch
 from .._agent.arguments import checked_listener
 from .._agent.runtime import checked_hooks
 from .._agent.stream import NOT_ENDED, EventBuffer, ResultListener
@@ -45,6 +45,9 @@ if TYPE_CHECKING:
 class BridgedAgent(ABC, Generic[DepsT]):
     """The base of `aio.Agent` and `sync.Agent`. It takes the arguments of the Trio `Agent`."""
 
+    _tools: dict[int, tuple[Any, Any]]
+    _override: Callable[..., Awaitable[Result[Any]]] | None
+
     def __init__(
         self,
         model: Model,
@@ -66,10 +69,10 @@ class BridgedAgent(ABC, Generic[DepsT]):
     ) -> None:
         # Each tool is adapted once and looked up by its `id`, so a tool that is given twice is
         # still one tool. The original is kept alive so that its `id` is not reused.
-        self._tools = {id(given): (given, self._adapt_tool(given)) for given in tools}
-        self._core = _CoreAgent(
+        adapted = {id(given): (given, self._adapt_tool(given)) for given in tools}
+        core = _CoreAgent(
             model,
-            [adapted for _, adapted in self._tools.values()],
+            [tool for _, tool in adapted.values()],
             config=config,
             instructions=instructions,
             skills=map(self._adapt_skill, skills),
@@ -86,12 +89,28 @@ class BridgedAgent(ABC, Generic[DepsT]):
             else deps_from,
             hooks=None if hooks is None else self._adapt_hooks(hooks),
         )
-        self.config, self.name = self._core.config, name
-        self._core.override = self._override_of_handle()
-        self._store = store
+        # Skip `_CoreAgent.handle`, which would lead back to the override that may have called us.
+        self._wrap(core, partial(Agent.handle, core))
+        self._tools = adapted
+        self._override = core.override = self._override_of_handle()
+
+    def _wrap(self, core: Agent[Any], handle: Callable[..., Awaitable[Result[Any]]]) -> None:
+        self._core, self._core_handle = core, handle
+        self.config, self.name = core.config, core.name
+        self._tools, self._override = {}, None
         # One for each `with` block that is open. They are interchangeable, so blocks may end in any
         # order.
         self._holders: list[AgentHolder] = []
+
+    @property
+    def tool_names(self) -> set[str]:
+        """The names of its tools, as `hercules_trio.Agent.tool_names` has them."""
+        return self._core.tool_names
+
+    @property
+    def requests_in_flight(self) -> int:
+        """How many requests it is running, as `hercules_trio.Agent.requests_in_flight` counts."""
+        return self._core.requests_in_flight
 
     def as_tool(
         self,
@@ -131,33 +150,29 @@ class BridgedAgent(ABC, Generic[DepsT]):
         """If the user's subclass overrides `handle`, return a Trio function that calls it."""
 
     def _require_store(self) -> "Store":
-        if self._store is None:
-            raise ConfigError("this agent has no store: give it one, as in store=Store('runs.db')")
-        return self._store
+        return self._core.store
 
     def _bridged_handle(
         self, caller: Caller, text: str | None, options: Any, keywords: Mapping[str, Any]
     ) -> Callable[[], Awaitable[Result[Any]]]:
         """Return the Trio function that makes a request for `caller`."""
-        # Skip `_CoreAgent.handle`, which would lead back to the override that may have called us.
-        return self._bridged(caller, partial(Agent.handle, self._core, text, options), keywords)
+        return self._bridged(caller, partial(self._core_handle, text, options), keywords)
 
     def _bridged_resume(
         self, caller: Caller, run_id: str, decisions: Any, keywords: Mapping[str, Any]
     ) -> Callable[[], Awaitable[Result[Any]]]:
         return self._bridged(caller, partial(self._core.resume, run_id, decisions), keywords)
 
-    async def _open_watch(self, run_id: str, after: int) -> "Watch":
-        """In the Trio thread, begin a watch. It holds nothing, so it may outlive its block."""
-        async with self._core.watch(run_id, after) as watch:
-            return watch
+    async def _open_watch(self, run_id: str, after: int, follow: bool) -> "Watch":
+        """In the Trio thread, begin a watch. It has no task, so any task may close it."""
+        return await begin_watch(self._core, run_id, after, follow=follow)
 
     def _bridged_resume_all(
-        self, caller: Caller, where: Any, deps: Any, on_event: Any
+        self, caller: Caller, where: Any, prefix: Any, deps: Any, on_event: Any
     ) -> Callable[[], Awaitable[list[str]]]:
         self._check_background_listener(listener := checked_listener(on_event))
         relay = relay_for(caller, listener)
-        return partial(self._core.resume_all, where=where, deps=deps, on_event=relay)
+        return partial(self._core.resume_all, where=where, prefix=prefix, deps=deps, on_event=relay)
 
     def _bridged(
         self,
@@ -183,7 +198,7 @@ class BridgedAgent(ABC, Generic[DepsT]):
         self, caller: Caller, text: str | None, options: Any, keywords: Mapping[str, Any]
     ) -> "BridgedStream[Any]":
         """Prepare a stream. The subclass starts its `portal_call`."""
-        override = self._core.override
+        override = self._override
         # An override gets the caller's own objects, which are adapted when it calls our `handle`.
         given = dict(keywords) if override else self._adapt_keywords(keywords)
         listener = checked_listener(given.pop("on_event", None))

@@ -49,7 +49,7 @@ from .records import (
     WorkLost,
     WorkResumed,
 )
-from .state import RunState, TreeState, metadata_of
+from .state import RunState, TreeState, metadata_of, pending_calls
 
 # Text that matches only this much of the start of an API key is sent at once. So little reveals
 # nothing, and holding it back would split ordinary words.
@@ -131,6 +131,7 @@ class EventEmitter(Struct, eq=False, kw_only=True):
                 time=ending.time,
                 stop_reason=ending.reason,
                 usage=run.usage(),
+                pending=tuple(pending_calls(run, self.tree)) if ending.reason == "paused" else (),
             )
         )
 
@@ -269,8 +270,8 @@ class TextStream(Struct, eq=False):
     # The end of the text that may be the start of a key, and how much of that has been sent.
     _tail: str = ""
     _tail_sent: int = 0
-    # The latest text that was saved for watchers. Each begins with the one before.
-    saved_draft: str = ""
+    # The latest text that watchers may have seen. Each begins with the one before.
+    shown_draft: str = ""
 
     def add(self, piece: str) -> None:
         piece = encodable(piece)
@@ -292,13 +293,12 @@ class TextStream(Struct, eq=False):
         unsafe = unfinished_secret(text)
         return text[:-unsafe] if unsafe > _HARMLESS_CHARS else text
 
-    def next_draft(self) -> str | None:
-        """The text so far, if watchers may be shown more than `saved_draft`."""
+    def draft(self) -> str:
+        """The text so far, as watchers may be shown it."""
         text = "" if self.is_held_back else self.so_far()
-        if len(text) == len(self.saved_draft) or not text.startswith(self.saved_draft):
-            return None
-        self.saved_draft = text
-        return text
+        if text.startswith(self.shown_draft):
+            self.shown_draft = text
+        return self.shown_draft
 
     def finish(self, text: str) -> None:
         """Emit whatever makes the deltas add up to `text`, the final text of the reply.

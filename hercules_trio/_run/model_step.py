@@ -297,6 +297,10 @@ async def take_turn(
         memory.truncated_at = 0
 
     is_room_lower = room and entry.max_output_tokens and room < entry.max_output_tokens
+    # The request's own cap is like a window that no compaction can widen.
+    if (own := state.request.max_output_tokens) and own <= (room or own):
+        room, could_have_more = own, None
+        is_room_lower = own <= (entry.max_output_tokens or own)
     turn = Turn(
         run=run,
         entry=entry,
@@ -481,7 +485,7 @@ class Turn(ModelStep, eq=False, kw_only=True):
                 end="paused" if isinstance(reply, PausedReply) else end,
                 is_input_counted=bool(self.counted),
                 response=request.response,
-                is_rewritten=not reply.text.startswith(text.saved_draft),
+                is_rewritten=not reply.text.startswith(text.shown_draft),
             )
             run.commit(replied)
 

@@ -158,6 +158,8 @@ class Restarted(BaseRecord, frozen=True):
     time: float
     # The seconds for which the request was not running.
     waited: float
+    # What the caller who resumed it has asked to save. Only watchers read this.
+    user_data: Any = None
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         ending, run.ending, tree.time = run.ending, None, self.time

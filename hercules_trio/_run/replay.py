@@ -15,9 +15,9 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from ..events import Event, StepFinished, StepStarted, TextDelta, TextWithdrawn
+from ..events import Event, StepFinished, StepStarted, TextDelta, TextWithdrawn, UserData
 from .events import EventEmitter
-from .records import Entry, ModelFailed, ModelReplied, RunBegan, RunEnded, StepWithdrawn
+from .records import Entry, ModelFailed, ModelReplied, Restarted, RunBegan, RunEnded, StepWithdrawn
 from .state import TreeState
 
 # A `seq` stays below 2**53, and so is exact in JavaScript, for up to 2**28 events.
@@ -46,6 +46,10 @@ class EventReplay:
         else:
             record.apply(self.tree.runs[number], self.tree)
         emitter = self._emitters[number]
+        if isinstance(record, RunBegan | Restarted) and number == 0:
+            given = record.request if isinstance(record, RunBegan) else record
+            if given.user_data is not None:
+                self._on_event(UserData(1, None, 0, record.time, given.user_data))
         if isinstance(record, ModelReplied | ModelFailed | StepWithdrawn):
             self._end_text(record, emitter)
         # A process that stops leaves the run for another, just as a crash does. That is no end.

@@ -321,6 +321,10 @@ class Request(Struct, frozen=True, kw_only=True):
     hooks: tuple[HookName, ...] = ()
     # Why `on_input` denied the request. Its text and attachments are then left out.
     blocked: str | None = None
+    # The name, description and parameters of each `ExternalTool` that was given to `handle`.
+    external_tools: tuple[tuple[str, str, dict[str, Any]], ...] = ()
+    max_output_tokens: int | None = None
+    user_data: Any = None
 
     def was_skill_forced(self) -> bool:
         if self.is_skill_forced is None:

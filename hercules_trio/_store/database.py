@@ -74,6 +74,8 @@ class Row(NamedTuple):
     inbox: int
     # This goes up with every change that a watcher needs to know of. A heartbeat is no such change.
     revision: int
+    # How many watches are following it. One whose process has died is never taken off.
+    watchers: int
 
 
 # The columns that make up a `Row`, in order. The column of `stored_status` is named "rest".
@@ -107,7 +109,7 @@ class Signals(NamedTuple):
     # "finished" means that the run has been cancelled, unless the owner has just finished it.
     stored_status: StoredStatus
     inbox: int
-    is_watched: bool
+    watchers: int
 
 
 class RunFilter(NamedTuple):
@@ -120,6 +122,12 @@ class RunFilter(NamedTuple):
     since: float | None = None
     # The id of the run that they continue.
     after: str | None = None
+    # The start of their ids.
+    prefix: str | None = None
+
+    def end_of_prefix(self) -> str | None:
+        """A bound above all the ids that have the prefix, since no id has this last character."""
+        return None if self.prefix is None else f"{self.prefix}\U0010ffff"
 
 
 ANY_RUN = RunFilter()
@@ -308,8 +316,8 @@ class Database(Protocol):
     def inbox(self, run_id: str, start: int) -> list[Batch]:
         """The items of a run's inbox from the position `start`, in order."""
 
-    def mark_watched(self, number: int) -> None:
-        """Ask the run's owners, present and future, to save drafts."""
+    def count_watchers(self, number: int, change: int) -> None:
+        """Change the run's `watchers`, which tells its owner whether to save drafts."""
 
     def save_draft(self, claim: Claim, draft: bytes) -> None:
         """Replace the text that the run's model is writing, if the claim is its latest."""

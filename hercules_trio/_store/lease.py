@@ -16,6 +16,7 @@ import trio
 
 from .._run.journal import UnreadInbox
 from .database import Batch, Claim, Database, Progress, Row, Signals, StoredStatus
+from .encoding import as_stored
 from .thread import (
     MIN_WAIT_SECONDS,
     NO_ANSWER,
@@ -27,6 +28,9 @@ from .thread import (
 )
 
 _TAKEN_OVER = "another owner has taken the run over, or it has been deleted"
+
+# The step of a model call that has not ended, and the text that it has written.
+Draft = tuple[int, str]
 
 
 class _Reply(NamedTuple):
@@ -66,7 +70,8 @@ class Lease:
         self._may_be_claimed = self._is_held = self._is_released = False
         self._on_stop: Callable[[], None] = lambda: None
         self._get_progress: Callable[[], Progress] | None = None
-        self._get_draft: Callable[[], bytes | None] | None = None
+        self._get_draft: Callable[[], Draft | None] | None = None
+        self._saved_draft: Draft | None = None
         # Creates the run's row if it is missing. It is set until the first batch has been saved.
         self._create_row: Callable[[Database], object] | None = None
         self._unsent: list[bytes] = []
@@ -121,11 +126,11 @@ class Lease:
         self,
         on_stop: Callable[[], None],
         get_progress: Callable[[], Progress],
-        get_draft: Callable[[], bytes | None],
+        get_draft: Callable[[], Draft | None],
     ) -> None:
         """`on_stop` is called on a failure or a cancellation, and `get_progress` for each batch.
 
-        `get_draft` returns the text that the model is writing, if there is more than last time.
+        `get_draft` returns the text that the model is writing, if any.
         """
         self._on_stop, self._get_progress, self._get_draft = on_stop, get_progress, get_draft
         if self.failure or self.is_cancelled:
@@ -155,10 +160,11 @@ class Lease:
         elif status == "finished":
             self._note_cancellation()
 
-    def on_heartbeat(self, signals: Signals | None) -> None:
+    def on_heartbeat(self, signals: Signals | None, own_watchers: int) -> None:
+        """`own_watchers` is the number of the run's watchers that read `draft` from memory."""
         self.update_status(signals and signals.stored_status)
-        if signals is not None and signals.is_watched:
-            self.save_draft()
+        if signals is not None and signals.watchers > own_watchers:
+            self._save_draft()
         if signals is not None and signals.inbox > self._inbox_count:
             self.fetch_inbox()
 
@@ -175,15 +181,23 @@ class Lease:
                 Job(work=lambda it: it.inbox(run_id, start), writes=False, on_done=on_done)
             )
 
-    def save_draft(self) -> None:
+    def is_at(self, row: Row) -> bool:
+        """Whether this request is running the run, and has saved nothing since `row` was read."""
+        is_live = not (self._is_released or self.is_cancelled or self.failure)
+        return is_live and self._saved_count == row.batches
+
+    def draft(self) -> Draft | None:
+        return self._get_draft() if self._get_draft and not self._is_released else None
+
+    def _save_draft(self) -> None:
         """Save the unfinished text for watchers. The records will have it, so it may be lost."""
-        if self._get_draft and not self._is_released and (draft := self._get_draft()):
-            claim = self.claim
+        if (text := self.draft()) and text != self._saved_draft:
+            self._saved_draft, claim, draft = text, self.claim, as_stored(text)
             job = Job(
                 work=lambda database: database.save_draft(claim, draft),
                 writes=True,
                 flush=False,
-                on_done=lambda job: self._on_change(claim.run_id),
+                on_done=lambda job: None,
             )
             self._executor.submit(job)
 

@@ -18,6 +18,7 @@ from msgspec import Struct, field
 
 from .._types.errors import StoreError
 from .database import Database, Row
+from .lease import Draft
 from .ownership import is_in_use
 
 # An owner saves a draft with each heartbeat. That interval and this one add up to a watcher's lag.
@@ -28,6 +29,8 @@ class _Waiter(Struct, eq=False):
     # The row as the waiter last read it, and its owner if that was alive.
     row: Row
     owner: str | None
+    # The unfinished text that it has seen.
+    draft: Draft | None
     woken: trio.Event = field(default_factory=trio.Event)
 
 
@@ -49,9 +52,11 @@ class Poller:
         self._scope: trio.CancelScope | None = None
         self._polls = itertools.count()
 
-    async def wait_for_change(self, row: Row, *, is_running: bool) -> None:
+    async def wait_for_change(
+        self, row: Row, *, is_running: bool, draft: Draft | None = None
+    ) -> None:
         """Wait until the run may differ from `row`, or the store has failed or closed."""
-        waiter = _Waiter(row, row.owner if is_running else None)
+        waiter = _Waiter(row, row.owner if is_running else None, draft)
         of_run = self._waiters.setdefault(row.run_id, {})
         of_run[waiter] = None
         if self._scope is None:
@@ -64,8 +69,11 @@ class Poller:
             if not of_run:
                 del self._waiters[row.run_id]
 
-    def has_waiters(self, run_id: str) -> bool:
-        return run_id in self._waiters
+    def wake_for_draft(self, run_id: str, draft: Draft | None) -> None:
+        """Wake the waiters that have not seen the text that a run of this process is writing."""
+        for waiter in self._waiters.get(run_id, ()) if draft else ():
+            if waiter.draft != draft:
+                waiter.woken.set()
 
     def wake(self, run_id: str) -> None:
         """This process has just changed the run, so its waiters need not wait for a poll."""

@@ -47,7 +47,7 @@ _APPEND = f"""
             updated_at = %s, seen_at = %s, rest = CASE rest WHEN 'finished' THEN rest ELSE %s END,
             stop_reason = CASE WHEN rest = 'finished' AND %s THEN 'cancelled' ELSE %s END,
             draft = NULL, revision = revision + 1
-        WHERE {_CLAIMED} RETURNING number, rest, inbox, is_watched
+        WHERE {_CLAIMED} RETURNING number, rest, inbox, watchers
     ), saved AS (
         INSERT INTO hercules_batches
         SELECT number, position, coalesce(lo_get(object), data), checksum
@@ -168,6 +168,8 @@ class Postgres:
             ("stop_reason = %s", matching.stop_reason),
             ("created_at >= %s", matching.since),
             ("after = %s", matching.after),
+            ("run_id >= %s", matching.prefix),
+            ("run_id < %s", matching.end_of_prefix()),
             *(("number IN (SELECT run FROM hercules_tags WHERE tag = %s)", it) for it in tags[:1]),
             *((has_tag, tag) for tag in tags[1:]),
         ]
@@ -267,7 +269,7 @@ class Postgres:
         )
 
     def renew(self, owner: str, live: Container[Claim]) -> dict[Claim, Signals]:
-        columns = "number, run_id, claim, rest, inbox, is_watched"
+        columns = "number, run_id, claim, rest, inbox, watchers"
         found = self._run(f"SELECT {columns} FROM hercules_runs WHERE owner = %s", (owner,))
         owned = {
             Claim(run_id, owner, claim): (number, Signals(*signals))
@@ -304,9 +306,9 @@ class Postgres:
         )
         return [Batch(*found) for found in self._connection.download(query, (run_id, start))]
 
-    def mark_watched(self, number: int) -> None:
-        query = "UPDATE hercules_runs SET is_watched = true WHERE number = %s AND NOT is_watched"
-        self._run(query, (number,))
+    def count_watchers(self, number: int, change: int) -> None:
+        query = "UPDATE hercules_runs SET watchers = greatest(0, watchers + %s) WHERE number = %s"
+        self._run(query, (change, number))
 
     def save_draft(self, claim: Claim, draft: bytes) -> None:
         self._run(

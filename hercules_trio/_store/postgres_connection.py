@@ -110,7 +110,7 @@ MIGRATIONS: list[list[str]] = [
             ADD stop_reason text,
             ADD inbox integer NOT NULL DEFAULT 0,
             ADD revision bigint NOT NULL DEFAULT 0,
-            ADD is_watched boolean NOT NULL DEFAULT false,
+            ADD watchers integer NOT NULL DEFAULT 0,
             ADD draft bytea""",
         """CREATE TABLE hercules_tags (
             tag bytea NOT NULL,

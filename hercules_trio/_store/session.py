@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -56,6 +57,8 @@ class StoreSession:
         self._owner = new_owner()
         self._claim_numbers = itertools.count(1)
         self._leases: dict[Claim, Lease] = {}
+        # How many of this session's watches follow each run.
+        self._watchers = Counter[str]()
         reports = None if is_in_memory else _new_reports(database)
         self._executor: DatabaseExecutor = (
             DatabaseThread(database, self._heartbeat, reports)
@@ -63,7 +66,7 @@ class StoreSession:
             else InlineExecutor(database)
         )
         self._waiter = Waiter(self._executor, reports)
-        self.poller = Poller(partial(self.transact, writes=False), self._save_watched_drafts)
+        self.poller = Poller(partial(self.transact, writes=False), self._wake_own_watchers)
         # A reservation needs no flush of its own, because the record that starts its model call is
         # flushed before the call is made. A settlement need not wake the thread, because its run
         # saves records straight afterwards. Failing that, the next heartbeat commits it.
@@ -174,11 +177,27 @@ class StoreSession:
     def _leases_on(self, run_id: str) -> list[Lease]:
         return [lease for claim, lease in self._leases.items() if claim.run_id == run_id]
 
-    def _save_watched_drafts(self) -> None:
+    def count_watcher(self, row: Row, change: int, *, is_finished: bool) -> None:
+        """Add or remove a watch. The count in the store is not kept up once a run has finished."""
+        self._watchers[row.run_id] += change
+        if not self._watchers[row.run_id]:
+            del self._watchers[row.run_id]
+        if not (is_finished or self._is_closed):
+            # If this session has the run, the count can wait for its next write or heartbeat.
+            self.write_eventually(
+                lambda database: database.count_watchers(row.number, change),
+                is_urgent=self.lease_of(row) is None,
+            )
+
+    def lease_of(self, row: Row) -> Lease | None:
+        """The lease of the request that had the run when `row` was read, if it is one of ours."""
+        return self._leases.get(Claim(row.run_id, row.owner or "", row.claim))
+
+    def _wake_own_watchers(self) -> None:
         """Watchers in this process get text at each poll, and do not wait for a heartbeat."""
         for claim, lease in self._leases.items():
-            if self.poller.has_waiters(claim.run_id):
-                lease.save_draft()
+            if claim.run_id in self._watchers:
+                self.poller.wake_for_draft(claim.run_id, lease.draft())
 
     def _heartbeat(self) -> Job | None:
         """Return a job that renews the session's leases. This is called in the store's thread."""
@@ -196,7 +215,7 @@ class StoreSession:
         # A failed heartbeat stops no run. A run that cannot save finds that out at its next step.
         if job.error is None:
             for claim, lease in self._leases.items():
-                lease.on_heartbeat(job.value.get(claim))
+                lease.on_heartbeat(job.value.get(claim), self._watchers[claim.run_id])
 
 
 def _new_reports(database: Database) -> Reports:

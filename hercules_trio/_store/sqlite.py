@@ -106,12 +106,16 @@ class SQLite:
         # Without statistics SQLite would often choose the index on the status, which most runs
         # share. A "+" keeps it from that, and CROSS JOIN makes it begin with the tags.
         is_narrow = matching.conversation is not None or matching.after is not None
+        run_id = "run_id" if status in (None, "finished") else "+run_id"
         tests: list[tuple[str, object]] = [
             ("+rest = ?" if tags or is_narrow else "rest = ?", status),
             ("conversation = ?", matching.conversation),
             ("stop_reason = ?", matching.stop_reason),
             ("created_at >= ?", matching.since),
             ("after = ?", matching.after),
+            # Few runs have a status other than "finished", and then its index is the better one.
+            (f"{run_id} >= ?", matching.prefix),
+            (f"{run_id} < ?", matching.end_of_prefix()),
         ]
         if tags and not (is_narrow or owned):
             tags.sort(key=self._commonness if len(tags) > 1 else None, reverse=True)
@@ -167,10 +171,10 @@ class SQLite:
         )
 
     def append(self, claim: Claim, batches: Sequence[Batch], progress: Progress) -> Signals | None:
-        query = f"SELECT number, rest, inbox, is_watched FROM runs WHERE {_CLAIMED}"
+        query = f"SELECT number, rest, inbox, watchers FROM runs WHERE {_CLAIMED}"
         if (found := self._run(query, claim).fetchone()) is None:
             return None
-        number, previous, inbox, is_watched = found
+        number, previous, inbox, watchers = found
         for position, records, checksum, files in batches:
             self._run(
                 "INSERT OR IGNORE INTO batches VALUES (?, ?, ?, ?)",
@@ -191,7 +195,7 @@ class SQLite:
         # Setting the column to the same value would rewrite a page of its index in every commit.
         if status != previous:
             self._run("UPDATE runs SET rest = ? WHERE number = ?", (status, number))
-        return Signals(status, inbox, bool(is_watched))
+        return Signals(status, inbox, watchers)
 
     def release(self, claim: Claim) -> None:
         changes = "owner = NULL, revision = revision + 1"
@@ -208,10 +212,10 @@ class SQLite:
         )
 
     def renew(self, owner: str, live: Container[Claim]) -> dict[Claim, Signals]:
-        query = "SELECT run_id, claim, rest, inbox, is_watched FROM runs WHERE owner = ?"
+        query = "SELECT run_id, claim, rest, inbox, watchers FROM runs WHERE owner = ?"
         owned = {
-            Claim(run_id, owner, number): Signals(status, inbox, bool(is_watched))
-            for run_id, number, status, inbox, is_watched in self._run(query, (owner,))
+            Claim(run_id, owner, number): Signals(status, inbox, watchers)
+            for run_id, number, status, inbox, watchers in self._run(query, (owner,))
         }
         stale = ", ".join(f"{claim.number:d}" for claim in owned if claim not in live)
         # Running time is measured on the owner's monotonic clock, because the time of day can jump.
@@ -238,8 +242,10 @@ class SQLite:
         )
         return [Batch(*columns) for columns in found]
 
-    def mark_watched(self, number: int) -> None:
-        self._run("UPDATE runs SET is_watched = 1 WHERE number = ? AND NOT is_watched", (number,))
+    def count_watchers(self, number: int, change: int) -> None:
+        self._run(
+            "UPDATE runs SET watchers = max(0, watchers + ?) WHERE number = ?", (change, number)
+        )
 
     def save_draft(self, claim: Claim, draft: bytes) -> None:
         query = f"UPDATE runs SET draft = ?, revision = revision + 1 WHERE {_CLAIMED}"

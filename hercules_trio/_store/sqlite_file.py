@@ -102,7 +102,7 @@ MIGRATIONS: list[list[str]] = [
         "ALTER TABLE runs ADD COLUMN stop_reason TEXT",
         "ALTER TABLE runs ADD COLUMN inbox INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE runs ADD COLUMN revision INTEGER NOT NULL DEFAULT 0",
-        "ALTER TABLE runs ADD COLUMN is_watched INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE runs ADD COLUMN watchers INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE runs ADD COLUMN draft BLOB",
         "CREATE INDEX runs_by_conversation ON runs (conversation) WHERE conversation IS NOT NULL",
         """CREATE TABLE tags (

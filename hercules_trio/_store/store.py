@@ -48,7 +48,9 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     """One run in the list that `Store.runs` returns.
 
     `created_at` and `updated_at` are Unix times, and later runs have a higher `number`. `pending`
-    is empty unless the run is paused, and `stop_reason` is `None` while it is running.
+    is empty unless the run is paused, and `stop_reason` is `None` while it is running. `watchers`
+    is the number of open watches, in all processes, on a run that has not finished. It goes on
+    counting those of a process that has died.
     """
 
     run_id: str
@@ -62,6 +64,7 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
     stop_reason: StopReason | None
     conversation: str | None
     metadata: dict[str, str]
+    watchers: int
 
 
 class Store(Resource):
@@ -109,6 +112,7 @@ class Store(Resource):
         conversation: str | None = None,
         stop_reason: StopReason | None = None,
         since: float | datetime | None = None,
+        prefix: str | None = None,
     ) -> list[RunInfo]:
         """List one page of the runs that match all the given filters, newest first.
 
@@ -121,6 +125,7 @@ class Store(Resource):
             conversation: List only the runs of this conversation.
             stop_reason: List only the runs that have stopped for this reason.
             since: List only the runs that were created at or after this `datetime` or Unix time.
+            prefix: List only the runs whose ids begin with this.
         """
         if status is not None and status not in get_args(RunStatus):
             hint = suggest(str(status), get_args(RunStatus))
@@ -129,7 +134,9 @@ class Store(Resource):
         if before is not None and not isinstance(before, RunInfo):
             raise ConfigError("before must be the last RunInfo of the page before")
         number = before.number if before else None
-        matching = _filter(conversation, where, stop_reason, since)
+        if prefix is not None:
+            check_run_id(prefix)
+        matching = _filter(conversation, where, stop_reason, since)._replace(prefix=prefix)
 
         def page(database: Database) -> list[RunInfo]:
             found = ownership.list_runs(
@@ -365,4 +372,5 @@ def _run_info(row: Row, status: RunStatus) -> RunInfo:
         stop_reason=None if status == "running" else row.stop_reason,
         conversation=row.conversation,
         metadata=metadata,
+        watchers=0 if status == "finished" else row.watchers,
     )

@@ -17,6 +17,7 @@ from .._types.messages import Message
 from ..events import Event
 from . import inbox
 from .database import Database, Row
+from .lease import Draft
 from .ownership import RunStatus, damaged, status_of
 from .saved import missing_ending, peek, read_entries, with_history
 from .session import StoreSession
@@ -24,7 +25,7 @@ from .session import StoreSession
 # How long after a crash or a deploy a watch waits for another process to resume the run.
 RESUME_SECONDS = 60.0
 
-_read_draft = msgspec.json.Decoder(tuple[int, str]).decode
+_read_draft = msgspec.json.Decoder(Draft).decode
 
 
 class _Update(NamedTuple):
@@ -33,7 +34,7 @@ class _Update(NamedTuple):
     entries: list[Entry]
     # The inbox is read only once the run has finished, when some of it may be left unread for good.
     inbox: list[inbox.Item]
-    draft: tuple[int, str] | None
+    draft: Draft | None
     # Seconds since its last owner was seen.
     idle: float
 
@@ -44,7 +45,7 @@ class Watch:
     Waiting for an event can be cancelled, and no event is lost.
     """
 
-    def __init__(self, session: StoreSession, row: Row, after: int) -> None:
+    def __init__(self, session: StoreSession, row: Row, after: int, *, follow: bool) -> None:
         self._session, self._run_id, self._number = session, row.run_id, row.number
         self._replay = EventReplay(row.run_id, after)
         self.events = self._replay.events
@@ -53,8 +54,17 @@ class Watch:
         self._give_up_at = math.inf
         self._is_over = False
         self._reading = trio.Lock()
-        if row.stored_status != "finished":
-            session.write_eventually(lambda database: database.mark_watched(row.number))
+        self._follows = follow
+        # The row under which this watch is counted among the run's watchers, until it is closed.
+        self._counted = row if follow and row.stored_status != "finished" else None
+        if self._counted:
+            session.count_watcher(row, 1, is_finished=False)
+
+    def close(self) -> None:
+        row, self._counted, self._is_over = self._counted, None, True
+        if row is not None:
+            row = self._last.row if self._last else row
+            self._session.count_watcher(row, -1, is_finished=row.stored_status == "finished")
 
     def __aiter__(self) -> Self:
         return self
@@ -72,15 +82,25 @@ class Watch:
                 if (last := self._last) is not None:
                     with trio.move_on_at(self._give_up_at):
                         is_running = last.status == "running"
-                        await self._session.poller.wait_for_change(last.row, is_running=is_running)
+                        await self._session.poller.wait_for_change(
+                            last.row, is_running=is_running, draft=last.draft
+                        )
+                    # Only its owner adds to a run, so one of our own needs no reading for its text.
+                    lease = self._session.lease_of(last.row)
+                    if lease is not None and lease.is_at(last.row):
+                        self._apply(last._replace(draft=lease.draft()))
+                        continue
                 update = await self._session.transact(self._read, writes=False)
                 if update is None:
                     self._is_over = True
                     return
+                if update.status == "running" and (lease := self._session.lease_of(update.row)):
+                    update = update._replace(draft=lease.draft())
                 try:
                     self._apply(update)
                 except (LookupError, AssertionError):
                     raise damaged(self._run_id, "its records do not fit together") from None
+                self._is_over |= not self._follows
 
     def _read(self, database: Database) -> _Update | None:
         """Return `None` if the run has been deleted."""

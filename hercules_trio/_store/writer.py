@@ -175,11 +175,11 @@ class StoreWriter:
             return "interrupted"
         return self._status_if_cut_off
 
-    def _draft(self) -> bytes | None:
+    def _draft(self) -> tuple[int, str] | None:
         stream = self.text_stream
         if stream is None or stream.step not in self._tree.open_steps:
             return None
-        return as_stored((stream.step, text)) if (text := stream.next_draft()) else None
+        return (stream.step, text) if (text := stream.draft()) else None
 
     def _progress(self, status: StoredStatus, reason: StopReason = "cancelled") -> Progress:
         tree, root = self._tree, self._tree.runs[0]

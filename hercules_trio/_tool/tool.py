@@ -171,6 +171,25 @@ class SchemaTool(Tool):
         return arguments
 
 
+class ExternalTool(SchemaTool):
+    """A tool that your own client runs, such as one in a browser. A call pauses the request.
+
+    The pending call has the model's arguments, checked against the JSON Schema `parameters`, and
+    takes an `Answer`. The tool is only data, so if it is one of a request's `tools`, it is saved
+    with the run. It need not be given to `resume`, and it reaches the workers of a fleet.
+    """
+
+    waits = True
+    # It has no effect but the pause, so a crash before the pause was saved may simply repeat it.
+    repeatable = True
+
+    def __init__(self, name: str, description: str, parameters: dict[str, Any]) -> None:
+        super().__init__(name, description, parameters)
+
+    async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> "Wait":
+        return Wait("the client has to run this tool")
+
+
 class Toolset(Resource):
     """A group of tools that are known only once something is open, such as an MCP server.
 

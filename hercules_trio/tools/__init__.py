@@ -6,6 +6,7 @@ folder, and `file_tools` makes a pair for another folder.
 
 from .._file_tools import file_tools
 from .._process.command import CommandResult
+from .._tool.tool import ExternalTool
 from ._ask_user import ask_user
 from ._calculator import calculator
 from ._delegate import delegate
@@ -16,6 +17,7 @@ read_file, list_files = file_tools()
 
 __all__ = [
     "CommandResult",
+    "ExternalTool",
     "MCPServer",
     "ask_user",
     "calculator",

@@ -392,11 +392,11 @@ def test_an_inbox_keeps_its_order_is_signalled_and_goes_with_its_run(database):
 
 def test_a_watched_run_is_signalled_to_every_later_owner(database):
     row = add(database, "run", is_owned=True)
-    assert not database.append(FIRST, [batch(1)], GOING).is_watched
-    database.mark_watched(row.number)
-    assert database.renew("first", ALL_LIVE)[FIRST].is_watched
+    assert not database.append(FIRST, [batch(1)], GOING).watchers
+    database.count_watchers(row.number, 1)
+    assert database.renew("first", ALL_LIVE)[FIRST].watchers
     database.take(SECOND)
-    assert database.append(SECOND, [batch(2)], GOING).is_watched
+    assert database.append(SECOND, [batch(2)], GOING).watchers
 
 
 def test_a_draft_is_fenced_and_lasts_until_the_next_batch(database):
