@@ -11,7 +11,6 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
-from ._agent.agent import Agent as TrioAgent
 from ._agent.arguments import HandleOptions, ResumeOptions, StreamOptions, check_names, takes
 from ._agent.runtime import DRAIN_SECONDS
 from ._limits.context import DepsT
@@ -43,13 +42,6 @@ class Agent(BridgedAgent[DepsT]):
     with its context variables. Cancelling the task that awaits a method cancels its request, and
     `CancelledError` is raised after the clean-up.
     """
-
-    @classmethod
-    def wrapping(cls, agent: TrioAgent[DepsT]) -> Self:
-        """Let asyncio use an agent that was made for Trio. Its tools and hooks stay on Trio."""
-        wrapper = cls.__new__(cls)
-        wrapper._wrap(agent, agent.handle)
-        return wrapper
 
     async def __aenter__(self) -> Self:
         caller = LoopCaller()

@@ -28,7 +28,7 @@ LAYERS = [
     "_portal",
     "__init__ aio sync tools models otel testing",
     "config",
-    "server",
+    "server http",
     "batch",
     "cli __main__",
 ]
@@ -49,6 +49,7 @@ PUBLIC = {
     ".config": "load_agent load_skills",
     ".events": """Compacted Event Listener MessageAdded RunFinished RunStarted StepFinished
         StepStarted TextDelta TextWithdrawn UserData""",
+    ".http": "App Caller app",
     ".models": "AnthropicModel LocalModel OpenAIModel OpenAIResponsesModel TextToolsModel",
     ".otel": "Tracing",
     ".testing": "Cassette ScriptedModel call context",
@@ -135,9 +136,23 @@ def test_imports_only_go_down():
         for path in PACKAGE.rglob("*.py")
         for name in imports_of(path)
         if name.startswith("hercules_trio.")
-        and RANK[name.split(".")[1]] > RANK[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
+        and RANK.get(name.split(".")[1], RANK["__init__"])
+        > RANK[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
     ]
     assert upward == []
+
+
+def test_the_http_application_uses_only_public_names():
+    public = {
+        f"hercules_trio{module}.{name}" for module in PUBLIC for name in PUBLIC[module].split()
+    }
+    used = {
+        name
+        for path in (PACKAGE / "http").glob("*.py")
+        for name in imports_of(path)
+        if name.startswith("hercules_trio.") and not name.startswith("hercules_trio.http.")
+    }
+    assert used - public == {"hercules_trio.aio"}
 
 
 def test_no_modules_import_each_other():

@@ -14,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, Self
 from weakref import WeakSet
 
 import trio
@@ -93,6 +93,13 @@ class BridgedAgent(ABC, Generic[DepsT]):
         self._wrap(core, partial(Agent.handle, core))
         self._tools = adapted
         self._override = core.override = self._override_of_handle()
+
+    @classmethod
+    def wrapping(cls, agent: Agent[DepsT]) -> Self:
+        """Use an agent that was made for Trio through this class. Its tools stay on Trio."""
+        wrapper = cls.__new__(cls)
+        wrapper._wrap(agent, agent.handle)
+        return wrapper
 
     def _wrap(self, core: Agent[Any], handle: Callable[..., Awaitable[Result[Any]]]) -> None:
         self._core, self._core_handle = core, handle

@@ -265,7 +265,7 @@ class Store(Resource):
             self._memory_database() if self._name == MEMORY else await self._connect_in_thread()
         )
         session = self._session = StoreSession(database, is_in_memory=self._name == MEMORY)
-        if isinstance(database, SQLite) and not session.is_in_memory:
+        if not (session.is_in_memory or is_postgres(self._name)):
             self._scrubber = Scrubber(self._name)
         try:
             yield

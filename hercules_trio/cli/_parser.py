@@ -312,9 +312,10 @@ def _show(parser: argparse.ArgumentParser) -> None:
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:
-    """Answer requests that arrive as JSON lines on standard input.
+    """Answer requests that arrive as JSON lines on standard input, or over HTTP.
 
-    The limit flags set the defaults, which a request's options override.
+    The limit flags set the defaults, which the options of a JSON line override.
+    Over HTTP, a request can only lower them.
 
     exit status: 0 end of input or closed output, 2 bad usage or configuration,
     130 stopped by SIGINT or SIGTERM
@@ -323,8 +324,10 @@ def _serve(parser: argparse.ArgumentParser) -> None:
       echo '{"id": 1, "input": "What is 17 * 23?"}' | hercules-trio serve
       hercules-trio serve --timeout 30 < requests.jsonl > results.jsonl
       hercules-trio serve --mcp --config /path/to/hercules.toml
+      hercules-trio serve --http 8000
     """
     add = parser.add_argument
+    add("--http", metavar="[HOST:]PORT", help="serve OpenAI's APIs and AG-UI (host: 127.0.0.1)")
     add("--mcp", action="store_true", help="speak MCP instead, with the agent as the one tool")
     add("--description", metavar="TEXT", help="with --mcp, what the calling model reads about it")
     add("--schema", action="store_true", help="print the JSON Schema of the lines, and exit")

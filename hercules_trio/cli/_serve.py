@@ -2,6 +2,7 @@
 
 The protocols are in `hercules_trio.server`. This module prepares the process for them: it reserves
 the standard streams, raises the limit on open files, builds the agent and handles signals.
+`_serve_http.py` takes over for `--http`.
 """
 
 import argparse
@@ -39,6 +40,8 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.schema:
         Output().json(msgspec.json.format(msgspec.json.encode(json_schema())))
         return Status.ANSWERED
+    if arguments.http is not None:
+        return _serve_http(arguments)
     # Until the service starts there is nothing to drain, so SIGTERM can act like Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     unblock_stderr()
@@ -62,6 +65,23 @@ def main(arguments: argparse.Namespace) -> int:
     with tracing_from_environment() as tracing:
         inbox = Inbox(source, settings.max_line_bytes)
         return trio.run(_serve, service_class(agent, settings, inbox, Outbox(sink), tracing))
+
+
+def _serve_http(arguments: argparse.Namespace) -> int:
+    if arguments.mcp or arguments.max_line_bytes is not None:
+        flag = "--mcp" if arguments.mcp else "--max-line-bytes"
+        raise ConfigError(f"{flag} is for standard input, and does not go with --http")
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn", "httptools"))):
+        raise ConfigError('--http needs the extra `http`: in a clone, pip install ".[http]"')
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    unblock_stderr()
+    log_to_stderr(verbose=arguments.verbose)
+    with frozen_imports():
+        from ._serve_http import serve_http
+    configuration = configuration_from(arguments)
+    # A server has a socket for each client too, so it takes all the files that it may.
+    _raise_file_limit(2**16, warns=False)
+    return serve_http(arguments, configuration, _settings(configuration.tables.serve, arguments))
 
 
 async def _serve(service: Service) -> int:
@@ -108,7 +128,7 @@ def _settings(settings: ServeTable, arguments: argparse.Namespace) -> ServeTable
     )
 
 
-def _raise_file_limit(requests: int) -> int:
+def _raise_file_limit(requests: int, *, warns: bool = True) -> int:
     """Raise the limit on open files, often 256 or 1,024, and return how many requests fit in it."""
     if sys.platform == "win32":
         return requests
@@ -127,6 +147,6 @@ def _raise_file_limit(requests: int) -> int:
             # macOS has a lower cap than the one that it reports.
             wanted //= 2
     fitting = max(1, allowed - _SPARE_DESCRIPTORS)
-    if fitting < requests:
+    if fitting < requests and warns:
         logger.warning("only %d files may be open, so %d requests run at once", allowed, fitting)
     return min(requests, fitting)

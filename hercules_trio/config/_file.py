@@ -18,6 +18,7 @@ from msgspec import Struct, field
 from msgspec.structs import asdict
 
 from .._types.account import Account, Period
+from .._types.labels import checked_metadata
 from .._types.limits import (
     CONFIG_NAMES,
     AgentConfig,
@@ -46,7 +47,8 @@ _SYNONYMS = (
     ("max_depth", "depth", "max_recursion_depth"),
     ("max_tokens", "max_output_tokens", "max_total_tokens"),
     ("system", "system_prompt", "prompt", "instructions"),
-    ("api_key", "key", "token", "api_key_env"),
+    ("api_key", "key", "token", "api_key_env", "key_env"),
+    ("cors", "allow_origins", "allowed_origins", "origins"),
     ("token_command", "key_command", "api_key_helper", "api_key_command"),
     ("cache", "cache_ttl", "ttl", "caching", "prompt_cache"),
     ("url", "endpoint", "api_base", "base_url"),
@@ -201,6 +203,40 @@ class AccountTable(_Table, frozen=True, kw_only=True):
             raise ConfigError(f"[accounts.{name[:80]}]: {error}") from None
 
 
+class KeyTable(AccountTable, frozen=True, kw_only=True):
+    """`[http.keys.NAME]`. With a cap, it is also an account."""
+
+    key_env: str
+    approves: bool = False
+    operator: bool = False
+    metadata: dict[str, str] = {}
+
+    def accounts(self, name: str) -> list[Account]:
+        caps = {field: getattr(self, field) for field in AccountTable.__struct_fields__}
+        try:
+            return [Account(f"key:{name}", **caps)] if set(caps.values()) != {None} else []
+        except ConfigError as error:
+            raise ConfigError(f"[http.keys.{name[:80]}]: {error}") from None
+
+
+class HTTPTable(_Table, frozen=True, kw_only=True):
+    """`[http]`. `None` means the default of `http.app`."""
+
+    origins: tuple[str, ...] = ()
+    show_tools: bool = False
+    max_body_bytes: int | None = None
+    max_streams: int | None = None
+    keys: dict[str, KeyTable] = {}
+
+    def __post_init__(self) -> None:
+        for name in ("max_body_bytes", "max_streams"):
+            if (value := getattr(self, name)) is not None:
+                check_count(name, value, least=1)
+        for name, key in self.keys.items():
+            key.accounts(name)
+            checked_metadata(key.metadata)
+
+
 class ConfigFile(_Table, frozen=True, kw_only=True):
     """The whole file."""
 
@@ -208,6 +244,7 @@ class ConfigFile(_Table, frozen=True, kw_only=True):
     model: PrimaryModelTable = field(default_factory=PrimaryModelTable)
     mcp: dict[str, MCPTable] = {}
     serve: ServeTable = field(default_factory=ServeTable)
+    http: HTTPTable = field(default_factory=HTTPTable)
     store: StoreTable | None = None
     accounts: dict[str, AccountTable] = {}
     temporal: TemporalTable | None = None
@@ -280,6 +317,8 @@ _TABLES: dict[str, type[Struct]] = {
     "[store]": StoreTable,
     "[accounts.NAME]": AccountTable,
     "[temporal]": TemporalTable,
+    "[http]": HTTPTable,
+    "[http.keys.NAME]": KeyTable,
 }
 
 
@@ -329,6 +368,15 @@ def _walk_tables(document: dict[str, Any]) -> Iterator[tuple[str, Any, type[Stru
             raise ConfigError(f"{name} is a table: write [{name}], and {key} = … on the next line")
         yield f"in [{name}]", table, kind
     yield from _walk_accounts(document.get("accounts", {}))
+    yield "in [http]", get(document, "http"), HTTPTable
+    keys = get(get(document, "http"), "keys") or {}
+    if not (isinstance(keys, dict) and all(isinstance(key, dict) for key in keys.values())):
+        raise ConfigError(
+            "each key is a table with its name in the heading: write [http.keys.NAME], "
+            'and key_env = "VARIABLE" on the next line'
+        )
+    for name, key in keys.items():
+        yield f"in [http.keys.{name}]", key, KeyTable
     yield "in [serve]", serve, ServeTable
     yield "in [serve.ceiling]", get(serve, "ceiling"), BoundedExecutionOptions
 

@@ -37,9 +37,10 @@ customer = contextvars.ContextVar("customer")
 @pytest.mark.parametrize("module", [aio, sync])
 def test_each_door_has_the_cores_methods_and_arguments(module):
     names = [name for name in dir(hercules_trio.Agent) if name[0] != "_"]
-    assert [name for name in dir(module.Agent) if name[0] != "_"] == sorted([*names, "store"])
+    assert [name for name in dir(module.Agent) if name[0] != "_"] == sorted([*names, "wrapping"])
     view = module.Agent(calling("none"), store=Store(":memory:")).store
-    pairs = [(hercules_trio.Agent, module.Agent, name) for name in [*names, "__init__"]]
+    methods = [name for name in names if callable(getattr(hercules_trio.Agent, name))]
+    pairs = [(hercules_trio.Agent, module.Agent, name) for name in ["__init__", *methods]]
     pairs += [
         (Store, type(view), name) for name in dir(Store) if name[0] != "_" and name != "attach"
     ]

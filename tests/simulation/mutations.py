@@ -1014,8 +1014,8 @@ CONVERSATION_MUTATIONS = [
     Mutation(
         "background: resume_all takes failed runs",
         BACKGROUND,
-        ' and run.stop_reason == "cancelled"',
-        "",
+        ', stop_reason="cancelled")',
+        ")",
     ),
     Mutation("background: resume_all takes nothing", BACKGROUND, "in reversed(found)", "in ()"),
     Mutation(

@@ -1,0 +1,330 @@
+"""The ASGI application: its routes, its authentication and its life cycle."""
+
+import inspect
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cached_property, partial
+from typing import Any, Self
+
+import anyio
+import trio
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .. import Agent, ConfigError, aio
+from ..events import Listener
+from . import _ag_ui, _chat, _openai, _responses
+from ._access import Caller, Refusal, bad_request, logger, refusal_for, shutting_down, unsupported
+from ._connection import Connections, ErrorForm, Reply, error_response, json_response
+from ._following import Renderer
+from ._runs import Runs
+from ._stored import AsyncAgent, Response
+from ._turn import Turn, checked_id, digest_of, parsed, read_json
+
+Authenticate = Callable[[Request], Caller | Awaitable[Caller | None] | None]
+_Handler = Callable[[Request, Caller], Awaitable[ASGIApp]]
+_Reader = Callable[[dict[str, Any], str], tuple[Turn, Renderer]]
+
+# How often a server looks for runs whose owners have drained or died.
+TAKE_UP_SECONDS = 2.0
+
+
+def app(
+    agent: Agent[Any] | aio.Agent[Any],
+    *,
+    authenticate: Authenticate,
+    origins: Sequence[str] = (),
+    show_tools: bool = False,
+    max_body_bytes: int = 32 * 2**20,
+    max_streams: int = 4096,
+    max_in_flight: int = 1024,
+    drain_seconds: float = 5.0,
+    on_event: Listener | None = None,
+) -> "App":
+    """Make the ASGI application that serves an agent. The agent needs a store.
+
+    A server opens and closes the agent through the application's lifespan. A framework gives no
+    lifespan to an application that is mounted in it, so there, enter this one with `async with`.
+
+    Args:
+        agent: A Trio `Agent` suits any server, and an `aio.Agent` one that runs on asyncio.
+        authenticate: Takes Starlette's `Request`, and returns a `Caller` or else `None` to refuse
+            it. It may be async. A plain function runs in a thread.
+        origins: The sites whose pages may call it from a browser.
+        show_tools: Whether every caller sees the arguments and output of the tools of its runs.
+        max_body_bytes: The largest body of a request.
+        max_streams: How many replies may be streaming, or waiting for their runs, at once.
+        max_in_flight: How many runs this process may have at once.
+        drain_seconds: How long calls in flight get when the application closes.
+        on_event: The listener of every run in this process, such as `otel.Tracing`.
+    """
+    if not isinstance(agent, Agent | aio.Agent):
+        raise ConfigError("an application serves a hercules_trio.Agent or an aio.Agent")
+    # This raises if the agent has no store.
+    _ = agent.store
+    if not callable(authenticate):
+        raise ConfigError("authenticate must be a function that returns a Caller or None")
+    if isinstance(origins, str):
+        raise ConfigError('origins must be a list, such as ["https://shop.example"]')
+    limits = {"max_body_bytes": max_body_bytes, "max_streams": max_streams}
+    for name, value in {**limits, "max_in_flight": max_in_flight}.items():
+        if type(value) is not int or value < 1:
+            raise ConfigError(f"{name} must be a whole number, 1 or more, not {value!r}")
+    return App(
+        agent,
+        authenticate,
+        Connections(**limits, show_tools=show_tools),
+        origins=origins,
+        make_runs=partial(Runs, max_in_flight=max_in_flight, on_event=on_event),
+        drain_seconds=drain_seconds,
+    )
+
+
+class App:
+    """What `app` returns: an ASGI application, which is also an async context manager.
+
+    While it is entered, its agent is open, and it takes up the runs that other replicas have left.
+    Leaving it drains the agent.
+    """
+
+    def __init__(
+        self,
+        agent: AsyncAgent,
+        authenticate: Authenticate,
+        connections: Connections,
+        *,
+        origins: Sequence[str],
+        make_runs: Callable[[AsyncAgent], Runs],
+        drain_seconds: float,
+    ) -> None:
+        self._agent, self._authenticate, self._connections = agent, authenticate, connections
+        self._make_runs, self._drain_seconds = make_runs, drain_seconds
+        self._is_draining = False
+        self._created_at = int(time.time())
+        self._blocks: list[AsyncExitStack] = []
+        routes = [
+            Route("/health", self._health),
+            self._route("POST", "/v1/responses", partial(self._create, _responses.read)),
+            self._route("GET", "/v1/responses/{id}", self._get_response),
+            self._route("DELETE", "/v1/responses/{id}", self._delete_response),
+            self._route("POST", "/v1/responses/{id}/cancel", self._cancel_response),
+            self._route("POST", "/v1/conversations", self._create_conversation),
+            self._route("DELETE", "/v1/conversations/{id:path}", self._delete_conversation),
+            self._route("POST", "/v1/chat/completions", partial(self._create, _chat.read)),
+            self._route("GET", "/v1/models", self._models),
+            self._route("GET", "/v1/models/{id:path}", self._models),
+            self._route("POST", "/ag-ui", self._run_ag_ui, _ag_ui.error_body),
+            self._route("GET POST PUT PATCH DELETE OPTIONS", "/{path:path}", self._unknown),
+        ]
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=list(origins),
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["x-run-id", "x-should-retry", "retry-after"],
+        )
+        self._starlette = Starlette(
+            routes=routes, middleware=[cors] if origins else [], lifespan=self._lifespan
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._starlette(scope, receive, send)
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as block:
+            await block.enter_async_context(self._runs.agent)
+            tasks = await block.enter_async_context(anyio.create_task_group())
+            block.callback(tasks.cancel_scope.cancel)
+            block.push_async_callback(self.drain)
+            self._is_draining = self._connections.is_closed = False
+            tasks.start_soon(self._take_up_runs)
+            self._blocks.append(block.pop_all())
+        return self
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        await self._blocks.pop().aclose()
+
+    async def drain(self) -> None:
+        """Refuse new requests, drain the agent, and end the open streams. Runs stay resumable.
+
+        Most servers end the lifespan only once every stream has ended. To be quicker, call this as
+        soon as the server is told to stop.
+        """
+        self._is_draining = True
+        await self._runs.agent.drain(self._drain_seconds)
+        self._connections.close()
+
+    @cached_property
+    def _runs(self) -> Runs:
+        """This is made on first use, when the server's event loop is known."""
+        agent = self._agent
+        if isinstance(agent, Agent) and not trio.lowlevel.in_trio_task():
+            agent = aio.Agent.wrapping(agent)
+        return self._make_runs(agent)
+
+    @asynccontextmanager
+    async def _lifespan(self, starlette: Starlette) -> AsyncIterator[None]:
+        async with self:
+            yield
+
+    async def _take_up_runs(self) -> None:
+        is_failing = False
+        while not self._is_draining:
+            try:
+                await self._runs.take_up()
+                is_failing = False
+            except Exception as error:
+                if not is_failing:
+                    logger.warning("interrupted runs cannot be taken up for now: %s", error)
+                is_failing = True
+            await anyio.sleep(TAKE_UP_SECONDS)
+
+    # What every route shares.
+
+    def _route(
+        self, methods: str, path: str, handler: _Handler, form: ErrorForm = _openai.error_body
+    ) -> Route:
+        async def endpoint(request: Request) -> ASGIApp:
+            try:
+                caller = await self._caller_of(request)
+                if self._is_draining:
+                    raise shutting_down()
+                return await handler(request, caller)
+            except Exception as error:
+                return error_response(refusal_for(error), form)
+
+        return Route(path, endpoint, methods=methods.split())
+
+    async def _caller_of(self, request: Request) -> Caller:
+        function = self._authenticate
+        try:
+            if inspect.iscoroutinefunction(function):
+                found: object = function(request)
+            else:
+                found = await anyio.to_thread.run_sync(function, request)
+            found = await found if inspect.isawaitable(found) else found
+        except HTTPException as error:
+            raise Refusal(error.status_code, "refused", str(error.detail)) from None
+        except Exception as error:
+            raise RuntimeError("authenticate has failed") from error
+        if found is None:
+            message = "the request needs a valid key, in the header `Authorization: Bearer KEY`"
+            raise Refusal(401, "invalid_api_key", message)
+        if not isinstance(found, Caller):
+            raise TypeError(f"authenticate returns a Caller or None, not {type(found).__name__}")
+        return found
+
+    def _reply(
+        self,
+        caller: Caller,
+        start: Callable[[], Awaitable[Response]],
+        renderer: Renderer,
+        form: ErrorForm = _openai.error_body,
+        **options: Any,
+    ) -> Reply:
+        return Reply(
+            self._connections,
+            self._runs,
+            caller,
+            start=start,
+            renderer=renderer,
+            error_form=form,
+            **options,
+        )
+
+    # The routes.
+
+    async def _health(self, request: Request) -> ASGIApp:
+        if self._is_draining:
+            return json_response({"status": "draining"}, 503)
+        return json_response({"status": "ok"})
+
+    async def _create(self, read: _Reader, request: Request, caller: Caller) -> ASGIApp:
+        def read_turn() -> tuple[Turn, Renderer]:
+            given = read_json(body)
+            turn, renderer = read(given, self._agent.name)
+            turn.digest = digest_of(read.__module__.rpartition(".")[2], given)
+            return turn, renderer
+
+        body = await self._connections.read_body(request)
+        turn, renderer = await parsed(read_turn, len(body))
+        if key := request.headers.get("idempotency-key"):
+            turn.key = checked_id(key, "Idempotency-Key")
+        count = request.headers.get("x-stainless-retry-count", "")
+        turn.retries = int(count) if count.isdecimal() and len(count) < 10 else None
+        return self._reply(
+            caller,
+            partial(self._runs.start, caller, turn),
+            renderer,
+            waits=renderer.is_streamed or not turn.outlasts_client,
+            is_creation=True,
+            may_retry=turn.key is not None or turn.retries is not None,
+        )
+
+    async def _get_response(self, request: Request, caller: Caller) -> ASGIApp:
+        is_streamed = request.query_params.get("stream", "").lower() in ("true", "1")
+        after = request.query_params.get("starting_after", "")
+        if after and not (after.isdecimal() and len(after) < 18):
+            raise bad_request("`starting_after` must be a sequence number", "starting_after")
+        renderer = _responses.ResponseRenderer(
+            self._agent.name, is_streamed=is_streamed, starting_after=int(after or -1)
+        )
+        find = partial(self._runs.find, caller, request.path_params["id"], is_waiting=is_streamed)
+        return self._reply(caller, find, renderer, waits=is_streamed)
+
+    async def _cancel_response(self, request: Request, caller: Caller) -> ASGIApp:
+        renderer = _responses.ResponseRenderer(self._agent.name, is_streamed=False)
+        cancel = partial(self._runs.cancel, caller, request.path_params["id"])
+        return self._reply(caller, cancel, renderer, waits=False)
+
+    async def _delete_response(self, request: Request, caller: Caller) -> ASGIApp:
+        await self._runs.delete(caller, name := request.path_params["id"])
+        return json_response({"id": name, "object": "response", "deleted": True})
+
+    async def _create_conversation(self, request: Request, caller: Caller) -> ASGIApp:
+        """Any id names a conversation, so this only makes one up, for clients that ask first."""
+        body = await self._connections.read_body(request)
+        given = await parsed(partial(read_json, body or b"{}"), len(body))
+        if given.get("items"):
+            raise unsupported("items", "send them as the input of the first response")
+        made = {"id": f"conv_{os.urandom(16).hex()}", "object": "conversation"}
+        return json_response(
+            made | {"created_at": int(time.time()), "metadata": given.get("metadata", {})}
+        )
+
+    async def _delete_conversation(self, request: Request, caller: Caller) -> ASGIApp:
+        name = checked_id(request.path_params["id"], "conversation")
+        await self._runs.delete_conversation(caller, name)
+        return json_response({"id": name, "object": "conversation.deleted", "deleted": True})
+
+    async def _models(self, request: Request, caller: Caller) -> ASGIApp:
+        name = self._agent.name
+        model = {
+            "id": name,
+            "object": "model",
+            "created": self._created_at,
+            "owned_by": "hercules-trio",
+        }
+        if request.path_params.get("id", name) != name:
+            raise Refusal(404, "model_not_found", f"the only model here is {name!r}")
+        return json_response(model if request.path_params else {"object": "list", "data": [model]})
+
+    async def _run_ag_ui(self, request: Request, caller: Caller) -> ASGIApp:
+        body = await self._connections.read_body(request)
+        asked = await parsed(lambda: _ag_ui.Request(read_json(body), len(body)), len(body))
+        start = partial(asked.start, self._runs, caller)
+        return self._reply(caller, start, asked.renderer, _ag_ui.error_body, waits=True)
+
+    async def _unknown(self, request: Request, caller: Caller) -> ASGIApp:
+        message = (
+            "there is no such route: POST to /v1/responses, /v1/chat/completions or /ag-ui. "
+            "The base URL of an OpenAI client ends in /v1"
+        )
+        raise Refusal(404, "unknown_route", message)

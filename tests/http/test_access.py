@@ -1,0 +1,141 @@
+"""For every route: without a key, or with another caller's ids, nothing is learnt or changed."""
+
+import pytest
+from starlette.exceptions import HTTPException
+
+from hercules_trio import ConfigError, http
+from hercules_trio.testing import call
+
+WEATHER = {"type": "function", "name": "weather"}
+USER = {"role": "user", "content": "Hi"}
+
+
+def script(request):
+    if request.messages[-1].content != "A private matter.":
+        return " | ".join(message.content for message in request.messages)
+    return [call("refund", order=7, euros=60), call("weather")]
+
+
+def requests_about(run_id, approval_id, call_id):
+    """Each way of naming a run, a call or the conversation `c`, as a method, a path and a body."""
+    approval = {
+        "type": "mcp_approval_response",
+        "approval_request_id": approval_id,
+        "approve": True,
+    }
+    output = {"type": "function_call_output", "call_id": call_id, "output": "rain"}
+    wanted = {"id": call_id, "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": call_id, "content": "rain"}
+    waiting = {"role": "assistant", "content": f"The run {run_id} waits for an operator."}
+    thread = {"threadId": "c", "runId": run_id, "messages": [USER | {"id": "1"}]}
+    resume = [{"interruptId": approval_id, "status": "resolved", "payload": {"approved": True}}]
+    return [
+        ("GET", f"/v1/responses/{run_id}", None),
+        ("GET", f"/v1/responses/{run_id}-1", None),
+        ("GET", f"/v1/responses/{run_id}?stream=true", None),
+        ("DELETE", f"/v1/responses/{run_id}", None),
+        ("POST", f"/v1/responses/{run_id}/cancel", None),
+        ("DELETE", "/v1/conversations/c", None),
+        ("POST", "/v1/responses", {"input": "Hi", "previous_response_id": run_id}),
+        ("POST", "/v1/responses", {"input": [approval], "previous_response_id": run_id}),
+        ("POST", "/v1/responses", {"input": [approval]}),
+        ("POST", "/v1/responses", {"input": [output], "conversation": "c"}),
+        ("POST", "/ag-ui", thread | {"resume": resume}),
+        # These are taken as the start of a run of the caller's own.
+        (
+            "POST",
+            "/v1/chat/completions",
+            {"messages": [{"role": "assistant", "tool_calls": [wanted]}, result]},
+        ),
+        ("POST", "/v1/chat/completions", {"messages": [waiting, USER]}),
+        ("POST", "/ag-ui", thread),
+        ("POST", "/v1/responses", {"input": "Hi", "conversation": "c"}),
+        ("POST", "/v1/conversations", {}),
+        ("GET", "/v1/models", None),
+        ("GET", "/v1/models/agent", None),
+    ]
+
+
+@pytest.fixture
+def paused(shop):
+    """A server on which Ann's run waits for her, and the requests that name that run."""
+    server = shop([script])
+    given = {"input": "A private matter.", "conversation": "c", "tools": [WEATHER]}
+    response = server.openai().responses.create(**given)
+    approval, wanted = response.output
+    return server, requests_about(response.id, approval.id, wanted.call_id)
+
+
+@pytest.mark.parametrize("key", [None, "wrong"])
+def test_every_route_but_health_needs_a_key(paused, key):
+    server, requests = paused
+    before, client = server.runs(), server.raw(key)
+    for method, path, body in [*requests, ("GET", "/", None), ("PUT", "/v1/responses", {})]:
+        reply = client.request(method, path, json=body)
+        assert (reply.status_code, reply.headers["www-authenticate"]) == (401, "Bearer"), path
+        assert (reply.json().get("type") == "RUN_ERROR") == (path == "/ag-ui")
+    assert client.get("/health").json() == {"status": "ok"}
+    assert server.runs() == before
+
+
+def test_another_callers_ids_are_like_ids_that_do_not_exist(paused):
+    server, requests = paused
+    [before], client = server.runs(), server.raw("bob")
+    unknown = requests_about("resp_f" + "0" * 40, "mcpr_1-000000_f" + "0" * 40, "call_0")
+    for (method, path, body), (_, no_path, no_body) in zip(requests[:11], unknown, strict=False):
+        reply, other = (
+            client.request(method, p, json=b) for p, b in ((path, body), (no_path, no_body))
+        )
+        assert (reply.status_code, reply.text) == (404, other.text), path
+    for method, path, body in requests[11:]:
+        reply = client.request(method, path, json=body)
+        assert reply.status_code == 200 and "private" not in reply.text, path
+    assert (server.runs()[-1], server.effects) == (before, [])
+
+
+def test_runs_of_other_agents_on_the_store_are_only_for_operators(shop):
+    first = shop(["Hello."], agent={"name": "first"}).openai().responses.create(input="Hi")
+    second = shop(["unused"], agent={"name": "second"})
+    assert second.raw().get(f"/v1/responses/{first.id}").status_code == 404
+    assert second.openai("oncall").responses.retrieve(first.id).output_text == "Hello."
+
+
+def test_the_applications_own_failures_go_to_the_log_alone(shop, caplog):
+    def load(metadata):
+        raise KeyError("the customers' table")
+
+    def authenticate(request):
+        key = request.headers["authorization"].removeprefix("Bearer ")
+        if key == "banned":
+            raise HTTPException(403, "This account is closed.")
+        if key == "broken":
+            raise ConfigError("the customers' table")
+        return True if key == "truthy" else http.Caller(key)
+
+    server = shop(["unused"], agent={"deps_from": load}, authenticate=authenticate)
+    for key, status in (("ann", 500), ("broken", 500), ("truthy", 500), ("banned", 403)):
+        reply = server.raw(key).post("/v1/responses", json={"input": "Hi"})
+        assert (reply.status_code, "table" in reply.text) == (status, False)
+    assert "the customers' table" in caplog.text and server.runs() == []
+
+
+@pytest.mark.parametrize("given", [{"name": ""}, {"name": None}, {"name": "a", "operator": "no"}])
+def test_a_caller_is_checked(given):
+    with pytest.raises(ConfigError, match="a caller's"):
+        http.Caller(**given)
+
+
+def test_only_listed_origins_may_call_from_a_browser(shop):
+    def preflight(server, origin):
+        asked = {
+            "access-control-request-method": "POST",
+            "access-control-request-headers": "authorization",
+        }
+        reply = server.raw(None).options("/ag-ui", headers={"origin": origin, **asked})
+        return reply.headers.get("access-control-allow-origin")
+
+    own, server = "https://shop.example", shop(["Hi."], origins=["https://shop.example"])
+    assert (preflight(server, own), preflight(server, "https://other.example")) == (own, None)
+    assert preflight(shop(["Hi."]), own) is None
+    refused = server.raw(None).post("/ag-ui", headers={"origin": own})
+    assert (refused.status_code, refused.headers["access-control-allow-origin"]) == (401, own)
