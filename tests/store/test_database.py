@@ -344,6 +344,8 @@ def test_rows_match_every_field_of_a_filter(database):
     assert found(stop_reason="timeout") == "d"
     assert found(since=late.created_at) == "edc"
     assert found(after="a") == "e"
+    assert found(prefix="b") == found("paused", prefix="b") == "b"
+    assert found(prefix="B") == found(prefix="%") == found("paused", prefix="a") == ""
     assert found(metadata={"user": "3"}) == found(metadata={"user1": ""}) == ""
 
 
