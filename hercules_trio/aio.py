@@ -20,6 +20,7 @@ from ._skills import Skill
 from ._tool.tool import Decision
 from ._types.account import Account, Spent
 from ._types.limits import BoundedExecutionOptions, StopReason
+from ._types.messages import UserMessage
 from ._types.result import OutputT, Result
 from ._util.asyncio_caller import LoopCaller
 from ._util.trio_thread import trio_thread
@@ -78,6 +79,7 @@ class Agent(BridgedAgent[DepsT]):
         self,
         run_id: str,
         decisions: Mapping[str, Decision] | None = None,
+        message: UserMessage | str | None = None,
         **keywords: Unpack[ResumeOptions[DepsT, OutputT, CancelScope]],
     ) -> Result[OutputT]:
         """Continue a stored run, as `hercules_trio.Agent.resume` does.
@@ -85,9 +87,10 @@ class Agent(BridgedAgent[DepsT]):
         Args:
             run_id: The `Result.run_id` of the run.
             decisions: For each pending call's id: `True`, `False`, a `Deny` or corrected arguments.
+            message: What the user has said besides, to be saved with the decisions.
         """
         caller = LoopCaller()
-        return await caller.run(self._bridged_resume(caller, run_id, decisions, keywords))
+        return await caller.run(self._bridged_resume(caller, run_id, decisions, message, keywords))
 
     async def send(self, run_id: str, text: str) -> bool:
         """Add a user's message to a stored run, as `hercules_trio.Agent.send` does."""
@@ -107,13 +110,13 @@ class Agent(BridgedAgent[DepsT]):
         self,
         *,
         where: Mapping[str, str] | None = None,
-        prefix: str | None = None,
+        label: str | None = None,
         deps: DepsT | None = None,
         on_event: Listener | Iterable[Listener] | None = None,
     ) -> list[str]:
         """Resume the runs that were cut off, as `hercules_trio.Agent.resume_all` does."""
         caller = LoopCaller()
-        return await caller.run(self._bridged_resume_all(caller, where, prefix, deps, on_event))
+        return await caller.run(self._bridged_resume_all(caller, where, label, deps, on_event))
 
     async def wait_for(
         self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None
@@ -276,13 +279,13 @@ class AgentStore:
         conversation: str | None = None,
         stop_reason: StopReason | None = None,
         since: float | datetime | None = None,
-        prefix: str | None = None,
+        label: str | None = None,
     ) -> list[RunInfo]:
         """List the stored runs, as `hercules_trio.Store.runs` does."""
         page = partial(self._store.runs, status, limit=limit, before=before, where=where)
         return await LoopCaller().run(
             partial(
-                page, conversation=conversation, stop_reason=stop_reason, since=since, prefix=prefix
+                page, conversation=conversation, stop_reason=stop_reason, since=since, label=label
             )
         )
 

@@ -29,6 +29,7 @@ from ._tool.function import is_async
 from ._tool.tool import Decision
 from ._types.account import Account, Spent
 from ._types.limits import BoundedExecutionOptions, StopReason
+from ._types.messages import UserMessage
 from ._types.result import OutputT, Result
 from ._util.errors import ConfigError
 from ._util.trio_thread import ThreadCaller, trio_thread
@@ -86,6 +87,7 @@ class Agent(BridgedAgent[DepsT]):
         self,
         run_id: str,
         decisions: Mapping[str, Decision] | None = None,
+        message: UserMessage | str | None = None,
         **keywords: Unpack[ResumeOptions[DepsT, OutputT, CancelScope]],
     ) -> Result[OutputT]:
         """Continue a stored run, as `hercules_trio.Agent.resume` does.
@@ -93,9 +95,10 @@ class Agent(BridgedAgent[DepsT]):
         Args:
             run_id: The `Result.run_id` of the run.
             decisions: For each pending call's id: `True`, `False`, a `Deny` or corrected arguments.
+            message: What the user has said besides, to be saved with the decisions.
         """
         caller = ThreadCaller()
-        return caller.run(self._bridged_resume(caller, run_id, decisions, keywords))
+        return caller.run(self._bridged_resume(caller, run_id, decisions, message, keywords))
 
     def send(self, run_id: str, text: str) -> bool:
         """Add a user's message to a stored run, as `hercules_trio.Agent.send` does."""
@@ -115,13 +118,13 @@ class Agent(BridgedAgent[DepsT]):
         self,
         *,
         where: Mapping[str, str] | None = None,
-        prefix: str | None = None,
+        label: str | None = None,
         deps: DepsT | None = None,
         on_event: Listener | Iterable[Listener] | None = None,
     ) -> list[str]:
         """Resume the runs that were cut off, as `hercules_trio.Agent.resume_all` does."""
         caller = ThreadCaller()
-        return caller.run(self._bridged_resume_all(caller, where, prefix, deps, on_event))
+        return caller.run(self._bridged_resume_all(caller, where, label, deps, on_event))
 
     def wait_for(
         self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None
@@ -272,13 +275,13 @@ class AgentStore:
         conversation: str | None = None,
         stop_reason: StopReason | None = None,
         since: float | datetime | None = None,
-        prefix: str | None = None,
+        label: str | None = None,
     ) -> list[RunInfo]:
         """List the stored runs, as `hercules_trio.Store.runs` does."""
         page = partial(self._store.runs, status, limit=limit, before=before, where=where)
         return ThreadCaller().run(
             partial(
-                page, conversation=conversation, stop_reason=stop_reason, since=since, prefix=prefix
+                page, conversation=conversation, stop_reason=stop_reason, since=since, label=label
             )
         )
 

@@ -104,6 +104,7 @@ def test_the_arguments_of_handle():
         "max_output_tokens",
         "check_history",
         "user_data",
+        "labels",
     ]
 
 

@@ -25,6 +25,7 @@ from .._types.account import Account
 from .._types.errors import require_trio
 from .._types.labels import check_run_id
 from .._types.limits import AgentConfig, BoundedExecutionOptions, check_amount, check_count
+from .._types.messages import UserMessage
 from .._types.result import OutputT, Result
 from .._util.errors import ConfigError
 from ..events import Listener
@@ -205,6 +206,7 @@ class Agent(Resource, Generic[DepsT]):
         self,
         run_id: str,
         decisions: Mapping[str, Decision] | None = None,
+        message: UserMessage | str | None = None,
         **keywords: Unpack[ResumeOptions[DepsT, OutputT, trio.CancelScope]],
     ) -> Result[OutputT]:
         """Continue a stored run on what is left of its limits. A finished run gives its result.
@@ -222,6 +224,8 @@ class Agent(Resource, Generic[DepsT]):
             run_id: The `Result.run_id` of the run.
             decisions: For each pending call's id: `True`, `False`, a `Deny` or corrected arguments.
                 A call that has returned `Wait` takes an `Answer` or a `Deny`.
+            message: What the user has said besides. It is saved together with the decisions, and
+                only if one of them is new, so that repeating the call does not repeat it.
         """
         check_names("resume", keywords, ResumeOptions)
         runtime = self._open_runtime()
@@ -234,6 +238,10 @@ class Agent(Resource, Generic[DepsT]):
         # A stored run is a request of its own. It can be under a root, but in no other run.
         arguments.parent = None if run_of(context) else context
         arguments.lifted = arguments.accounts
+        if message is not None:
+            if not decisions:
+                raise ConfigError("resume takes a message only with decisions: use send")
+            arguments.message = await steering.record_of(runtime, arguments, run_id, message)
 
         async def attempt(decided: Mapping[str, Decided]) -> Result[Any]:
             if runtime.fleet is not None:
@@ -301,7 +309,7 @@ class Agent(Resource, Generic[DepsT]):
         self,
         *,
         where: Mapping[str, str] | None = None,
-        prefix: str | None = None,
+        label: str | None = None,
         deps: DepsT | None = None,
         on_event: Listener | Iterable[Listener] | None = None,
     ) -> list[str]:
@@ -313,7 +321,7 @@ class Agent(Resource, Generic[DepsT]):
 
         Args:
             where: Resume only the runs whose metadata has these pairs.
-            prefix: Resume only the runs whose ids begin with this.
+            label: Resume only the runs that have this among their `labels`.
             deps: The `deps` of every run, for an agent that has no `deps_from`.
             on_event: The listener of every run.
         """
@@ -321,7 +329,7 @@ class Agent(Resource, Generic[DepsT]):
         from .background import resume_all
 
         resume = partial(self.resume, wait=False, deps=deps, on_event=listener)
-        return await resume_all(runtime, where, prefix, resume)
+        return await resume_all(runtime, where, label, resume)
 
     async def work(
         self,

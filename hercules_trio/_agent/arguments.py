@@ -33,13 +33,14 @@ from .._limits.context import CallContext, current_context, is_in_abandoned_call
 from .._output import OutputFormat, output_format
 from .._run.events import combine_listeners
 from .._run.hooks import HookHost
+from .._run.records import Blocked, MessageArrived
 from .._tool.decorator import tool_from
 from .._tool.function import is_async
 from .._tool.tool import ExternalTool, Tool, Toolset
 from .._types.account import Account, checked_accounts
 from .._types.attachment import Attachment, checked_attachments
 from .._types.errors import ToolError
-from .._types.labels import check_conversation, checked_metadata
+from .._types.labels import check_conversation, checked_labels, checked_metadata
 from .._types.limits import BoundedExecutionOptions, check_count, check_options
 from .._types.messages import Message
 from .._types.result import Result
@@ -72,6 +73,8 @@ class _RunOptions(TypedDict, Generic[DepsT, OutputT], total=False):
     output_type: A type, or a JSON Schema, that the answer is validated as.
     user_data: Up to 4 MiB of your own JSON data. It is saved if this call begins or continues
         a stored run, and comes back in a watch as a `UserData` event. Nothing else reads it.
+    labels: Up to 32 strings by which `store.runs(label=...)` finds the run. They are added if
+        this call begins or continues it. They are not inherited, and cannot be read back.
     """
 
     deps: DepsT | None
@@ -80,6 +83,7 @@ class _RunOptions(TypedDict, Generic[DepsT, OutputT], total=False):
     accounts: Iterable[Account]
     output_type: type[OutputT] | dict[str, Any] | None
     user_data: Any
+    labels: Iterable[str]
 
 
 # The options that describe a new request. `handle` and `stream` take them.
@@ -167,6 +171,7 @@ class Arguments(Struct, kw_only=True):
     max_output_tokens: int | None = None
     check_history: bool = False
     user_data: Any = None
+    labels: tuple[str, ...] = ()
 
     text: str | None = None
     options: BoundedExecutionOptions | None = None
@@ -182,6 +187,8 @@ class Arguments(Struct, kw_only=True):
     continued_skill: str | None = None
     # The accounts given to `resume`. They replace those of the same names, and so can raise caps.
     lifted: tuple[Account, ...] = ()
+    # The record of the message that was given to `resume`, once it has been through the hooks.
+    message: MessageArrived | Blocked | None = None
     # Why `on_input` has denied the request. Its text and attachments have then been removed.
     blocked: str | None = None
     # When the request's clock started, if `deps_from` or a hook ran before its run began.
@@ -212,7 +219,7 @@ class Arguments(Struct, kw_only=True):
 _NOT_IN_SETUP = {
     *("history", "deps", "on_event", "cancel_scope", "detached"),
     *("run_id", "after", "attachments", "wait", "conversation", "metadata"),
-    *("max_output_tokens", "check_history", "user_data"),
+    *("max_output_tokens", "check_history", "user_data", "labels"),
 }
 
 
@@ -232,6 +239,7 @@ def checked(keywords: Mapping[str, Any]) -> Arguments:
     arguments.accounts = checked_accounts(arguments.accounts) if arguments.accounts else ()
     if arguments.output_type is not None:
         arguments.output = output_format(arguments.output_type)
+    arguments.labels = checked_labels(arguments.labels) if arguments.labels else ()
     if arguments.user_data is not None:
         arguments.user_data = _checked_user_data(arguments.user_data)
     for name in keywords.keys() - _NOT_IN_SETUP:

@@ -17,7 +17,7 @@ from .._context.history import NO_HISTORY, indexed
 from .._limits.budget import Budget
 from .._limits.scope import NEVER, RunScope
 from .._run.context import Setup, run_of
-from .._run.hooks import HookHost, call_in, context_for, names_of, passed
+from .._run.hooks import HookHost, call_in, context_for, hooks_named, names_of, passed
 from .._run.journal import Journal
 from .._run.loop import Run
 from .._run.state import Request, RunState, metadata_of
@@ -153,7 +153,13 @@ async def _with_checked_history(
     history, instructions = [], arguments.instructions
     for message in () if arguments.is_history_stored else arguments.history:
         if message.content:
-            text = await callbacks.through_hooks(_HOOK_FOR[message.role], hooks, message.content)
+            # The client has written all of it, and could otherwise avoid `on_input` by its role.
+            name = (
+                _HOOK_FOR[message.role]
+                if hooks_named(_HOOK_FOR[message.role], hooks)
+                else "on_input"
+            )
+            text = await callbacks.through_hooks(name, hooks, message.content)
             if isinstance(text, Deny):
                 message = replace(message, attachments=()) if message.attachments else message
             message = replace(message, content=_BLOCKED if isinstance(text, Deny) else text)

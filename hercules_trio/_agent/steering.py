@@ -30,10 +30,11 @@ from .._store.decisions import (
 from .._store.ownership import status_of
 from .._store.saved import SavedRun, queued_result
 from .._store.session import StoreSession
-from .._tool.tool import Decision, Deny
+from .._tool.tool import ASK_USER, Decision, Deny
+from .._types.attachment import checked_attachments
 from .._types.errors import RunInUse
 from .._types.labels import check_run_id
-from .._types.messages import HookName
+from .._types.messages import HookName, UserMessage
 from .._types.result import Result
 from .._util.errors import ConfigError
 from .._util.secrets import redact
@@ -56,9 +57,7 @@ async def send(
     """Implement `Agent.send`. `resume` continues the run, with no decisions."""
     session = runtime.session_for("send")
     check_run_id(run_id)
-    text = checked_text(text, "a message")
-    if not text.strip() or len(text) > MAX_MESSAGE_CHARS:
-        raise ConfigError(f"a message is not blank, and has at most {MAX_MESSAGE_CHARS} characters")
+    text = _checked_message(text)
     if (await session.wait_until_saved(run_id)).stored_status == "finished":
         return False
     saved = await _checked_run(runtime, session, run_id)
@@ -73,6 +72,30 @@ async def send(
     return False
 
 
+async def record_of(
+    runtime: AgentRuntime, arguments: Arguments, run_id: str, given: UserMessage | str
+) -> MessageArrived | Blocked:
+    """Check the `message` of `resume`, and pass it through `on_input`."""
+    check_run_id(run_id)
+    text, files = (
+        (given.content, given.attachments) if isinstance(given, UserMessage) else (given, ())
+    )
+    checked: str | Deny = _checked_message(text, may_be_blank=bool(files))
+    if runtime.has_hooks and text:
+        saved = await _checked_run(runtime, runtime.session_for("resuming"), run_id)
+        checked = await _through_hooks(runtime, arguments, saved, text, name="on_input", route=())
+    if isinstance(checked, Deny):
+        return Blocked(checked.reason)
+    return MessageArrived(checked, checked_attachments(files), is_from_inbox=False)
+
+
+def _checked_message(text: str, *, may_be_blank: bool = False) -> str:
+    text = checked_text(text, "a message")
+    if not (text.strip() or may_be_blank) or len(text) > MAX_MESSAGE_CHARS:
+        raise ConfigError(f"a message is not blank, and has at most {MAX_MESSAGE_CHARS} characters")
+    return text
+
+
 async def resume(
     runtime: AgentRuntime,
     arguments: Arguments,
@@ -84,7 +107,8 @@ async def resume(
     session = runtime.session_for("resuming")
     check_run_id(run_id)
     decisions = await _checked_decisions(runtime, arguments, run_id, read_decisions(given))
-    may_use_inbox = decisions and all(it.verdict != "approved" for it in decisions.values())
+    has_approval = any(it.verdict == "approved" for it in decisions.values())
+    may_use_inbox = decisions and not has_approval and arguments.message is None
     while True:
         try:
             return await attempt(decisions)
@@ -121,37 +145,43 @@ async def resume(
 async def _checked_decisions(
     runtime: AgentRuntime, arguments: Arguments, run_id: str, decisions: dict[str, Decided]
 ) -> dict[str, Decided]:
-    """Treat the text in each decision as a tool's output is: hooks first, and then a cut."""
+    """Treat the text in each decision as a tool's output is: hooks first, and then a cut.
+
+    A reply to `ask_user` is also the user's own text, so it passes `on_input` and is kept whole.
+    """
+    longest = runtime.preview().config.max_tool_output_chars
     with_text = {
         name: it for name, it in decisions.items() if it.verdict == "answered" or it.reason
     }
-    if with_text and runtime.has_hooks:
-        session = runtime.session_for("resuming")
-        await session.wait_until_saved(run_id)
-        saved = await _checked_run(runtime, session, run_id)
-        tree, key = saved.tree, saved.row.key
-        routes = {name: it.route for name, it in tree.approvals.items() if it.route}
-        routes |= {it.approval.id: it.route for it in waiting_calls(tree.runs[0], tree)}
-        routes |= {name: it.route for name, it in started_calls(tree, key).items()}
-        for name, decided in with_text.items():
-            # A blocked answer becomes a denial, so its kind has to be checked beforehand.
-            if name not in tree.approvals or tree.approvals[name].kind == "approval":
-                check_against_earlier({name: decided}, tree, key)
-            field = "answer" if decided.verdict == "answered" else "reason"
-            text = await _through_hooks(
-                runtime,
-                arguments,
-                saved,
-                getattr(decided, field),
-                name="on_observation",
-                route=routes.get(name, ()),
-            )
-            if isinstance(text, Deny):
-                decisions[name] = Decided("denied", f"the {field} was blocked: {text.reason}")
-            else:
-                decisions[name] = replace(decided, **{field: redact(text)})
-    longest = runtime.preview().config.max_tool_output_chars
-    return {name: replace(it, answer=cut(it.answer, longest)) for name, it in decisions.items()}
+    if not any(runtime.has_hooks or len(it.answer) > longest for it in with_text.values()):
+        return decisions
+    session = runtime.session_for("resuming")
+    await session.wait_until_saved(run_id)
+    saved = await _checked_run(runtime, session, run_id)
+    tree, key = saved.tree, saved.row.key
+    routes = {name: it.route for name, it in tree.approvals.items() if it.route}
+    routes |= {it.approval.id: it.route for it in waiting_calls(tree.runs[0], tree)}
+    routes |= {name: it.route for name, it in started_calls(tree, key).items()}
+    for name, decided in with_text.items():
+        # A blocked answer becomes a denial, so its kind has to be checked beforehand.
+        if name not in tree.approvals or tree.approvals[name].kind == "approval":
+            check_against_earlier({name: decided}, tree, key)
+        field, route = "answer" if decided.verdict == "answered" else "reason", routes.get(name, ())
+        is_reply = field == "answer" and route[-1:] == (ASK_USER,)
+        check = partial(_through_hooks, runtime, arguments, saved, route=route)
+        text: str | Deny = getattr(decided, field)
+        if is_reply and isinstance(text, str):
+            text = await check(text, name="on_input")
+        if isinstance(text, str):
+            text = await check(text, name="on_observation")
+        if isinstance(text, Deny):
+            decisions[name] = Decided("denied", f"the {field} was blocked: {text.reason}")
+        elif field == "answer":
+            answer = redact(text)
+            decisions[name] = replace(decided, answer=answer if is_reply else cut(answer, longest))
+        else:
+            decisions[name] = replace(decided, reason=redact(text))
+    return decisions
 
 
 async def _checked_run(runtime: AgentRuntime, session: StoreSession, run_id: str) -> SavedRun:

@@ -51,6 +51,7 @@ from .._store.decisions import (
     check_against_earlier,
     check_none_is_too_late,
     decision_records,
+    undecided,
 )
 from .._store.lease import Lease
 from .._store.saved import SavedRun, load
@@ -246,8 +247,13 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         Nobody can contest the claim, so it is written with the first records, which saves a commit.
         """
         claim, key = self.lease.claim, new_key()
-        metadata = self.arguments.metadata
-        self.lease.claim_with_first_batch(lambda it: it.create(claim, key, None, None, metadata))
+        metadata, labels = self.arguments.metadata, self.arguments.labels
+
+        def create(database: Database) -> None:
+            database.create(claim, key, None, None, metadata)
+            ownership.add_labels(database, claim, labels)
+
+        self.lease.claim_with_first_batch(create)
         return await self._launch_new(self.arguments, self.setup, self._new_journal(key))
 
     async def begin_unless_saved(self) -> Result[Any] | LaunchedT | None:
@@ -258,7 +264,12 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         """
         claim, key = self.lease.claim, new_key()
         create = partial(
-            ownership.create, claim=claim, key=key, after=None, metadata=self.arguments.metadata
+            ownership.create,
+            claim=claim,
+            key=key,
+            after=None,
+            metadata=self.arguments.metadata,
+            labels=self.arguments.labels,
         )
         self.lease.expect_claim()
         try:
@@ -316,6 +327,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
             key=key,
             after=after,
             metadata=arguments.metadata,
+            labels=arguments.labels,
             conversation=arguments.conversation,
             latest=in_conversation.latest.row if in_conversation else None,
         )
@@ -366,6 +378,8 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
             pause_timeout_seconds=self.setup.config.pause_timeout_seconds,
             tool_at=partial(self.runtime.tool_at, extra=arguments.tools),
         )
+        if arguments.message is not None and undecided(decisions, tree):
+            decided.append((0, arguments.message))
         # A call whose `cancel_scope` is already cancelled claims the run in any case, to finish it.
         is_cancelled = self.placeholder.is_cancelled_on_purpose()
         has_news = decided or any(type(record) is not MessageArrived for _, record in saved.unread)
@@ -379,7 +393,9 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         setup = self.runtime.setup_for(arguments, root)
 
         # Claim. `origin` sets the clock back by the running time that the run has already used.
-        take = partial(ownership.take, claim=self.lease.claim, seen=saved.row)
+        take = partial(
+            ownership.take, claim=self.lease.claim, seen=saved.row, labels=arguments.labels
+        )
         origin = self.placeholder.start - saved.time()
         try:
             by = origin + setup.limits.timeout_seconds

@@ -166,20 +166,22 @@ class BridgedAgent(ABC, Generic[DepsT]):
         return self._bridged(caller, partial(self._core_handle, text, options), keywords)
 
     def _bridged_resume(
-        self, caller: Caller, run_id: str, decisions: Any, keywords: Mapping[str, Any]
+        self, caller: Caller, run_id: str, decisions: Any, message: Any, keywords: Mapping[str, Any]
     ) -> Callable[[], Awaitable[Result[Any]]]:
-        return self._bridged(caller, partial(self._core.resume, run_id, decisions), keywords)
+        return self._bridged(
+            caller, partial(self._core.resume, run_id, decisions, message), keywords
+        )
 
     async def _open_watch(self, run_id: str, after: int, follow: bool) -> "Watch":
         """In the Trio thread, begin a watch. It has no task, so any task may close it."""
         return await begin_watch(self._core, run_id, after, follow=follow)
 
     def _bridged_resume_all(
-        self, caller: Caller, where: Any, prefix: Any, deps: Any, on_event: Any
+        self, caller: Caller, where: Any, label: Any, deps: Any, on_event: Any
     ) -> Callable[[], Awaitable[list[str]]]:
         self._check_background_listener(listener := checked_listener(on_event))
         relay = relay_for(caller, listener)
-        return partial(self._core.resume_all, where=where, prefix=prefix, deps=deps, on_event=relay)
+        return partial(self._core.resume_all, where=where, label=label, deps=deps, on_event=relay)
 
     def _bridged(
         self,

@@ -321,13 +321,15 @@ class SentBack(BaseRecord, frozen=True):
 
 
 class MessageArrived(BaseRecord, frozen=True):
-    """A message from `Agent.send` has been taken from the inbox. The next turn will read it."""
+    """A message has come from `Agent.send`, or with a `resume`. The next turn will read it."""
 
     text: str
+    attachments: tuple[Attachment, ...] = ()
+    is_from_inbox: bool = True
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        run.unread += (UserMessage(self.text),)
-        tree.inbox_read += 1
+        run.unread += (UserMessage(self.text, self.attachments),)
+        tree.inbox_read += self.is_from_inbox
 
 
 class TurnAdded(BaseRecord, frozen=True):

@@ -15,7 +15,7 @@ from msgspec import Struct
 from .._limits.context import CallContext, CallKey, LoopContext
 from .._limits.scope import NEVER, Scope
 from .._tool.observation import Observed, as_tool_error, observed
-from .._tool.tool import Deny, Tool, Wait
+from .._tool.tool import ASK_USER, Deny, Tool, Wait
 from .._types.attachment import Attachment
 from .._types.errors import ToolError
 from .._types.messages import INTERRUPTED, NOT_RUN, ToolCall
@@ -167,6 +167,8 @@ async def run_step(
                     result.value, (text, attachments) = value, observed(value)
                 if isinstance(result.value, Wait) and step.kind == "tool":
                     reason = cut(redact(encodable(str(result.value.reason))), longest)
+                    if step.name == ASK_USER and run.setup.hooks:
+                        reason = await _checked_question(run, reason)
                     text = _WAITING
                     waiting = Waiting(run.pending_id(context), reason, time.time())
                 result.failed = False
@@ -244,6 +246,15 @@ def _can_check_later(run: RunContext, step: int) -> bool:
     """
     is_stopped = run.scope.stopped_at != NEVER and step in run.journal.resumable_steps
     return is_stopped and run.setup.has_hook("on_observation")
+
+
+async def _checked_question(run: RunContext, question: str) -> str:
+    """A question is the model's own text, and is shown to the user as a reply is."""
+    checked = await run.through_hooks("on_reply", question)
+    if isinstance(checked, Deny):
+        run.commit(Blocked(checked.reason))
+        raise ToolError("the question was blocked")
+    return checked
 
 
 async def _checked_output(

@@ -9,6 +9,8 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from .._context.history import History, indexed
 from .._run.state import waiting_calls
 from .._types.errors import RunInUse
@@ -20,6 +22,7 @@ from .ownership import damaged, latest_in
 from .saved import SavedRun, load_to_continue
 from .transcripts import TranscriptCache
 
+_LEFT_OUT = "[A file was left out, because the model refused it.]"
 _REFUSALS = ("bad_request", "refused", "context_overflow")
 
 
@@ -70,6 +73,10 @@ def load_latest(
     sent = own[1:] if latest.request().text is not None and all(map(is_request, own)) else []
     if not is_refused(previous.result, len(sent)):
         return previous
+    if not all(map(is_request, own)):
+        # The files came with a `resume`. The turn has done work by then, which must not be lost.
+        kept = replace(own[-1], attachments=(), content=own[-1].content or _LEFT_OUT)
+        return Previous(None, None, indexed([*history, *own[:-1], kept]), latest)
     if row.after is None:
         return Previous(None, None, indexed([*history, *sent]), latest)
     before = _before(database, row, transcripts)._replace(latest=latest)

@@ -6,7 +6,7 @@ do what are above it, in `ownership.py` and `accounts.py`, so they are written o
 """
 
 import hashlib
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -122,12 +122,10 @@ class RunFilter(NamedTuple):
     since: float | None = None
     # The id of the run that they continue.
     after: str | None = None
-    # The start of their ids.
-    prefix: str | None = None
+    label: str | None = None
 
-    def end_of_prefix(self) -> str | None:
-        """A bound above all the ids that have the prefix, since no id has this last character."""
-        return None if self.prefix is None else f"{self.prefix}\U0010ffff"
+    def tags(self) -> list[bytes]:
+        return tags_of(self.metadata) + tags_of_labels([self.label] if self.label else ())
 
 
 ANY_RUN = RunFilter()
@@ -287,6 +285,9 @@ class Database(Protocol):
     ) -> None:
         """Add a "new" row that `claim` owns. It replaces any other "new" row with that id."""
 
+    def add_tags(self, run_id: str, tags: list[bytes]) -> None:
+        """Index a run by more tags, which it may have already."""
+
     def take(self, claim: Claim) -> None:
         """Make `claim` the run's latest claim, whoever owns the run now."""
 
@@ -344,6 +345,11 @@ def tags_of(metadata: Mapping[str, str] | None) -> list[bytes]:
     """A digest of each pair. Runs are indexed by these, since a pair can be too long for that."""
     pairs = (metadata or {}).items()
     return [hashlib.sha256(msgspec.json.encode(pair)).digest()[:16] for pair in pairs]
+
+
+def tags_of_labels(labels: Iterable[str]) -> list[bytes]:
+    """A label is indexed as the value of the empty key, which no metadata can have."""
+    return [tag for label in labels for tag in tags_of({"": label})]
 
 
 def check_format(version: int, latest: int) -> None:

@@ -23,7 +23,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .._run.records import Record, RunBegan, WorkEnded
+from .._run.records import MessageArrived, Record, RunBegan, WorkEnded
 from .._types.attachment import Attachment, SizesByDigest, restored_attachment
 from .._types.result import PendingCall, Usage
 from .._util.secrets import MASK, redact, redact_reversibly, unredact
@@ -59,10 +59,13 @@ class _Reference(NamedTuple):
     extent: int | None = None
 
 
+_HasFiles = RunBegan | WorkEnded | MessageArrived
+
+
 class WithFiles(Struct, frozen=True, tag=True, array_like=True):
     """Stored in place of a record that has attachments. They are removed from `record`."""
 
-    record: RunBegan | WorkEnded
+    record: _HasFiles
     references: list[_Reference]
 
 
@@ -87,7 +90,7 @@ def split_attachments(
     record: RunBegan | Record,
 ) -> tuple[RunBegan | Record | WithFiles, dict[str, bytes]]:
     """Return what to store for a record, and the data of its attachments by digest."""
-    if not isinstance(record, RunBegan | WorkEnded) or not (found := list(_attachments_in(record))):
+    if not isinstance(record, _HasFiles) or not (found := list(_attachments_in(record))):
         return record, {}
     references = [
         _Reference(index, item.digest, item.media_type, item.name, item.extent)
@@ -97,7 +100,7 @@ def split_attachments(
     return WithFiles(bare, references), {item.digest: item.data for _, item in found}
 
 
-def join_attachments(stored: WithFiles, read: Callable[[str], bytes]) -> RunBegan | WorkEnded:
+def join_attachments(stored: WithFiles, read: Callable[[str], bytes]) -> _HasFiles:
     """Undo `split_attachments`. `read` returns the data that has a given digest."""
     found: dict[int, tuple[Attachment, ...]] = {}
     for reference in stored.references:
@@ -118,9 +121,9 @@ def _attachment(reference: _Reference, data: bytes) -> Attachment:
     return item
 
 
-def _attachments_in(record: RunBegan | WorkEnded) -> Iterator[tuple[int, Attachment]]:
+def _attachments_in(record: _HasFiles) -> Iterator[tuple[int, Attachment]]:
     """Yield each attachment with its `_Reference.place`."""
-    if isinstance(record, WorkEnded):
+    if not isinstance(record, RunBegan):
         yield from ((_OWN, item) for item in record.attachments)
         return
     yield from ((_OWN, item) for item in record.request.attachments)
@@ -129,11 +132,11 @@ def _attachments_in(record: RunBegan | WorkEnded) -> Iterator[tuple[int, Attachm
 
 
 def _with_attachments(
-    record: RunBegan | WorkEnded, attachments: dict[int, tuple[Attachment, ...]]
-) -> RunBegan | WorkEnded:
+    record: _HasFiles, attachments: dict[int, tuple[Attachment, ...]]
+) -> _HasFiles:
     """Copy a record, replacing the attachments at each `_Reference.place`."""
     own = attachments.get(_OWN, ())
-    if isinstance(record, WorkEnded):
+    if not isinstance(record, RunBegan):
         return replace(record, attachments=own)
     history = [
         replace(message, attachments=attachments[index]) if index in attachments else message

@@ -15,7 +15,7 @@ Each function that takes a `Database` runs inside one transaction, in the store'
 import os
 import socket
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -23,7 +23,16 @@ from typing import Literal
 
 from .._types.errors import RunInUse
 from .._util.errors import ConfigError
-from .database import ANY_RUN, Claim, Damaged, Database, Row, RunFilter, StoredStatus
+from .database import (
+    ANY_RUN,
+    Claim,
+    Damaged,
+    Database,
+    Row,
+    RunFilter,
+    StoredStatus,
+    tags_of_labels,
+)
 
 # An owner that has not renewed its lease for this long is presumed dead.
 LEASE_SECONDS = 10.0
@@ -60,12 +69,18 @@ def find(database: Database, run_id: str, *, even_queued: bool = False) -> Row |
     return row if status else None
 
 
-def take(database: Database, claim: Claim, seen: Row) -> bool:
+def take(database: Database, claim: Claim, seen: Row, labels: Sequence[str] = ()) -> bool:
     """Claim an existing run. Returns `False` if it has changed since the caller read `seen`."""
     if not _is_unchanged(database, seen):
         return False
     database.take(claim)
+    add_labels(database, claim, labels)
     return True
+
+
+def add_labels(database: Database, claim: Claim, labels: Sequence[str]) -> None:
+    if labels:
+        database.add_tags(claim.run_id, tags_of_labels(labels))
 
 
 def create(
@@ -75,6 +90,7 @@ def create(
     after: Row | None,
     *,
     metadata: Mapping[str, str] | None = None,
+    labels: Sequence[str] = (),
     conversation: str | None = None,
     latest: Row | None = None,
 ) -> bool:
@@ -102,6 +118,7 @@ def create(
     for row in empty:
         database.remove_unless_needed(row)
     database.create(claim, key, after.run_id if after else None, conversation, metadata)
+    add_labels(database, claim, labels)
     return True
 
 

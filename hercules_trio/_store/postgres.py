@@ -159,7 +159,9 @@ class Postgres:
         self._connection.lock_shared_data()
         # If its statistics are stale, the planner may begin with a tag that every run has. So it is
         # offered only the rarest, and the others are in a form that it can only check row by row.
-        tags = self._rarest_first(tags_of(matching.metadata))
+        tags = self._rarest_first(matching.tags())
+        # Interrupted runs are rarer than the tags by which servers keep asking for them.
+        first = 0 if status == "interrupted" else 1
         has_tag = "(SELECT true FROM hercules_tags WHERE tag = %s AND run = number)"
         tests: list[tuple[str, object]] = [
             ("number < %s", before),
@@ -168,10 +170,11 @@ class Postgres:
             ("stop_reason = %s", matching.stop_reason),
             ("created_at >= %s", matching.since),
             ("after = %s", matching.after),
-            ("run_id >= %s", matching.prefix),
-            ("run_id < %s", matching.end_of_prefix()),
-            *(("number IN (SELECT run FROM hercules_tags WHERE tag = %s)", it) for it in tags[:1]),
-            *((has_tag, tag) for tag in tags[1:]),
+            *(
+                ("number IN (SELECT run FROM hercules_tags WHERE tag = %s)", it)
+                for it in tags[:first]
+            ),
+            *((has_tag, tag) for tag in tags[first:]),
         ]
         given = [(test, value) for test, value in tests if value is not None]
         where = " AND ".join(["owner IS NOT NULL" if owned else "true", *(it for it, _ in given)])
@@ -218,6 +221,13 @@ class Postgres:
         )
         if tags := tags_of(metadata):
             self._run("INSERT INTO hercules_tags SELECT unnest(%b::bytea[]), %s", (tags, number))
+
+    def add_tags(self, run_id: str, tags: list[bytes]) -> None:
+        self._run(
+            "INSERT INTO hercules_tags SELECT unnest(%b::bytea[]), number FROM hercules_runs"
+            " WHERE run_id = %s ON CONFLICT DO NOTHING",
+            (tags, run_id),
+        )
 
     def take(self, claim: Claim) -> None:
         self._run(

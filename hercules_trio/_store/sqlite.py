@@ -101,23 +101,21 @@ class SQLite:
         limit: int,
         matching: RunFilter = ANY_RUN,
     ) -> list[Row]:
-        tags = tags_of(matching.metadata)
+        tags = matching.tags()
         source, number = "runs", "number"
         # Without statistics SQLite would often choose the index on the status, which most runs
         # share. A "+" keeps it from that, and CROSS JOIN makes it begin with the tags.
         is_narrow = matching.conversation is not None or matching.after is not None
-        run_id = "run_id" if status in (None, "finished") else "+run_id"
+        # Servers keep asking for these, by a tag that most of their runs have.
+        is_rare = status == "interrupted"
         tests: list[tuple[str, object]] = [
-            ("+rest = ?" if tags or is_narrow else "rest = ?", status),
+            ("+rest = ?" if (tags and not is_rare) or is_narrow else "rest = ?", status),
             ("conversation = ?", matching.conversation),
             ("stop_reason = ?", matching.stop_reason),
             ("created_at >= ?", matching.since),
             ("after = ?", matching.after),
-            # Few runs have a status other than "finished", and then its index is the better one.
-            (f"{run_id} >= ?", matching.prefix),
-            (f"{run_id} < ?", matching.end_of_prefix()),
         ]
-        if tags and not (is_narrow or owned):
+        if tags and not (is_narrow or is_rare or owned):
             tags.sort(key=self._commonness if len(tags) > 1 else None, reverse=True)
             source, number = "tags AS first CROSS JOIN runs ON number = first.run", "first.run"
             tests.append(("first.tag = ?", tags.pop()))
@@ -162,6 +160,11 @@ class SQLite:
         ).lastrowid
         for tag in tags_of(metadata):
             self._run("INSERT INTO tags VALUES (?, ?)", (tag, number))
+
+    def add_tags(self, run_id: str, tags: list[bytes]) -> None:
+        query = "INSERT OR IGNORE INTO tags SELECT ?, number FROM runs WHERE run_id = ?"
+        for tag in tags:
+            self._run(query, (tag, run_id))
 
     def take(self, claim: Claim) -> None:
         self._run(

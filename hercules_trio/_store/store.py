@@ -18,7 +18,7 @@ from .._resource import Resource
 from .._tool.tool import Owner
 from .._types.account import Account, Spent
 from .._types.errors import StoreError
-from .._types.labels import check_conversation, check_run_id, checked_metadata
+from .._types.labels import check_conversation, check_run_id, checked_labels, checked_metadata
 from .._types.limits import StopReason, check_amount, check_count
 from .._types.result import NO_USAGE, PendingCall, Result, Usage
 from .._util.errors import ConfigError, suggest
@@ -112,7 +112,7 @@ class Store(Resource):
         conversation: str | None = None,
         stop_reason: StopReason | None = None,
         since: float | datetime | None = None,
-        prefix: str | None = None,
+        label: str | None = None,
     ) -> list[RunInfo]:
         """List one page of the runs that match all the given filters, newest first.
 
@@ -125,7 +125,7 @@ class Store(Resource):
             conversation: List only the runs of this conversation.
             stop_reason: List only the runs that have stopped for this reason.
             since: List only the runs that were created at or after this `datetime` or Unix time.
-            prefix: List only the runs whose ids begin with this.
+            label: List only the runs that have this among their `labels`.
         """
         if status is not None and status not in get_args(RunStatus):
             hint = suggest(str(status), get_args(RunStatus))
@@ -134,9 +134,9 @@ class Store(Resource):
         if before is not None and not isinstance(before, RunInfo):
             raise ConfigError("before must be the last RunInfo of the page before")
         number = before.number if before else None
-        if prefix is not None:
-            check_run_id(prefix)
-        matching = _filter(conversation, where, stop_reason, since)._replace(prefix=prefix)
+        if label is not None:
+            checked_labels([label])
+        matching = _filter(conversation, where, stop_reason, since)._replace(label=label)
 
         def page(database: Database) -> list[RunInfo]:
             found = ownership.list_runs(

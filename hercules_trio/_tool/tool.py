@@ -39,6 +39,9 @@ MAX_NAME_CHARS = 64
 TOOL_NAME = re.compile(f"[A-Za-z0-9_-]{{1,{MAX_NAME_CHARS}}}")
 _INVALID_CHARACTER = "[^A-Za-z0-9_-]"
 
+# The built-in tool whose `Wait` is a question to the user, and whose `Answer` is their reply.
+ASK_USER = "ask_user"
+
 _TASK_SCHEMA = {
     "type": "object",
     "properties": {"task": {"type": "string", "description": "The task, with all that it needs."}},
@@ -400,11 +403,11 @@ class Hooks(Struct, frozen=True, kw_only=True):
 
     Attributes:
         on_input: For the text of a request, and for each message from `Agent.send`. A denial stops
-            the request with `blocked`.
+            the request with `blocked`. It also sees the replies to `ask_user`, as the next does.
         on_observation: For each tool result and each `Answer`. The model reads a denial as an
             error.
-        on_reply: For the text of each reply, which is then not streamed until it has passed. A
-            denial stops the request with `blocked`.
+        on_reply: For the text of each reply, which is then not streamed until it has passed, and
+            for the questions of `ask_user`. A denial stops the request with `blocked`.
     """
 
     on_input: Hook | None = None

@@ -1,10 +1,10 @@
-"""The names that a caller gives a run: its id, its conversation and its metadata.
+"""The names that a caller gives a run: its id, its conversation, its metadata and its labels.
 
 A store keeps these as they are and finds runs by them, so they cannot be masked or repaired. A
 value that would need either is refused.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from .._util.errors import ConfigError
 from .._util.secrets import redact
@@ -12,6 +12,7 @@ from .._util.text import encodable
 
 MAX_ID_CHARS = 256
 MAX_METADATA_PAIRS = 32
+MAX_LABELS = 32
 MAX_KEY_CHARS = 256
 MAX_VALUE_CHARS = 4096
 
@@ -22,6 +23,16 @@ def check_run_id(run_id: object) -> None:
 
 def check_conversation(conversation: object) -> None:
     _check_id("a conversation's id", conversation)
+
+
+def checked_labels(given: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise ConfigError("labels must be a list of strings")
+    if len(labels := tuple(given)) > MAX_LABELS:
+        raise ConfigError(f"a call may have {MAX_LABELS} labels, and has {len(labels)}")
+    for label in labels:
+        _check_id("a label", label)
+    return labels
 
 
 def _check_id(what: str, value: object) -> None:

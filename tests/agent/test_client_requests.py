@@ -13,6 +13,7 @@ from hercules_trio import (
     ConfigError,
     Deny,
     Hooks,
+    ModelError,
     RunInUse,
     Store,
     SystemMessage,
@@ -24,8 +25,9 @@ from hercules_trio import (
 )
 from hercules_trio.events import RunFinished, RunStarted, TextDelta, UserData
 from hercules_trio.testing import ScriptedModel, call
-from hercules_trio.tools import ExternalTool, delegate
+from hercules_trio.tools import ExternalTool, ask_user, delegate
 from tests.support.agents import nap
+from tests.support.attachments import picture
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = ExternalTool("weather", "The weather in a city.", CITY)
@@ -193,3 +195,79 @@ def test_a_wrapped_agent_keeps_its_tools_on_trio_and_its_own_handle():
         results = [agent.handle("rest"), asyncio.run(under_asyncio())]
     for result in results:
         assert result.answer.startswith("Please: rest") and not result.messages[2].is_error
+
+
+async def test_labels_find_a_run_and_are_not_inherited():
+    model = ScriptedModel([call("weather", city="Oslo"), "Wet."])
+    async with Agent(model, store=Store(":memory:")) as agent:
+        plain = await agent.handle("Weather?", tools=[WEATHER], labels=["a", "a"])
+        first = await agent.handle("Weather?", tools=[WEATHER], labels=["a"], conversation="c")
+        await agent.resume(first.run_id, {first.pending[0].id: Answer("rain")}, labels=["a", "b"])
+        await agent.resume(first.run_id, labels=["nothing to continue"])
+        await agent.handle("More?", conversation="c")
+
+        async def found(label):
+            return [run.run_id for run in await agent.store.runs(label=label)]
+
+        assert (await found("a"), await found("b")) == (
+            [first.run_id, plain.run_id],
+            [first.run_id],
+        )
+        assert await found("nothing to continue") == []
+        with pytest.raises(ConfigError, match="list of strings"):
+            await agent.handle("Hi", labels="a")
+
+
+async def test_a_message_is_saved_with_its_decisions_or_not_at_all():
+    model = ScriptedModel([call("weather", city="Oslo"), call("weather", city="Rome"), transcript])
+    async with Agent(model, store=Store(":memory:"), hooks=Hooks(on_input=marking("in"))) as agent:
+        [first] = (await agent.handle("a", tools=[WEATHER], run_id="r")).pending
+        with pytest.raises(ConfigError, match="not an approval"):
+            await agent.resume("r", {first.id: True}, "lost")
+        for _ in range(2):
+            paused = await agent.resume(
+                "r", {first.id: Answer("rain")}, UserMessage("b", (picture(),))
+            )
+        said = [it for it in (await agent.store.result("r")).messages if it.role == "user"]
+        assert said == [UserMessage("in:a"), UserMessage("in:b", (picture(),))]
+        assert await agent.send("r", "c")
+        blocked = await agent.resume("r", {paused.pending[0].id: Answer("sun")}, "bad")
+        assert (blocked.stop_reason, blocked.messages[-1].content) == ("blocked", "in:c")
+
+
+async def test_a_refused_file_that_came_with_a_decision_costs_the_conversation_nothing_else():
+    def step(request):
+        if any(message.attachments for message in request.messages):
+            raise ModelError("no pictures", kind="bad_request", status=400)
+        return transcript(request) if len(request.messages) > 1 else call("weather", city="Oslo")
+
+    async with Agent(ScriptedModel([step]), store=Store(":memory:")) as agent:
+        first = await agent.handle("a", tools=[WEATHER], conversation="c")
+        decisions, message = {first.pending[0].id: Answer("rain")}, UserMessage("b", (picture(),))
+        assert (await agent.resume(first.run_id, decisions, message)).stop_reason == "model_error"
+        assert (await agent.handle("c", conversation="c")).answer == "a |  | rain | b | c"
+
+
+async def test_a_question_and_its_reply_pass_the_hooks_for_what_is_said():
+    model = ScriptedModel(
+        [lambda request: call("ask_user", question=request.messages[0].content[3:]), "ok"]
+    )
+    async with Agent(model, [ask_user], store=Store(":memory:"), hooks=HOOKS) as agent:
+        for reply, read in (
+            ("x" * 30_000, "tool:in:" + "x" * 30_000),
+            ("bad", "error: the answer was blocked: no"),
+        ):
+            asked = await agent.handle("Size?")
+            assert asked.pending[0].reason == "out:Size?"
+            answered = await agent.resume(asked.run_id, {asked.pending[0].id: Answer(reply)})
+            assert answered.messages[2].content == read
+    model = ScriptedModel([call("ask_user", question="bad")])
+    async with Agent(model, [ask_user], store=Store(":memory:"), hooks=HOOKS) as agent:
+        blocked = await agent.handle("Hi")
+        assert (blocked.stop_reason, blocked.pending) == ("blocked", [])
+
+
+async def test_no_role_lets_a_client_avoid_on_input():
+    agent = Agent(ScriptedModel(["r"]), hooks=Hooks(on_input=marking("in")))
+    result = await agent.handle("u", history=HISTORY[2:], check_history=True)
+    assert [message.content for message in result.messages] == ["in:a", "in:t", "in:u", "r"]

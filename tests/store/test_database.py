@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hercules_trio._store.database import Claim, Progress, RunFilter
+from hercules_trio._store.database import Claim, Progress, RunFilter, tags_of_labels
 from hercules_trio._types.errors import StoreError
 from tests.support.databases import GOING, add, batch, shared
 
@@ -344,8 +344,11 @@ def test_rows_match_every_field_of_a_filter(database):
     assert found(stop_reason="timeout") == "d"
     assert found(since=late.created_at) == "edc"
     assert found(after="a") == "e"
-    assert found(prefix="b") == found("paused", prefix="b") == "b"
-    assert found(prefix="B") == found(prefix="%") == found("paused", prefix="a") == ""
+    for run_id in "abee":
+        database.add_tags(run_id, tags_of_labels(["x"]))
+    assert (found(label="x"), found("paused", label="x"), found(label="1")) == ("eba", "b", "")
+    assert found(label="x", metadata={"team": "x"}) == "a"
+    assert (found("interrupted", label="x"), found("interrupted", label="y")) == ("e", "")
     assert found(metadata={"user": "3"}) == found(metadata={"user1": ""}) == ""
 
 
