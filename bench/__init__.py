@@ -7,6 +7,7 @@ environments. The code is arranged as follows:
     sections/      one module for each benchmark; it sends jobs to contestants and builds tables
     worker/        the jobs, which run inside a contestant's process and check the work they time
     contestants/   adapters that do the same work through each runtime's own API
+    http/          real HTTP servers and their clients, for the `http` section
     fleet/         real worker processes, PostgreSQL and Temporal, for the fleet benchmarks
     tools/         `python -m bench tools`, which scores a model's tool calls
 

@@ -55,9 +55,16 @@ _SAMPLES: dict[str, Any] = {"boolean": True, "array": [], "object": {}}
 _encode = msgspec.json.encode
 _BYTES_A_TOKEN = 4
 _bill = Counter[str]()
+_results = Counter[str]()
 _tripped: set[str] = set()
 _last_messages: list[dict[str, Any]] = []
 _write_times: dict[str, list[float]] = {}
+# The reports that are reset when they are read.
+_TAKEN: dict[str, dict[str, Any]] = {
+    "bill": _bill,
+    "results": _results,
+    "write times": _write_times,
+}
 _ids = (f"chatcmpl-{number:029}" for number in itertools.count())
 
 
@@ -75,9 +82,16 @@ class ModelServer(NamedTuple):
         """Return and forget, for each `speak` prompt, the `time.monotonic` of each delta."""
         return dict(self._ask("write times"))
 
+    def take_results(self) -> Counter[str]:
+        """Return and reset the count of each tool result that `calls` and `speak` were sent."""
+        return Counter(self._ask("results"))
+
+    def last_messages(self) -> list[dict[str, Any]]:
+        return list(self._ask("messages"))
+
     def last_observations(self) -> list[str]:
         """The tool results in the latest request."""
-        return [str(item["content"]) for item in self._ask("messages") if item["role"] == "tool"]
+        return [str(item["content"]) for item in self.last_messages() if item["role"] == "tool"]
 
     def _ask(self, report: str) -> Any:
         with contextlib.closing(http.client.HTTPConnection(urlsplit(self.url).netloc)) as client:
@@ -121,15 +135,15 @@ class _Connection(asyncio.Protocol):
     def _answer(self, body: dict[str, Any]) -> None:
         if body.get("report") == "messages":
             return self._send(_ok(b"application/json", _encode(_last_messages)))
-        if body.get("report") == "bill":
-            self._send(_ok(b"application/json", _encode(dict(_bill))))
-            return _bill.clear()
-        if body.get("report") == "write times":
-            self._send(_ok(b"application/json", _encode(_write_times)))
-            return _write_times.clear()
+        if (report := _TAKEN.get(body.get("report", ""))) is not None:
+            self._send(_ok(b"application/json", _encode(dict(report))))
+            return report.clear()
         _last_messages[:] = body["messages"]
         text, rounds = _question(body)
         order, _, rest = text.partition(" ")
+        if order in ("calls", "speak") and rounds:
+            # hercules-trio adds a paragraph that says what is left of the limits.
+            _results[str(body["messages"][-1]["content"]).partition("\n")[0]] += 1
         if order == "hang" or (order == "stall" and rounds):
             return
         if order == "trip" and rounds == int(rest.split()[1]) and text not in _tripped:
@@ -289,6 +303,13 @@ def _ok(kind: bytes, body: bytes) -> bytes:
     return head % (kind, len(body)) + body
 
 
+def allow_many_sockets() -> None:
+    """Raise the limit on open files, for this process and those that it starts."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (10240 if hard < 0 else hard, hard))
+
+
 async def _serve() -> None:
     loop = asyncio.get_running_loop()
     server = await loop.create_server(_Connection, "127.0.0.1", 0, backlog=4096)
@@ -305,7 +326,5 @@ async def _serve() -> None:
 
 
 if __name__ == "__main__":
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (10240 if hard < 0 else hard, hard))
+    allow_many_sockets()
     asyncio.run(_serve())

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -84,39 +84,59 @@ class Worker:
         """Close the process's input and wait for a normal exit."""
         self._input.close()
         end = time.monotonic() + _JOB_SECONDS
-        while not os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT | os.WNOHANG):
+        while not has_exited(self._pid):
             if time.monotonic() > end:
                 raise self.failure(f"did not exit in {_JOB_SECONDS} s")
             time.sleep(0.01)
 
     def failure(self, what: str) -> BenchmarkError:
-        tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-25:])
-        return BenchmarkError(f"{self._name} {what}. The end of its log:\n{tail}")
+        return failure(f"{self._name} {what}", self._log)
+
+
+def has_exited(pid: int) -> bool:
+    """This does not reap the process, so its id stays in use."""
+    return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | os.WNOHANG) is not None
+
+
+def failure(what: str, log: Path) -> BenchmarkError:
+    tail = "\n".join(log.read_text(errors="replace").splitlines()[-25:])
+    return BenchmarkError(f"{what}. The end of its log:\n{tail}")
 
 
 @contextlib.contextmanager
-def worker(contestant: Contestant) -> Iterator[Worker]:
-    """Run a contestant in a temporary folder, with its standard error in a log file there."""
+def started(
+    command: list[str], variables: Mapping[str, str], files: Mapping[str, str] | None = None
+) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    """Run a command in a temporary folder that has `files`. Yield it and its log of errors."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        for name, text in (files or {}).items():
+            Path(folder, name).write_text(text)
         log = Path(folder, "log")
         with (
             log.open("wb") as errors,
             subprocess.Popen(
-                [contestant.python, "-m", "bench.worker", contestant.module],
+                command,
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 cwd=folder,
-                env=environment(contestant.source) | {"TMPDIR": folder},
+                env={**variables, "TMPDIR": folder},
                 start_new_session=True,
             ) as process,
         ):
             try:
-                yield Worker(contestant.name, process, log)
+                yield process, log
             finally:
                 # The process has not been reaped yet, so its id cannot have been reused.
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def worker(contestant: Contestant) -> Iterator[Worker]:
+    command = [contestant.python, "-m", "bench.worker", contestant.module]
+    with started(command, environment(contestant.source)) as (process, log):
+        yield Worker(contestant.name, process, log)
 
 
 @contextlib.contextmanager

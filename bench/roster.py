@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import venv
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -104,6 +105,7 @@ PYDANTIC_AI, HARNESS = _peer("pydantic-ai"), _peer("pydantic-ai-harness")
 OURS_AIO = OURS._replace(name="hercules-trio, asyncio", module="hercules_aio")
 OURS_CAPPED = OURS._replace(module="hercules_capped")
 
+_SQLALCHEMY = "sqlalchemy[asyncio]==2.1.10", "aiosqlite==0.22.1"
 _CHECKPOINTER, _DBOS = "langgraph-checkpoint-sqlite==3.1.2", "dbos==3.9.0"
 OURS_STORED = OURS._replace(module="hercules_stored")
 STORED_PEERS = (
@@ -114,12 +116,28 @@ STORED_PEERS = (
 OURS_DURABLE = OURS._replace(module="hercules_durable")
 # smolagents has no way to save a run.
 DURABLE_PEERS = (
-    _variant("agno", "durable", "sqlalchemy[asyncio]==2.1.10", "aiosqlite==0.22.1"),
+    _variant("agno", "durable", *_SQLALCHEMY),
     _variant("langgraph", "durable", _CHECKPOINTER),
     _variant("openai-agents", "durable"),
     _variant("pydantic-ai", "durable", _DBOS),
     _variant("pydantic-ai-harness", "durable", _DBOS),
 )
+
+
+def _as_installed(name: str) -> str:
+    """A pin of the version that hercules-trio runs on here."""
+    try:
+        return f"{name}=={metadata.version(name)}"
+    except metadata.PackageNotFoundError:
+        return name
+
+
+_SERVER = (*map(_as_installed, ("uvicorn", "httptools", "uvloop")), "starlette==1.11.2")
+_AG_UI = "ag-ui-protocol==1.0.0"
+AGNO_HTTP = _variant(
+    "agno", "http", "agno[os,agui]==3.1.10", "fastapi==0.170.9", *_SQLALCHEMY, _AG_UI, *_SERVER
+)
+PYDANTIC_AI_HTTP = _variant("pydantic-ai", "http", _AG_UI, *_SERVER)
 
 
 def install(peer: Contestant) -> None:

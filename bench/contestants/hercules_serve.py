@@ -24,18 +24,23 @@ from .hercules_service import ACCOUNT, API_KEY, Service, open_service
 LOOP = ASYNCIO
 
 
-def _configuration(service: Service) -> str:
+def agent_configuration(url: str) -> str:
+    """The text of a `hercules.toml`. Its last table is `[model]`."""
     limits = config_for(HTTP_CALLS)
-    text = f"""
+    return f"""
         [agent]
         tools = ["bench.contestants.hercules:add"]
         max_tool_iterations = {limits.max_tool_iterations}
         max_tool_calls = {limits.max_tool_calls}
         [model]
         name = "bench"
-        base_url = "{service.url}"
+        base_url = "{url}"
         headers = {{ authorization = "Bearer {API_KEY}" }}
     """
+
+
+def _configuration(service: Service) -> str:
+    text = agent_configuration(service.url)
     if service.store_path:
         text += f"""
             prices = {{ input = {INPUT_PRICE}, output = {OUTPUT_PRICE} }}

@@ -10,7 +10,15 @@ from collections.abc import Callable
 
 from ..plan import Plan
 from ..report import Section
-from ..roster import DURABLE_PEERS, HARNESS, PEERS, STORED_PEERS, Contestant
+from ..roster import (
+    AGNO_HTTP,
+    DURABLE_PEERS,
+    HARNESS,
+    PEERS,
+    PYDANTIC_AI_HTTP,
+    STORED_PEERS,
+    Contestant,
+)
 from . import (
     aio,
     batch,
@@ -21,6 +29,7 @@ from . import (
     costs,
     deadlines,
     fleet,
+    http,
     imports,
     loop,
     memory,
@@ -43,6 +52,7 @@ SECTIONS: dict[str, Callable[[Plan], Section]] = {
     "serve": serve.measure,
     "stored": stored.measure,
     "conversations": conversations.measure,
+    "http": http.measure,
     "batch": batch.measure,
     "cap": cap.measure,
     "asyncio": aio.measure,
@@ -53,6 +63,7 @@ SEPARATE: dict[str, tuple[Contestant, ...]] = {
     "service": PEERS,
     "stored": STORED_PEERS,
     "conversations": (),
+    "http": (AGNO_HTTP, PYDANTIC_AI_HTTP),
     "batch": (),
     "cap": (HARNESS,),
     "stalls": (),
@@ -69,8 +80,8 @@ ON_REQUEST: dict[str, Callable[[Plan], Section]] = {
 
 
 def whole_run(*, quick: bool) -> list[str]:
-    """The sections that run by default. Two take minutes at full size, and are left out."""
-    return [name for name in SECTIONS if quick or name not in ("batch", "conversations")]
+    """The sections that run by default. Three take minutes at full size, and are left out."""
+    return [name for name in SECTIONS if quick or name not in ("batch", "conversations", "http")]
 
 
 def peers_of(sections: list[str]) -> tuple[Contestant, ...]:

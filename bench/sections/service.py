@@ -3,7 +3,7 @@
 The README's headline and its chart are drawn from these samples.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -22,14 +22,14 @@ _WAYS = (
     OURS._replace(name=f"{OURS.name}, serve", module="hercules_serve"),
 )
 AIO, AIO_STORED = OURS_AIO.name, f"{OURS_AIO.name}, stored"
-_GAP_SECONDS = 0.01
+GAP_SECONDS = 0.01
 # A peer that takes this many times the CPU of the fastest peer streams in the first round only.
 _FAR_BEHIND = 1.5
 _COSTS = ("long", "whole", "streamed")
-_DELAYS = ("first delta", "median", "99th percentile", "worst")
+DELAYS = ("first delta", "median", "99th percentile", "worst")
 
 # For each row, the samples of each figure in the order of the rounds. The figures are the CPU for
-# the `long` answer, the CPU for the short answer `whole` and `streamed`, and those of `_DELAYS`.
+# the `long` answer, the CPU for the short answer `whole` and `streamed`, and those of `DELAYS`.
 Samples = dict[str, dict[str, list[float]]]
 
 
@@ -44,10 +44,10 @@ class _Sizes(NamedTuple):
 _FULL, _QUICK = _Sizes(50, 200, 5, 7, 0.1), _Sizes(5, 10, 1, 1, 0.01)
 
 
-def workload(sizes: _Sizes = _FULL) -> str:
+def workload(at_once: int = _FULL.at_once, deltas: int = _FULL.deltas) -> str:
     return (
-        f"{HTTP_CALLS} tool calls over loopback HTTP and then streams an answer of {sizes.deltas} "
-        f"deltas, {_GAP_SECONDS * 1000:g} ms apart, with {sizes.at_once} requests at once"
+        f"{HTTP_CALLS} tool calls over loopback HTTP and then streams an answer of {deltas} "
+        f"deltas, {GAP_SECONDS * 1000:g} ms apart, with {at_once} requests at once"
     )
 
 
@@ -55,7 +55,8 @@ def method(plan: Plan) -> str:
     sizes = plan.size(_FULL, _QUICK)
     return (
         "The first table is CPU milliseconds for a request, in all threads of the process that "
-        f"runs the agent. The *long* request makes {workload(sizes)} ({sizes.long_rounds} rounds). "
+        f"runs the agent. The *long* request makes {workload(sizes.at_once, sizes.deltas)} "
+        f"({sizes.long_rounds} rounds). "
         f"A peer that takes over {_FAR_BEHIND:g} times the CPU of the fastest peer runs only the "
         "first round. The *short* request makes the same calls and gets its answer in one piece, "
         f"one request at a time ({sizes.short_rounds} rounds). Its caller either waits for the "
@@ -101,14 +102,19 @@ def _long_answers(
         url=server.url,
         at_once=sizes.at_once,
         deltas=sizes.deltas,
-        gap=_GAP_SECONDS,
+        gap=GAP_SECONDS,
         **options,
     )
+    return {"long": burst["cpu"], **lateness(server, burst["arrivals"])}
+
+
+def lateness(server: ModelServer, arrivals: Mapping[str, Any]) -> dict[str, float]:
+    """The figures of `DELAYS`, from the arrivals of the answer to each prompt."""
     written = server.take_write_times()
-    each = [list(delays(written[prompt], got)) for prompt, got in burst["arrivals"].items()]
+    each = [list(delays(written[prompt], got)) for prompt, got in arrivals.items()]
     every = [delay for request in each for delay in request]
     late = median(first for first, *_ in each), median(every), percentile(every, 0.99), max(every)
-    return {"long": burst["cpu"], **dict(zip(_DELAYS, late, strict=True))}
+    return dict(zip(DELAYS, late, strict=True))
 
 
 def delays(written: Sequence[float], arrivals: Iterable[Sequence[Any]]) -> Iterator[float]:
@@ -154,22 +160,20 @@ def long_lead(samples: Samples) -> tuple[str, Spread, Spread]:
     return fastest, ratio(peers[fastest], ours), ratio(peers[fastest], stored)
 
 
+def table_of(samples: Samples, header: Sequence[str], figures: Sequence[str]) -> Table:
+    """A row for each contestant that has any of these figures."""
+    rows = [
+        [name, *(str(spread(row[it])) if it in row else "" for it in figures)]
+        for name, row in samples.items()
+        if not row.keys().isdisjoint(figures)
+    ]
+    return Table(list(header), rows)
+
+
 def summarise(plan: Plan, samples: Samples) -> Section:
-    costs = Table(
-        ["CPU ms", "long, streamed", "short, whole", "short, streamed"],
-        [
-            [name, *(str(spread(row[it])) if it in row else "" for it in _COSTS)]
-            for name, row in samples.items()
-        ],
-    )
-    late = Table(
-        ["ms late", *_DELAYS],
-        [
-            [name, *(str(spread(row[it])) for it in _DELAYS)]
-            for name, row in samples.items()
-            if "long" in row
-        ],
-    )
+    header = ["CPU ms", "long, streamed", "short, whole", "short, streamed"]
+    costs = table_of(samples, header, _COSTS)
+    late = table_of(samples, ["ms late", *DELAYS], DELAYS)
     notes = _ratios(samples) if _peers(samples) else ""
     return Section("In a service", method(plan), [costs, late], samples, notes)
 
