@@ -6,6 +6,7 @@ your own event loop. The methods here only pass calls between the two; see `_por
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -22,7 +23,7 @@ from ._types.account import Account, Spent
 from ._types.limits import BoundedExecutionOptions, StopReason
 from ._types.result import OutputT, Result
 from ._util.asyncio_caller import LoopCaller
-from ._util.trio_thread import trio_thread
+from ._util.trio_thread import PortalCall, never, trio_thread
 from .events import Event, Listener
 
 if TYPE_CHECKING:
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
     from ._store.watching import Watch
 
 __all__ = ["Agent", "AgentStore", "CancelScope", "EventStream"]
+
+# A watch stops reading once its caller has this many events to catch up on.
+_MOST_READ_AHEAD = 64
 
 
 class Agent(BridgedAgent[DepsT]):
@@ -237,27 +241,59 @@ class _StreamBlock(AbstractAsyncContextManager[EventStream[OutputT]]):
 
 
 class _Watch(AbstractAsyncContextManager[AsyncIterator[Event]]):
-    """The block of a watch, and its events. Any task may leave it."""
+    """The block of a watch, and its events. Any task may leave it.
+
+    A call into the Trio thread for each piece of text would cost more than the piece. So one call
+    goes on reading for as long as the caller keeps up.
+    """
 
     def __init__(self, begin: Callable[[], Awaitable[Watch]]) -> None:
         self._begin = begin
+        self._events: deque[Event] = deque()
+        self._reading: tuple[PortalCall[None], LoopCaller] | None = None
+        self._is_over = False
 
     async def __aenter__(self) -> Self:
         self._watch = await LoopCaller().run(self._begin)
         return self
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        self._is_over = True
+        if self._reading is not None:
+            self._reading[0].cancel()
         trio_thread.post(self._watch.close)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        if not self._watch.events:
-            await LoopCaller().run(self._watch.wait)
-        if not self._watch.events:
-            raise StopAsyncIteration
-        return self._watch.events.popleft()
+        while not self._events:
+            # The Trio thread may have added the last events since they were counted.
+            if self._is_over and not self._events:
+                raise StopAsyncIteration
+            if self._reading is None:
+                caller = LoopCaller()
+                (call := PortalCall(partial(self._read_ahead, caller), caller)).start()
+                self._reading = call, caller
+            call, caller = reading = self._reading
+            await caller.wait(until=self._events.__len__)
+            # The call is over, unless there are events. Another task may have begun the next.
+            if not self._events and self._reading is reading:
+                self._reading = None
+                call.outcome()
+        return self._events.popleft()
+
+    async def _read_ahead(self, caller: LoopCaller) -> None:
+        """This runs in the Trio thread."""
+        watch = self._watch
+        while len(self._events) < _MOST_READ_AHEAD:
+            await watch.wait()
+            if not watch.events:
+                self._is_over = True
+                return
+            self._events.extend(watch.events)
+            watch.events.clear()
+            caller.post(never)
 
 
 class AgentStore:

@@ -15,7 +15,17 @@ from ..roster import Contestant
 CLIENT_KEY = "hk_" + "0123456789abcdef" * 2
 
 _KEYS = '[http.keys.bench]\nkey_env = "BENCH_KEY"\n'
-_UVICORN = ["--http", "httptools", "--loop", "uvloop", "--no-access-log", "--host", "127.0.0.1", "--port", "0"]
+_UVICORN = [
+    "--http",
+    "httptools",
+    "--loop",
+    "uvloop",
+    "--no-access-log",
+    "--host",
+    "127.0.0.1",
+    "--port",
+    "0",
+]
 _LISTENING = re.compile(r"(?:listening|running) on http://127\.0\.0\.1:(\d+)\s")
 _STARTING_SECONDS = 120
 

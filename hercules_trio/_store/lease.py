@@ -28,6 +28,8 @@ from .thread import (
 )
 
 _TAKEN_OVER = "another owner has taken the run over, or it has been deleted"
+# A watcher reads a larger batch from the store, so that no run keeps much in memory twice.
+_MOST_KEPT_BYTES = 2**14
 
 # The step of a model call that has not ended, and the text that it has written.
 Draft = tuple[int, str]
@@ -81,6 +83,8 @@ class Lease:
         self._in_flight: list[Batch] = []
         # How many of the run's batches are on disk, and how many the request has asked to save.
         self._saved_count = self._wanted_count = 0
+        # The batch that was saved last, which a watcher in this process need not read back.
+        self._last_saved: Batch | None = None
         # Wakes `save`. It is replaced after each batch that is saved.
         self._changed = Done()
 
@@ -181,10 +185,18 @@ class Lease:
                 Job(work=lambda it: it.inbox(run_id, start), writes=False, on_done=on_done)
             )
 
+    def is_live(self) -> bool:
+        """Whether this request is still running the run, as far as it knows."""
+        return not (self._is_released or self.is_cancelled or self.failure)
+
     def is_at(self, row: Row) -> bool:
         """Whether this request is running the run, and has saved nothing since `row` was read."""
-        is_live = not (self._is_released or self.is_cancelled or self.failure)
-        return is_live and self._saved_count == row.batches
+        return self.is_live() and self._saved_count <= row.batches
+
+    def only_batch_since(self, row: Row) -> Batch | None:
+        """The batch that is all the news since `row` was read, if it is still in memory."""
+        batch = self._last_saved
+        return batch if batch and batch.position == row.batches and self.is_live() else None
 
     def draft(self) -> Draft | None:
         return self._get_draft() if self._get_draft and not self._is_released else None
@@ -372,6 +384,8 @@ class Lease:
         if inbox:
             self._receive(inbox)
         self._on_change(self.claim.run_id)
+        batch = self._in_flight[0]
+        self._last_saved = None if batch.files or len(batch.data) > _MOST_KEPT_BYTES else batch
         self._saved_count, self._in_flight = self._saved_count + 1, []
         changed, self._changed = self._changed, Done()
         changed.set()

@@ -6,6 +6,9 @@ reads the run for itself.
 
 An owner that dies changes nothing in the store. So each poll also looks at one run of each owner,
 and wakes that owner's waiters if the run is no longer in use.
+
+A run of this process needs no query. The same task checks its waiters' conditions in memory, which
+is how they get the text that its model is writing. Passing on each delta would cost far more.
 """
 
 import contextvars
@@ -18,19 +21,20 @@ from msgspec import Struct, field
 
 from .._types.errors import StoreError
 from .database import Database, Row
-from .lease import Draft
 from .ownership import is_in_use
 
 # An owner saves a draft with each heartbeat. That interval and this one add up to a watcher's lag.
 POLL_SECONDS = 0.1
+# How many times in that interval the conditions in memory are checked.
+_CHECKS_A_POLL = 2
 
 
 class _Waiter(Struct, eq=False):
     # The row as the waiter last read it, and its owner if that was alive.
     row: Row
-    owner: str | None
-    # The unfinished text that it has seen.
-    draft: Draft | None
+    owner: str | None = None
+    # If it has this, the store is not polled for it.
+    condition: Callable[[], bool] | None = None
     woken: trio.Event = field(default_factory=trio.Event)
 
 
@@ -39,25 +43,27 @@ class Poller:
 
     Args:
         read: Runs a function in a transaction that reads.
-        before_poll: Called before each poll.
     """
 
     def __init__(
         self,
         read: Callable[[Callable[[Database], list[_Waiter]]], Awaitable[list[_Waiter]]],
-        before_poll: Callable[[], None],
     ) -> None:
-        self._read, self._before_poll = read, before_poll
+        self._read = read
         self._waiters: dict[str, dict[_Waiter, None]] = {}
         self._scope: trio.CancelScope | None = None
         self._polls = itertools.count()
 
-    async def wait_for_change(
-        self, row: Row, *, is_running: bool, draft: Draft | None = None
-    ) -> None:
+    async def wait_for_change(self, row: Row, *, is_running: bool) -> None:
         """Wait until the run may differ from `row`, or the store has failed or closed."""
-        waiter = _Waiter(row, row.owner if is_running else None, draft)
-        of_run = self._waiters.setdefault(row.run_id, {})
+        await self._wait(_Waiter(row, row.owner if is_running else None))
+
+    async def wait_until(self, row: Row, condition: Callable[[], bool]) -> None:
+        """Wait until `condition` holds or `wake` is called, for a run that this process owns."""
+        await self._wait(_Waiter(row, condition=condition))
+
+    async def _wait(self, waiter: _Waiter) -> None:
+        of_run = self._waiters.setdefault(waiter.row.run_id, {})
         of_run[waiter] = None
         if self._scope is None:
             self._scope = trio.CancelScope()
@@ -67,13 +73,7 @@ class Poller:
         finally:
             del of_run[waiter]
             if not of_run:
-                del self._waiters[row.run_id]
-
-    def wake_for_draft(self, run_id: str, draft: Draft | None) -> None:
-        """Wake the waiters that have not seen the text that a run of this process is writing."""
-        for waiter in self._waiters.get(run_id, ()) if draft else ():
-            if waiter.draft != draft:
-                waiter.woken.set()
+                del self._waiters[waiter.row.run_id]
 
     def wake(self, run_id: str) -> None:
         """This process has just changed the run, so its waiters need not wait for a poll."""
@@ -88,19 +88,28 @@ class Poller:
 
     async def _poll(self, scope: trio.CancelScope) -> None:
         with scope:
-            await trio.sleep(POLL_SECONDS)
-            while self._waiters:
-                self._before_poll()
+            for check in itertools.count(1):
+                await trio.sleep(POLL_SECONDS / _CHECKS_A_POLL)
+                if not self._waiters:
+                    break
                 waiters = [waiter for of_run in self._waiters.values() for waiter in of_run]
-                try:
-                    changed = await self._read(partial(_changed, waiters, next(self._polls)))
-                except StoreError:
-                    # Each of them now meets the failure for itself, if it lasts.
-                    changed = waiters
-                for waiter in changed:
-                    waiter.woken.set()
-                await trio.sleep(POLL_SECONDS)
+                for waiter in waiters:
+                    if waiter.condition is not None and waiter.condition():
+                        waiter.woken.set()
+                if check % _CHECKS_A_POLL == 0:
+                    await self._poll_store([it for it in waiters if it.condition is None])
         self._scope = None
+
+    async def _poll_store(self, waiters: list[_Waiter]) -> None:
+        if not waiters:
+            return
+        try:
+            changed = await self._read(partial(_changed, waiters, next(self._polls)))
+        except StoreError:
+            # Each of them now meets the failure for itself, if it lasts.
+            changed = waiters
+        for waiter in changed:
+            waiter.woken.set()
 
 
 def _changed(waiters: list[_Waiter], poll: int, database: Database) -> list[_Waiter]:

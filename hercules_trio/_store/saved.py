@@ -239,6 +239,11 @@ def read_entries(database: Database, row: Row, *, start: int) -> list[Entry]:
     return _decode(row, data, partial(_read_file, database, row.run_id))
 
 
+def entries_in(batch: Batch, row: Row) -> list[Entry]:
+    """The records of a batch that this process has just saved."""
+    return _decode(row, batch.data, dict(batch.files).__getitem__)
+
+
 def _read_records(database: Database, row: Row) -> _RawRun:
     return _RawRun(row, _verified_data(database, row, 0), inbox.read_all(database, row))
 

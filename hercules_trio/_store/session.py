@@ -66,7 +66,7 @@ class StoreSession:
             else InlineExecutor(database)
         )
         self._waiter = Waiter(self._executor, reports)
-        self.poller = Poller(partial(self.transact, writes=False), self._wake_own_watchers)
+        self.poller = Poller(partial(self.transact, writes=False))
         # A reservation needs no flush of its own, because the record that starts its model call is
         # flushed before the call is made. A settlement need not wake the thread, because its run
         # saves records straight afterwards. Failing that, the next heartbeat commits it.
@@ -192,12 +192,6 @@ class StoreSession:
     def lease_of(self, row: Row) -> Lease | None:
         """The lease of the request that had the run when `row` was read, if it is one of ours."""
         return self._leases.get(Claim(row.run_id, row.owner or "", row.claim))
-
-    def _wake_own_watchers(self) -> None:
-        """Watchers in this process get text at each poll, and do not wait for a heartbeat."""
-        for claim, lease in self._leases.items():
-            if claim.run_id in self._watchers:
-                self.poller.wake_for_draft(claim.run_id, lease.draft())
 
     def _heartbeat(self) -> Job | None:
         """Return a job that renews the session's leases. This is called in the store's thread."""

@@ -3,9 +3,13 @@
 It reads the batches that it has not seen, and the draft of the text that is being written.
 `_run/replay.py` turns those into numbered events. A watch has no task of its own: it reads only
 when its caller wants an event that it does not have yet, so a slow caller holds nothing up.
+
+If this process owns the run, a watch that keeps up takes the text and each saved batch from the
+run's `Lease`. It then reads the store only when it begins and when the run stops.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple, Self
 
 import msgspec
@@ -17,9 +21,9 @@ from .._types.messages import Message
 from ..events import Event
 from . import inbox
 from .database import Database, Row
-from .lease import Draft
+from .lease import Draft, Lease
 from .ownership import RunStatus, damaged, status_of
-from .saved import missing_ending, peek, read_entries, with_history
+from .saved import entries_in, missing_ending, peek, read_entries, with_history
 from .session import StoreSession
 
 # How long after a crash or a deploy a watch waits for another process to resume the run.
@@ -52,6 +56,8 @@ class Watch:
         # The run as it was last read, and when to stop waiting for it to change.
         self._last: _Update | None = None
         self._give_up_at = math.inf
+        # The lease of this process that had the run when the store was last read.
+        self._lease = self._live_lease(row)
         self._is_over = False
         self._reading = trio.Lock()
         self._follows = follow
@@ -79,28 +85,55 @@ class Watch:
         """Wait until `events` has one, or until there will be no more."""
         async with self._reading:
             while not (self.events or self._is_over):
-                if (last := self._last) is not None:
-                    with trio.move_on_at(self._give_up_at):
-                        is_running = last.status == "running"
-                        await self._session.poller.wait_for_change(
-                            last.row, is_running=is_running, draft=last.draft
-                        )
-                    # Only its owner adds to a run, so one of our own needs no reading for its text.
-                    lease = self._session.lease_of(last.row)
-                    if lease is not None and lease.is_at(last.row):
-                        self._apply(last._replace(draft=lease.draft()))
-                        continue
-                update = await self._session.transact(self._read, writes=False)
-                if update is None:
-                    self._is_over = True
-                    return
-                if update.status == "running" and (lease := self._session.lease_of(update.row)):
-                    update = update._replace(draft=lease.draft())
-                try:
-                    self._apply(update)
-                except (LookupError, AssertionError):
-                    raise damaged(self._run_id, "its records do not fit together") from None
-                self._is_over |= not self._follows
+                if not await self._wait_for_news():
+                    await self._read_store()
+
+    async def _wait_for_news(self) -> bool:
+        """Wait until the run may have changed. Return whether the news was taken from memory."""
+        last, lease, poller = self._last, self._lease, self._session.poller
+        if last is None:
+            return False
+        if lease is None:
+            with trio.move_on_at(self._give_up_at):
+                await poller.wait_for_change(last.row, is_running=last.status == "running")
+            return False
+        if lease.is_at(last.row):
+            await poller.wait_until(last.row, partial(self._take_text, lease, last.row))
+            return True
+        if batch := lease.only_batch_since(last.row):
+            row = last.row._replace(batches=last.row.batches + 1)
+            self._apply(last._replace(row=row, entries=entries_in(batch, row), draft=lease.draft()))
+        return batch is not None
+
+    def _take_text(self, lease: Lease, row: Row) -> bool:
+        """Add the text that a run of this process has written, and say whether there is news."""
+        if not lease.is_at(row):
+            return True
+        if draft := lease.draft():
+            self._replay.add_draft(*draft)
+        return bool(self.events)
+
+    def _live_lease(self, row: Row) -> Lease | None:
+        lease = self._session.lease_of(row)
+        return lease if lease and lease.is_live() else None
+
+    async def _read_store(self) -> None:
+        before = self._lease if self._lease and self._lease.is_live() else None
+        update = await self._session.transact(self._read, writes=False)
+        if update is None:
+            self._is_over = True
+            return
+        self._lease = self._live_lease(update.row) if update.status == "running" else None
+        if self._lease is not None:
+            update = update._replace(draft=self._lease.draft())
+        elif before is not None and not before.is_live():
+            # The run has stopped during the reading, so the next one must not wait for a poll.
+            self._lease = before
+        try:
+            self._apply(update)
+        except (LookupError, AssertionError):
+            raise damaged(self._run_id, "its records do not fit together") from None
+        self._is_over |= not self._follows
 
     def _read(self, database: Database) -> _Update | None:
         """Return `None` if the run has been deleted."""
