@@ -286,14 +286,20 @@ class _Watch(AbstractAsyncContextManager[AsyncIterator[Event]]):
     async def _read_ahead(self, caller: LoopCaller) -> None:
         """This runs in the Trio thread."""
         watch = self._watch
+
+        def pass_on() -> None:
+            if len(self._events) < _MOST_READ_AHEAD:
+                self._events.extend(watch.events)
+                watch.events.clear()
+                # This only wakes the caller.
+                caller.post(never)
+
         while len(self._events) < _MOST_READ_AHEAD:
-            await watch.wait()
+            await watch.wait(pass_on)
             if not watch.events:
                 self._is_over = True
                 return
-            self._events.extend(watch.events)
-            watch.events.clear()
-            caller.post(never)
+            pass_on()
 
 
 class AgentStore:

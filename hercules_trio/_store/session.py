@@ -57,6 +57,7 @@ class StoreSession:
         self._owner = new_owner()
         self._claim_numbers = itertools.count(1)
         self._leases: dict[Claim, Lease] = {}
+        self._leases_by_run: dict[str, list[Lease]] = {}
         # How many of this session's watches follow each run.
         self._watchers = Counter[str]()
         reports = None if is_in_memory else _new_reports(database)
@@ -115,7 +116,7 @@ class StoreSession:
         return cast(T, job.value)
 
     def write_eventually(
-        self, work: Callable[[Database], object], *, is_urgent: bool = True
+        self, work: Callable[[Database], object], *, is_urgent: bool = True, flush: bool = True
     ) -> None:
         """Run `work` in the background, and retry it for as long as the store is open."""
         job = Job(
@@ -124,6 +125,7 @@ class StoreSession:
             on_done=lambda job: None,
             retry_until_done=True,
             is_urgent=is_urgent,
+            flush=flush,
         )
         self._executor.submit(job)
 
@@ -132,11 +134,15 @@ class StoreSession:
         """Yield a lease that has not claimed its run yet. Leaving the block releases the run."""
         claim = Claim(run_id, self._owner, next(self._claim_numbers))
         lease = self._leases[claim] = Lease(self._executor, self._waiter, claim, self.poller.wake)
+        (of_run := self._leases_by_run.setdefault(run_id, [])).append(lease)
         with holding(claim):
             try:
                 yield lease
             finally:
                 del self._leases[claim]
+                of_run.remove(lease)
+                if not of_run:
+                    del self._leases_by_run[run_id]
                 await lease.release(None, by=0.0)
                 lease.clear_callbacks()
 
@@ -158,7 +164,7 @@ class StoreSession:
         saved. This then waits for them.
         """
         while True:
-            is_starting = bool(self._leases_on(run_id))
+            is_starting = run_id in self._leases_by_run
             row, status = await self.transact(partial(_row_and_status, run_id), writes=False)
             if row is not None and row.batches:
                 return row
@@ -175,7 +181,7 @@ class StoreSession:
             await self.poller.wait_for_change(row, is_running=status == "running")
 
     def _leases_on(self, run_id: str) -> list[Lease]:
-        return [lease for claim, lease in self._leases.items() if claim.run_id == run_id]
+        return list(self._leases_by_run.get(run_id, ()))
 
     def count_watcher(self, row: Row, change: int, *, is_finished: bool) -> None:
         """Add or remove a watch. The count in the store is not kept up once a run has finished."""
@@ -187,6 +193,7 @@ class StoreSession:
             self.write_eventually(
                 lambda database: database.count_watchers(row.number, change),
                 is_urgent=self.lease_of(row) is None,
+                flush=False,
             )
 
     def lease_of(self, row: Row) -> Lease | None:

@@ -9,6 +9,7 @@ run's `Lease`. It then reads the store only when it begins and when the run stop
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -81,14 +82,18 @@ class Watch:
             raise StopAsyncIteration
         return self.events.popleft()
 
-    async def wait(self) -> None:
-        """Wait until `events` has one, or until there will be no more."""
+    async def wait(self, offer_text: Callable[[], object] = lambda: None) -> None:
+        """Wait until `events` has one, or until there will be no more.
+
+        `offer_text` is called when text has been added from memory. If it empties `events`, the
+        wait goes on, which saves waking this task for each piece. It must not raise.
+        """
         async with self._reading:
             while not (self.events or self._is_over):
-                if not await self._wait_for_news():
+                if not await self._wait_for_news(offer_text):
                     await self._read_store()
 
-    async def _wait_for_news(self) -> bool:
+    async def _wait_for_news(self, offer_text: Callable[[], object]) -> bool:
         """Wait until the run may have changed. Return whether the news was taken from memory."""
         last, lease, poller = self._last, self._lease, self._session.poller
         if last is None:
@@ -98,19 +103,21 @@ class Watch:
                 await poller.wait_for_change(last.row, is_running=last.status == "running")
             return False
         if lease.is_at(last.row):
-            await poller.wait_until(last.row, partial(self._take_text, lease, last.row))
+            await poller.wait_until(last.row, partial(self._take_text, lease, last.row, offer_text))
             return True
         if batch := lease.only_batch_since(last.row):
             row = last.row._replace(batches=last.row.batches + 1)
             self._apply(last._replace(row=row, entries=entries_in(batch, row), draft=lease.draft()))
         return batch is not None
 
-    def _take_text(self, lease: Lease, row: Row) -> bool:
+    def _take_text(self, lease: Lease, row: Row, offer_text: Callable[[], object]) -> bool:
         """Add the text that a run of this process has written, and say whether there is news."""
         if not lease.is_at(row):
             return True
         if draft := lease.draft():
             self._replay.add_draft(*draft)
+        if self.events:
+            offer_text()
         return bool(self.events)
 
     def _live_lease(self, row: Row) -> Lease | None:
