@@ -82,7 +82,7 @@ def method(plan: Plan) -> str:
 
 
 def measure(plan: Plan) -> Section:
-    if importlib.util.find_spec("uvicorn") is None:
+    if importlib.util.find_spec("httptools") is None:
         raise BenchmarkError('the section http needs the extra `http`: pip install -e ".[http]"')
     sizes, rows = plan.size(_FULL, _QUICK), _OURS | (_PEERS if plan.peers else {})
     samples: Samples = {name: {} for name in rows}
