@@ -11,8 +11,8 @@ from hercules_trio._store.session import StoreSession
 from hercules_trio._store.watching import Watch
 from hercules_trio.events import RunFinished, StepFinished, TextDelta
 from hercules_trio.testing import ScriptedModel, call
-from tests.agent.test_watch import shown, watched, writing
 from tests.support.agents import hang
+from tests.support.watching import shown, watched, writing
 
 ROOMY = AgentConfig(max_tool_iterations=100, max_tool_calls=100)
 
