@@ -28,11 +28,18 @@ from .._util.errors import ConfigError
 from .._util.secrets import redact
 from .._util.text import one_line, printable
 from ..config._build import build_agent
-from ..config._file import Configuration
-from ..config._store import default_store_path, is_store_missing, store_url, without_password
+from ..config._file import Configuration, HTTPTable
+from ..config._store import (
+    build_store,
+    default_store_path,
+    is_store_missing,
+    store_url,
+    without_password,
+)
 from ..models import LocalModel
 from ._console import Output, log_to_stderr, say
 from ._flags import LIMIT_FLAGS, configuration_from, options_from
+from ._http_keys import NEEDS_THE_EXTRA, has_http_extra, names_by_digest, require_prices_for_caps
 from ._imports import preload_mcp
 
 
@@ -41,13 +48,18 @@ def main(arguments: argparse.Namespace) -> int:
     output = Output()
     configuration = configuration_from(arguments)
     preload_mcp(configuration)
-    inspection = inspect_agent(build_agent(configuration, joins_fleet=True))
+    http = configuration.tables.http
+    # `serve --http` always has a store.
+    store = None if http == HTTPTable() else build_store(configuration)
+    inspection = inspect_agent(build_agent(configuration, store=store, joins_fleet=True))
+    about_http = list(_check_http(http, inspection)) if store else []
     ceiling = configuration.tables.serve.ceiling
     if ceiling and ceiling.max_cost_usd is not None:
         inspection.require_prices()
     trio.run(_try_resources, inspection, configuration)
     lines = [
         *_describe_agent(inspection, configuration),
+        *about_http,
         *_describe_skills(inspection, configuration, arguments),
     ]
     output.text(printable(redact("\n".join(lines))))
@@ -69,13 +81,15 @@ async def _try_resources(inspection: AgentInspection, configuration: Configurati
         if inspection.fleet:
             await inspection.fleet_and_store()[0].connect()
         inspection.collect_tools()
-        if inspection.store and inspection.accounts and not is_store_missing(configuration):
+        keys = configuration.tables.http.keys.items()
+        accounts = (*inspection.accounts, *(it for name, key in keys for it in key.accounts(name)))
+        if inspection.store and accounts and not is_store_missing(configuration):
             from .._store.accounts import look_up
             from .._store.store import StoreInspection
 
             # This raises if an account's period differs from the period that the store has.
             session = StoreInspection(inspection.store).session()
-            await session.transact(partial(look_up, accounts=inspection.accounts), writes=False)
+            await session.transact(partial(look_up, accounts=accounts), writes=False)
 
 
 def _check_store_can_be_made(configuration: Configuration) -> None:
@@ -124,6 +138,32 @@ def _describe_agent(inspection: AgentInspection, configuration: Configuration) -
             "warning: the tool list takes over half of the window; "
             "choose fewer with tools or exclude_tools in [mcp.NAME]"
         )
+
+
+def _check_http(table: HTTPTable, inspection: AgentInspection) -> Iterator[str]:
+    """Raise for whatever in `[http]` would keep `serve --http` from starting, and describe it."""
+    names_by_digest(table)
+    require_prices_for_caps(table, inspection)
+    origins = list(table.origins)
+    if has_http_extra():
+        from ..http._access import checked_origins
+
+        origins = checked_origins(origins)
+    else:
+        say(f"warning: [http] {NEEDS_THE_EXTRA}")
+    yield f"HTTP origins: {', '.join(origins) or 'none'}"
+    yield f"HTTP shows tools to: {'every caller' if table.show_tools else 'operators'}"
+    for name in ("max_body_bytes", "max_streams"):
+        if (value := getattr(table, name)) is not None:
+            yield f"HTTP {name}: {value:,}"
+    for name, key in table.keys.items():
+        role = "an operator" if key.operator else "approves its own calls" * key.approves
+        caps = [f"account {it.name}: {_caps(it)}" for it in key.accounts(name)] or ["no cap"]
+        metadata = key.metadata and f"metadata {', '.join(key.metadata)}"
+        facts = f"from {key.key_env}", role, metadata, *caps
+        yield f"HTTP key {name}: {'; '.join(fact for fact in facts if fact)}"
+    if not table.keys:
+        yield "HTTP keys: none, so serve --http makes and prints an operator's"
 
 
 def _describe_skills(

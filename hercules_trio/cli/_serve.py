@@ -24,6 +24,7 @@ from ..server._service import Service
 from ..server._stdio import Inbox, Outbox, take_input, unblock_stderr
 from ._console import Output, Status, log_to_stderr, say
 from ._flags import configuration_from, flag_for
+from ._http_keys import NEEDS_THE_EXTRA, has_http_extra
 from ._imports import frozen_imports, preload_mcp
 from ._saved_flags import notes_to_save
 from ._signals import on_interrupt
@@ -37,11 +38,11 @@ _SPARE_DESCRIPTORS = 64
 def main(arguments: argparse.Namespace) -> int:
     if arguments.description is not None and not arguments.mcp:
         raise ConfigError("--description goes with --mcp, whose one tool it describes")
+    if arguments.http is not None:
+        return _serve_http(arguments)
     if arguments.schema:
         Output().json(msgspec.json.format(msgspec.json.encode(json_schema())))
         return Status.ANSWERED
-    if arguments.http is not None:
-        return _serve_http(arguments)
     # Until the service starts there is nothing to drain, so SIGTERM can act like Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     unblock_stderr()
@@ -68,11 +69,12 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _serve_http(arguments: argparse.Namespace) -> int:
-    if arguments.mcp or arguments.max_line_bytes is not None:
-        flag = "--mcp" if arguments.mcp else "--max-line-bytes"
+    has_lines = arguments.max_line_bytes is not None
+    given = {"--mcp": arguments.mcp, "--schema": arguments.schema, "--max-line-bytes": has_lines}
+    for flag in filter(given.get, given):
         raise ConfigError(f"{flag} is for standard input, and does not go with --http")
-    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn", "httptools"))):
-        raise ConfigError('--http needs the extra `http`: in a clone, pip install ".[http]"')
+    if not has_http_extra():
+        raise ConfigError(f"--http {NEEDS_THE_EXTRA}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     unblock_stderr()
     log_to_stderr(verbose=arguments.verbose)

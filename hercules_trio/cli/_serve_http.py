@@ -7,13 +7,13 @@ reaches it from uvicorn's asyncio loop.
 import argparse
 import asyncio
 import gc
-import hashlib
 import logging
 import os
 import re
 import secrets
 import signal
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,12 +26,13 @@ from .._agent.agent import inspect_agent
 from .._util.errors import ConfigError
 from .._util.secrets import remember
 from ..config._build import build_agent
-from ..config._file import Configuration, HTTPTable, ServeTable
+from ..config._file import Configuration, KeyTable, ServeTable
 from ..config._store import build_store
-from ..models._settings import key_from
 from ._console import Status, say
+from ._http_keys import digest_of_key, names_by_digest, require_prices_for_caps
 from ._imports import preload_mcp
 from ._saved_flags import notes_to_save
+from ._signals import ignore_sigterm_in_teardown, interrupt_handler
 from ._tracing import tracing_from_environment
 
 # How long a client may take to send the head of a request, and how large that may be.
@@ -47,8 +48,9 @@ def serve_http(
     arguments: argparse.Namespace, configuration: Configuration, settings: ServeTable
 ) -> int:
     table = configuration.tables.http
-    # This comes first, so that the keys are masked, and kept from the processes of tools.
-    callers = _callers_by_key(table)
+    ignore_sigterm_in_teardown()
+    names = names_by_digest(table)
+    callers = {digest: _caller(name, table.keys[name]) for digest, name in names.items()}
     with _bound_socket(arguments.http) as listener, tracing_from_environment() as tracing:
         preload_mcp(configuration)
         agent = build_agent(
@@ -60,15 +62,14 @@ def serve_http(
         )
         inspection = inspect_agent(agent)
         inspection.notes = notes_to_save(arguments)
-        if any(key.max_cost_usd is not None for key in table.keys.values()):
-            inspection.require_prices()
+        require_prices_for_caps(table, inspection)
         new_key = None if callers else f"hk_{secrets.token_urlsafe(24)}"
         if new_key:
-            callers[_digest(new_key)] = http.Caller("operator", operator=True)
+            callers[digest_of_key(new_key)] = http.Caller("operator", operator=True)
 
         async def authenticate(request: Request) -> http.Caller | None:
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            return callers.get(_digest(key.strip())) if scheme.lower() == "bearer" else None
+            return callers.get(digest_of_key(key.strip())) if scheme.lower() == "bearer" else None
 
         limits = {name: getattr(table, name) for name in ("max_body_bytes", "max_streams")}
         app = http.app(
@@ -87,29 +88,14 @@ def serve_http(
     return Status.INTERRUPTED
 
 
-def _digest(key: str) -> bytes:
-    """Keys are looked up by their digests, so the time of a comparison says nothing about them."""
-    return hashlib.sha256(key.encode(errors="replace")).digest()
-
-
-def _callers_by_key(table: HTTPTable) -> dict[bytes, http.Caller]:
-    callers: dict[bytes, http.Caller] = {}
-    for name, given in table.keys.items():
-        where = f"[http.keys.{name[:80]}]"
-        try:
-            key = key_from(None, given.key_env) or ""
-        except ConfigError as error:
-            raise ConfigError(f"{where}: {str(error).replace('api_key_env', 'key_env')}") from None
-        if other := callers.get(_digest(key)):
-            raise ConfigError(f"{where} has the same key as [http.keys.{other.name[:80]}]")
-        callers[_digest(key)] = http.Caller(
-            name,
-            metadata=given.metadata,
-            accounts=given.accounts(name),
-            approves=given.approves,
-            operator=given.operator,
-        )
-    return callers
+def _caller(name: str, key: KeyTable) -> http.Caller:
+    return http.Caller(
+        name,
+        metadata=key.metadata,
+        accounts=key.accounts(name),
+        approves=key.approves,
+        operator=key.operator,
+    )
 
 
 @contextmanager
@@ -126,58 +112,66 @@ def _bound_socket(address: str) -> Iterator[socket.socket]:
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             # A connection whose client reads nothing could otherwise never finish closing.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _IDLE_SECONDS * 1000)
-        try:
+        with _explaining_failure(host, int(port)):
             listener.bind((host, int(port)))
-        except (OSError, UnicodeError, TypeError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise ConfigError(f"cannot listen on {host[:80]}:{port}: {cause}") from None
         yield listener
+
+
+@contextmanager
+def _explaining_failure(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError, TypeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(f"cannot listen on {host[:80]}:{port}: {cause}") from None
 
 
 class _Protocol(HttpToolsProtocol):
     """Limits the time and the size of a request's head, which uvicorn does not.
 
     This comes before authentication, so anyone could otherwise use up the server's sockets or its
-    memory.
+    memory. The timer runs only while no request is being answered, so it cuts off no upload or
+    stream.
     """
 
-    _head_timer: asyncio.TimerHandle | None = None
+    _timer: asyncio.TimerHandle | None = None
+    # What has come since the last head or piece of a body. Trailers count as a head does.
     _head_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._expect_head()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
-        super().connection_lost(exc)
+        self._close_after(_HEAD_SECONDS)
 
     def data_received(self, data: bytes) -> None:
-        # The body of a request that has been refused is discarded, and gets no longer than a head.
-        if self.cycle is None or self.cycle.response_complete:
-            self._expect_head()
+        self._head_bytes += len(data)
         super().data_received(data)
-        if self._head_timer is not None and not (self.cycle and self.cycle.more_body):
-            self._head_bytes += len(data)
-            if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The head of a request may have {_MAX_HEAD_BYTES} bytes.")
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._expect_head()
+        if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The head of a request may have {_MAX_HEAD_BYTES} bytes.")
 
     def on_headers_complete(self) -> None:
-        self._stop_timer()
+        self._head_bytes = 0
+        self._close_after(None)
         super().on_headers_complete()
 
-    def _expect_head(self) -> None:
-        if self._head_timer is None:
-            self._head_timer = self.loop.call_later(_HEAD_SECONDS, self.transport.abort)
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
 
-    def _stop_timer(self) -> None:
-        if self._head_timer is not None:
-            self._head_timer.cancel()
-        self._head_timer, self._head_bytes = None, 0
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.cycle.response_complete:
+            # uvicorn closes an idle connection, but any byte stops its timer for good.
+            self._close_after(_IDLE_SECONDS + _HEAD_SECONDS)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._close_after(None)
+        super().connection_lost(exc)
+
+    def _close_after(self, seconds: float | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if seconds is not None:
+            self._timer = self.loop.call_later(seconds, self.transport.close)
 
 
 class _Server(uvicorn.Server):
@@ -198,23 +192,46 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._app, self._new_key = app, new_key
-        # uvicorn reports each client's mistakes, which anyone could fill the log with.
-        logging.getLogger("uvicorn").disabled = logging.getLogger(
-            "uvicorn.error"
-        ).disabled = not verbose
+        self._is_open = False
+        if not verbose:
+            # uvicorn reports each client's mistakes, which anyone could fill the log with.
+            logging.getLogger("uvicorn.error").addFilter(
+                lambda record: bool(record.exc_info and isinstance(record.exc_info[1], Exception))
+            )
 
     async def serve_app(self, listener: socket.socket) -> None:
-        # Until the server listens there is nothing to drain, so SIGTERM can act like Ctrl-C.
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-        async with self._app:
-            # Objects from start-up are never freed, so later collections need not scan them.
-            gc.freeze()
-            await self.serve([listener])
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task is not None
+
+        def stop() -> None:
+            self.should_exit = True
+            if not self._is_open:
+                # There is nothing to drain yet, and a model may take minutes to start.
+                task.cancel()
+
+        def on_signal() -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(stop)
+
+        handler = interrupt_handler(on_signal, time.monotonic)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, handler)
+        try:
+            async with self._app:
+                self._is_open = True
+                # Objects from start-up are never freed, so later collections need not scan them.
+                gc.freeze()
+                await self.serve([listener])
+        except asyncio.CancelledError:
+            say("interrupted")
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
         assert sockets is not None
         host, port = sockets[0].getsockname()[:2]
+        # Two servers that start at once can both bind a port, but only one can listen on it.
+        with _explaining_failure(host, port):
+            sockets[0].listen()
+        await super().startup(sockets)
         if self._new_key is not None:
             say(
                 "no key is configured, so here is an operator's, which lasts until the server stops"
@@ -229,7 +246,5 @@ class _Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Unlike uvicorn's own, this does not raise the signal again, before the agent closes."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self.handle_exit)
+        """`serve_app` has the handlers. uvicorn's would end the process with the agent open."""
         yield

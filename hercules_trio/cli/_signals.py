@@ -39,19 +39,12 @@ def on_interrupt(
     with a handler that lets the process finish exiting, and so keep its exit status.
     """
     token = trio.lowlevel.current_trio_token()
-    now = trio.lowlevel.current_clock().current_time
-    first_at: float | None = None
 
-    def handle(number: int, frame: object) -> None:
-        nonlocal first_at
-        if first_at is None:
-            first_at = now()
-            KEYBOARD.stop_reads()
-            token.run_sync_soon(stop)
-        elif number == signal.SIGINT and now() - first_at > _DUPLICATE_SECONDS:
-            reset_terminal()
-            os._exit(Status.INTERRUPTED)
+    def stop_soon() -> None:
+        KEYBOARD.stop_reads()
+        token.run_sync_soon(stop)
 
+    handle = interrupt_handler(stop_soon, trio.lowlevel.current_clock().current_time)
     afterwards = {number: signal.signal(number, handle) for number in numbers}
     if exits_afterwards:
         afterwards[signal.SIGTERM] = _on_late_sigterm
@@ -60,6 +53,24 @@ def on_interrupt(
     finally:
         for number, handler in afterwards.items():
             signal.signal(number, handler)
+
+
+def interrupt_handler(
+    stop: Callable[[], object], now: Callable[[], float]
+) -> Callable[[int, object], None]:
+    """Make a handler that calls `stop` at the first signal, and exits at a second Ctrl-C."""
+    first_at: float | None = None
+
+    def handle(number: int, frame: object) -> None:
+        nonlocal first_at
+        if first_at is None:
+            first_at = now()
+            stop()
+        elif number == signal.SIGINT and now() - first_at > _DUPLICATE_SECONDS:
+            reset_terminal()
+            os._exit(Status.INTERRUPTED)
+
+    return handle
 
 
 def _on_late_sigterm(number: int, frame: object) -> None:

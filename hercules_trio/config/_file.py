@@ -31,6 +31,7 @@ from .._types.prices import Prices
 from .._util.errors import ConfigError, suggest
 from .._util.files import read_text
 from ..models._codec import PromptCache
+from ..models._settings import remember_credentials
 from ..models._text_tools import ToolCalls
 
 DEFAULT_NAME = "hercules.toml"
@@ -233,6 +234,8 @@ class HTTPTable(_Table, frozen=True, kw_only=True):
             if (value := getattr(self, name)) is not None:
                 check_count(name, value, least=1)
         for name, key in self.keys.items():
+            if not name.strip():
+                raise ConfigError("a key needs a name: write [http.keys.NAME]")
             key.accounts(name)
             checked_metadata(key.metadata)
 
@@ -293,6 +296,9 @@ def read_configuration(given: str | os.PathLike[str] | None = None) -> Configura
         raise ConfigError(f"{path}: line {error.lineno}: {error.msg}{advice_on(line)}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: {str(error).replace('`$.', '`')}") from None
+    # Only `serve --http` needs these keys, but every command must keep them from its tools.
+    for key in tables.http.keys.values():
+        remember_credentials("", key.key_env, {})
     return Configuration(tables, path.absolute().parent, path, frozenset(document.get("agent", ())))
 
 
@@ -376,6 +382,9 @@ def _walk_tables(document: dict[str, Any]) -> Iterator[tuple[str, Any, type[Stru
             'and key_env = "VARIABLE" on the next line'
         )
     for name, key in keys.items():
+        _check_no_dot("http.keys", name, key, KeyTable)
+        if not key:
+            raise ConfigError(f'[http.keys.{name[:80]}] needs key_env = "VARIABLE"')
         yield f"in [http.keys.{name}]", key, KeyTable
     yield "in [serve]", serve, ServeTable
     yield "in [serve.ceiling]", get(serve, "ceiling"), BoundedExecutionOptions
@@ -388,10 +397,14 @@ def _walk_accounts(accounts: Any) -> Iterator[tuple[str, Any, type[Struct]]]:
             "and max_cost_usd = … on the next line"
         )
     for name, account in accounts.items():
-        for key, value in account.items():
-            if isinstance(value, dict) and key not in AccountTable.__struct_fields__:
-                raise ConfigError(f'a name with a dot needs quotes: [accounts."{name}.{key}"]')
+        _check_no_dot("accounts", name, account, AccountTable)
         yield f"in [accounts.{name}]", account, AccountTable
+
+
+def _check_no_dot(heading: str, name: str, table: dict[str, Any], kind: type[Struct]) -> None:
+    for key, value in table.items():
+        if isinstance(value, dict) and key not in kind.__struct_fields__:
+            raise ConfigError(f'a name with a dot needs quotes: [{heading}."{name}.{key}"]')
 
 
 def _hint(key: str, kind: type[Struct]) -> str:

@@ -1,6 +1,7 @@
 """Who is asking, and how a request is refused."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, field
@@ -38,6 +39,22 @@ class Caller(_Named, frozen=True, kw_only=True):
             raise ConfigError("a caller's name is text that is not blank")
         if not (isinstance(self.approves, bool) and isinstance(self.operator, bool)):
             raise ConfigError("a caller's approves and operator must be true or false")
+
+
+def checked_origins(origins: Sequence[str]) -> list[str]:
+    """Write each origin as a browser does. One in any other form would silently never match."""
+    if isinstance(origins, str):
+        raise ConfigError('origins must be a list, such as ["https://shop.example"]')
+    checked = []
+    for given in origins:
+        origin = str(given).strip().lower().removesuffix("/")
+        if not (origin.isascii() and re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin)):
+            raise ConfigError(
+                f'origins takes "*", or sites such as "https://shop.example" with no path or '
+                f"wildcard, not {given!r:.80}"
+            )
+        checked.append(re.sub("^(http://.*):80$|^(https://.*):443$", r"\1\2", origin))
+    return checked
 
 
 class Refusal(Exception):
@@ -92,6 +109,11 @@ def shutting_down() -> Refusal:
     return Refusal(503, "shutting_down", "the server is shutting down", may_retry=True)
 
 
+def is_of_fleet(error: Exception) -> bool:
+    """Whether Temporal has failed. The library's class for that is a private `ConfigError`."""
+    return type(error).__name__ == "FleetError"
+
+
 def refusal_for(error: Exception) -> Refusal:
     """Describe any exception to a client. What is only for the operator goes to the log."""
     if isinstance(error, Refusal):
@@ -101,6 +123,9 @@ def refusal_for(error: Exception) -> Refusal:
     if isinstance(error, StoreError):
         logger.error("a request failed: %s", error)
         return Refusal(503, "store_error", "the server's store has failed", may_retry=True)
+    if is_of_fleet(error):
+        logger.error("a request failed: %s", error)
+        return Refusal(503, "fleet_error", "the server cannot reach its workers", may_retry=True)
     # One that has a cause quotes the application's own code, such as `deps_from`.
     if isinstance(error, ConfigError) and error.__cause__ is None:
         return bad_request(str(error))

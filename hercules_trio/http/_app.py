@@ -21,8 +21,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .. import Agent, ConfigError, aio
 from ..events import Listener
 from . import _ag_ui, _chat, _openai, _responses
-from ._access import Caller, Refusal, bad_request, logger, refusal_for, shutting_down, unsupported
-from ._connection import Connections, ErrorForm, Reply, error_response, json_response
+from ._access import (
+    Caller,
+    Refusal,
+    bad_request,
+    checked_origins,
+    logger,
+    refusal_for,
+    shutting_down,
+    unsupported,
+)
+from ._connection import Connections, ErrorForm, Reply, json_response, refusing
 from ._following import Renderer
 from ._runs import Runs
 from ._stored import AsyncAgent, Response
@@ -71,8 +80,8 @@ def app(
     _ = agent.store
     if not callable(authenticate):
         raise ConfigError("authenticate must be a function that returns a Caller or None")
-    if isinstance(origins, str):
-        raise ConfigError('origins must be a list, such as ["https://shop.example"]')
+    if type(drain_seconds) not in (int, float) or not drain_seconds >= 0:
+        raise ConfigError(f"drain_seconds must be a number, 0 or more, not {drain_seconds!r}")
     limits = {"max_body_bytes": max_body_bytes, "max_streams": max_streams}
     for name, value in {**limits, "max_in_flight": max_in_flight}.items():
         if type(value) is not int or value < 1:
@@ -81,7 +90,7 @@ def app(
         agent,
         authenticate,
         Connections(**limits, show_tools=show_tools),
-        origins=origins,
+        origins=checked_origins(origins),
         make_runs=partial(Runs, max_in_flight=max_in_flight, on_event=on_event),
         drain_seconds=drain_seconds,
     )
@@ -106,7 +115,8 @@ class App:
     ) -> None:
         self._agent, self._authenticate, self._connections = agent, authenticate, connections
         self._make_runs, self._drain_seconds = make_runs, drain_seconds
-        self._is_draining = False
+        # This is true until it is entered, or has warned that it was not.
+        self._should_warn = True
         self._created_at = int(time.time())
         self._blocks: list[AsyncExitStack] = []
         routes = [
@@ -135,6 +145,12 @@ class App:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and self._should_warn:
+            self._should_warn = False
+            logger.warning(
+                "the HTTP application has had no lifespan, so it does not open its agent, take up "
+                "interrupted runs or drain: put `async with app:` in the outer lifespan"
+            )
         await self._starlette(scope, receive, send)
 
     async def __aenter__(self) -> Self:
@@ -143,7 +159,8 @@ class App:
             tasks = await block.enter_async_context(anyio.create_task_group())
             block.callback(tasks.cancel_scope.cancel)
             block.push_async_callback(self.drain)
-            self._is_draining = self._connections.is_closed = False
+            self._connections.is_draining = self._connections.is_closed = False
+            self._should_warn = False
             tasks.start_soon(self._take_up_runs)
             self._blocks.append(block.pop_all())
         return self
@@ -157,15 +174,22 @@ class App:
         Most servers end the lifespan only once every stream has ended. To be quicker, call this as
         soon as the server is told to stop.
         """
-        self._is_draining = True
-        await self._runs.agent.drain(self._drain_seconds)
-        self._connections.close()
+        self._connections.is_draining = True
+        try:
+            await self._runs.agent.drain(self._drain_seconds)
+        finally:
+            self._connections.close()
 
     @cached_property
     def _runs(self) -> Runs:
         """This is made on first use, when the server's event loop is known."""
-        agent = self._agent
-        if isinstance(agent, Agent) and not trio.lowlevel.in_trio_task():
+        agent, is_on_trio = self._agent, trio.lowlevel.in_trio_task()
+        if isinstance(agent, aio.Agent) and is_on_trio:
+            raise RuntimeError(
+                "an aio.Agent needs a server that runs on asyncio, and this one runs on Trio: "
+                "serve a hercules_trio.Agent, or use a server such as uvicorn"
+            )
+        if isinstance(agent, Agent) and not is_on_trio:
             agent = aio.Agent.wrapping(agent)
         return self._make_runs(agent)
 
@@ -176,7 +200,7 @@ class App:
 
     async def _take_up_runs(self) -> None:
         is_failing = False
-        while not self._is_draining:
+        while not self._connections.is_draining:
             try:
                 await self._runs.take_up()
                 is_failing = False
@@ -194,11 +218,11 @@ class App:
         async def endpoint(request: Request) -> ASGIApp:
             try:
                 caller = await self._caller_of(request)
-                if self._is_draining:
+                if self._connections.is_draining:
                     raise shutting_down()
                 return await handler(request, caller)
             except Exception as error:
-                return error_response(refusal_for(error), form)
+                return refusing(request, refusal_for(error), form)
 
         return Route(path, endpoint, methods=methods.split())
 
@@ -242,7 +266,7 @@ class App:
     # The routes.
 
     async def _health(self, request: Request) -> ASGIApp:
-        if self._is_draining:
+        if self._connections.is_draining:
             return json_response({"status": "draining"}, 503)
         return json_response({"status": "ok"})
 

@@ -6,13 +6,13 @@ never waits for a client, so a slow client only falls behind, and catches up fro
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 import anyio
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response as HTTPResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .. import ConfigError
 from ._access import Caller, Refusal, refusal_for, shutting_down, too_busy
@@ -50,9 +50,34 @@ def json_response(
 def error_response(refusal: Refusal, form: ErrorForm, run_id: str | None = None) -> HTTPResponse:
     headers = refusal.headers() | _naming(run_id)
     if refusal.status in (408, 413):
-        # The rest of the body is not going to be read.
+        # The rest of the body may never come.
         headers["connection"] = "close"
     return json_response(form(refusal), refusal.status, headers)
+
+
+def refusing(request: Request, refusal: Refusal, form: ErrorForm) -> ASGIApp:
+    """Refuse a request at once, and then discard what is still to come of its body.
+
+    Most clients read nothing until they have sent it all. If the connection were closed first, they
+    would get a broken pipe in place of the refusal.
+    """
+    response = error_response(refusal, form)
+
+    async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_without_ending(message: Message) -> None:
+            is_body = message["type"] == "http.response.body"
+            await send({**message, "more_body": True} if is_body else message)
+
+        await response(scope, receive, send_without_ending)
+        # Starlette raises RuntimeError if the whole body has been read.
+        with anyio.move_on_after(SILENCE_SECONDS), suppress(ClientDisconnect, RuntimeError):
+            async with aclosing(request.stream()) as rest:
+                async for _ in rest:
+                    pass
+        with suppress(OSError):
+            await send({"type": "http.response.body"})
+
+    return response if refusal.status == 408 else refuse
 
 
 def _naming(run_id: str | None) -> dict[str, str]:
@@ -65,7 +90,7 @@ class Connections:
 
     def __init__(self, *, max_body_bytes: int, max_streams: int, show_tools: bool) -> None:
         self.show_tools = show_tools
-        self.is_closed = False
+        self.is_draining = self.is_closed = False
         self._max_body_bytes, self._max_streams = max_body_bytes, max_streams
         self._buffered_bytes = 0
         # The scope in which each open reply follows its run.
@@ -80,18 +105,17 @@ class Connections:
         chunks, size, give_up_at = list[bytes](), 0, anyio.current_time() + BODY_SECONDS
         try:
             with anyio.move_on_after(SILENCE_SECONDS) as timer:
-                async for chunk in request.stream():
-                    chunks.append(chunk)
-                    size, self._buffered_bytes = (
-                        size + len(chunk),
-                        self._buffered_bytes + len(chunk),
-                    )
-                    if size > most:
-                        raise too_large
-                    is_crowded = self._buffered_bytes > _LARGE_BODIES_AT_ONCE * most
-                    if is_crowded and size > _SMALL_BODY_BYTES:
-                        raise too_busy("large bodies")
-                    timer.deadline = min(give_up_at, anyio.current_time() + SILENCE_SECONDS)
+                async with aclosing(request.stream()) as stream:
+                    async for chunk in stream:
+                        chunks.append(chunk)
+                        size += len(chunk)
+                        self._buffered_bytes += len(chunk)
+                        if size > most:
+                            raise too_large
+                        is_crowded = self._buffered_bytes > _LARGE_BODIES_AT_ONCE * most
+                        if is_crowded and size > _SMALL_BODY_BYTES:
+                            raise too_busy("large bodies")
+                        timer.deadline = min(give_up_at, anyio.current_time() + SILENCE_SECONDS)
                 return b"".join(chunks)
         except ClientDisconnect:
             pass
@@ -184,7 +208,7 @@ class Reply:
         outcome = Outcome(status="running") if response.is_new and not following else None
         if following is not None:
             with following:
-                outcome = await follower.follow(self._flush, is_live=True)
+                outcome = await self._follow(follower, response)
         outcome = outcome or await follower.follow(self._flush, is_live=False)
         if outcome.reason == "interrupted" and response.note and response.note.outlasts_client:
             outcome = Outcome(status="running")
@@ -200,6 +224,14 @@ class Reply:
             return json_response(body, headers=_naming(response.run_id))
         await self._flush(is_last=True)
         return None
+
+    async def _follow(self, follower: Follower, response: Response) -> Outcome:
+        """If the replica that has the run stops, this one takes it over, and the reply goes on."""
+        while True:
+            outcome = await follower.follow(self._flush, is_live=True)
+            is_cut_off = outcome.reason == "interrupted" and not self._connections.is_draining
+            if not (is_cut_off and await self._runs.goes_on(self._caller, response)):
+                return outcome
 
     async def _refuse(self, error: Exception) -> HTTPResponse | None:
         if self._is_streaming and isinstance(error, OSError):

@@ -11,7 +11,7 @@
 """
 
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import anyio
@@ -31,8 +31,9 @@ from .. import (
     UserMessage,
 )
 from ..events import Listener
-from ._access import Caller, Refusal, bad_request, not_found, too_busy, unsupported
+from ._access import Caller, Refusal, bad_request, is_of_fleet, not_found, unsupported
 from ._following import kind_of, may_decide, run_that_waits
+from ._places import Places
 from ._stored import (
     FOREGROUND,
     OUTLASTING,
@@ -60,6 +61,7 @@ _STOPPING_SECONDS = 3.0
 _MOST_QUESTIONS = 10
 _MOST_CANDIDATES = 20
 _MOST_REFUSALS_KEPT = 10_000
+_MOST_TAKEN_UP = 100_000
 
 
 class Runs:
@@ -67,8 +69,7 @@ class Runs:
 
     def __init__(self, agent: AsyncAgent, max_in_flight: int, on_event: Listener | None) -> None:
         self.agent = agent
-        self._max_in_flight, self._on_event = max_in_flight, on_event
-        self._starting = 0
+        self._places, self._on_event = Places(agent, max_in_flight), on_event
         # For requests of which every try so far was refused as too busy, the number of the next.
         self._refused: dict[str, int] = {}
 
@@ -108,10 +109,15 @@ class Runs:
 
     async def attach(self, caller: Caller, run: Run, response: Response) -> Response:
         """Give a client its response again. If a failure has stopped the run, it is resumed."""
-        if run.is_own and run.info.status == "interrupted" and response is run.responses[-1]:
-            self._check_room()
-            with suppress(RunInUse):
-                await self._resume(run.info.run_id, {}, accounts=caller.accounts)
+        if not (run.is_own and response is run.responses[-1]):
+            return response
+        with suppress(RunInUse):
+            if run.info.status == "interrupted":
+                async with self._places.take():
+                    await self._resume(run.info.run_id, {}, accounts=caller.accounts)
+            elif run.info.status == "queued":
+                # The replica that saved it may have died before it could tell the fleet.
+                await self._resume(run.info.run_id, {})
         return response
 
     async def find(self, caller: Caller, response_id: str, *, is_waiting: bool) -> Response:
@@ -123,6 +129,12 @@ class Runs:
             with suppress(Refusal, ConfigError):
                 await self.attach(caller, run, response)
         return response
+
+    async def goes_on(self, caller: Caller, response: Response) -> bool:
+        """Resume a run that was cut off while a client waited, and say if anyone has it now."""
+        await self.find(caller, response.id, is_waiting=True)
+        run, _ = await read_response(self.agent, caller, response.id)
+        return not run.is_cut_off()
 
     async def cancel(self, caller: Caller, response_id: str) -> Response:
         _, response = await read_response(self.agent, caller, response_id)
@@ -163,7 +175,14 @@ class Runs:
 
     async def take_up(self) -> None:
         """Resume the runs that outlast their clients, and whose owners have drained or died."""
-        await self.agent.resume_all(prefix=OUTLASTING, on_event=self._on_event)
+        cut_off = await self.agent.store.runs(
+            "interrupted", stop_reason="cancelled", prefix=OUTLASTING, limit=_MOST_TAKEN_UP
+        )
+        # Those for which there is no place are left for another replica, or for later.
+        with suppress(Refusal):
+            for run_id in (it.run_id for it in reversed(cut_off) if it.agent == self.agent.name):
+                async with self._places.take():
+                    await self.agent.resume_all(prefix=run_id, on_event=self._on_event)
 
     # Which of the three a turn is.
 
@@ -267,32 +286,29 @@ class Runs:
         elif earlier is not None:
             keywords["after"] = earlier.info.run_id
         response = Response(run_id=new_run_id(note), note=note, created_at=note.created_at)
-        self._check_room()
-        self._starting += 1
         try:
-            result = await self.agent.handle(
-                **keywords,
-                run_id=response.run_id,
-                metadata=caller.metadata,
-                accounts=caller.accounts,
-                tools=turn.tools,
-                allowed_tools=None if turn.allows_tools else (),
-                output_type=turn.schema,
-                ceiling=turn.ceiling,
-                max_output_tokens=turn.max_output_tokens,
-                check_history=True,
-                user_data=msgspec.to_builtins(note),
-                on_event=self._on_event,
-                detached=True,
-                wait=False,
-            )
+            async with self._places.take():
+                result = await self.agent.handle(
+                    **keywords,
+                    run_id=response.run_id,
+                    metadata=caller.metadata,
+                    accounts=caller.accounts,
+                    tools=turn.tools,
+                    allowed_tools=None if turn.allows_tools else (),
+                    output_type=turn.schema,
+                    ceiling=turn.ceiling,
+                    max_output_tokens=turn.max_output_tokens,
+                    check_history=True,
+                    user_data=msgspec.to_builtins(note),
+                    on_event=self._on_event,
+                    detached=True,
+                    wait=False,
+                )
         except (RunInUse, ConfigError):
             # Another request with the same key may have come first.
             if note.key is None or not (run := await self._run_of_earlier_try(caller, note)):
                 raise
-            return run.responses[0]
-        finally:
-            self._starting -= 1
+            return await self.attach(caller, run, run.responses[0])
         _check_saved(result)
         response.is_new = note.key is None
         return response
@@ -334,23 +350,22 @@ class Runs:
             # A run's system text is fixed, so new instructions reach the model as a message.
             if turn.instructions and last and note.instructions != last.instructions:
                 text = f"{turn.instructions}\n\n{text}".strip()
-        if is_news:
-            self._check_room()
-            if text and not await self.agent.send(run_id, text):
+        async with self._places.take() if is_news else nullcontext():
+            if is_news and text and not await self.agent.send(run_id, text):
                 return run.responses[-1]
-        give_up_at = anyio.current_time() + _BUSY_SECONDS
-        while True:
-            try:
-                await self._resume(run_id, decisions, **keywords)
-                break
-            except RunInUse:
-                if anyio.current_time() > give_up_at:
-                    raise
-                await anyio.sleep(_BUSY_SECONDS / 20)
-            except ConfigError as error:
-                if is_news or isinstance(error, StoreError):
-                    raise
-                raise Refusal(409, "conflict", str(error)) from None
+            give_up_at = anyio.current_time() + _BUSY_SECONDS
+            while True:
+                try:
+                    await self._resume(run_id, decisions, **keywords)
+                    break
+                except RunInUse:
+                    if anyio.current_time() > give_up_at:
+                        raise
+                    await anyio.sleep(_BUSY_SECONDS / 20)
+                except ConfigError as error:
+                    if is_news or isinstance(error, StoreError) or is_of_fleet(error):
+                        raise
+                    raise Refusal(409, "conflict", str(error)) from None
         # An equal request or an operator may have been quicker, so the store says where it goes on.
         if (after := await read_run(self.agent, caller, run_id)) is None:
             raise not_found()
@@ -362,11 +377,6 @@ class Runs:
     async def _resume(self, run_id: str, decisions: dict[str, Decision], **keywords: Any) -> None:
         keywords |= {"wait": False, "on_event": self._on_event}
         _check_saved(await self.agent.resume(run_id, decisions, **keywords))
-
-    def _check_room(self) -> None:
-        # A run that is being saved is in both counts for a moment, which the larger one allows for.
-        if max(self.agent.requests_in_flight, self._starting) >= self._max_in_flight:
-            raise too_busy(f"{self._max_in_flight} requests in flight")
 
     def _scoped(self, caller: Caller, *values: Any) -> str:
         return digest_of(self.agent.name, caller.name, *values)

@@ -2,6 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.http_command import Project
 from tests.support.http_server import Shop
 
 
@@ -12,3 +13,9 @@ def shop(tmp_path):
         yield lambda script, **options: stack.enter_context(
             Shop(script, tmp_path / "runs.db", **options).open()
         )
+
+
+@pytest.fixture
+def project(tmp_path):
+    with Project(tmp_path) as project:
+        yield project

@@ -125,6 +125,12 @@ def test_a_caller_is_checked(given):
         http.Caller(**given)
 
 
+@pytest.mark.parametrize("origin", ["shop.example", "https://*.example", "https://a.example/chat"])
+def test_an_origin_that_could_never_match_is_refused(shop, origin):
+    with pytest.raises(ConfigError, match="origins takes"):
+        shop(["unused"], origins=[origin])
+
+
 def test_only_listed_origins_may_call_from_a_browser(shop):
     def preflight(server, origin):
         asked = {
@@ -134,7 +140,7 @@ def test_only_listed_origins_may_call_from_a_browser(shop):
         reply = server.raw(None).options("/ag-ui", headers={"origin": origin, **asked})
         return reply.headers.get("access-control-allow-origin")
 
-    own, server = "https://shop.example", shop(["Hi."], origins=["https://shop.example"])
+    own, server = "https://shop.example", shop(["Hi."], origins=["https://Shop.example:443/"])
     assert (preflight(server, own), preflight(server, "https://other.example")) == (own, None)
     assert preflight(shop(["Hi."]), own) is None
     refused = server.raw(None).post("/ag-ui", headers={"origin": own})

@@ -1,6 +1,5 @@
 """Retries, clients that leave, and servers that stop. None of them repeats a side effect."""
 
-import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -159,7 +158,7 @@ def test_after_a_deploy_another_replica_takes_up_only_background_runs(shop):
         wait_until(
             lambda: len(old.model.requests) == 6 and sum(it.watchers for it in old.runs()) == 3
         )
-        asyncio.run_coroutine_threadsafe(old.app.drain(), old.loop).result()
+        old.drain()
         for reply, invited in ((waiting.result(), "true"), (unmarked.result(), "false")):
             assert (reply.status_code, reply.headers["x-should-retry"]) == (503, invited)
         assert '"code":"shutting_down"' in stream.result().text.splitlines()[-2]
@@ -178,3 +177,16 @@ def test_after_a_deploy_another_replica_takes_up_only_background_runs(shop):
     assert new.openai().responses.retrieve(background).output_text == "All done."
     assert "All done." in post(new, "responses", RETRY).text
     assert (len(old.effects), new.effects) == (3, [])
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_stream_goes_on_when_the_other_replica_that_had_its_run_stops(shop, background):
+    old = shop(lambda it: [call("lookup", order=7), it.held("All", " done.")])
+    new = shop([call("lookup", order=7), "All done."])
+    asked = {"input": "Go.", "stream": True, "background": background}
+    with old.openai().responses.create(**asked) as first:
+        events = new.openai().responses.retrieve(next(first).response.id, stream=True)
+        next(event for event in events if event.type == "response.output_text.delta")
+        old.drain()
+        assert list(events)[-1].response.output_text == "All done."
+    assert (len(old.effects), new.effects) == (1, [])

@@ -37,9 +37,9 @@ def wait_until(condition, seconds=30):
 
 
 @contextmanager
-def serving(app):
+def serving(app, **settings):
     """Serve an ASGI application on uvicorn in a thread, and yield its URL."""
-    config = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=5)
+    config = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=5, **settings)
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -108,18 +108,21 @@ class Shop:
         return step
 
     @contextmanager
-    def open(self):
+    def open(self, **settings):
         async def app(scope, receive, send):
             self.loop = asyncio.get_running_loop()
             await self.app(scope, receive, send)
 
-        with serving(app) as self.url:
+        with serving(app, **settings) as self.url:
             try:
                 yield self
             finally:
                 self.gate.set()
                 for client in self._clients:
                     client.close()
+
+    def drain(self):
+        asyncio.run_coroutine_threadsafe(self.app.drain(), self.loop).result()
 
     def openai(self, key="ann", **options):
         settings = {"max_retries": 0, "timeout": 30} | options
