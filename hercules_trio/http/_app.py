@@ -115,6 +115,7 @@ class App:
     ) -> None:
         self._agent, self._authenticate, self._connections = agent, authenticate, connections
         self._make_runs, self._drain_seconds = make_runs, drain_seconds
+        self._is_draining = False
         # This is true until it is entered, or has warned that it was not.
         self._should_warn = True
         self._created_at = int(time.time())
@@ -159,7 +160,7 @@ class App:
             tasks = await block.enter_async_context(anyio.create_task_group())
             block.callback(tasks.cancel_scope.cancel)
             block.push_async_callback(self.drain)
-            self._connections.is_draining = self._connections.is_closed = False
+            self._is_draining = self._connections.is_closed = False
             self._should_warn = False
             tasks.start_soon(self._take_up_runs)
             self._blocks.append(block.pop_all())
@@ -174,7 +175,7 @@ class App:
         Most servers end the lifespan only once every stream has ended. To be quicker, call this as
         soon as the server is told to stop.
         """
-        self._connections.is_draining = True
+        self._is_draining = True
         try:
             await self._runs.agent.drain(self._drain_seconds)
         finally:
@@ -200,7 +201,7 @@ class App:
 
     async def _take_up_runs(self) -> None:
         is_failing = False
-        while not self._connections.is_draining:
+        while not self._is_draining:
             try:
                 await self._runs.take_up()
                 is_failing = False
@@ -218,7 +219,7 @@ class App:
         async def endpoint(request: Request) -> ASGIApp:
             try:
                 caller = await self._caller_of(request)
-                if self._connections.is_draining:
+                if self._is_draining:
                     raise shutting_down()
                 return await handler(request, caller)
             except Exception as error:
@@ -266,7 +267,7 @@ class App:
     # The routes.
 
     async def _health(self, request: Request) -> ASGIApp:
-        if self._connections.is_draining:
+        if self._is_draining:
             return json_response({"status": "draining"}, 503)
         return json_response({"status": "ok"})
 

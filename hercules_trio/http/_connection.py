@@ -90,7 +90,7 @@ class Connections:
 
     def __init__(self, *, max_body_bytes: int, max_streams: int, show_tools: bool) -> None:
         self.show_tools = show_tools
-        self.is_draining = self.is_closed = False
+        self.is_closed = False
         self._max_body_bytes, self._max_streams = max_body_bytes, max_streams
         self._buffered_bytes = 0
         # The scope in which each open reply follows its run.
@@ -208,7 +208,7 @@ class Reply:
         outcome = Outcome(status="running") if response.is_new and not following else None
         if following is not None:
             with following:
-                outcome = await self._follow(follower, response)
+                outcome = await follower.follow(self._flush, is_live=True)
         outcome = outcome or await follower.follow(self._flush, is_live=False)
         if outcome.reason == "interrupted" and response.note and response.note.outlasts_client:
             outcome = Outcome(status="running")
@@ -224,14 +224,6 @@ class Reply:
             return json_response(body, headers=_naming(response.run_id))
         await self._flush(is_last=True)
         return None
-
-    async def _follow(self, follower: Follower, response: Response) -> Outcome:
-        """If the replica that has the run stops, this one takes it over, and the reply goes on."""
-        while True:
-            outcome = await follower.follow(self._flush, is_live=True)
-            is_cut_off = outcome.reason == "interrupted" and not self._connections.is_draining
-            if not (is_cut_off and await self._runs.goes_on(self._caller, response)):
-                return outcome
 
     async def _refuse(self, error: Exception) -> HTTPResponse | None:
         if self._is_streaming and isinstance(error, OSError):

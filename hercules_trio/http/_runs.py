@@ -130,12 +130,6 @@ class Runs:
                 await self.attach(caller, run, response)
         return response
 
-    async def goes_on(self, caller: Caller, response: Response) -> bool:
-        """Resume a run that was cut off while a client waited, and say if anyone has it now."""
-        await self.find(caller, response.id, is_waiting=True)
-        run, _ = await read_response(self.agent, caller, response.id)
-        return not run.is_cut_off()
-
     async def cancel(self, caller: Caller, response_id: str) -> Response:
         _, response = await read_response(self.agent, caller, response_id)
         await self.agent.store.cancel(response.run_id)

@@ -9,39 +9,21 @@ from functools import partial
 import openai
 import pytest
 
-from tests.support.http_command import KEY_TABLES, KEYS
+from tests.support.http_command import (
+    KEY_TABLES,
+    KEYS,
+    OWN_TOOLS,
+    TOOLS,
+    UNFINISHED,
+    WEATHER,
+    approve,
+    obedient,
+    open_stream,
+)
 from tests.support.http_server import wait_until
-from tests.support.provider import Reply, completion, delta, sse, tool_call
+from tests.support.provider import completion
 
 for_both_signals = pytest.mark.parametrize("number", ["SIGTERM", "SIGINT"])
-WEATHER = {"type": "function", "name": "weather"}
-UNFINISHED = Reply(sse(delta(content="All ")), ending="hang")
-TOOLS = '''
-import trio
-from hercules_trio import LoopContext, tool
-
-async def whoami(ctx: LoopContext) -> str:
-    """Say who is asking."""
-    await trio.sleep(0.001)
-    return f"the tenant is {ctx.metadata.get('tenant')}"
-
-@tool(needs_approval=True)
-def refund() -> str:
-    """Pay money back."""
-    with open("refunds", "a") as file:
-        file.write("one\\n")
-    return "refunded"
-'''
-OWN_TOOLS = '[agent]\ntools = ["own:whoami", "own:refund"]\n'
-
-
-def obedient(body):
-    """Calls the tool that the user names, with any arguments that follow, and repeats its result."""
-    last = body["messages"][-1]
-    if last["role"] == "tool":
-        return completion(last["content"])
-    name, _, arguments = last["content"].partition(" ")
-    return completion(None, tool_call(name, arguments or {})) if name.islower() else completion("Hi.")
 
 
 def stored_bytes(project):
@@ -67,12 +49,6 @@ def test_with_no_key_it_prints_an_operators_once_and_uses_the_default_store(proj
 def run_shell(client, command):
     response = client.responses.create(input=f"shell {json.dumps({'command': command})}")
     return approve(client, response) if not response.output_text else response
-
-
-def approve(client, response):
-    [asked] = response.output
-    decision = {"type": "mcp_approval_response", "approval_request_id": asked.id, "approve": True}
-    return client.responses.create(input=[decision], previous_response_id=response.id)
 
 
 def test_each_key_has_its_own_rights_metadata_and_account(project, provider):
@@ -273,12 +249,6 @@ def test_a_signal_while_idle(project, provider, number):
     assert server.output() == f"listening on {server.url}\n"
 
 
-def open_stream(server, **more):
-    events = server.openai().responses.create(input="Go.", stream=True, **more)
-    next(event for event in events if event.type == "response.output_text.delta")
-    return events
-
-
 @for_both_signals
 def test_a_signal_ends_open_streams_and_leaves_their_runs_resumable(project, provider, number):
     project.configure(provider(UNFINISHED, UNFINISHED, completion("All done.")))
@@ -292,7 +262,9 @@ def test_a_signal_ends_open_streams_and_leaves_their_runs_resumable(project, pro
         with pytest.raises(openai.APIError) as caught:
             list(events)
         assert caught.value.code in ("shutting_down", "interrupted")
-    assert all(it.startswith(("listening", "warning: draining")) for it in server.output().splitlines())
+    assert all(
+        it.startswith(("listening", "warning: draining")) for it in server.output().splitlines()
+    )
     background, foreground = project.runs()
     assert (background.status, foreground.status) == ("interrupted", "interrupted")
     project.serve()
@@ -333,7 +305,7 @@ def test_the_other_commands_work_on_its_runs(project, provider):
     weather = client.responses.create(input="weather", tools=[WEATHER])
     listed = project.do("runs").stdout
     assert refund.id in listed and weather.id in listed
-    assert "weather" in project.do("show", weather.id).stdout
+    assert "weather" in project.do("show", "--run-id", weather.id).stdout
     assert project.do("watch", weather.id).returncode == 4
 
     assert project.do("resume", refund.id, "--approve", "all").stdout == "refunded\n"

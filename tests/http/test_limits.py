@@ -165,6 +165,7 @@ def test_runs_are_limited_and_a_finished_one_frees_its_place(shop, path):
 def test_a_burst_fills_the_places_exactly(shop, monkeypatch, earlier):
     async def linger(text, ctx):
         await trio.sleep(0.1)
+        return text
 
     monkeypatch.setattr(_places, "_DOUBT_SECONDS", 30)
     hooks = Hooks(on_input=linger)

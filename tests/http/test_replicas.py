@@ -93,18 +93,27 @@ class Model:
 
 
 class Balancer(httpx2.AsyncHTTPTransport):
-    """Sends each request to one of the replicas that are up, and stops and restarts them."""
+    """Sends each request to one of the replicas that are up, and stops and restarts them.
+
+    A stop seldom comes just between saving a run and replying, so it also loses some replies.
+    """
 
     def __init__(self, project, dice):
         super().__init__()
         self._project, self._dice = project, dice
         self.started = [project.start("serve", "--http", "0") for _ in range(2)]
         self._up = [replica.listening() for replica in self.started]
-        self.stops = 0
+        self.lost_replies = 0
 
     async def handle_async_request(self, request):
         request.url = request.url.copy_with(port=httpx2.URL(self._dice.choice(self._up).url).port)
-        return await super().handle_async_request(request)
+        reply = await super().handle_async_request(request)
+        is_first = request.method == "POST" and request.headers["x-stainless-retry-count"] == "0"
+        if is_first and self._dice.random() < 0.2:
+            self.lost_replies += 1
+            await reply.aclose()
+            raise httpx2.ReadError("the reply was lost")
+        return reply
 
     async def stop_one(self, number, is_due):
         """Stop a replica while it is in a tool, or else once `is_due` says that none is left."""
@@ -115,7 +124,6 @@ class Balancer(httpx2.AsyncHTTPTransport):
         await asyncio.to_thread(replica.stop, number)
         self.started.append(self._project.start("serve", "--http", "0"))
         self._up.append(await asyncio.to_thread(self.started[-1].listening))
-        self.stops += 1
 
     def _is_in_a_tool(self, replica):
         unfinished = set(self._project.lines("began")) - set(self._project.lines("ended"))
@@ -125,13 +133,14 @@ class Balancer(httpx2.AsyncHTTPTransport):
 class Customer:
     """Sends one order, and follows it to its end."""
 
-    def __init__(self, client, order):
-        self._responses, self._order = client.responses, order
+    def __init__(self, client, order, dice):
+        self._responses = client.responses
+        # Some customers also hang up once by themselves, after this many events.
+        self._patience = dice.randrange(1, 30)
         # The other half of the orders rely on the mark that the client puts on its retries.
         headers = {"idempotency-key": f"order {order}"} if order % 2 else {}
         self._request = {"input": str(order), "background": True, "extra_headers": headers}
-        self.texts, self.withdrawn, self.reconnections = defaultdict(str), set(), 0
-        self.final = None
+        self.texts, self.withdrawn, self.final = defaultdict(str), set(), None
 
     async def poll(self):
         response = await self._responses.create(**self._request)
@@ -149,9 +158,12 @@ class Customer:
                     assert event.sequence_number > position.get("starting_after", -1)
                     position = {"starting_after": event.sequence_number}
                     self._take(event)
+                    self._patience -= 1
+                    if self._patience == 0:
+                        break
+            await events.close()
             if self.final:
                 break
-            self.reconnections += 1
             events = await self._responses.retrieve(response_id, stream=True, **position)
         kept = (text for item, text in self.texts.items() if item not in self.withdrawn)
         assert "".join(kept) == self.final.output_text, (self.texts, self.withdrawn)
@@ -188,7 +200,7 @@ async def send_orders(balancer, dice):
                 stopping = tasks.create_task(stop_later(number, last))
                 for order in range(len(customers), last):
                     await room.acquire()
-                    customers.append(Customer(clients[key_for(order)], order))
+                    customers.append(Customer(clients[key_for(order)], order, dice))
                     tasks.create_task(follow(customers[-1], dice.random() < 0.7))
                     await asyncio.sleep(dice.uniform(0, 0.04))
                 await stopping
@@ -234,13 +246,4 @@ def test_every_order_is_paid_and_answered_once(project, provider, request, kind,
     # The stops have cut off tools, and text that clients had already been sent.
     assert len(project.lines("ended")) < len(payments)
     assert any(it.texts[item] for it in customers for item in it.withdrawn)
-    assert any(customer.reconnections for customer in customers)
-    print(
-        "STATS",
-        len(payments) - len(project.lines("ended")),
-        sum(bool(it.texts[item]) for it in customers for item in it.withdrawn),
-        sum(c.reconnections for c in customers),
-        capped,
-        model.billed("oncall"),
-        spent,
-    )
+    assert balancer.lost_replies

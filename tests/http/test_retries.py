@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from hercules_trio import Agent, Hooks, ModelError, Store
-from hercules_trio.http import _runs
+from hercules_trio.http import _connection, _runs
 from hercules_trio.testing import ScriptedModel, call
 from tests.support.http_server import wait_until
 
@@ -180,7 +180,10 @@ def test_after_a_deploy_another_replica_takes_up_only_background_runs(shop):
 
 
 @pytest.mark.parametrize("background", [False, True])
-def test_a_stream_goes_on_when_the_other_replica_that_had_its_run_stops(shop, background):
+def test_a_stream_goes_on_when_the_other_replica_that_had_its_run_stops(
+    shop, monkeypatch, background
+):
+    monkeypatch.setattr(_connection, "KEEP_ALIVE_SECONDS", 0.2)
     old = shop(lambda it: [call("lookup", order=7), it.held("All", " done.")])
     new = shop([call("lookup", order=7), "All done."])
     asked = {"input": "Go.", "stream": True, "background": background}

@@ -13,6 +13,7 @@ import trio
 from hercules_trio import Store
 from tests.support.commands import COMMAND, command_line
 from tests.support.http_server import wait_until
+from tests.support.provider import Reply, completion, delta, sse, tool_call
 
 # Neither the names of the variables nor their values look like secrets.
 KEYS = {"shop": "shop 5f1c9a77e2d04b3a", "oncall": "oncall 90be41d7c6a85f23"}
@@ -25,6 +26,48 @@ operator = true
 [http.keys.shop]
 key_env = "FOR_SHOP"
 """
+WEATHER = {"type": "function", "name": "weather"}
+UNFINISHED = Reply(sse(delta(content="All ")), ending="hang")
+TOOLS = '''
+import trio
+from hercules_trio import LoopContext, tool
+
+async def whoami(ctx: LoopContext) -> str:
+    """Say who is asking."""
+    await trio.sleep(0.001)
+    return f"the tenant is {ctx.metadata.get('tenant')}"
+
+@tool(needs_approval=True)
+def refund() -> str:
+    """Pay money back."""
+    with open("refunds", "a") as file:
+        file.write("one\\n")
+    return "refunded"
+'''
+OWN_TOOLS = '[agent]\ntools = ["own:whoami", "own:refund"]\n'
+
+
+def obedient(body):
+    """A model that calls the tool that the user names, with any JSON, and repeats the result."""
+    last = body["messages"][-1]
+    if last["role"] == "tool":
+        return completion(last["content"].partition("\n\n[Remaining")[0])
+    name, _, arguments = last["content"].partition(" ")
+    return (
+        completion(None, tool_call(name, arguments or {})) if name.islower() else completion("Hi.")
+    )
+
+
+def approve(client, response):
+    asked = response.output[-1]
+    decision = {"type": "mcp_approval_response", "approval_request_id": asked.id, "approve": True}
+    return client.responses.create(input=[decision], previous_response_id=response.id)
+
+
+def open_stream(server, **more):
+    events = server.openai().responses.create(input="Go.", stream=True, **more)
+    next(event for event in events if event.type == "response.output_text.delta")
+    return events
 
 
 class Process:

@@ -39,7 +39,9 @@ def wait_until(condition, seconds=30):
 @contextmanager
 def serving(app, **settings):
     """Serve an ASGI application on uvicorn in a thread, and yield its URL."""
-    config = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=5, **settings)
+    config = uvicorn.Config(
+        app, log_config=None, ws="none", timeout_graceful_shutdown=5, **settings
+    )
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
