@@ -121,6 +121,8 @@ class Connections:
             pass
         finally:
             self._buffered_bytes -= size
+            # A refusal's traceback would keep them until the next collection.
+            chunks.clear()
         raise Refusal(408, "request_timeout", "the body did not arrive in time", may_retry=True)
 
     def open(self) -> anyio.CancelScope:

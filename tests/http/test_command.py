@@ -3,8 +3,6 @@
 import json
 import signal
 import socket
-import sys
-from functools import partial
 
 import openai
 import pytest
@@ -17,6 +15,7 @@ from tests.support.http_command import (
     UNFINISHED,
     WEATHER,
     approve,
+    command_after,
     obedient,
     open_stream,
 )
@@ -31,7 +30,9 @@ def stored_bytes(project):
 
 
 def test_with_no_key_it_prints_an_operators_once_and_uses_the_default_store(project, provider):
-    project.configure(provider(obedient), '[agent]\ntools = ["shell"]\nneeds_approval = []\n')
+    project.configure(
+        provider(obedient), '[agent]\ntools = ["shell"]\nneeds_approval = ["shell"]\n'
+    )
     server = project.serve("--verbose")
     key = server.says(r"key: (\S+)")[1]
     assert server.url.startswith("http://127.0.0.1:")
@@ -47,8 +48,9 @@ def test_with_no_key_it_prints_an_operators_once_and_uses_the_default_store(proj
 
 
 def run_shell(client, command):
-    response = client.responses.create(input=f"shell {json.dumps({'command': command})}")
-    return approve(client, response) if not response.output_text else response
+    return approve(
+        client, client.responses.create(input=f"shell {json.dumps({'command': command})}")
+    )
 
 
 def test_each_key_has_its_own_rights_metadata_and_account(project, provider):
@@ -102,7 +104,9 @@ def test_each_key_has_its_own_rights_metadata_and_account(project, provider):
 
 def test_keys_reach_no_tool_output_or_store_under_any_command(project, provider):
     model = provider(obedient)
-    project.configure(model, f'[agent]\ntools = ["shell"]\n{KEY_TABLES}')
+    project.configure(
+        model, f'[agent]\ntools = ["shell"]\nneeds_approval = ["shell"]\n{KEY_TABLES}'
+    )
     (project.folder / "keys.txt").write_text(" and ".join(KEYS.values()))
     command = "cat keys.txt; echo; echo ${FOR_SHOP-unset} ${FOR_ONCALL-unset}"
     server = project.serve("--verbose")
@@ -111,12 +115,17 @@ def test_keys_reach_no_tool_output_or_store_under_any_command(project, provider)
     server.stop(signal.SIGTERM)
 
     prompt = f"shell {json.dumps({'command': command})}"
-    done = project.do("run", prompt, "--run-id", "a")
-    texts.append(project.do("resume", "a", "--approve", "all").stdout or done.stdout)
+    paused = project.do("run", prompt, "--run-id", "a")
+    resumed = project.do("resume", "a", "--approve", "all")
+    project.configure(model, f'[agent]\ntools = ["shell"]\n{KEY_TABLES}')
+    done = project.do("run", prompt)
+    texts += resumed.stdout, done.stdout
     for text in texts:
         assert "[redacted] and [redacted]" in text and "unset unset" in text
     results = [it for body in model.bodies for it in body["messages"] if it["role"] == "tool"]
-    everything = f"{server.output()}{done}{results}".encode() + stored_bytes(project)
+    everything = f"{server.output()}{paused}{resumed}{done}{results}".encode() + stored_bytes(
+        project
+    )
     assert not [key for key in KEYS.values() if key.encode() in everything]
 
 
@@ -199,9 +208,9 @@ def test_a_port_that_is_in_use(project, provider):
 
 def test_without_the_extra_only_serving_is_refused(project, provider):
     project.configure(provider(obedient))
-    script = "import sys; sys.modules['starlette'] = None; import hercules_trio.cli as c; c.main()"
+    command = command_after("import sys; sys.modules['starlette'] = None")
     for words, status in ((["serve", "--http", "0"], 2), (["check"], 0)):
-        process = project.start(*words, command=[sys.executable, "-c", script])
+        process = project.start(*words, command=command)
         assert process.popen.wait(60) == status
         assert 'needs the extra `http`: in a clone, pip install ".[http]"' in process.output()
 
@@ -232,9 +241,9 @@ def test_a_signal_before_it_listens(project, provider, number, stage):
     tables = f'[agent]\ntools = ["own:helper"]\n{KEY_TABLES}'
     project.configure(provider(obedient), tables, tools=SLOW_STARTS[stage])
     # A shell starts a background job with Ctrl-C ignored, and SIGTERM must work there too.
-    handler = signal.SIG_IGN if number == "SIGTERM" else signal.SIG_DFL
-    prepare = partial(signal.signal, signal.SIGINT, handler)
-    server = project.start("serve", "--http", "0", preexec_fn=prepare)
+    handler = "SIG_IGN" if number == "SIGTERM" else "default_int_handler"
+    command = command_after(f"import signal; signal.signal(signal.SIGINT, signal.{handler})")
+    server = project.start("serve", "--http", "0", command=command)
     server.says("starting")
     assert server.stop(signal.Signals[number]) == 130
     assert server.output() == "starting\ninterrupted\n"

@@ -3,7 +3,6 @@
 import json
 import signal
 import socket
-import sys
 import threading
 
 import openai
@@ -16,6 +15,7 @@ from tests.support.http_command import (
     UNFINISHED,
     WEATHER,
     approve,
+    command_after,
     obedient,
     open_stream,
 )
@@ -83,7 +83,7 @@ def test_a_worker_does_the_running(project, configure):
     assert project.lines("refunds") == ["one"]
 
     shell = client.responses.create(input='shell {"command": "echo ${FOR_SHOP-unset}"}')
-    assert "unset" in (shell if shell.output_text else approve(client, shell)).output_text
+    assert "unset" in shell.output_text
     for process in (server, worker):
         process.stop(signal.SIGTERM)
         assert "Traceback" not in process.output() and KEYS["shop"] not in process.output()
@@ -130,12 +130,11 @@ def test_cancelling_and_leaving_stop_the_workers_run(project, configure):
 @pytest.mark.parametrize("headers", [{}, {"idempotency-key": "k"}], ids=["marked", "key"])
 def test_a_retry_hands_over_a_run_that_a_dead_server_had_only_saved(project, configure, headers):
     configure(obedient)
-    script = (
-        "import os; from hercules_trio import cli\n"
-        "from hercules_trio._fleet.fleet import FleetConnection\n"
-        "FleetConnection.submit = lambda *a, **k: os._exit(9); cli.main()"
+    command = command_after(
+        "import os; from hercules_trio._fleet.fleet import FleetConnection\n"
+        "FleetConnection.submit = lambda *a, **k: os._exit(9)"
     )
-    dying = project.start("serve", "--http", "0", command=[sys.executable, "-c", script])
+    dying = project.start("serve", "--http", "0", command=command)
     with pytest.raises(openai.APIConnectionError):
         dying.listening().openai().responses.create(input="Hello", extra_headers=headers)
     start_worker(project)

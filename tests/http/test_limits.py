@@ -301,7 +301,7 @@ def test_slow_uploads_long_streams_and_reused_connections_are_not_cut_off(guarde
         reused.sendall(HEALTH)
     upload.sendall(body[9:])
     guarded.gate.set()
-    for client in (upload, stream):
-        assert b"response.completed" in read(client, b"[DONE]")
+    assert b"response.completed" in read(stream, b"[DONE]")
     stream.sendall(HEALTH[9:])
     read(stream, b'"ok"}')
+    assert b"response.completed" in read(upload, b"[DONE]")

@@ -9,8 +9,10 @@ import pytest
 import trio
 from fastapi import FastAPI
 from starlette.applications import Starlette
+from starlette.middleware.gzip import GZipMiddleware
 
 from hercules_trio import Agent, ConfigError, LoopContext, Store, aio, http, sync
+from hercules_trio.http import _runs
 from hercules_trio.testing import ScriptedModel, call
 from tests.support.http_server import by_name, serving, wait_until
 
@@ -65,6 +67,27 @@ def test_under_a_prefix_with_tools_on_the_servers_loop(tmp_path, caplog, framewo
         assert httpx2.get(f"{url}/v1/models", headers=ANN).status_code == 404
     assert site.users == ["ann", "ann"]
     assert [ADVICE in it.message for it in caplog.records] == [True] * (entered == "agent")
+
+
+def test_behind_the_frameworks_middleware(tmp_path, monkeypatch):
+    monkeypatch.setattr(_runs, "GRACE_SECONDS", 0.2)
+    site = Site(path := tmp_path / "runs.db", is_stuck=True)
+    site.outer.add_middleware(GZipMiddleware, minimum_size=1)
+
+    @site.outer.middleware("http")
+    async def log_body(request, call_next):
+        await request.body()
+        return await call_next(request)
+
+    with serving(site.outer) as url, client_of(url) as client:
+        with pytest.raises(openai.AuthenticationError, match="needs a valid key"):
+            client.with_options(api_key="wrong").responses.create(input="Go.")
+        with pytest.raises(openai.BadRequestError, match="temperature"):
+            client.responses.create(input="Go.", temperature=0)
+        with client.responses.create(input="Go.", stream=True) as events:
+            assert next(events).type == "response.created"
+        wait_until(lambda: trio.run(Store(path).runs)[0].status == "finished")
+    assert trio.run(Store(path).runs)[0].stop_reason == "cancelled"
 
 
 def test_the_outer_lifespan_drains_and_takes_runs_up(tmp_path):

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import subprocess
+import sys
 from contextlib import ExitStack
 
 import httpx2
@@ -68,6 +69,17 @@ def open_stream(server, **more):
     events = server.openai().responses.create(input="Go.", stream=True, **more)
     next(event for event in events if event.type == "response.output_text.delta")
     return events
+
+
+def command_after(code):
+    """The command, in a process that runs some Python first."""
+    return [
+        sys.executable,
+        "-W",
+        "error",
+        "-c",
+        f"{code}\nfrom hercules_trio import cli; cli.main()",
+    ]
 
 
 class Process:
