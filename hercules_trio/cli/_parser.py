@@ -332,7 +332,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--description", metavar="TEXT", help="with --mcp, what the calling model reads about it")
     add("--schema", action="store_true", help="print the JSON Schema of the lines, and exit")
     for name, meaning in (
-        ("max_in_flight", "requests that run at once; the rest queue"),
+        ("max_in_flight", "requests that run at once; the rest queue, or with --http get a 429"),
         ("max_line_bytes", "the longest line of input"),
     ):
         default = getattr(ServeTable(), name)
