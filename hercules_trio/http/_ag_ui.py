@@ -1,9 +1,9 @@
-"""AG-UI 1.0. A thread is a conversation, and its runs go on if the client leaves.
+"""Reads a request of AG-UI 1.0. A thread is a conversation, and its runs outlast their clients.
 
 A client sends all of a thread's messages each time, but the store has the real transcript, with the
-calls that the client is not shown. So only the messages that are new are read. A request with
-nothing new attaches to the thread's latest run, whatever its `runId`: a client that reconnects
-makes up a new one.
+calls that the client is not shown. So only what is new is read: the user's latest messages, and the
+decisions on pending calls. A request with nothing new attaches to the run, whatever its `runId`,
+because a client that reconnects makes up a new one. `_ag_ui_events.py` writes the reply.
 """
 
 from functools import partial
@@ -12,19 +12,11 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from .. import Answer, BoundedExecutionOptions, Deny
-from ._access import Caller, Refusal, bad_request, unsupported
-from ._following import (
-    WAITS_FOR_OPERATOR,
-    FinishedCall,
-    Outcome,
-    Renderer,
-    ShownCall,
-    as_json,
-    kind_of,
-    may_decide,
-)
+from ._access import Caller, Refusal, bad_request
+from ._ag_ui_events import EventRenderer, error_body, wait_id_of
+from ._following import CallKind, as_json, kind_of, may_decide
 from ._runs import Runs
-from ._stored import Response, Run, call_id_of, split_call_id
+from ._stored import Response, Run, call_id_of, read_run, split_call_id
 from ._turn import (
     Decision,
     ToolDeclaration,
@@ -38,15 +30,12 @@ from ._turn import (
     read_tools,
 )
 
-_APPROVAL_SCHEMA = {
-    "type": "object",
-    "properties": {
-        "approved": {"type": "boolean"},
-        "arguments": {"type": "object"},
-        "reason": {"type": "string"},
-    },
-    "required": ["approved"],
-}
+__all__ = ["Request", "error_body"]
+
+# How far back in a thread to look for the run that has read a request's messages.
+_MOST_RUNS = 50
+# The protocol forbids failing a run over a part that cannot be used, so the model is told instead.
+_LEFT_OUT = "[An attachment could not be used, and was left out.]"
 
 
 class _Source(Struct, rename="camel"):
@@ -62,11 +51,13 @@ class _Part(Struct):
 
 
 class _Message(Struct, rename="camel"):
+    """Messages with roles that we do not read, such as `reasoning`, are skipped."""
+
     id: str
-    role: Literal["developer", "system", "assistant", "user", "tool", "activity", "reasoning"]
+    role: str
     content: str | list[_Part] | dict[str, Any] | None = None
     tool_calls: list[dict[str, Any]] | None = None
-    tool_call_id: str = ""
+    tool_call_id: str | None = None
     error: str | None = None
 
 
@@ -80,13 +71,19 @@ class _Resume(Struct, rename="camel"):
     status: Literal["resolved", "cancelled"]
     payload: Any = None
 
+    def is_blank(self) -> bool:
+        """A client must send an entry for every interrupt, even if it has no answer to give."""
+        return self.status == "cancelled" or self.payload is None
 
-class _Approval(Struct, forbid_unknown_fields=True):
+
+class _Approval(Struct, rename="camel", forbid_unknown_fields=True):
     """A misspelt correction must not approve the original arguments, so unknown keys are errors."""
 
     approved: bool
-    arguments: dict[str, Any] | None = None
     reason: str | None = None
+    # These are two names for the same thing. AG-UI's own clients know the second.
+    arguments: dict[str, Any] | None = None
+    edited_args: dict[str, Any] | None = None
 
 
 class _Properties(Struct, rename="camel"):
@@ -107,10 +104,6 @@ class _Input(Struct, rename="camel"):
     forwarded_props: Any = None
 
 
-def error_body(refusal: Refusal) -> dict[str, object]:
-    return {"type": "RUN_ERROR", "message": refusal.message, "code": refusal.code}
-
-
 class Request:
     """One `RunAgentInput`. What it asks for depends on its thread, which `start` reads first."""
 
@@ -121,86 +114,142 @@ class Request:
         self._tools = read_tools(body.tools)
         properties = body.forwarded_props if isinstance(body.forwarded_props, dict) else {}
         self._properties = converted(properties, _Properties, "forwardedProps")
-        # A digest of each user message, by its position. A run saves that of the last one.
+        # A digest of each user message, by its position. A run saves that of the last one, which
+        # shows a later request how far the server has read.
         self._marks = {
             index: digest_of(message.id, message.content)
             for index, message in enumerate(body.messages)
             if message.role == "user"
         }
-        self.renderer = _Renderer(body, given["messages"])
+        self._last_mark = next(reversed(self._marks.values()), None)
+        self.renderer = EventRenderer(body.thread_id, body.run_id, given["messages"])
 
     async def start(self, runs: Runs, caller: Caller) -> Response:
+        """Begin a run, answer the thread's paused run, or attach to a run."""
         run = await runs.latest(caller, self._thread)
-        new = self._new_messages(run)
-        decisions = self._decisions(run) if run else {}
-        if run is not None and self._gives_up(caller, run):
-            await runs.cancel(caller, run.info.run_id)
-            decisions = {}
-        if run is None and self._body.resume:
-            raise Refusal(404, "not_found", "this thread has no interrupt with that id")
-        if run is not None and not (new or decisions):
-            return await runs.attach(caller, run, run.responses[-1])
+        if run is None:
+            return await runs.start(caller, await parsed(self.first_turn, self._size))
+        reader = await self._run_that_has_read(runs, caller, run)
+        new = self._new_messages(reader)
+        if reader is not None and reader is not run and not new:
+            # The thread has moved on since this request was first sent.
+            return reader.responses[-1]
 
-        items = [_as_chat_message(it) for it in new]
-        read = partial(read_messages, items, "messages", has_history=True)
-        messages, _ = await parsed(read, self._size)
-        mark = next(reversed(self._marks.values()), None)
-        key = digest_of("ag-ui", self._thread, mark, decisions)
-        turn = Turn(
-            messages=messages,
+        pending = _pending_calls(run)
+        if self._gives_up(caller, pending):
+            await runs.cancel(caller, run.info.run_id)
+            pending = {}
+        read = partial(self._later_turn, caller, run, pending, new)
+        turn = await parsed(read, self._size)
+        self.renderer.decisions = turn.decisions
+        if turn.messages or turn.decisions:
+            return await runs.start(caller, turn)
+        return await runs.attach(caller, run, run.responses[-1])
+
+    def first_turn(self) -> Turn:
+        """The turn of a thread that has no run yet. It may bring a history from elsewhere."""
+        history = [it for it in self._body.messages if it.role in ("user", "assistant", "tool")]
+        # A new run would not know what the lost one has done, and could do it again.
+        if self._body.resume or (history and split_call_id(history[-1].tool_call_id or "")[1]):
+            raise Refusal(404, "not_found", "this thread has no run that waits for an answer")
+        if not history or history[-1].role == "assistant":
+            raise bad_request("a new thread must end with a message from the user", "messages")
+        return self._turn(history, {}, is_answer=False)
+
+    def _later_turn(
+        self, caller: Caller, run: Run, pending: dict[str, CallKind], new: list[_Message]
+    ) -> Turn:
+        decisions = self._tool_results(pending)
+        asked = {
+            call_id_of(run.info.run_id, call): call
+            for response in run.responses
+            for call in response.calls.values()
+        }
+        waits = {wait_id_of(call_id): call_id for call_id in asked}
+        for index, entry in enumerate(self._body.resume):
+            call_id = waits.get(entry.interrupt_id, entry.interrupt_id)
+            kind, param = pending.get(call_id), f"resume[{index}].payload"
+            if call_id not in asked:
+                # The protocol says to go on without an entry that answers nothing.
+                continue
+            if not entry.is_blank():
+                # A decision that the run already has is checked against it, unless this is the
+                # next turn of a client that never saw the run end.
+                if kind is not None or not new:
+                    is_approval = asked[call_id].kind == "approval"
+                    decisions[call_id] = (
+                        _approval(entry.payload, param) if is_approval else Answer(entry.payload)
+                    )
+            elif kind is None or not may_decide(caller, kind) or (kind == "question" and new):
+                # An operator has decided or is going to, or the user's message is the answer.
+                continue
+            elif entry.status == "cancelled":
+                decisions[call_id] = Deny("the user gave no answer")
+            else:
+                raise bad_request(f"`{param}` must have the answer", param)
+        return self._turn(
+            new, decisions, is_answer=bool(decisions) or "question" in pending.values()
+        )
+
+    def _turn(
+        self, messages: list[_Message], decisions: dict[str, Decision], *, is_answer: bool
+    ) -> Turn:
+        """A paused run keeps the tools that it began with, and its answer can only be text."""
+        items = [_as_chat_message(it, takes_files=not is_answer) for it in messages]
+        key = digest_of("ag-ui", self._thread, self._last_mark, decisions)
+        return Turn(
+            messages=read_messages(items, "messages", has_history=True)[0],
             decisions=decisions,
             conversation=self._thread,
             instructions=self._instructions(),
-            tools=self._tools,
+            tools=() if is_answer else self._tools,
             schema=self._properties.output_schema,
             ceiling=self._properties.limits,
             outlasts_client=True,
-            echo={"message": mark},
+            echo={"message": self._last_mark},
             digest=key,
             key=key,
         )
-        return await runs.start(caller, turn)
 
-    def _new_messages(self, run: Run | None) -> list[_Message]:
-        """A thread's first request may bring a history. Later, only the user's messages are new."""
-        messages = self._body.messages
-        if run is None:
-            return [it for it in messages if it.role in ("user", "assistant", "tool")]
-        seen = {it.note.echo.get("message") for it in run.responses if it.note}
+    async def _run_that_has_read(self, runs: Runs, caller: Caller, latest: Run) -> Run | None:
+        """The thread's last run that has read one of these messages. It is usually the latest."""
+        marks = set(self._marks.values())
+        if not marks or marks & _marks_of(latest):
+            return latest
+        thread = latest.info.conversation
+        for info in await runs.agent.store.runs(
+            conversation=thread, before=latest.info, limit=_MOST_RUNS
+        ):
+            run = await read_run(runs.agent, caller, info.run_id)
+            if run is not None and marks & _marks_of(run):
+                return run
+        return None
+
+    def _new_messages(self, reader: Run | None) -> list[_Message]:
+        """The user's messages after the last that `reader` has read, or else the last reply."""
+        messages, seen = self._body.messages, _marks_of(reader) if reader else set()
         known = [index for index, mark in self._marks.items() if mark in seen]
         replies = [index for index, it in enumerate(messages) if it.role == "assistant"]
         start = max(known or replies, default=-1)
         return [messages[index] for index in self._marks if index > start]
 
-    def _decisions(self, run: Run) -> dict[str, Decision]:
-        pending = {call_id_of(run.info.run_id, it) for it in run.info.pending if it.kind == "input"}
-        decisions: dict[str, Decision] = {}
+    def _tool_results(self, pending: dict[str, CallKind]) -> dict[str, Decision]:
+        """The results of the client's own tools. A failure may come with a partial result."""
+        results: dict[str, Decision] = {}
         for message in self._body.messages:
-            if message.role == "tool" and message.tool_call_id in pending:
-                answer = answer_from(_as_chat_message(message)["content"], "messages")
+            call_id = message.tool_call_id or ""
+            if message.role == "tool" and pending.get(call_id) == "function":
+                answer = answer_from(_content_of(message, takes_files=False), "messages")
                 failure = f"{message.error}\n{answer.value}".strip()
-                decisions[message.tool_call_id] = Deny(failure) if message.error else answer
-        # If an operator has decided meanwhile, the client's entry only acknowledges the interrupt.
-        is_waiting = run.info.status == "paused"
-        for index, entry in enumerate(self._body.resume):
-            is_open = is_waiting and entry.interrupt_id == _wait_id(run.info.run_id)
-            if is_open and entry.status == "resolved":
-                raise Refusal(403, "forbidden", "only an operator may decide this call")
-            is_blank = entry.status == "cancelled" or entry.payload is None
-            is_pending = any(
-                it.id == split_call_id(entry.interrupt_id)[0] for it in run.info.pending
-            )
-            if entry.interrupt_id != _wait_id(run.info.run_id) and (is_pending or not is_blank):
-                decisions[entry.interrupt_id] = _decision(entry, f"resume[{index}].payload")
-        return decisions
+                results[call_id] = Deny(failure) if message.error else answer
+        return results
 
-    def _gives_up(self, caller: Caller, run: Run) -> bool:
+    def _gives_up(self, caller: Caller, pending: dict[str, CallKind]) -> bool:
         """A client that abandons a call which it may not decide thereby cancels its own run."""
-        run_id, note = run.info.run_id, run.responses[0].note
         not_theirs = {
-            call_id_of(run_id, call) if call.kind == "approval" else _wait_id(run_id)
-            for call in run.info.pending
-            if not may_decide(caller, kind_of(call, note))
+            wait_id_of(call_id) if kind == "wait" else call_id
+            for call_id, kind in pending.items()
+            if not may_decide(caller, kind)
         }
         return any(
             it.status == "cancelled" and it.interrupt_id in not_theirs for it in self._body.resume
@@ -215,177 +264,55 @@ class Request:
         return "\n\n".join(text for text in texts if isinstance(text, str)) or None
 
 
-def _wait_id(run_id: str) -> str:
-    """The id of a call that waits for a webhook is a secret, so its interrupt names the run."""
-    return f"wait_{run_id}"
+def _marks_of(run: Run) -> set[str | None]:
+    return {it.note.echo.get("message") for it in run.responses if it.note}
 
 
-def _decision(entry: _Resume, param: str) -> Decision:
-    if entry.status == "cancelled":
-        return False
-    if not entry.interrupt_id.startswith("mcpr_"):
-        if entry.payload is None:
-            raise bad_request(f"`{param}` must have the answer", param)
-        return Answer(entry.payload)
-    approval = converted(entry.payload, _Approval, param)
-    if not approval.approved:
-        return Deny(approval.reason) if approval.reason else False
-    return True if approval.arguments is None else approval.arguments
+def _pending_calls(run: Run) -> dict[str, CallKind]:
+    """The kind of each pending call, under the id that clients have for it."""
+    note = run.responses[0].note
+    return {call_id_of(run.info.run_id, it): kind_of(it, note) for it in run.info.pending}
 
 
-def _as_chat_message(message: _Message) -> dict[str, Any]:
-    content: Any = message.content
-    if isinstance(content, list):
-        content = [_as_chat_part(part) for part in content]
-    found = {"role": message.role, "content": content, "tool_call_id": message.tool_call_id}
-    return found | {"tool_calls": message.tool_calls} if message.tool_calls else found
+def _approval(payload: Any, param: str) -> Decision:
+    given = converted(payload, _Approval, param)
+    if not given.approved:
+        return Deny(given.reason) if given.reason else False
+    corrections = [it for it in (given.arguments, given.edited_args) if it is not None]
+    if len(corrections) > 1:
+        raise bad_request(f"`{param}` may have `arguments` or `editedArgs`, not both", param)
+    return corrections[0] if corrections else True
 
 
-def _as_chat_part(part: _Part) -> dict[str, Any]:
-    if part.type == "text":
-        return {"type": "text", "text": part.text}
-    if part.type not in ("image", "document") or part.source is None:
-        raise unsupported("messages", f"the server cannot read a part of type {part.type[:80]!r}")
+def _as_chat_message(message: _Message, *, takes_files: bool) -> dict[str, Any]:
+    return {
+        "role": message.role,
+        "content": _content_of(message, takes_files=takes_files and message.role == "user"),
+        "tool_call_id": message.tool_call_id or "",
+        "tool_calls": message.tool_calls,
+    }
+
+
+def _content_of(message: _Message, *, takes_files: bool) -> Any:
+    if not isinstance(message.content, list):
+        return message.content
+    return [
+        {"type": "text", "text": part.text}
+        if part.type == "text"
+        else (takes_files and _as_file(part)) or {"type": "text", "text": _LEFT_OUT}
+        for part in message.content
+    ]
+
+
+def _as_file(part: _Part) -> dict[str, Any] | None:
+    """Return `None` unless the part has its own data, of a type that the library can read."""
     source = part.source
-    url = (
-        f"data:{source.mime_type};base64,{source.value}" if source.type == "data" else source.value
-    )
-    return {"type": "input_file", "file_data": url}
-
-
-class _Renderer(Renderer):
-    """The ids of a response's messages begin with its own, and are the same for every reader."""
-
-    def __init__(self, body: _Input, given: list[dict[str, Any]]) -> None:
-        super().__init__(is_streamed=True)
-        self._ids = {"threadId": body.thread_id, "runId": body.run_id}
-        self._resume = body.resume
-        # The messages that the client should have, for a snapshot.
-        self._messages = given
-        self._count = 0
-        self._writing: list[str] | None = None
-
-    def begin(self, response: Response) -> None:
-        self._run_id, self._prefix = response.run_id, f"{response.id}:"
-        self._send("RUN_STARTED", **self._ids, protocolVersion="1.0")
-        # A client that reconnects has some of this response, and is about to get all of it again.
-        given = self._messages
-        self._messages = [it for it in given if not it["id"].startswith(self._prefix)]
-        if len(self._messages) < len(given):
-            self._send("MESSAGES_SNAPSHOT", messages=self._messages)
-        # The call of an approval would otherwise stay open in the client's messages.
-        answered = {it.get("toolCallId") for it in self._messages if it["role"] == "tool"}
-        called = {call.get("id") for it in self._messages for call in it.get("toolCalls") or ()}
-        for entry in self._resume:
-            if entry.interrupt_id in called - answered:
-                is_approved = isinstance(entry.payload, dict) and entry.payload.get("approved")
-                result = "approved" if is_approved else "not approved"
-                self._send_result(f"result_{entry.interrupt_id}", entry.interrupt_id, result)
-
-    def add_text(self, text: str) -> None:
-        if self._writing is None:
-            self._writing = []
-            self._send("TEXT_MESSAGE_START", messageId=self._id(), role="assistant")
-        self._writing.append(text)
-        self._send("TEXT_MESSAGE_CONTENT", messageId=self._id(), delta=text)
-
-    def withdraw_text(self) -> None:
-        if self._writing is not None:
-            self._writing = None
-            self._send("TEXT_MESSAGE_END", messageId=self._id())
-            self._send("MESSAGES_SNAPSHOT", messages=self._messages)
-        self._count += 1
-
-    def end_text(self, *, has_failed: bool) -> None:
-        if self._writing is not None:
-            content, self._writing = "".join(self._writing), None
-            self._send("TEXT_MESSAGE_END", messageId=self._id())
-            self._messages.append({"id": self._id(), "role": "assistant", "content": content})
-            self._count += 1
-
-    def add_call(self, call: FinishedCall) -> None:
-        call_id = f"{self._id()}:call"
-        self._send_calls([(call_id, call.name, call.arguments)])
-        self._send_result(f"{call_id}:result", call_id, call.output)
-
-    def end(self, outcome: Outcome) -> dict[str, Any]:
-        if outcome.is_answered and outcome.text:
-            self.add_text(outcome.text)
-            self.end_text(has_failed=False)
-        if outcome.failure is not None:
-            self.fail(outcome.failure)
-        elif outcome.status == "incomplete" and not outcome.is_answered:
-            message = outcome.detail or outcome.sentence
-            self._send("RUN_ERROR", message=message, code=outcome.reason, usage=_usage(outcome))
-        else:
-            about = {"run": self._run_id, "stopReason": outcome.reason}
-            fields = {"outcome": self._ending(outcome), "usage": _usage(outcome), "metadata": about}
-            typed = {} if outcome.output is None else {"result": outcome.output}
-            self._send("RUN_FINISHED", **self._ids, **fields, **typed)
-        return {}
-
-    def fail(self, refusal: Refusal) -> None:
-        self.withdraw_text()
-        self.send_event(error_body(refusal))
-
-    def _ending(self, outcome: Outcome) -> dict[str, Any]:
-        if outcome.status == "cancelled":
-            return {"type": "cancelled"}
-        calls = [call for call in outcome.calls if call.kind in ("function", "approval")]
-        self._send_calls([(call.id, call.name, call.arguments) for call in calls])
-        interrupts = [self._interrupt(call) for call in outcome.calls if call.kind != "function"]
-        if interrupts:
-            return {
-                "type": "interrupt",
-                "interrupts": [*{it["id"]: it for it in interrupts}.values()],
-            }
-        return {"type": "success"} | (
-            {"pendingToolCallIds": [it.id for it in calls]} if calls else {}
-        )
-
-    def _interrupt(self, call: ShownCall) -> dict[str, Any]:
-        found: dict[str, Any] = {"id": call.id, "reason": "input_required", "message": call.reason}
-        if call.kind == "approval":
-            found |= {"reason": "tool_call", "toolCallId": call.id}
-            found |= {"responseSchema": _APPROVAL_SCHEMA} if call.may_decide else {}
-        if not call.may_decide:
-            found["message"] = WAITS_FOR_OPERATOR.format(self._run_id)
-            found |= (
-                {"id": _wait_id(self._run_id), "reason": "operator"} if call.kind == "wait" else {}
-            )
-        return found
-
-    def _send_calls(self, calls: list[tuple[str, str, dict[str, Any]]]) -> None:
-        """Send calls, each as an id, a name and arguments, in one message of their own."""
-        if not calls:
-            return
-        listed = []
-        for call_id, name, values in calls:
-            arguments = as_json(values)
-            self._send(
-                "TOOL_CALL_START", toolCallId=call_id, toolCallName=name, parentMessageId=self._id()
-            )
-            self._send("TOOL_CALL_ARGS", toolCallId=call_id, delta=arguments)
-            self._send("TOOL_CALL_END", toolCallId=call_id)
-            function = {"name": name, "arguments": arguments}
-            listed.append({"id": call_id, "type": "function", "function": function})
-        self._messages.append({"id": self._id(), "role": "assistant", "toolCalls": listed})
-        self._count += 1
-
-    def _send_result(self, message_id: str, call_id: str, content: str) -> None:
-        fields = {"toolCallId": call_id, "content": content, "role": "tool"}
-        self._send("TOOL_CALL_RESULT", messageId=message_id, **fields)
-        self._messages.append({"id": message_id, **fields})
-
-    def _id(self) -> str:
-        return f"{self._prefix}{self._count}"
-
-    def _send(self, kind: str, **fields: Any) -> None:
-        self.send_event({"type": kind, **fields})
-
-
-def _usage(outcome: Outcome) -> list[dict[str, int]]:
-    tokens = outcome.tokens
-    totals = {"inputTokens": tokens.input, "outputTokens": tokens.output}
-    parts = {"cachedInputTokens": tokens.cached, "reasoningTokens": tokens.reasoning}
-    return [totals | parts | {"totalTokens": tokens.input + tokens.output}]
+    if source is None or source.type not in ("data", "url"):
+        return None
+    start = f"data:{source.mime_type};base64," if source.type == "data" else ""
+    file = {"type": "input_file", "file_data": start + source.value}
+    try:
+        read_messages([{"role": "user", "content": [file]}], "messages", has_history=True)
+    except Refusal:
+        return None
+    return file
