@@ -21,7 +21,7 @@ from ._openai import (
     without_settings,
 )
 from ._stored import Response
-from ._turn import Turn, converted, read_messages, read_tools
+from ._turn import Turn, converted, read_messages, read_tools, without_nulls
 
 _FIXED = MODEL_SETTINGS | {
     "n": (1,),
@@ -54,11 +54,11 @@ class _Body(Settings, kw_only=True):
 
 def read(given: dict[str, Any], model: str) -> tuple[Turn, Renderer]:
     body = converted(without_settings(given, _FIXED, _IGNORED), _Body)
-    items = [{"content": None, "tool_call_id": "", **item} for item in body.messages]
+    items = [{"content": None, "tool_call_id": "", **without_nulls(item)} for item in body.messages]
     items = msgspec.to_builtins(converted(items, list[_Message], "messages"))
     messages, decisions = read_messages(items, "messages", has_history=True)
     nested = body.response_format.get("json_schema")
-    form = (nested if isinstance(nested, dict) else {}) | body.response_format
+    form = (nested if isinstance(nested, dict) else {}) | without_nulls(body.response_format)
     turn = Turn(
         messages=messages,
         decisions=decisions,

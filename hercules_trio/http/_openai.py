@@ -61,14 +61,15 @@ class Settings(Struct, kw_only=True, forbid_unknown_fields=True):
     stream_options: dict[str, Any] = {}
     tools: list[dict[str, Any]] = []
     tool_choice: Any = "auto"
-    metadata: dict[str, str] = {}
+    metadata: dict[str, str | None] = {}
     user: str | None = None
     safety_identifier: str | None = None
     limits: BoundedExecutionOptions | None = None
 
     def allows_tools(self) -> bool:
         if self.tool_choice not in ("auto", "none"):
-            raise unsupported("tool_choice", 'it can only be "auto" or "none"')
+            reason = 'it can only be "auto" or "none". For a typed answer, give a JSON schema'
+            raise unsupported("tool_choice", f"{reason} as the format")
         return bool(self.tool_choice == "auto")
 
     def functions(self, *, is_nested: bool) -> list[ToolDeclaration]:

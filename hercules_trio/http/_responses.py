@@ -6,6 +6,7 @@ adds its length, and any other event adds one. Text that was withdrawn is not in
 counts as a fixed length, whatever was sent of it.
 """
 
+import re
 from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct, field
@@ -22,8 +23,11 @@ from ._openai import (
     error_body,
     without_settings,
 )
-from ._stored import Response
-from ._turn import Decision, Turn, checked_id, converted, read_messages, read_tools
+from ._stored import Response, split_call_id
+from ._turn import Decision, Turn, checked_id, converted, read_messages, read_tools, without_nulls
+
+# Items of the input, each with its index there.
+_Numbered = list[tuple[int, dict[str, Any]]]
 
 _WITHDRAWN_CHARS = 2**20
 
@@ -32,6 +36,9 @@ _FIXED = MODEL_SETTINGS | dict.fromkeys(("prompt", "context_management"), ())
 _IGNORED = IGNORED | {"truncation"}
 # A client sends these back as it got them, and they have nothing for a model to read.
 _SKIPPED_ITEMS = ("reasoning", "mcp_list_tools")
+_CALLS = ("function_call", "mcp_call", "mcp_approval_request")
+# The id of an output item, which has that of its response.
+_ITEM_ID = re.compile("(?:msg|fc|mcp)_([bf][0-9a-f]{40}(?:-[0-9]{1,6})?)_[0-9]+")
 
 # The fields that a response must have, with their values unless the request has others.
 _DEFAULTS: dict[str, Any] = {
@@ -51,8 +58,8 @@ _DEFAULTS: dict[str, Any] = {
 
 
 class _Text(Struct, forbid_unknown_fields=True):
-    format: dict[str, Any] | None = None
-    verbosity: str | None = None
+    format: dict[str, Any] = field(default_factory=dict)
+    verbosity: str = "medium"
 
 
 class _Conversation(Struct):
@@ -68,14 +75,14 @@ class _Body(Settings, kw_only=True):
     store: bool = True
     include: list[str] = field(default_factory=list)
     reasoning: dict[str, Any] = field(default_factory=dict)
-    text: _Text | None = None
+    text: dict[str, Any] = field(default_factory=dict)
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
-    max_tool_calls: Annotated[int, Meta(ge=0)] | None = None
+    max_tool_calls: Annotated[int, Meta(ge=0, le=10**15)] | None = None
 
 
 class _MessageItem(Struct):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[dict[str, Any]]
+    content: str | list[dict[str, Any]] | None = None
 
 
 class _CallItem(Struct):
@@ -86,7 +93,7 @@ class _CallItem(Struct):
 
 class _OutputItem(Struct):
     call_id: str
-    output: str | list[dict[str, Any]]
+    output: str | list[dict[str, Any]] = ""
 
 
 class _OwnCallItem(Struct):
@@ -104,7 +111,8 @@ class _ApprovalItem(Struct):
 
 def read(given: dict[str, Any], model: str) -> tuple[Turn, Renderer]:
     body = converted(without_settings(given, _FIXED, _IGNORED), _Body)
-    _refuse_unsupported(body)
+    text = converted(body.text, _Text, "text")
+    _refuse_unsupported(body, text)
     named = (
         body.conversation.id if isinstance(body.conversation, _Conversation) else body.conversation
     )
@@ -112,14 +120,20 @@ def read(given: dict[str, Any], model: str) -> tuple[Turn, Renderer]:
     if conversation is not None and body.previous_response_id is not None:
         raise bad_request("give `previous_response_id` or `conversation`, not both", "conversation")
 
-    items, approvals = _as_chat_messages(body.input)
-    has_history = conversation is None and body.previous_response_id is None
+    listed = (
+        [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    )
+    numbered, previous = list(enumerate(listed)), body.previous_response_id
+    has_history = conversation is None and previous is None
+    if has_history and any(map(_is_reference, listed)):
+        has_history, (previous, numbered) = False, _after_last_reply(numbered)
+    items, approvals = _as_chat_messages(numbered)
     messages, decisions = read_messages(items, "input", has_history=has_history)
-    form = (body.text and body.text.format) or {"type": "text"}
+    form = without_nulls(text.format)
     turn = Turn(
         messages=messages,
         decisions=decisions | approvals,
-        previous=body.previous_response_id,
+        previous=previous,
         conversation=conversation,
         instructions=body.instructions or None,
         tools=read_tools(body.functions(is_nested=False)),
@@ -130,10 +144,12 @@ def read(given: dict[str, Any], model: str) -> tuple[Turn, Renderer]:
         user=body.safety_identifier or body.user,
         outlasts_client=body.background,
     )
-    echoed = "previous_response_id", "background", "metadata", "tool_choice", "safety_identifier"
+    echoed = "previous_response_id", "background", "tool_choice", "safety_identifier"
     turn.echo = {
         it: given[it] for it in (*echoed, "max_output_tokens", "max_tool_calls") if it in given
     }
+    if body.metadata:
+        turn.echo["metadata"] = without_nulls(body.metadata)
     if body.tools:
         blank = dict.fromkeys(("description", "parameters", "strict"))
         turn.echo["tools"] = [blank | tool for tool in body.tools]
@@ -147,19 +163,47 @@ def read(given: dict[str, Any], model: str) -> tuple[Turn, Renderer]:
     return turn, ResponseRenderer(model, is_streamed=body.stream, echo=echo)
 
 
-def _refuse_unsupported(body: _Body) -> None:
+def _refuse_unsupported(body: _Body, text: _Text) -> None:
     if not body.store:
         raise unsupported("store", "every run is stored. DELETE the response to erase it")
     if any("logprobs" in name for name in body.include):
         raise unsupported("include", "the server has no log probabilities")
     if body.reasoning.get("effort") is not None:
         raise unsupported("reasoning.effort", "the server's configuration decides this")
-    if body.text and body.text.verbosity not in (None, "medium"):
+    if text.verbosity != "medium":
         raise unsupported("text.verbosity", "the server's configuration decides this")
 
 
+def _is_reference(item: dict[str, Any]) -> bool:
+    """The API lets a reference leave out its type."""
+    kind = item.get("type")
+    return kind == "item_reference" or (kind is None and "id" in item and "role" not in item)
+
+
+def _after_last_reply(items: _Numbered) -> tuple[str, _Numbered]:
+    """Read a history that has references in place of our replies, as Vercel's AI SDK sends it.
+
+    The store has that history, so this is the same as following the response of the last reply.
+    Return that response's id, and the history's instructions along with what comes after the reply.
+    """
+    index, last = next(
+        (index, item)
+        for index, item in reversed(items)
+        if _is_reference(item) or item.get("role") == "assistant" or item.get("type") in _CALLS
+    )
+    if found := _ITEM_ID.fullmatch(str(last.get("id"))):
+        previous: str | None = f"resp_{found[1]}"
+    else:
+        _, previous = split_call_id(str(last.get("call_id") or last.get("id")))
+    if previous is None:
+        reason = "a history with references must have an item of this server's as its last reply"
+        raise unsupported(f"input[{index}].id", reason)
+    system = [it for it in items[:index] if it[1].get("role") in ("system", "developer")]
+    return previous, system + items[index + 1 :]
+
+
 def _as_chat_messages(
-    given: str | list[dict[str, Any]],
+    items: _Numbered,
 ) -> tuple[list[dict[str, Any]], dict[str, Decision]]:
     """Convert the input to the form of Chat Completions. Also return the approvals that end it."""
     messages: list[dict[str, Any]] = []
@@ -176,18 +220,18 @@ def _as_chat_messages(
         function = {"name": name, "arguments": arguments}
         assistant()["tool_calls"].append({"id": call_id, "function": function})
 
-    for index, item in enumerate(
-        [{"role": "user", "content": given}] if isinstance(given, str) else given
-    ):
+    for index, item in items:
         kind, where = item.get("type") or "message", f"input[{index}]"
         if kind == "message":
             message = converted(item, _MessageItem, where)
             if message.role != "assistant":
+                if message.content is None:
+                    raise bad_request(f"`{where}.content` is missing", f"{where}.content")
                 messages.append({"role": message.role, "content": message.content})
             elif isinstance(message.content, str):
                 assistant()["content"].append({"type": "text", "text": message.content})
             else:
-                assistant()["content"] += message.content
+                assistant()["content"] += message.content or ()
         elif kind == "function_call":
             call = converted(item, _CallItem, where)
             add_call(call.call_id, call.name, call.arguments)
@@ -281,10 +325,11 @@ class ResponseRenderer(Renderer):
 
     def add_call(self, call: FinishedCall) -> None:
         item = self._item_of_agent("mcp_call", self._item_id("mcp"), call.name, call.arguments)
-        if call.is_error:
-            self._add_item(item | {"status": "failed", "output": None, "error": call.output})
-        else:
-            self._add_item(item | {"status": "completed", "output": call.output, "error": None})
+        self._send_call(item)
+        status = "failed" if call.is_error else "completed"
+        self._send(f"response.mcp_call.{status}", item_id=item["id"], output_index=self._index)
+        output, error = (None, call.output) if call.is_error else (call.output, None)
+        self._keep(item | {"status": status, "output": output, "error": error})
 
     def end(self, outcome: Outcome) -> dict[str, Any]:
         if outcome.status == "running":
@@ -332,7 +377,7 @@ class ResponseRenderer(Renderer):
             "completed_at": ended_at if status == "completed" else None,
             "output": self._output,
             "incomplete_details": {"reason": reason} if status == "incomplete" else None,
-            "error": failure and {"code": failure.code, "message": failure.message},
+            "error": failure and {"code": _code_of(failure), "message": failure.message},
             "usage": None if status == "in_progress" else usage,
             "run": about_run(self._run_id, outcome),
         }
@@ -355,21 +400,21 @@ class ResponseRenderer(Renderer):
     def _add_pending(self, call: ShownCall) -> None:
         if call.kind == "approval":
             item = self._item_of_agent("mcp_approval_request", call.id, call.name, call.arguments)
-            return self._add_item(item | {"reason": call.reason} if call.reason else item)
-        arguments, place = as_json(call.arguments), {"item_id": self._item_id("fc")}
-        item = {"type": "function_call", "id": place["item_id"], "call_id": call.id}
-        item |= {"name": call.name, "arguments": arguments, "status": "completed"}
-        where = place | {"output_index": self._index}
-        self._send_item("added", item | {"arguments": "", "status": "in_progress"})
-        self._send("response.function_call_arguments.delta", **where, delta=arguments)
-        self._send(
-            "response.function_call_arguments.done", **where, name=call.name, arguments=arguments
-        )
+            item |= {"reason": call.reason} if call.reason else {}
+            self._send_item("added", item)
+        else:
+            item = {"type": "function_call", "id": self._item_id("fc"), "call_id": call.id}
+            item |= {"name": call.name, "arguments": as_json(call.arguments), "status": "completed"}
+            self._send_call(item, name=call.name)
         self._keep(item)
 
-    def _add_item(self, item: dict[str, Any]) -> None:
-        self._send_item("added", item)
-        self._keep(item)
+    def _send_call(self, item: dict[str, Any], **more: str) -> None:
+        """Open a call's item. Clients expect it to be empty, and its arguments to follow."""
+        self._send_item("added", item | {"arguments": "", "status": "in_progress"})
+        kind, arguments = f"response.{item['type']}_arguments", item["arguments"]
+        where = {"item_id": item["id"], "output_index": self._index}
+        self._send(f"{kind}.delta", **where, delta=arguments)
+        self._send(f"{kind}.done", **where, **more, arguments=arguments)
 
     def _keep(self, item: dict[str, Any]) -> None:
         self._send_item("done", item)
@@ -404,6 +449,11 @@ class ResponseRenderer(Renderer):
 
     def _send_numbered(self, kind: str, fields: dict[str, Any]) -> None:
         self.send_event({"type": kind, "sequence_number": self._number, **fields}, kind.encode())
+
+
+def _code_of(failure: Refusal) -> str:
+    """A failed response has one of the API's own codes. Its `run.stop_reason` says more."""
+    return "server_error" if failure.status >= 500 else "invalid_prompt"
 
 
 def _text_part(text: str) -> dict[str, Any]:

@@ -35,6 +35,8 @@ MAX_TOOLS = 128
 MAX_ID_CHARS = 200
 # Decoding cannot be interrupted, and its time depends on the number of values more than on bytes.
 MAX_PUNCTUATION = 1_000_000
+# A body that only just decodes could still overflow the stack of whatever handles it next.
+MAX_DEPTH = 100
 _QUICK_BYTES = 2**15
 
 
@@ -110,13 +112,29 @@ def read_json(body: bytes) -> dict[str, Any]:
         found = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise bad_request(f"the body is not a JSON object in UTF-8: {error}") from None
-    return {name: value for name, value in found.items() if value is not None}
+    if body.count(b"[") + body.count(b"{") > MAX_DEPTH and _is_too_deep(found):
+        raise bad_request(f"the body is nested more than {MAX_DEPTH} levels deep")
+    return without_nulls(found)
+
+
+def _is_too_deep(body: dict[str, Any]) -> bool:
+    level: list[Any] = [body]
+    for _ in range(MAX_DEPTH):
+        inside = (value for it in level for value in (it.values() if type(it) is dict else it))
+        if not (level := [value for value in inside if type(value) in (dict, list)]):
+            return False
+    return True
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """Many clients write `null` for what is not set. Deeper down, as in a schema, it is data."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def converted(value: Any, kind: type[T], param: str = "") -> T:
     """Validate a part of the body. `param` is where it is, unless it is the whole body."""
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(without_nulls(value) if isinstance(value, dict) else value, kind)
     except msgspec.ValidationError as error:
         message, _, path = str(error).partition(" - at `$")
         if field_name := re.search("field `(.*)`", message):

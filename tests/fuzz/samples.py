@@ -157,3 +157,63 @@ MARKDOWN = (
     "# A\n\n1. *a* **b** __c__ `d` \\* [e](f) <g> ~~h~~\n   - i\n\n> j\n\n```py\nk\n```\n",
     "| a | b |\n|---|--:|\n| 2*3*4 | d |\n",
 )
+
+_DATA = f"data:image/gif;base64,{_PICTURE}"
+_FUNCTION = {"name": "ship", "description": "Send it.", "parameters": SCHEMA}
+_CALLED = {"id": "c", "type": "function", "function": {"name": "ship", "arguments": ARGUMENTS}}
+_FORMAT = {"type": "json_schema", "name": "a", "schema": _UNION}
+_SETTINGS = {"stream": True, "top_p": 1, "metadata": {"a": "b"}, "limits": {"max_tool_calls": 2}}
+_ITEMS = [
+    {"role": "developer", "content": "Be brief."},
+    {"role": "user", "content": [{"type": "input_image", "image_url": _DATA}]},
+    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "a"}]},
+    {"type": "mcp_call", "name": "find", "arguments": "{}", "output": "b", "error": None},
+    {"type": "function_call", "call_id": "c", **_CALLED["function"]},
+    {"type": "function_call_output", "call_id": "c", "output": "sent"},
+    {"type": "mcp_approval_response", "approval_request_id": "d", "approve": False, "reason": "e"},
+]
+RESPONSES_BODIES = (
+    json.dumps(
+        {"input": _ITEMS, "tools": [{"type": "function", **_FUNCTION}], "text": {"format": _FORMAT}}
+        | _SETTINGS
+    ),
+    json.dumps({"input": [{"type": "item_reference", "id": f"msg_f{'0' * 40}-1_0"}, _ITEMS[1]]}),
+    json.dumps(
+        {
+            "input": "Hi",
+            "conversation": {"id": "c"},
+            "reasoning": {"effort": None},
+            "include": ["a"],
+        }
+        | {"tool_choice": "none", "max_tool_calls": 1, "max_output_tokens": 9, "instructions": "a"}
+    ),
+)
+_SAID = [
+    {"role": "user", "content": [{"type": "image_url", "image_url": {"url": _DATA}}]},
+    {"role": "assistant", "content": None, "tool_calls": [_CALLED]},
+    {"role": "tool", "tool_call_id": "c", "content": [{"type": "text", "text": "sent"}]},
+]
+CHAT_BODIES = (
+    json.dumps(
+        {"messages": _SAID, "tools": [{"type": "function", "function": _FUNCTION}], "stop": []}
+        | {"response_format": {"type": "json_schema", "json_schema": _FORMAT}, **_SETTINGS}
+    ),
+    json.dumps({"messages": [_ITEMS[0], {"role": "user", "content": "Hi"}], "max_tokens": 9}),
+)
+_SOURCE = {"type": "data", "value": _PICTURE, "mimeType": "image/gif"}
+_THREAD = [
+    {"id": "1", **_ITEMS[0]},
+    {"id": "2", "role": "assistant", "toolCalls": [_CALLED]},
+    {"id": "resp_f:0", "role": "tool", "toolCallId": "c", "content": "sent", "error": "late"},
+    {"id": "4", "role": "user", "content": [{"type": "image", "source": _SOURCE}, {"type": "a"}]},
+]
+_IDS = {"threadId": "t", "runId": "r"}
+AG_UI_BODIES = (
+    json.dumps(
+        {"messages": _THREAD, "tools": [_FUNCTION], "context": [{"description": "a", "value": "b"}]}
+        | {"state": {"a": [1]}, "forwardedProps": {"outputSchema": _UNION, "limits": {}}, **_IDS}
+    ),
+    json.dumps(
+        {"messages": _THREAD[3:], "resume": [{"interruptId": "a", "status": "resolved"}], **_IDS}
+    ),
+)

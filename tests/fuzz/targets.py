@@ -36,6 +36,10 @@ from hercules_trio.cli._markdown import split_finished, tokens_of
 from hercules_trio.config import load_skills
 from hercules_trio.config._mcp import read_jsonc
 from hercules_trio.config._variables import expand_variables
+from hercules_trio.http import _ag_ui, _chat, _responses
+from hercules_trio.http._access import Refusal
+from hercules_trio.http._stored import Response
+from hercules_trio.http._turn import digest_of, read_json
 from hercules_trio.models._anthropic import AnthropicReader
 from hercules_trio.models._failures import failure_from_body
 from hercules_trio.models._openai_chat import OpenAIReader
@@ -221,6 +225,22 @@ def _database_url(text, chunk):
         return is_postgres(text), conceal(text)
 
 
+def _openai_body(read, text, chunk):
+    given = read_json(text.encode())
+    return _begun(*read(given, "agent")), digest_of(given)
+
+
+def _ag_ui_body(text, chunk):
+    request = _ag_ui.Request(read_json(text.encode()), len(text))
+    return _begun(request.first_turn(), request.renderer)
+
+
+def _begun(turn, renderer):
+    """A renderer reads the body too, and gives parts of it back as its reply begins."""
+    renderer.begin(Response(run_id="resp_f", note=None, created_at=0.0))
+    return turn
+
+
 def _whole(parse):
     return lambda text, chunk: parse(text)
 
@@ -258,6 +278,13 @@ TARGETS = {
     ),
     "template": Target(_template, samples.TEMPLATES, (ConfigError,), most_chars=2**18),
     "serve": Target(_served, samples.SERVED, slowness=5),
+    "responses_body": Target(
+        partial(_openai_body, _responses.read), samples.RESPONSES_BODIES, (Refusal,), slowness=4
+    ),
+    "chat_body": Target(
+        partial(_openai_body, _chat.read), samples.CHAT_BODIES, (Refusal,), slowness=4
+    ),
+    "ag_ui_body": Target(_ag_ui_body, samples.AG_UI_BODIES, (Refusal,), slowness=4),
     "mcp_lines": Target(_mcp_lines, samples.MCP_LINES, slowness=2),
     "mcp_content": Target(_mcp_content, samples.MCP_RESULTS, (ToolError,), slowness=2),
     "attachment": Target(

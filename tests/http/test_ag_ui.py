@@ -47,11 +47,19 @@ def leave_early(server, *messages):
 
 def test_equal_requests_at_once_on_two_replicas_share_one_run(shop):
     servers = [shop([LOOKUP, REFUND, transcript]) for _ in range(2)]
-    with ThreadPoolExecutor(6) as pool:
-        ends = list(pool.map(lambda it: outcome(it, user("Go.")), servers * 3))
-        assert ends == ends[:1] * 6
-        resume = [resolved(ends[0]["interrupts"][0], YES)]
-        texts = set(pool.map(lambda it: answer(it, user("Go."), resume=resume), servers * 3))
+
+    def at_once(**more):
+        def send(server):
+            # A request that comes while the run is being saved may be told that it is in use.
+            reply = post(server, user("Go."), **more)
+            return reply.status_code != 409 and events_in(reply)
+
+        with ThreadPoolExecutor(6) as pool:
+            return list(pool.map(lambda it: wait_until(lambda: send(it)), servers * 3))
+
+    ends = [events[-1]["outcome"] for events in at_once()]
+    assert ends == ends[:1] * 6
+    texts = set(map(text_of, at_once(resume=[resolved(ends[0]["interrupts"][0], YES)])))
     assert texts == {f"Go. | {FOUND} | refunded"}
     assert sorted(it[0] for server in servers for it in server.effects) == ["lookup", "refund"]
 

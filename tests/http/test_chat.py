@@ -144,6 +144,23 @@ def test_a_typed_answer(shop):
     assert parsed.choices[0].message.parsed == Verdict(stars=4)
 
 
+def test_nulls_count_as_absent(shop):
+    blank = dict.fromkeys(("name", "tool_call_id", "tool_calls", "function_call", "refusal"))
+    wanted = {"id": "x", "type": None, "function": {"name": "weather", "arguments": None}}
+    given = {
+        "messages": [
+            blank | user([{"type": "text", "text": "Wet?", "image_url": None}]),
+            blank | {"role": "assistant", "content": None, "tool_calls": [wanted], "audio": None},
+            blank | {"role": "tool", "tool_call_id": "x", "content": "rain"},
+        ],
+        "tools": [{"type": "function", "function": {"name": "weather", "parameters": None}}],
+        "response_format": {"type": None, "json_schema": None},
+        "stream_options": {"include_usage": None},
+    } | dict.fromkeys(("stop", "seed", "n", "max_tokens", "tool_choice", "user"))
+    reply = shop([transcript]).raw().post("/v1/chat/completions", json=given)
+    assert ChatCompletion.model_validate(reply.json()).choices[0].message.content.endswith("rain")
+
+
 def test_max_tokens_gives_length(shop):
     [choice] = ask(shop(["word " * 100]).openai(), user("Talk."), max_tokens=8).choices
     assert (choice.finish_reason, choice.message.content[:9]) == ("length", "word word")

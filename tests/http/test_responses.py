@@ -198,6 +198,62 @@ def test_a_history_from_elsewhere_is_continued(shop):
     assert response.output_text == "saw: rain"
 
 
+def test_a_history_may_have_references_in_place_of_our_replies(shop):
+    """Vercel's AI SDK sends one by default. It repeats a call of its own tool without the id."""
+
+    def step(request):
+        wanted = {"7?": call("lookup", order=7), "Wet?": call("weather")}
+        return wanted.get(request.messages[-1].content, f"#{len(request.messages)}")
+
+    server = shop([step])
+    client, history = server.openai("oncall"), [{"role": "system", "content": "Be brief."}]
+
+    def send(item):
+        history.append(item)
+        output = client.responses.create(input=history, tools=[WEATHER]).output
+        for it in output:
+            is_own = it.type == "function_call"
+            history.append(
+                it.to_dict() | {"id": None} if is_own else {"type": "item_reference", "id": it.id}
+            )
+        return output[-1]
+
+    send({"role": "user", "content": "7?"})
+    send(result_for(send({"role": "user", "content": "Wet?"}), "rain"))
+    history[0]["content"] = "Use French."
+    send({"role": "user", "content": "Thanks."})
+    last = server.model.requests[-1]
+    assert transcript(last).endswith("8841 | #3 | Wet? |  | rain | #7 | Thanks.")
+    assert (last.system.count("Use French."), len(server.effects), len(server.runs())) == (1, 1, 3)
+    with pytest.raises(openai.NotFoundError):
+        server.openai("bob").responses.create(input=[*history, {"role": "user", "content": "So?"}])
+
+
+def test_nulls_count_as_absent_but_stay_in_a_schema(shop):
+    server = shop(["{}"])
+    schema = {"type": "object", "properties": {"note": {"default": None}}}
+    part = {"type": "input_text", "text": "Hi", "image_url": None}
+    blank = dict.fromkeys(("id", "type", "status", "phase"))
+    given = {
+        "input": [
+            {"role": "user", "content": [part]} | blank,
+            {"role": "assistant", "content": None} | blank,
+            {"type": "function_call", "call_id": "x", "name": "weather", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "x", "output": None, "id": None},
+        ],
+        "tools": [WEATHER | {"parameters": schema, "description": None, "strict": None}],
+        "text": {"format": {"type": "json_object", "schema": None}, "verbosity": None, "x": None},
+        "reasoning": {"effort": None, "summary": None},
+        "metadata": {"a": None},
+        "limits": {"max_iterations": None},
+        "stream_options": {"include_obfuscation": None},
+    } | dict.fromkeys(("temperature", "tool_choice", "include", "store", "conversation"))
+    reply = server.raw().post("/v1/responses", json=given)
+    assert Response.model_validate(reply.json()).output_text == "{}"
+    [weather] = [it for it in server.model.requests[0].tools if it.name == "weather"]
+    assert weather.parameters["properties"] == schema["properties"]
+
+
 @pytest.mark.parametrize("name", ["refund", "ask_user"])
 def test_a_clients_tool_cannot_take_the_name_of_the_agents(shop, name):
     server = shop(["unused"])
@@ -452,7 +508,9 @@ def test_a_run_that_times_out_says_so(shop):
         ({"tools": [WEATHER | {"parameters": {"type": 7}}]}, "tools"),
         ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0].type"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0].id"),
+        ({"input": [{"type": "computer_call"}]}, "input[0].type"),
+        ({"text": {"formt": {}}}, "text.formt"),
         ({"input": [{"role": "user"}]}, "input[0].content"),
         ({"input": 7}, "input"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
