@@ -453,7 +453,7 @@ class ResponseRenderer(Renderer):
 
 def _code_of(failure: Refusal) -> str:
     """A failed response has one of the API's own codes. Its `run.stop_reason` says more."""
-    return "server_error" if failure.status >= 500 else "invalid_prompt"
+    return "invalid_prompt" if failure.status == 400 else "server_error"
 
 
 def _text_part(text: str) -> dict[str, Any]:

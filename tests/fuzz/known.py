@@ -19,8 +19,31 @@ _LAST_CALL = '{"id":"","name":"","arguments":{}}]}'
 _ANSWER = ',{"role":"tool","content":"","name":"","call_id":"§"'
 _PICTURE = ',"attachments":[{"data":"R0lGODlhAQABAAAAACw=","media_type":"image/gif"}]'
 _SKILL = "---\nname: a\ndescription: b\n"
+_THREAD = '{"threadId":"t","runId":"r","messages":['
+_USER = '{"id":"u","role":"user","content":"a"}'
+_SOURCE = '"source":{"type":"data","value":"R0lGODlhAQABAAAAACw=","mimeType":"image/gif"}'
+_TOOL = '{"input":"a","tools":[{"type":"function","name":"a","parameters":{"properties":{'
 
 KNOWN = {
+    "responses_body": [
+        _whole('{"input":[', '{"role":"assistant","content":"a"},', _USER + "]}"),
+        _whole('{"input":[', '{"type":"mcp_call","name":"a","arguments":"{"},', _USER + "]}"),
+        _whole('{"input":[', '{"type":"function_call_output","call_id":"§"},', _USER + "]}"),
+        _whole(_TOOL, '"§":{},', '"a":{}}}}]}'),
+    ],
+    "chat_body": [
+        _whole('{"messages":[', '{"role":"tool","content":"","tool_call_id":"§"},', _USER + "]}"),
+        _whole('{"messages":[{', '"contents§":1,', '"role":"user","content":"a"}]}'),
+        _whole('{"messages":[],"stream_options":{"a":[', "[[[]]],", "0]}}"),
+    ],
+    "ag_ui_body": [
+        _whole(_THREAD, _USER + ",", _USER + "]}"),
+        _whole(
+            _THREAD + '{"id":"u","role":"user","content":[',
+            '{"type":"image",' + _SOURCE + "},",
+            '{"type":""}]}]}',
+        ),
+    ],
     "chat_reply": [
         Input(("", sse(piece(arguments="a")), "")),
         Input((sse(piece(name="f", arguments="[")), sse(piece(name="f", arguments="{},{}")), "")),
