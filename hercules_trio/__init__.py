@@ -17,7 +17,7 @@ from ._tool.decorator import tool
 from ._tool.tool import Answer, Deny, Hooks, Pause, Policy, Tool, Toolset, Wait
 from ._types.account import Account
 from ._types.attachment import Attachment
-from ._types.errors import RunInUse, StoreError, ToolError
+from ._types.errors import FleetError, RunInUse, StoreError, ToolError
 from ._types.limits import AgentConfig, BoundedExecutionOptions, Limits, StopReason
 from ._types.messages import (
     AssistantMessage,
@@ -64,6 +64,7 @@ __all__ = [
     "Event",
     "EventStream",
     "Fleet",
+    "FleetError",
     "Hooks",
     "Limits",
     "LoopContext",

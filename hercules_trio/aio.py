@@ -114,13 +114,12 @@ class Agent(BridgedAgent[DepsT]):
         self,
         *,
         where: Mapping[str, str] | None = None,
-        label: str | None = None,
         deps: DepsT | None = None,
         on_event: Listener | Iterable[Listener] | None = None,
     ) -> list[str]:
         """Resume the runs that were cut off, as `hercules_trio.Agent.resume_all` does."""
         caller = LoopCaller()
-        return await caller.run(self._bridged_resume_all(caller, where, label, deps, on_event))
+        return await caller.run(self._bridged_resume_all(caller, where, deps, on_event))
 
     async def wait_for(
         self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None

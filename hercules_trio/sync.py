@@ -118,13 +118,12 @@ class Agent(BridgedAgent[DepsT]):
         self,
         *,
         where: Mapping[str, str] | None = None,
-        label: str | None = None,
         deps: DepsT | None = None,
         on_event: Listener | Iterable[Listener] | None = None,
     ) -> list[str]:
         """Resume the runs that were cut off, as `hercules_trio.Agent.resume_all` does."""
         caller = ThreadCaller()
-        return caller.run(self._bridged_resume_all(caller, where, label, deps, on_event))
+        return caller.run(self._bridged_resume_all(caller, where, deps, on_event))
 
     def wait_for(
         self, run_id: str, *, output_type: type[OutputT] | dict[str, Any] | None = None

@@ -40,7 +40,7 @@ PUBLIC = {
         Event EventStream Fleet Limits LoopContext Message Model ModelError ModelReply
         ModelRequest Pause
         PendingCall Policy Prices Result RunInUse RunInfo Skill Step StopReason Store SystemMessage
-        StoreError TokenUsage
+        FleetError StoreError TokenUsage
         Tool ToolCall ToolError ToolMessage ToolSpec Toolset Usage UserMessage dump_history
         load_history tool""",
     ".aio": "Agent AgentStore CancelScope EventStream",

@@ -309,7 +309,6 @@ class Agent(Resource, Generic[DepsT]):
         self,
         *,
         where: Mapping[str, str] | None = None,
-        label: str | None = None,
         deps: DepsT | None = None,
         on_event: Listener | Iterable[Listener] | None = None,
     ) -> list[str]:
@@ -321,7 +320,6 @@ class Agent(Resource, Generic[DepsT]):
 
         Args:
             where: Resume only the runs whose metadata has these pairs.
-            label: Resume only the runs that have this among their `labels`.
             deps: The `deps` of every run, for an agent that has no `deps_from`.
             on_event: The listener of every run.
         """
@@ -329,7 +327,7 @@ class Agent(Resource, Generic[DepsT]):
         from .background import resume_all
 
         resume = partial(self.resume, wait=False, deps=deps, on_event=listener)
-        return await resume_all(runtime, where, label, resume)
+        return await resume_all(runtime, where, resume)
 
     async def work(
         self,

@@ -140,7 +140,6 @@ async def read_run(
 async def resume_all(
     runtime: AgentRuntime,
     where: Mapping[str, str] | None,
-    label: str | None,
     resume: Callable[[str], Awaitable[Result[Any]]],
 ) -> list[str]:
     """Implement `Agent.resume_all`. `resume` continues one run in the background."""
@@ -151,7 +150,7 @@ async def resume_all(
     # After any other stop, a caller has been told of a failure and may have asked again. And if the
     # cause lasts, the run would be resumed for ever.
     cut_off = partial(runtime.store.runs, "interrupted", stop_reason="cancelled")
-    while page := await cut_off(where=where, label=label, before=before):
+    while page := await cut_off(where=where, before=before):
         found += (run.run_id for run in page if run.agent == redact(runtime.name))
         before = page[-1]
     resumed = []

@@ -177,11 +177,11 @@ class BridgedAgent(ABC, Generic[DepsT]):
         return await begin_watch(self._core, run_id, after, follow=follow)
 
     def _bridged_resume_all(
-        self, caller: Caller, where: Any, label: Any, deps: Any, on_event: Any
+        self, caller: Caller, where: Any, deps: Any, on_event: Any
     ) -> Callable[[], Awaitable[list[str]]]:
         self._check_background_listener(listener := checked_listener(on_event))
         relay = relay_for(caller, listener)
-        return partial(self._core.resume_all, where=where, label=label, deps=deps, on_event=relay)
+        return partial(self._core.resume_all, where=where, deps=deps, on_event=relay)
 
     def _bridged(
         self,

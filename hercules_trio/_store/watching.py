@@ -62,15 +62,14 @@ class Watch:
         self._is_over = False
         self._reading = trio.Lock()
         self._follows = follow
-        # The row under which this watch is counted among the run's watchers, until it is closed.
-        self._counted = row if follow and row.stored_status != "finished" else None
-        if self._counted:
-            session.count_watcher(row, 1, is_finished=False)
+        # A watch is counted among the run's watchers from its first wait until it is closed. One
+        # whose opening was cancelled is never closed, and so must not have been counted.
+        self._row, self._is_counted = row, False
 
     def close(self) -> None:
-        row, self._counted, self._is_over = self._counted, None, True
-        if row is not None:
-            row = self._last.row if self._last else row
+        was_counted, self._is_counted, self._is_over = self._is_counted, False, True
+        if was_counted:
+            row = self._last.row if self._last else self._row
             self._session.count_watcher(row, -1, is_finished=row.stored_status == "finished")
 
     def __aiter__(self) -> Self:
@@ -88,6 +87,10 @@ class Watch:
         `offer_text` is called when text has been added from memory. If it empties `events`, the
         wait goes on, which saves waking this task for each piece. It must not raise.
         """
+        is_open = self._follows and not self._is_over and self._row.stored_status != "finished"
+        if is_open and not self._is_counted:
+            self._is_counted = True
+            self._session.count_watcher(self._row, 1, is_finished=False)
         async with self._reading:
             while not (self.events or self._is_over):
                 if not await self._wait_for_news(offer_text):

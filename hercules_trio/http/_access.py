@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, field
 
-from .. import Account, ConfigError, RunInUse, StoreError
+from .. import Account, ConfigError, FleetError, RunInUse, StoreError
 
 logger = logging.getLogger("hercules_trio")
 
@@ -109,11 +109,6 @@ def shutting_down() -> Refusal:
     return Refusal(503, "shutting_down", "the server is shutting down", may_retry=True)
 
 
-def is_of_fleet(error: Exception) -> bool:
-    """Whether Temporal has failed. The library's class for that is a private `ConfigError`."""
-    return type(error).__name__ == "FleetError"
-
-
 def refusal_for(error: Exception) -> Refusal:
     """Describe any exception to a client. What is only for the operator goes to the log."""
     if isinstance(error, Refusal):
@@ -123,7 +118,7 @@ def refusal_for(error: Exception) -> Refusal:
     if isinstance(error, StoreError):
         logger.error("a request failed: %s", error)
         return Refusal(503, "store_error", "the server's store has failed", may_retry=True)
-    if is_of_fleet(error):
+    if isinstance(error, FleetError):
         logger.error("a request failed: %s", error)
         return Refusal(503, "fleet_error", "the server cannot reach its workers", may_retry=True)
     # One that has a cause quotes the application's own code, such as `deps_from`.

@@ -14,9 +14,9 @@ from msgspec import Struct, field
 from .. import Answer, BoundedExecutionOptions, Deny
 from ._access import Caller, Refusal, bad_request
 from ._ag_ui_events import EventRenderer, error_body, wait_id_of
-from ._following import CallKind, as_json, kind_of, may_decide
+from ._following import as_json, may_decide
 from ._runs import Runs
-from ._stored import Response, Run, call_id_of, read_run, split_call_id
+from ._stored import CallKind, Response, Run, call_id_of, read_response, read_run, split_call_id
 from ._turn import (
     Decision,
     ToolDeclaration,
@@ -128,7 +128,7 @@ class Request:
         """Begin a run, answer the thread's paused run, or attach to a run."""
         run = await runs.latest(caller, self._thread)
         if run is None:
-            return await runs.start(caller, await parsed(self.first_turn, self._size))
+            return await runs.start_after(caller, await parsed(self.first_turn, self._size), None)
         reader = await self._run_that_has_read(runs, caller, run)
         new = self._new_messages(reader)
         if reader is not None and reader is not run and not new:
@@ -138,13 +138,14 @@ class Request:
         pending = _pending_calls(run)
         if self._gives_up(caller, pending):
             await runs.cancel(caller, run.info.run_id)
+            run, _ = await read_response(runs.agent, caller, run.info.run_id)
             pending = {}
         read = partial(self._later_turn, caller, run, pending, new)
         turn = await parsed(read, self._size)
         self.renderer.decisions = turn.decisions
         if turn.messages or turn.decisions:
-            return await runs.start(caller, turn)
-        return await runs.attach(caller, run, run.responses[-1])
+            return await runs.start_after(caller, turn, run)
+        return await runs.attach(run, run.responses[-1])
 
     def first_turn(self) -> Turn:
         """The turn of a thread that has no run yet. It may bring a history from elsewhere."""
@@ -187,15 +188,14 @@ class Request:
                 decisions[call_id] = Deny("the user gave no answer")
             else:
                 raise bad_request(f"`{param}` must have the answer", param)
-        return self._turn(
-            new, decisions, is_answer=bool(decisions) or "question" in pending.values()
-        )
+        is_answer = bool(decisions) or (bool(pending) and not run.has_expired)
+        return self._turn(new, decisions, is_answer=is_answer)
 
     def _turn(
         self, messages: list[_Message], decisions: dict[str, Decision], *, is_answer: bool
     ) -> Turn:
-        """A paused run keeps the tools that it began with, and its answer can only be text."""
-        items = [_as_chat_message(it, takes_files=not is_answer) for it in messages]
+        """A paused run keeps the tools that it began with, whichever the page has by now."""
+        items = [_as_chat_message(it) for it in messages]
         key = digest_of("ag-ui", self._thread, self._last_mark, decisions)
         return Turn(
             messages=read_messages(items, "messages", has_history=True)[0],
@@ -239,7 +239,7 @@ class Request:
         for message in self._body.messages:
             call_id = message.tool_call_id or ""
             if message.role == "tool" and pending.get(call_id) == "function":
-                answer = answer_from(_content_of(message, takes_files=False), "messages")
+                answer = answer_from(_content_of(message), "messages")
                 failure = f"{message.error}\n{answer.value}".strip()
                 results[call_id] = Deny(failure) if message.error else answer
         return results
@@ -265,13 +265,13 @@ class Request:
 
 
 def _marks_of(run: Run) -> set[str | None]:
-    return {it.note.echo.get("message") for it in run.responses if it.note}
+    return {note.echo.get("message") for note in run.notes()}
 
 
 def _pending_calls(run: Run) -> dict[str, CallKind]:
     """The kind of each pending call, under the id that clients have for it."""
-    note = run.responses[0].note
-    return {call_id_of(run.info.run_id, it): kind_of(it, note) for it in run.info.pending}
+    last = run.responses[-1]
+    return {call_id_of(run.info.run_id, it): last.kind_of(it) for it in run.info.pending}
 
 
 def _approval(payload: Any, param: str) -> Decision:
@@ -284,22 +284,22 @@ def _approval(payload: Any, param: str) -> Decision:
     return corrections[0] if corrections else True
 
 
-def _as_chat_message(message: _Message, *, takes_files: bool) -> dict[str, Any]:
+def _as_chat_message(message: _Message) -> dict[str, Any]:
     return {
         "role": message.role,
-        "content": _content_of(message, takes_files=takes_files and message.role == "user"),
+        "content": _content_of(message),
         "tool_call_id": message.tool_call_id or "",
         "tool_calls": message.tool_calls,
     }
 
 
-def _content_of(message: _Message, *, takes_files: bool) -> Any:
+def _content_of(message: _Message) -> Any:
     if not isinstance(message.content, list):
         return message.content
     return [
         {"type": "text", "text": part.text}
         if part.type == "text"
-        else (takes_files and _as_file(part)) or {"type": "text", "text": _LEFT_OUT}
+        else (message.role == "user" and _as_file(part)) or {"type": "text", "text": _LEFT_OUT}
         for part in message.content
     ]
 

@@ -86,7 +86,7 @@ class _Renderer(Renderer):
         self._has_streamed = self._is_spoilt = False
 
     def begin(self, response: Response) -> None:
-        self._run_id = response.run_id
+        self._run_id, self._is_typed = response.run_id, response.is_typed
         self._head = {"id": response.id, "created": int(response.created_at), "model": self._model}
         self._send_chunk({"role": "assistant", "content": ""})
 
@@ -128,7 +128,11 @@ class _Renderer(Renderer):
             self._fail_in_mid_text()
             return {}
 
-        last = outcome.text or pause_text(self._run_id, outcome.calls, ("function", "question"))
+        notice = pause_text(self._run_id, outcome.calls, ("function", "question"))
+        # A client would parse any text but a refusal as the typed answer.
+        last, refusal = (outcome.text, notice) if self._is_typed else (outcome.text or notice, "")
+        if refusal:
+            self._send_chunk({"refusal": refusal})
         self._send_text(last, is_first=True)
         content = "\n\n".join(filter(None, (*self._replies, last)))
         calls = [
@@ -150,6 +154,8 @@ class _Renderer(Renderer):
             self.frames.append(b"data: [DONE]\n\n")
 
         message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
+        if refusal:
+            message |= {"content": None, "refusal": refusal}
         if calls:
             message |= {"content": content or None, "tool_calls": calls}
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": reason}

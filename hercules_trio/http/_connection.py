@@ -212,7 +212,7 @@ class Reply:
             with following:
                 outcome = await follower.follow(self._flush, is_live=True)
         outcome = outcome or await follower.follow(self._flush, is_live=False)
-        if outcome.reason == "interrupted" and response.note and response.note.outlasts_client:
+        if outcome.reason == "interrupted" and response.outlasts_client:
             outcome = Outcome(status="running")
         if self._waits and outcome.status == "running" and not renderer.is_over:
             raise shutting_down()
@@ -237,9 +237,12 @@ class Reply:
             with suppress(OSError):
                 await self._flush(is_last=True)
             return None
-        if self._response is not None and self._is_creation and not self._has_ended:
+        if self._response is not None and self._is_creation:
             # The run may have acted, and a retry that is not marked as one would begin another.
-            refusal.may_retry &= self._may_retry
+            refusal.may_retry &= self._may_retry or self._has_ended
+            # Some clients ignore `x-should-retry`, and retry after any status of 500 or more.
+            if refusal.status >= 500 and not refusal.may_retry:
+                refusal.status = 424
         run_id = self._response.run_id if self._response else None
         return error_response(refusal, self._error_form, run_id)
 

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
+import anyio
 import msgspec
 from msgspec import Struct, field
 
@@ -21,25 +22,25 @@ from ..events import (
     StepStarted,
     TextDelta,
     TextWithdrawn,
-    UserData,
 )
 from ._access import Caller, Refusal, not_found
-from ._stored import RUN_ID, AsyncAgent, Note, Response, call_id_of, note_in
+from ._stored import (
+    ASK_USER,
+    RUN_ID,
+    AsyncAgent,
+    CallKind,
+    Response,
+    call_id_of,
+    is_cut_off,
+    note_of_next_response,
+)
 
-# A "function" is a tool of the client's. Any other tool that waits, as for a webhook, is a "wait".
-CallKind = Literal["approval", "function", "question", "wait"]
 Status = Literal["running", "completed", "paused", "incomplete", "cancelled", "failed"]
+
+_REREAD_SECONDS = 0.1
 
 WAITS_FOR_OPERATOR = "The run {} waits for an operator."
 _WAITING_RUN = re.compile(WAITS_FOR_OPERATOR.format(f"({RUN_ID.pattern})"))
-
-
-def kind_of(call: PendingCall, note: Note | None) -> CallKind:
-    if call.kind == "approval":
-        return "approval"
-    if note is not None and call.name in note.tools:
-        return "function"
-    return "question" if call.name == "ask_user" else "wait"
 
 
 def may_decide(caller: Caller, kind: CallKind) -> bool:
@@ -192,6 +193,8 @@ class Follower:
                 if outcome.status != "running" or not is_live or self._renderer.is_over:
                     outcome.seconds = self._time - (self._start_time or 0.0)
                     return outcome
+                # The run has changed between two readings, or has had no owner for a long time.
+                await anyio.sleep(_REREAD_SECONDS)
         except StoreError:
             raise
         except ConfigError:
@@ -237,16 +240,14 @@ class Follower:
                 self._render_call(call, event)
         elif isinstance(event, RunStarted | RunFinished):
             self._finished = event if isinstance(event, RunFinished) else None
-        elif isinstance(event, UserData) and self._finished and note_in(event):
+        elif note_of_next_response(event, self._finished):
             self._has_next_response = True
 
     def _render_call(self, call: ToolCall, event: StepFinished) -> None:
         # The client knows of its own tools and of questions in other ways.
         note = self._response.note
-        if event.outcome != "paused" and call.name not in (
-            "ask_user",
-            *(note.tools if note else ()),
-        ):
+        is_known = call.name == ASK_USER or (note is not None and call.name in note.tools)
+        if event.outcome != "paused" and not is_known:
             is_error = event.outcome not in ("ok", "overran")
             self._renderer.add_call(FinishedCall(call.name, call.arguments, event.output, is_error))
 
@@ -258,7 +259,7 @@ class Follower:
             return Outcome(status="paused", reason="paused", calls=calls, tokens=tokens)
         if finished is None:
             info = await self._agent.store.info(run_id)
-            if (info.status, info.stop_reason) == ("interrupted", "cancelled"):
+            if is_cut_off(info):
                 return self._cut_off(info.usage)
             return Outcome(status="running")
         try:
@@ -305,7 +306,7 @@ class Follower:
         return outcome
 
     def _shown(self, call: PendingCall) -> ShownCall:
-        kind = kind_of(call, self._response.note)
+        kind = self._response.kind_of(call)
         is_theirs = may_decide(self._caller, kind)
         is_open = is_theirs or self._shows_tools
         return ShownCall(

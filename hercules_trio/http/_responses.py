@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, field
 
 from .. import Deny
 from ._access import Refusal, bad_request, unsupported
-from ._following import CallKind, FinishedCall, Outcome, Renderer, ShownCall, as_json, pause_text
+from ._following import FinishedCall, Outcome, Renderer, ShownCall, as_json, pause_text
 from ._openai import (
     IGNORED,
     MODEL_SETTINGS,
@@ -23,7 +23,7 @@ from ._openai import (
     error_body,
     without_settings,
 )
-from ._stored import Response, split_call_id
+from ._stored import CallKind, Response, split_call_id
 from ._turn import Decision, Turn, checked_id, converted, read_messages, read_tools, without_nulls
 
 # Items of the input, each with its index there.
@@ -38,7 +38,7 @@ _IGNORED = IGNORED | {"truncation"}
 _SKIPPED_ITEMS = ("reasoning", "mcp_list_tools")
 _CALLS = ("function_call", "mcp_call", "mcp_approval_request")
 # The id of an output item, which has that of its response.
-_ITEM_ID = re.compile("(?:msg|fc|mcp)_([bf][0-9a-f]{40}(?:-[0-9]{1,6})?)_[0-9]+")
+_ITEM_ID = re.compile("(?:msg|fc|mcp)_([0-9a-f]{40}(?:-[0-9]{1,6})?)_[0-9]+")
 
 # The fields that a response must have, with their values unless the request has others.
 _DEFAULTS: dict[str, Any] = {
@@ -293,7 +293,7 @@ class ResponseRenderer(Renderer):
             name: value for name, value in saved.items() if name in (*_DEFAULTS, "conversation")
         }
         head = {"id": response.id, "created_at": int(response.created_at), "model": self._model}
-        self._run_id = response.run_id
+        self._run_id, self._is_typed = response.run_id, response.is_typed
         self._head: dict[str, Any] = _DEFAULTS | (self._echo or echo) | head
         # Only a stream that is meant to be resumed needs an item for text that nobody has seen.
         self._may_be_resumed = self._head["background"] or self._echo is None
@@ -334,7 +334,10 @@ class ResponseRenderer(Renderer):
     def end(self, outcome: Outcome) -> dict[str, Any]:
         if outcome.status == "running":
             return self._body(outcome, "in_progress")
-        if text := outcome.text or pause_text(self._run_id, outcome.calls, get_args(CallKind)):
+        notice = pause_text(self._run_id, outcome.calls, get_args(CallKind))
+        if notice and self._is_typed:
+            self._add_refusal(notice)
+        elif text := outcome.text or notice:
             self.add_text(text)
             self.end_text(has_failed=False)
         shown = [it for it in outcome.calls if it.kind == "approval" or it.may_decide]
@@ -396,6 +399,16 @@ class ResponseRenderer(Renderer):
         self._send_item("done", item := self._message(status, [_text_part(text)]))
         self._index += 1
         return item
+
+    def _add_refusal(self, text: str) -> None:
+        """A client would parse any other text as the typed answer."""
+        part = {"type": "refusal", "refusal": text}
+        self._send_item("added", self._message("in_progress", []))
+        self._send("response.content_part.added", **self._part(), part=part | {"refusal": ""})
+        self._send("response.refusal.delta", **self._part(), delta=text)
+        self._send("response.refusal.done", **self._part(), refusal=text)
+        self._send("response.content_part.done", **self._part(), part=part)
+        self._keep(self._message("completed", [part]))
 
     def _add_pending(self, call: ShownCall) -> None:
         if call.kind == "approval":

@@ -5,12 +5,12 @@
 1. **A repeat** of an earlier request, as its idempotency key or its count of retries shows. It gets
    the response of that request, and nothing is done twice.
 2. **An answer** to a paused run: a tool's result, an approval, or the user's reply to a question.
-   The run is resumed. This holds for a client that keeps its own history too. That history lacks
-   the calls of the agent's own tools, so a new run would make them again.
+   The run is resumed.
 3. **A new run**, which may follow an earlier one.
+
+`_matching.py` finds the earlier run if the request does not name it.
 """
 
-import time
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -18,50 +18,49 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
-from .. import (
-    Answer,
-    AssistantMessage,
-    ConfigError,
-    Message,
-    Result,
-    RunInUse,
-    StoreError,
-    SystemMessage,
-    ToolMessage,
-    UserMessage,
-)
+from .. import Answer, ConfigError, Deny, FleetError, Result, RunInUse, StoreError, UserMessage
 from ..events import Listener
-from ._access import Caller, Refusal, bad_request, is_of_fleet, not_found, unsupported
-from ._following import kind_of, may_decide, run_that_waits
+from ._access import Caller, Refusal, bad_request, logger, not_found, unsupported
+from ._following import may_decide
+from ._matching import (
+    Found,
+    earlier_try,
+    has_same_answer,
+    history_for_model,
+    may_be_retried,
+    pause_in_history,
+    response_to,
+)
 from ._places import Places
 from ._stored import (
-    FOREGROUND,
-    OUTLASTING,
+    OUTLASTS_CLIENT,
     AsyncAgent,
     Note,
     Response,
     Run,
-    id_prefix,
-    new_run_id,
+    is_cut_off,
+    note_for,
     read_response,
     read_run,
+    scope_of,
     split_call_id,
 )
-from ._turn import Decision, Turn, digest_of, joined
+from ._turn import Decision, Turn, joined
 
-# OpenAI's clients wait for ten minutes before they give up and try again.
-RETRY_SECONDS = 15 * 60.0
 # How long a foreground run goes on without a client, so that a retry can attach to it.
 GRACE_SECONDS = 3.0
 _LOOKS_IN_GRACE = 10
-# How long a decision waits for a run that another decision has just resumed.
+# How long a request waits for a run that another request has just begun or resumed.
 _BUSY_SECONDS = 2.0
+_BUSY_POLL_SECONDS = 0.1
 _STOPPING_SECONDS = 3.0
-# How far back in a client's history to look for the request that began a paused run.
-_MOST_QUESTIONS = 10
-_MOST_CANDIDATES = 20
 _MOST_REFUSALS_KEPT = 10_000
 _MOST_TAKEN_UP = 100_000
+
+# The model reads these.
+_MAYBE_UNSEEN = "[The user may not have seen the question, and wrote this.]\n"
+_ONLY_FILES = "[The user has sent files.]"
+_NO_RESULT = Deny("the client gave no result, and the user has written again")
 
 
 class Runs:
@@ -72,29 +71,19 @@ class Runs:
         self._places, self._on_event = Places(agent, max_in_flight), on_event
         # For requests of which every try so far was refused as too busy, the number of the next.
         self._refused: dict[str, int] = {}
+        # The runs that this agent cannot take up, and has warned of.
+        self._warned: set[str] = set()
 
     async def start(self, caller: Caller, turn: Turn) -> Response:
         """Return the response to a turn, once its run is saved and under way."""
-        digests = _digests_of_history(self._scoped(caller, dict(caller.metadata)), turn)
-        note = Note(
-            caller=caller.name,
-            created_at=time.time(),
-            request=self._scoped(caller, turn.digest),
-            history=digests[-1],
-            instructions=digest_of(turn.instructions),
-            key=turn.key and self._scoped(caller, "key", turn.key),
-            outlasts_client=turn.outlasts_client,
-            tools=tuple(tool.name for tool in turn.tools),
-            schema=turn.schema,
-            echo=turn.echo,
-        )
+        note = note_for(self.agent, caller, turn)
         # The retry of a request that began nothing must not get the run of an equal request.
         has_begun_nothing = not turn.retries or self._refused.pop(note.request, 0) == turn.retries
         may_have_a_run = turn.key is not None or not has_begun_nothing
-        if may_have_a_run and (run := await self._run_of_earlier_try(caller, note)):
-            return await self.attach(caller, run, run.responses[0])
+        if may_have_a_run and (found := await self._earlier_try(caller, turn, note)):
+            return await self.attach(*found)
         try:
-            return await self._begin_or_answer(caller, turn, note, digests)
+            return await self._follow(caller, turn, note, await self._before(caller, turn, note))
         except Refusal as refusal:
             if refusal.status == 429 and has_begun_nothing and turn.retries is not None:
                 if len(self._refused) >= _MOST_REFUSALS_KEPT:
@@ -102,32 +91,36 @@ class Runs:
                 self._refused[note.request] = turn.retries + 1
             raise
 
+    async def start_after(self, caller: Caller, turn: Turn, latest: Run | None) -> Response:
+        """Do as `start` does, for a turn with a key whose conversation has just been read."""
+        before = (latest, latest.responses[-1]) if latest else None
+        return await self._follow(caller, turn, note_for(self.agent, caller, turn), before)
+
     async def latest(self, caller: Caller, conversation: str) -> Run | None:
         """The last run of one of the caller's conversations."""
         found = await self.agent.store.runs(conversation=self._named(caller, conversation), limit=1)
         return await read_run(self.agent, caller, found[0].run_id) if found else None
 
-    async def attach(self, caller: Caller, run: Run, response: Response) -> Response:
+    async def attach(self, run: Run, response: Response) -> Response:
         """Give a client its response again. If a failure has stopped the run, it is resumed."""
         if not (run.is_own and response is run.responses[-1]):
             return response
         with suppress(RunInUse):
             if run.info.status == "interrupted":
                 async with self._places.take():
-                    await self._resume(run.info.run_id, {}, accounts=caller.accounts)
+                    await self._resume(run.info.run_id)
             elif run.info.status == "queued":
                 # The replica that saved it may have died before it could tell the fleet.
-                await self._resume(run.info.run_id, {})
+                await self._resume(run.info.run_id)
         return response
 
     async def find(self, caller: Caller, response_id: str, *, is_waiting: bool) -> Response:
         """Find a response. If its owner `is_waiting` for a run that was cut off, resume that."""
         run, response = await read_response(self.agent, caller, response_id)
-        outlasts_client = response.note is not None and response.note.outlasts_client
-        if run.is_cut_off() and (is_waiting or outlasts_client):
+        if is_cut_off(run.info) and (is_waiting or response.outlasts_client):
             # A run that cannot go on here and now is still shown as it stands.
             with suppress(Refusal, ConfigError):
-                await self.attach(caller, run, response)
+                await self.attach(run, response)
         return response
 
     async def cancel(self, caller: Caller, response_id: str) -> Response:
@@ -155,7 +148,7 @@ class Runs:
 
     async def abandon(self, caller: Caller, response: Response) -> None:
         """Cancel a foreground run whose client has gone, unless someone comes back for it."""
-        if response.note is None or response.note.outlasts_client:
+        if response.note is None or response.outlasts_client:
             return
         for _ in range(_LOOKS_IN_GRACE):
             await anyio.sleep(GRACE_SECONDS / _LOOKS_IN_GRACE)
@@ -164,122 +157,98 @@ class Runs:
             if info.watchers or info.status not in ("running", "queued"):
                 return
         run = await read_run(self.agent, caller, response.run_id)
-        if run is not None and run.is_own and response.number == len(run.responses) - 1:
-            await self.agent.store.cancel(response.run_id)
+        if run is not None and run.is_own:
+            last = run.responses[-1]
+            if last.number == response.number and not last.outlasts_client:
+                await self.agent.store.cancel(response.run_id)
 
     async def take_up(self) -> None:
         """Resume the runs that outlast their clients, and whose owners have drained or died."""
         cut_off = await self.agent.store.runs(
-            "interrupted", stop_reason="cancelled", prefix=OUTLASTING, limit=_MOST_TAKEN_UP
+            "interrupted", stop_reason="cancelled", label=OUTLASTS_CLIENT, limit=_MOST_TAKEN_UP
         )
-        # Those for which there is no place are left for another replica, or for later.
-        with suppress(Refusal):
-            for run_id in (it.run_id for it in reversed(cut_off) if it.agent == self.agent.name):
+        for run_id in (it.run_id for it in reversed(cut_off) if it.agent == self.agent.name):
+            try:
                 async with self._places.take():
-                    await self.agent.resume_all(prefix=run_id, on_event=self._on_event)
+                    await self._resume(run_id)
+            except RunInUse:
+                continue
+            except Refusal:
+                # Those for which there is no place are left for another replica, or for later.
+                return
+            except (StoreError, FleetError):
+                raise
+            except ConfigError as error:
+                if run_id not in self._warned:
+                    self._warned.add(run_id)
+                    logger.warning("the run %r is not taken up: %s", run_id, error)
 
     # Which of the three a turn is.
 
-    async def _run_of_earlier_try(self, caller: Caller, note: Note) -> Run | None:
-        """Find the run that an earlier try of this request has begun."""
-        if note.key is not None:
-            for prefix in (OUTLASTING, FOREGROUND):
-                if run := await read_run(self.agent, caller, prefix + note.key):
-                    if _first_note(run).request != note.request:
-                        message = "this Idempotency-Key has been used for another request"
-                        raise Refusal(409, "idempotency_key_reused", message)
-                    return run
+    async def _earlier_try(self, caller: Caller, turn: Turn, note: Note) -> Found | None:
+        if turn.key is not None or turn.conversation is None:
+            return await earlier_try(self.agent, caller, note)
+        # A user may well say the same thing again, so only the last turn can be the one retried.
+        run = await self.latest(caller, turn.conversation)
+        if run is None or not may_be_retried(run.info):
             return None
-        prefix = id_prefix(note.outlasts_client, note.history, note.request)
-        fitting = [
-            info
-            for info in await self.agent.store.runs(prefix=prefix, limit=_MOST_CANDIDATES)
-            if info.status in ("running", "queued") or info.updated_at > time.time() - RETRY_SECONDS
-            # A run that was given up before it did anything is no reason not to try again.
-            if (info.status, info.stop_reason, info.usage.tool_calls)
-            != ("finished", "cancelled", 0)
-        ]
-        if len(fitting) > 1:
-            raise Refusal(
-                409,
-                "ambiguous_retry",
-                "this retry fits several recent requests, so it may or may not have been carried "
-                "out: send an Idempotency-Key to tell equal requests apart",
-            )
-        run = await read_run(self.agent, caller, fitting[0].run_id) if fitting else None
-        return run if run and _first_note(run).request == note.request else None
+        response = response_to(note, run.responses[-1:])
+        return (run, response) if response else None
 
-    async def _begin_or_answer(
-        self, caller: Caller, turn: Turn, note: Note, digests: list[str]
-    ) -> Response:
-        is_latest = True
+    async def _before(self, caller: Caller, turn: Turn, note: Note) -> Found | None:
+        """Find the response that a turn replies to."""
         if turn.previous is not None:
-            run: Run | None
-            run, previous = await read_response(self.agent, caller, turn.previous)
-            is_latest = previous is run.responses[-1]
-        elif turn.conversation is not None:
+            return await read_response(self.agent, caller, turn.previous)
+        if turn.conversation is not None:
             run = await self.latest(caller, turn.conversation)
-        else:
-            run = await self._run_in_history(caller, turn, note, digests)
-        if run is None:
-            is_history = turn.previous is None and turn.conversation is None
-            if not all(is_history and isinstance(it, Answer) for it in turn.decisions.values()):
+            return (run, run.responses[-1]) if run else None
+        return await pause_in_history(self.agent, caller, turn, note)
+
+    async def _follow(
+        self, caller: Caller, turn: Turn, note: Note, before: Found | None
+    ) -> Response:
+        if before is None:
+            # A history from elsewhere may end with the results of calls that no run of ours made.
+            are_results = all(isinstance(it, Answer) for it in turn.decisions.values())
+            if turn.decisions and not (turn.has_own_history() and are_results):
                 raise not_found()
             return await self._begin(caller, turn, note, None)
 
-        if turn.may_be_a_repeat() and (repeated := _response_to(note, run)):
-            return await self.attach(caller, run, repeated)
+        run, previous = before
+        # An equal request may have got this far since the store was searched for its key.
+        if turn.key is not None and (repeated := response_to(note, run.responses)):
+            return await self.attach(run, repeated)
         decisions = _checked_decisions(caller, turn, run)
-        text, attachments = joined(turn.new_messages())
-        questions = _questions_of(run) if is_latest else []
-        if (unanswered := [it for it in questions if it not in decisions]) and text:
-            decisions, text = decisions | dict.fromkeys(unanswered, Answer(text)), ""
-        if not decisions:
-            return await self._begin(caller, turn, note, run)
-        if attachments:
-            raise bad_request("a paused run takes only text: send the files with the next request")
-        return await self._answer(caller, turn, note, run, (decisions, text))
+        later = run.response_after(run.asker_of(decisions) if decisions else previous)
+        if later is not None and has_same_answer(note, later):
+            return await self.attach(run, later)
 
-    async def _run_in_history(
-        self, caller: Caller, turn: Turn, note: Note, digests: list[str]
-    ) -> Run | None:
-        """Find the run that wrote the last reply in a client's own history, if that had paused."""
-        reply = turn.last_reply()
-        named = [run_id for _, run_id in map(split_call_id, turn.decisions) if run_id]
-        if run_id := next(iter(named), None) or run_that_waits(reply):
-            return await read_run(self.agent, caller, run_id)
-        if turn.decisions or not reply or "ask_user" not in self.agent.tool_names:
-            return None
-        # Each question takes a round, so the run began with one of the last few user messages.
-        ends = [end for end, it in enumerate(turn.messages, 1) if type(it) is UserMessage]
-        earlier = ends[: len(ends) - len(turn.new_messages())]
-        most = min(self.agent.config.max_tool_iterations, _MOST_QUESTIONS)
-        found = None
-        for end in earlier[::-1][:most]:
-            prefix = id_prefix(turn.outlasts_client, digests[end])
-            for info in await self.agent.store.runs(prefix=prefix, limit=_MOST_CANDIDATES):
-                is_asking = any(reply.strip().endswith(it.reason.strip()) for it in info.pending)
-                if not (is_asking or turn.may_be_a_repeat()):
-                    continue
-                if (run := await read_run(self.agent, caller, info.run_id)) and run.is_own:
-                    if turn.may_be_a_repeat() and _response_to(note, run):
-                        return run
-                    last = run.responses[-1].note
-                    if is_asking and last and last.history in digests:
-                        found = found or run
-        return found
+        text, files = joined(turn.new_messages())
+        has_said = bool(text or files)
+        if has_said and later is None and not run.has_expired:
+            implied = _implied_decisions(run, decisions, text)
+            text = "" if any(isinstance(it, Answer) for it in implied.values()) else text
+            decisions |= implied
+        is_news = not decisions.keys().isdisjoint(run.pending())
+        if is_news or (decisions and not has_said):
+            return await self._answer(
+                caller, turn, note, run, decisions=decisions, said=UserMessage(text, tuple(files))
+            )
+        if decisions and run.info.status == "finished":
+            # This only checks that the client does not contradict what has been decided.
+            await self._decide(run, decisions)
+        elif later is not None and not decisions and turn.previous is not None:
+            message = f"this response has been answered: follow {run.responses[-1].id} instead"
+            raise Refusal(409, "conflict", message, param="previous_response_id")
+        return await self._begin(caller, turn, note, run)
 
     # Beginning a run, and answering one.
 
     async def _begin(self, caller: Caller, turn: Turn, note: Note, earlier: Run | None) -> Response:
         if earlier is not None:
-            await self._check_can_follow(caller, turn, earlier)
-        keywords = _new_request(turn, follows_a_run=earlier is not None)
-        if turn.conversation is not None:
-            keywords["conversation"] = self._named(caller, turn.conversation)
-        elif earlier is not None:
-            keywords["after"] = earlier.info.run_id
-        response = Response(run_id=new_run_id(note), note=note, created_at=note.created_at)
+            await self._check_can_follow(earlier)
+        keywords = await self._new_request(caller, turn, note, earlier)
+        response = Response(run_id=note.new_run_id(), note=note, created_at=note.created_at)
         try:
             async with self._places.take():
                 result = await self.agent.handle(
@@ -294,35 +263,63 @@ class Runs:
                     max_output_tokens=turn.max_output_tokens,
                     check_history=True,
                     user_data=msgspec.to_builtins(note),
+                    labels=note.labels(),
                     on_event=self._on_event,
                     detached=True,
                     wait=False,
                 )
-        except (RunInUse, ConfigError):
-            # Another request with the same key may have come first.
-            if note.key is None or not (run := await self._run_of_earlier_try(caller, note)):
-                raise
-            return await self.attach(caller, run, run.responses[0])
+        except (RunInUse, ConfigError) as error:
+            # Another request with the same key may have come first, and may still be saving.
+            is_saving = isinstance(error, RunInUse) and error.run_id == response.run_id
+            give_up_at = anyio.current_time() + (_BUSY_SECONDS if is_saving else 0)
+            while note.key is not None:
+                if found := await earlier_try(self.agent, caller, note):
+                    return await self.attach(*found)
+                if anyio.current_time() >= give_up_at:
+                    break
+                await anyio.sleep(_BUSY_POLL_SECONDS)
+            raise
         _check_saved(result)
         response.is_new = note.key is None
         return response
 
-    async def _check_can_follow(self, caller: Caller, turn: Turn, earlier: Run) -> None:
+    async def _check_can_follow(self, earlier: Run) -> None:
         """A new run would cancel an unfinished one, and would act with its metadata."""
         run_id, status, last = earlier.info.run_id, earlier.info.status, earlier.responses[-1]
         if not earlier.is_own:
             message = "an operator may decide the calls of another caller's run, but not add a turn"
             raise Refusal(403, "forbidden", message)
-        if earlier.is_cut_off() and last.note and last.note.outlasts_client:
-            await self.attach(caller, earlier, last)
+        if is_cut_off(earlier.info) and last.outlasts_client:
+            await self.attach(earlier, last)
             status = "running"
-        # In a conversation the library refuses the turn itself, unless the pause has expired.
-        if status == "paused" and turn.conversation is None:
+        if status == "paused" and not earlier.has_expired:
             message = f"the run {run_id} waits for a decision or a result: send that, or cancel it"
             raise Refusal(409, "run_in_use", message)
         if status in ("running", "queued"):
             message = f"the run {run_id} has not ended: wait for it, or cancel it"
             raise Refusal(409, "run_in_use", message)
+
+    async def _new_request(
+        self, caller: Caller, turn: Turn, note: Note, earlier: Run | None
+    ) -> dict[str, Any]:
+        """The arguments for `handle` that say what is asked, and what has come before."""
+        keywords: dict[str, Any] = {"instructions": turn.instructions}
+        if turn.conversation is not None:
+            keywords["conversation"] = self._named(caller, turn.conversation)
+        elif earlier is not None:
+            keywords["after"] = earlier.info.run_id
+        if earlier is None:
+            history = await history_for_model(self.agent, caller, turn, note)
+            new = [history.pop()] if history and history[-1].role == "user" else []
+        elif turn.end_of_last_reply() and not turn.has_own_history():
+            raise bad_request("the server has this conversation's history: send only what is new")
+        else:
+            keywords["instructions"] = "\n\n".join(turn.all_instructions()) or None
+            history, new = [], turn.new_messages()
+        text, files = joined(new)
+        if not (text.strip() or files or (not new and any(it.role != "system" for it in history))):
+            raise bad_request("the request has no message from the user")
+        return keywords | {"text": text if new else None, "attachments": files, "history": history}
 
     async def _answer(
         self,
@@ -330,147 +327,98 @@ class Runs:
         turn: Turn,
         note: Note,
         run: Run,
-        given: tuple[dict[str, Decision], str],
+        *,
+        decisions: dict[str, Decision],
+        said: UserMessage,
     ) -> Response:
-        """Resume a run with the `given` decisions, and any text that came with them."""
-        (decisions, text), run_id = given, run.info.run_id
-        is_news = any(call.id in decisions for call in run.info.pending)
+        """Resume a run with `decisions`, and with whatever else the user has `said`."""
+        is_news = not decisions.keys().isdisjoint(run.pending())
         keywords: dict[str, Any] = {}
-        if run.is_own:
-            first, last = _first_note(run), run.responses[-1].note
+        if is_news and run.is_own:
+            first = run.notes()[0]
             _check_same_settings(turn, first)
             note = replace(note, tools=first.tools, schema=first.schema)
-            keywords = {"user_data": msgspec.to_builtins(note), "accounts": caller.accounts}
+            keywords = {"user_data": msgspec.to_builtins(note), "labels": note.labels()}
             # A run's system text is fixed, so new instructions reach the model as a message.
-            if turn.instructions and last and note.instructions != last.instructions:
-                text = f"{turn.instructions}\n\n{text}".strip()
-        async with self._places.take() if is_news else nullcontext():
-            if is_news and text and not await self.agent.send(run_id, text):
-                return run.responses[-1]
-            give_up_at = anyio.current_time() + _BUSY_SECONDS
-            while True:
-                try:
-                    await self._resume(run_id, decisions, **keywords)
-                    break
-                except RunInUse:
-                    if anyio.current_time() > give_up_at:
-                        raise
-                    await anyio.sleep(_BUSY_SECONDS / 20)
-                except ConfigError as error:
-                    if is_news or isinstance(error, StoreError) or is_of_fleet(error):
-                        raise
-                    raise Refusal(409, "conflict", str(error)) from None
+            known = {digest for it in run.notes() for digest in it.instructions}
+            given = zip(turn.all_instructions(), note.instructions, strict=True)
+            texts = [text for text, digest in given if digest not in known]
+            said = replace(said, content="\n\n".join([*texts, said.content]).strip())
+        elif is_news and run.notes():
+            # Its own client has had its reply, and will send no retry.
+            keywords = {"labels": [OUTLASTS_CLIENT]}
+        if is_news and (said.content.strip() or said.attachments):
+            keywords["message"] = said
+        may_start = is_news or run.info.status == "interrupted"
+        async with self._places.take() if may_start else nullcontext():
+            await self._decide(run, decisions, **keywords)
         # An equal request or an operator may have been quicker, so the store says where it goes on.
-        if (after := await read_run(self.agent, caller, run_id)) is None:
+        if (after := await read_run(self.agent, caller, run.info.run_id)) is None:
             raise not_found()
-        asked = max(
-            it.number for it in after.responses if not decisions.keys().isdisjoint(it.calls)
-        )
-        return after.responses[min(asked + 1, len(after.responses) - 1)]
+        asker = after.asker_of(decisions)
+        return after.response_after(asker) or asker
 
-    async def _resume(self, run_id: str, decisions: dict[str, Decision], **keywords: Any) -> None:
+    async def _decide(self, run: Run, decisions: dict[str, Decision], **keywords: Any) -> None:
+        give_up_at = anyio.current_time() + _BUSY_SECONDS
+        while True:
+            try:
+                return await self._resume(run.info.run_id, decisions=decisions, **keywords)
+            except RunInUse:
+                if anyio.current_time() > give_up_at:
+                    raise
+                await anyio.sleep(_BUSY_POLL_SECONDS)
+            except (StoreError, FleetError):
+                raise
+            except ConfigError as error:
+                if not decisions.keys().isdisjoint(run.pending()):
+                    raise
+                raise Refusal(409, "conflict", str(error)) from None
+
+    async def _resume(self, run_id: str, **keywords: Any) -> None:
+        """The run keeps its saved accounts. To give them again would lift their caps."""
         keywords |= {"wait": False, "on_event": self._on_event}
-        _check_saved(await self.agent.resume(run_id, decisions, **keywords))
-
-    def _scoped(self, caller: Caller, *values: Any) -> str:
-        return digest_of(self.agent.name, caller.name, *values)
+        _check_saved(await self.agent.resume(run_id, **keywords))
 
     def _named(self, caller: Caller, conversation: str) -> str:
         """The name in the store of a conversation whose id the caller has chosen."""
-        return f"http:{self._scoped(caller)}:{conversation}"
-
-
-def _first_note(run: Run) -> Note:
-    note = run.responses[0].note
-    if note is None:
-        raise not_found()
-    return note
-
-
-def _response_to(note: Note, run: Run) -> Response | None:
-    """The response that an earlier try of this request has continued the run with."""
-    for response in reversed(run.responses[1:]):
-        if response.note and (response.note.request, response.note.key) == (note.request, note.key):
-            return response
-    return None
-
-
-def _digests_of_history(scope: str, turn: Turn) -> list[str]:
-    """For each number of messages from none to all, a digest of the history up to there."""
-    digests = [digest_of(scope, turn.user, turn.instructions)]
-    for message in turn.messages:
-        files = [item.digest for item in message.attachments]
-        digests.append(digest_of(digests[-1], message.role, message.content, files))
-    return digests
-
-
-def _questions_of(run: Run) -> list[str]:
-    note = run.responses[0].note
-    return [call.id for call in run.info.pending if kind_of(call, note) == "question"]
+        return f"http:{scope_of(self.agent, caller)}:{conversation}"
 
 
 def _checked_decisions(caller: Caller, turn: Turn, run: Run) -> dict[str, Decision]:
     """Check that the caller may make each decision, and put it under its `PendingCall.id`."""
-    calls = {name: call for response in run.responses for name, call in response.calls.items()}
+    kinds = {name: it.kind_of(call) for it in run.responses for name, call in it.calls.items()}
     decisions = {}
     for given, decision in turn.decisions.items():
         name, run_id = split_call_id(given)
-        if name not in calls or run_id not in (None, run.info.run_id):
+        if name not in kinds or run_id not in (None, run.info.run_id):
             raise bad_request(f"the run has no pending call with the id {given[:80]!r}")
-        if not may_decide(caller, kind_of(calls[name], run.responses[0].note)):
+        if not may_decide(caller, kinds[name]):
             raise Refusal(403, "forbidden", "only an operator may decide this call")
         decisions[name] = decision
     return decisions
+
+
+def _implied_decisions(run: Run, given: dict[str, Decision], text: str) -> dict[str, Decision]:
+    """A user's message answers the open questions, or else passes over the client's own calls."""
+    pending = run.pending()
+    if questions := [name for name in pending.keys() - given if pending[name] == "question"]:
+        warning = _MAYBE_UNSEEN if run.responses[-1].was_continued and run.is_own else ""
+        return dict.fromkeys(questions, Answer(warning + (text or _ONLY_FILES)))
+    is_passed_over = not given and set(pending.values()) == {"function"}
+    return dict.fromkeys(pending, _NO_RESULT) if is_passed_over else {}
 
 
 def _check_same_settings(turn: Turn, first: Note) -> None:
     reason = "a paused run keeps what it began with"
     if any(tool.name not in first.tools for tool in turn.tools):
         raise unsupported("tools", f"{reason}, and cannot be given another tool")
+    if not turn.allows_tools:
+        raise unsupported("tool_choice", f"{reason}, and cannot lose its tools")
     if turn.schema not in (None, first.schema):
         raise bad_request(f"{reason}, and cannot be given another format for its answer")
-
-
-def _new_request(turn: Turn, *, follows_a_run: bool) -> dict[str, Any]:
-    """The text, the attachments, the history and the instructions for `handle`."""
-    messages, instructions = turn.messages, turn.instructions
-    if follows_a_run:
-        has_own_history = turn.previous is None and turn.conversation is None
-        if not has_own_history and any(isinstance(it, AssistantMessage) for it in messages):
-            raise bad_request("the server has this conversation's history: send only what is new")
-        system = [message.content for message in messages if type(message) is SystemMessage]
-        instructions = "\n\n".join(filter(None, (instructions, *system))) or None
-        history, new = [], turn.new_messages()
-    else:
-        # Some clients put their system text last.
-        history = sorted(map(_with_short_ids, messages), key=lambda it: it.role != "system")
-        new = [history.pop()] if history and type(history[-1]) is UserMessage else []
-    text, attachments = joined(new)
-    if not (
-        text.strip() or attachments or (not new and any(it.role != "system" for it in history))
-    ):
-        raise bad_request("the request has no message from the user")
-    return {
-        "text": text if new else None,
-        "attachments": attachments,
-        "history": history,
-        "instructions": instructions,
-    }
-
-
-def _with_short_ids(message: Message) -> Message:
-    """Our ids of calls are longer than some providers accept in a history."""
-
-    def short(call_id: str) -> str:
-        name, run_id = split_call_id(call_id)
-        return f"call_{name}" if run_id else call_id
-
-    if isinstance(message, ToolMessage):
-        return replace(message, call_id=short(message.call_id))
-    if isinstance(message, AssistantMessage) and message.tool_calls:
-        calls = tuple(replace(call, id=short(call.id)) for call in message.tool_calls)
-        return replace(message, tool_calls=calls)
-    return message
+    for name, value in turn.limits().items():
+        if name not in first.limits or value < first.limits[name]:
+            raise unsupported(name, f"{reason}, and cannot be given a lower limit")
 
 
 def _check_saved(result: Result[Any]) -> None:

@@ -12,17 +12,16 @@ from typing import Any, TypeVar
 import anyio
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from .. import (
     Answer,
-    AssistantMessage,
     Attachment,
     BoundedExecutionOptions,
     ConfigError,
     Deny,
     Message,
     ToolMessage,
-    UserMessage,
     load_history,
 )
 from ..tools import ExternalTool
@@ -70,22 +69,29 @@ class Turn(Struct, kw_only=True):
     # How many times the client says that it has tried before, if it counts its tries.
     retries: int | None = None
 
-    def may_be_a_repeat(self) -> bool:
-        return self.key is not None or bool(self.retries)
+    def has_own_history(self) -> bool:
+        return self.previous is None and self.conversation is None
+
+    def end_of_last_reply(self) -> int:
+        """The index after the assistant's last message, or 0 if it has not spoken."""
+        end = len(self.messages)
+        while end and self.messages[end - 1].role != "assistant":
+            end -= 1
+        return end
 
     def new_messages(self) -> list[Message]:
         """What the user has said since the assistant last spoke."""
-        found: list[Message] = []
-        for message in reversed(self.messages):
-            if isinstance(message, AssistantMessage):
-                break
-            if type(message) is UserMessage:
-                found.append(message)
-        return found[::-1]
+        return [it for it in self.messages[self.end_of_last_reply() :] if it.role == "user"]
 
-    def last_reply(self) -> str:
-        replies = (it for it in reversed(self.messages) if isinstance(it, AssistantMessage))
-        return next((it.content for it in replies), "")
+    def all_instructions(self) -> list[str]:
+        system = (it.content for it in self.messages if it.role == "system")
+        return [text for text in (self.instructions, *system) if text]
+
+    def limits(self) -> dict[str, float]:
+        """Each limit that the request sets, by its name."""
+        given = asdict(self.ceiling) if self.ceiling else {}
+        given["max_output_tokens"] = self.max_output_tokens
+        return {name: value for name, value in given.items() if type(value) in (int, float)}
 
 
 def joined(messages: Iterable[Message]) -> tuple[str, list[Attachment]]:

@@ -93,7 +93,9 @@ async def test_a_watch_can_stop_at_the_present_and_open_watches_are_counted(auto
         await trio.sleep(1)
         last = (await events_so_far(agent, "r"))[-1]
         assert (type(last), last.text, agent.requests_in_flight) == (TextDelta, "So far", 1)
-        async with agent.watch("r"), agent.watch("r"):
+        # A watch that is never read is not counted, so one that is dropped unread leaves no trace.
+        async with agent.watch("r") as one, agent.watch("r") as two, agent.watch("r"):
+            await anext(one), await anext(two)
             assert (await agent.store.info("r")).watchers == 2
         assert (await agent.store.info("r")).watchers == 0
 

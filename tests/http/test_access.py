@@ -81,7 +81,7 @@ def test_every_route_but_health_needs_a_key(paused, key):
 def test_another_callers_ids_are_like_ids_that_do_not_exist(paused):
     server, requests = paused
     [before], client = server.runs(), server.raw("bob")
-    unknown = requests_about("resp_f" + "0" * 40, "mcpr_1-000000_f" + "0" * 40, "call_0")
+    unknown = requests_about("resp_" + "0" * 40, "mcpr_1-000000_" + "0" * 40, "call_0")
     for (method, path, body), (_, no_path, no_body) in zip(requests[:11], unknown, strict=False):
         reply, other = (
             client.request(method, p, json=b) for p, b in ((path, body), (no_path, no_body))

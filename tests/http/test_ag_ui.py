@@ -107,13 +107,14 @@ def test_a_message_may_come_with_a_tools_result(shop):
     assert len(server.effects) == len(server.runs()) == 1
 
 
-def test_a_paused_run_is_told_of_the_pictures_that_it_cannot_take(shop):
+def test_a_paused_run_takes_a_users_picture_and_is_told_of_one_in_a_result(shop):
     server = shop([call("weather"), transcript])
     [wanted] = outcome(server, user("Go."))["pendingToolCallIds"]
     source = {"type": "data", "value": "R0lGODlhAQABAAAAACw=", "mimeType": "image/gif"}
     parts = [{"type": "image", "source": source}]
     text = answer(server, user("Go."), result(wanted, parts), user(parts, "picture"))
-    assert text.count("was left out") == 2
+    assert text.count("was left out") == 1
+    assert len(server.model.requests[-1].messages[-1].attachments) == 1
 
 
 @pytest.mark.parametrize("has_history", [True, False])

@@ -119,9 +119,11 @@ def test_a_request_whose_client_leaves_before_it_is_saved_does_nothing(shop):
 
 @for_both_apis
 def test_a_failure_invites_a_retry_only_before_any_tool(shop, route):
-    for script, invited in (([failing], "true"), ([call("lookup", order=7), failing], "false")):
+    """Vercel's AI SDK reads only the status, and retries after any of 500 or more."""
+    late = [call("lookup", order=7), failing]
+    for script, expected in (([failing], (502, "true")), (late, (424, "false"))):
         reply = post(shop(script), route)
-        assert (reply.status_code, reply.headers["x-should-retry"]) == (502, invited)
+        assert (reply.status_code, reply.headers["x-should-retry"]) == expected
         assert "secret" not in reply.text
     assert "secret trouble" in post(shop([failing]), route, key="oncall").text
 
@@ -129,7 +131,7 @@ def test_a_failure_invites_a_retry_only_before_any_tool(shop, route):
 @for_both_apis
 def test_a_retry_after_a_failure_goes_on_from_where_the_run_stopped(shop, route):
     broken = shop([call("lookup", order=7), failing])
-    assert post(broken, route).status_code == 502
+    assert post(broken, route).status_code == 424
     mended = shop([call("lookup", order=7), "Done."])
     assert "Done." in post(mended, route, RETRY).text
     assert (len(broken.effects), mended.effects, len(mended.runs())) == (1, [], 1)
@@ -159,8 +161,11 @@ def test_after_a_deploy_another_replica_takes_up_only_background_runs(shop):
             lambda: len(old.model.requests) == 6 and sum(it.watchers for it in old.runs()) == 3
         )
         old.drain()
-        for reply, invited in ((waiting.result(), "true"), (unmarked.result(), "false")):
-            assert (reply.status_code, reply.headers["x-should-retry"]) == (503, invited)
+        for reply, expected in ((waiting, (503, "true")), (unmarked, (424, "false"))):
+            assert (
+                reply.result().status_code,
+                reply.result().headers["x-should-retry"],
+            ) == expected
         assert '"code":"shutting_down"' in stream.result().text.splitlines()[-2]
     assert old.raw(None).get("/health").status_code == post(old, "responses").status_code == 503
 
@@ -193,3 +198,41 @@ def test_a_stream_goes_on_when_the_other_replica_that_had_its_run_stops(
         old.drain()
         assert list(events)[-1].response.output_text == "All done."
     assert (len(old.effects), new.effects) == (1, [])
+
+
+def test_a_retry_in_a_conversation_is_not_taken_for_an_earlier_equal_turn(shop):
+    server = shop([call("lookup", order=7), "Done."])
+    first = post(server, "responses", conversation="c").json()["id"]
+    assert post(server, "responses", RETRY, conversation="c").json()["id"] == first
+    post(server, "responses", conversation="c", input="And now?")
+    assert post(server, "responses", RETRY, conversation="c").json()["id"] != first
+    assert len(server.runs()) == 3
+
+
+def test_the_key_of_an_answer_is_kept_as_any_other(shop):
+    server, key = shop([call("ask_user", question="Size?"), "Done."]), {"idempotency-key": "k"}
+    post(server, "responses", conversation="c")
+    answered = post(server, "responses", key, conversation="c", input="L").json()["id"]
+    post(server, "responses", conversation="c", input="Thanks.")
+    assert post(server, "responses", key, conversation="c", input="L").json()["id"] == answered
+    assert post(server, "responses", key).json()["error"]["code"] == "idempotency_key_reused"
+    assert len(server.runs()) == 2
+
+
+@pytest.mark.parametrize(("key", "background"), [("ann", True), ("oncall", False)])
+def test_a_run_that_was_continued_without_its_client_is_taken_up(shop, key, background):
+    def script(it):
+        return [call("refund", order=7, euros=60), it.held("All", " done.")]
+
+    old = shop(script)
+    first = post(old, "responses").json()
+    decision = {"type": "mcp_approval_response", "approve": True}
+    decision["approval_request_id"] = first["output"][0]["id"]
+    asked = {"input": [decision], "previous_response_id": first["id"], "background": background}
+    with old.openai(key).responses.create(**asked, stream=True) as events:
+        next(event for event in events if event.type == "response.output_text.delta")
+        old.drain()
+    new = shop(script)
+    new.gate.set()
+    wait_until(lambda: new.runs()[0].stop_reason == "answered")
+    assert (old.effects, new.effects) == ([("refund", 7, 60)], [])

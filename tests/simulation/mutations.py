@@ -766,7 +766,10 @@ WINDOW_MUTATIONS = [
 # The turns of a conversation, with waits, sent messages, hooks, deploys and watchers.
 CONVERSATION_MUTATIONS = [
     Mutation(
-        "inbox: a message is not counted as read", RECORDS, "inbox_read += 1", "inbox_read += 0"
+        "inbox: a message is not counted as read",
+        RECORDS,
+        "attachments),)\n        tree.inbox_read += self.is_from_inbox",
+        "attachments),)",
     ),
     Mutation(
         "inbox: a denial is not counted as read",
@@ -933,7 +936,7 @@ CONVERSATION_MUTATIONS = [
     Mutation(
         "hook: a message is not masked", STEERING, "MessageArrived(checked)", "MessageArrived(text)"
     ),
-    _never("hook: an answer skips it", STEERING, "with_text and runtime.has_hooks"),
+    Mutation("hook: an answer skips it", STEERING, "any(runtime.has_hooks or len(", "any(len("),
     Mutation(
         "hook: the reason of a Deny skips it",
         STEERING,
