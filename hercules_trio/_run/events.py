@@ -272,8 +272,11 @@ class TextStream(Struct, eq=False):
     _tail_sent: int = 0
     # The latest text that watchers may have seen. Each begins with the one before.
     shown_draft: str = ""
+    on_first_piece: Callable[[], None] | None = None
 
     def add(self, piece: str) -> None:
+        if self.on_first_piece is not None and not self._written:
+            self.on_first_piece()
         piece = encodable(piece)
         self._written += piece.encode()
         if self._emitter is None or self.is_held_back:

@@ -212,8 +212,6 @@ class RunWriter(Protocol):
     run_id: str
     # What has been sent to the request and not yet taken. It is always the same object.
     inbox: Sized
-    # The text that the outermost run's model is writing, which is saved if someone is watching.
-    text_stream: TextStream | None
 
     def key(self) -> str:
         """The request's random key, which stays the same when the request is resumed."""
@@ -223,6 +221,9 @@ class RunWriter(Protocol):
 
     def watch(self, scope: Scope) -> None:
         """Cancel `scope` if saving fails, or if someone cancels the run in the store."""
+
+    def show(self, text: TextStream) -> None:
+        """Let watchers see the text that the outermost run's model is about to write."""
 
     def hold_in(self, accounts: tuple[Account, ...], slot: ConcurrencySlot) -> AccountHold:
         """Prepare a model call's reservation. It keeps `slot` while it has anything reserved."""

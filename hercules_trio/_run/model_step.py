@@ -387,7 +387,7 @@ class Turn(ModelStep, eq=False, kw_only=True):
         if run.setup.hooks:
             text.is_held_back = run.setup.has_hook("on_reply")
         if journal.writer is not None and run.outer is None:
-            journal.writer.text_stream = text
+            journal.writer.show(text)
         return text
 
     def _request(

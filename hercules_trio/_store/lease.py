@@ -50,7 +50,7 @@ class Lease:
     """One request's claim on its run, and the records that are on their way to the database.
 
     One batch is in flight at a time. Records that are added meanwhile form the next batch.
-    `on_change` is called with the run's id after each write.
+    `on_change` is called with the run's id after each write, and when a reply's text begins.
     """
 
     def __init__(
@@ -200,6 +200,9 @@ class Lease:
 
     def draft(self) -> Draft | None:
         return self._get_draft() if self._get_draft and not self._is_released else None
+
+    def wake_watchers(self) -> None:
+        self._on_change(self.claim.run_id)
 
     def _save_draft(self) -> None:
         """Save the unfinished text for watchers. The records will have it, so it may be lost."""
@@ -383,7 +386,7 @@ class Lease:
         self.update_status(signals and signals.stored_status)
         if inbox:
             self._receive(inbox)
-        self._on_change(self.claim.run_id)
+        self.wake_watchers()
         batch = self._in_flight[0]
         self._last_saved = None if batch.files or len(batch.data) > _MOST_KEPT_BYTES else batch
         self._saved_count, self._in_flight = self._saved_count + 1, []

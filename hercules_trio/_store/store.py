@@ -49,8 +49,8 @@ class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
 
     `created_at` and `updated_at` are Unix times, and later runs have a higher `number`. `pending`
     is empty unless the run is paused, and `stop_reason` is `None` while it is running. `watchers`
-    is the number of open watches, in all processes, on a run that has not finished. It goes on
-    counting those of a process that has died.
+    is the number of watches that are being read, in all processes, on a run that has not finished.
+    It goes on counting those of a process that has died.
     """
 
     run_id: str

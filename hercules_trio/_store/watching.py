@@ -106,7 +106,11 @@ class Watch:
                 await poller.wait_for_change(last.row, is_running=last.status == "running")
             return False
         if lease.is_at(last.row):
-            await poller.wait_until(last.row, partial(self._take_text, lease, last.row, offer_text))
+            take_text = partial(self._take_text, lease, last.row, offer_text)
+            await poller.wait_until(last.row, take_text)
+            if not self.events:
+                # The lease has woken this task, perhaps for the first text of a reply.
+                take_text()
             return True
         if batch := lease.only_batch_since(last.row):
             row = last.row._replace(batches=last.row.batches + 1)

@@ -82,7 +82,7 @@ class StoreWriter:
         self.run_id = lease.claim.run_id
         self._lease, self._account_queue, self._tree, self._key = lease, account_queue, tree, key
         self.inbox: Sized = lease.inbox
-        self.text_stream: TextStream | None = None
+        self._text: TextStream | None = None
         self._refers_to_history = refers_to_history
         # Every batch before the last is saved with this status, so a crash leaves the row correct.
         self._status_if_cut_off: StoredStatus = "queued" if is_in_fleet else "interrupted"
@@ -106,6 +106,10 @@ class StoreWriter:
         self._lease.set_callbacks(
             stop, lambda: self._progress(self._status_if_cut_off), self._draft
         )
+
+    def show(self, text: TextStream) -> None:
+        # Watchers look for more text at intervals, but a reader should not wait for the first.
+        self._text, text.on_first_piece = text, self._lease.wake_watchers
 
     def hold_in(self, accounts: tuple[Account, ...], slot: ConcurrencySlot) -> "StoredHold":
         return StoredHold(self._account_queue, self._lease, accounts, slot)
@@ -176,7 +180,7 @@ class StoreWriter:
         return self._status_if_cut_off
 
     def _draft(self) -> tuple[int, str] | None:
-        stream = self.text_stream
+        stream = self._text
         if stream is None or stream.step not in self._tree.open_steps:
             return None
         return (stream.step, text) if (text := stream.draft()) else None

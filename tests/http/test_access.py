@@ -5,6 +5,7 @@ from starlette.exceptions import HTTPException
 
 from hercules_trio import ConfigError, http
 from hercules_trio.testing import call
+from tests.support.http_server import wait_until
 
 WEATHER = {"type": "function", "name": "weather"}
 USER = {"role": "user", "content": "Hi"}
@@ -63,6 +64,8 @@ def paused(shop):
     given = {"input": "A private matter.", "conversation": "c", "tools": [WEATHER]}
     response = server.openai().responses.create(**given)
     approval, wanted = response.output
+    # The count of watchers is saved after the reply is sent.
+    wait_until(lambda: not server.runs()[0].watchers)
     return server, requests_about(response.id, approval.id, wanted.call_id)
 
 

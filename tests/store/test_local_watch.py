@@ -6,7 +6,7 @@ import threading
 import pytest
 import trio
 
-from hercules_trio import Agent, AgentConfig, Store, StoreError, aio
+from hercules_trio import Agent, AgentConfig, ModelReply, Store, StoreError, aio
 from hercules_trio._store.session import StoreSession
 from hercules_trio._store.watching import Watch
 from hercules_trio.events import RunFinished, StepFinished, TextDelta
@@ -53,6 +53,23 @@ async def test_the_store_is_read_only_at_the_start_and_the_end(reads, autojump_c
         assert len(reads) == 3
         assert shown(events) == shown(await watched(agent))
     assert [it.text for it in events if isinstance(it, TextDelta)] == ["one ", "two ", "three "]
+
+
+async def test_the_first_text_of_a_reply_waits_for_no_poll(autojump_clock):
+    async def late(request):
+        await trio.sleep(1.013)
+        written_at.append(trio.current_time())
+        request.on_text("one ")
+        await trio.sleep(1)
+        return ModelReply("one two")
+
+    written_at = []
+    async with Agent(ScriptedModel([late]), store=Store(":memory:")) as agent:
+        await agent.handle("Go.", run_id="r", wait=False)
+        async with agent.watch("r") as watch:
+            while not isinstance(first := await anext(watch), TextDelta):
+                pass
+            assert (first.text, [trio.current_time()]) == ("one ", written_at)
 
 
 async def test_a_batch_that_is_too_large_to_keep_comes_from_the_store(tmp_path):
