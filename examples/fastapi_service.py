@@ -152,7 +152,6 @@ agent: aio.Agent[Customer] = aio.Agent(
     [order_state, refund, book_pickup, ask_user],
     store=Store(os.environ.get("SUPPORT_STORE", "support.db")),
     deps_from=load_customer,
-    # What a customer replies to `ask_user` is a tool's result, so it passes `on_observation`.
     hooks=Hooks(on_input=mask_cards, on_observation=mask_cards),
 )
 

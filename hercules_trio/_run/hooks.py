@@ -9,9 +9,12 @@ and answers, `user_code.py` for tool results, and `model_step.py` for replies.
 """
 
 import inspect
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
+
+import msgspec
 
 from .._limits.context import CallContext, LoopContext, RootHost, current_context
 from .._limits.scope import BlockScope, Scope
@@ -23,6 +26,8 @@ from .._util.secrets import redact
 from .._util.text import encodable, one_line
 
 _MAX_REASON_CHARS = 2000
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_CONTROL_CHARACTER = re.compile("[\x00-\x1f]")
 
 
 class HookHost(RootHost, eq=False, kw_only=True):
@@ -101,8 +106,49 @@ async def passed(
     """Give `text` to each hook called `name` in turn, the outermost agent's first.
 
     A cancellation is raised again. The caller must then discard `text`.
+
+    In JSON, a line break is a backslash and the letter n, which a hook's pattern would take for the
+    start of the next word. So hooks see the strings of JSON with their real characters.
     """
-    for hook in hooks_named(name, all_hooks):
+    hooks = hooks_named(name, all_hooks)
+    if not hooks or "\\" not in text:
+        return await _through(hooks, text, name, new_context)
+    is_json = _is_json(text)
+    # Other text may have lines of JSON, as an MCP result has after its own text.
+    parts = [text] if is_json else text.split("\n")
+    shown = "\n".join(_JSON_STRING.sub(_unescaped, it) if _is_json(it) else it for it in parts)
+    outcome = await _through(hooks, shown, name, new_context)
+    if outcome == shown:
+        return text
+    return _JSON_STRING.sub(_escaped, outcome) if is_json and isinstance(outcome, str) else outcome
+
+
+def _is_json(text: str) -> bool:
+    if not text.lstrip().startswith(("{", "[")):
+        return False
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return False
+    return True
+
+
+def _unescaped(string: re.Match[str]) -> str:
+    """Quotes and backslashes stay escaped, so that the string still ends where it did."""
+    if "\\" not in string[0]:
+        return string[0]
+    value = msgspec.json.decode(string[0], type=str)
+    return '"{}"'.format(value.replace("\\", "\\\\").replace('"', '\\"'))
+
+
+def _escaped(string: re.Match[str]) -> str:
+    return _CONTROL_CHARACTER.sub(lambda it: msgspec.json.encode(it[0]).decode()[1:-1], string[0])
+
+
+async def _through(
+    hooks: list[Hook], text: str, name: HookName, new_context: Callable[[], CallContext]
+) -> str | Deny:
+    for hook in hooks:
         context = new_context()
         try:
             outcome = await call_in(context, hook, text, LoopContext(context))

@@ -1,5 +1,8 @@
 """Hooks see text before anything else does, and what they remove is kept nowhere."""
 
+import json
+import re
+
 import pytest
 import trio
 
@@ -375,3 +378,40 @@ async def test_a_denial_in_a_sub_agent_stops_the_whole_request(name):
         assert await agent.resume(result.run_id) == result
     assert (result.stop_reason, len(model.requests)) == ("blocked", 1)
     assert_valid(result.messages)
+
+
+def mask_words(text, ctx):
+    return re.sub(rf"\b{CARD}\b", "[card]", text)
+
+
+@pytest.mark.parametrize("before", ["\n", "\t", "\r\n", "\x01", "\xa0", "\U0001f4b3", '\\"\n'])
+@pytest.mark.parametrize(
+    "form",
+    [lambda it: it, json.dumps, lambda it: json.dumps([it], indent=2)],
+    ids=["value", "ascii", "indented"],
+)
+async def test_an_escape_in_json_hides_nothing_from_a_hook(before, form):
+    async def read() -> object:
+        """Read a ticket."""
+        return form({"body": f"Card:{before}{CARD}", "path": "C:\\new"})
+
+    agent = Agent(
+        ScriptedModel([call("read"), "Ok."]), [read], hooks=Hooks(on_observation=mask_words)
+    )
+    seen = json.loads((await agent.handle("Go.")).messages[2].content.partition("\n\n[")[0])
+    masked = {"body": f"Card:{before}[card]", "path": "C:\\new"}
+    assert seen in (masked, [masked])
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ('State:\n{"a":"\\n' + CARD + '"}', 'State:\n{"a":"\n[card]"}'),
+        ('State:\n{"a":"\\n\\u00e9"}', None),
+        ('{"a":"\\ud800\\n"}', None),
+        ('Open "C:\\new" now.', None),
+    ],
+)
+async def test_json_in_other_text_is_changed_only_by_a_hook(text, kept):
+    result = await Agent(ScriptedModel(["Ok."]), hooks=Hooks(on_input=mask_words)).handle(text)
+    assert result.messages[0].content == (kept or text)
