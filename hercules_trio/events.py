@@ -13,7 +13,7 @@ these fields:
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -23,6 +23,7 @@ from ._types.result import Outcome, PendingCall, ResponseInfo, StepKind, TokenUs
 from ._types.view import CompactionMethod
 
 __all__ = [
+    "ApprovalDecided",
     "Compacted",
     "Event",
     "Listener",
@@ -90,6 +91,19 @@ class UserData(_Event, frozen=True, tag="user_data"):
     """
 
     data: Any
+
+
+class ApprovalDecided(_Event, frozen=True, tag="approval_decided"):
+    """A call no longer waits for approval. Only a watch has this event.
+
+    Attributes:
+        id: The call's `PendingCall.id`.
+        arguments: The arguments that the approver gave in place of the model's, if any.
+    """
+
+    id: str
+    verdict: Literal["approved", "denied", "expired"]
+    arguments: dict[str, Any] | None
 
 
 class StepStarted(_Event, frozen=True, tag="step_started"):
@@ -174,6 +188,7 @@ Event = (
     | MessageAdded
     | Compacted
     | UserData
+    | ApprovalDecided
 )
 """Any event. Later releases may add kinds, so ignore those that you do not know."""
 Listener = Callable[[Event], object]

@@ -47,8 +47,8 @@ PUBLIC = {
     ".sync": "Agent AgentStore CancelScope EventStream call_tool",
     ".batch": "BatchReport run_batch",
     ".config": "load_agent load_skills",
-    ".events": """Compacted Event Listener MessageAdded RunFinished RunStarted StepFinished
-        StepStarted TextDelta TextWithdrawn UserData""",
+    ".events": """ApprovalDecided Compacted Event Listener MessageAdded RunFinished RunStarted
+        StepFinished StepStarted TextDelta TextWithdrawn UserData""",
     ".http": "App Caller app",
     ".models": "AnthropicModel LocalModel OpenAIModel OpenAIResponsesModel TextToolsModel",
     ".otel": "Tracing",

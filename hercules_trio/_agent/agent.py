@@ -134,6 +134,11 @@ class Agent(Resource, Generic[DepsT]):
         return self._runtime.tool_names()
 
     @property
+    def has_hooks(self) -> bool:
+        """Whether it has hooks, or any of its sub-agents has."""
+        return self._runtime.has_hooks
+
+    @property
     def requests_in_flight(self) -> int:
         """How many requests it is running in this process, those in the background included."""
         return self._runtime.count_requests()

@@ -115,6 +115,11 @@ class BridgedAgent(ABC, Generic[DepsT]):
         return self._core.tool_names
 
     @property
+    def has_hooks(self) -> bool:
+        """Whether it has hooks, or any of its sub-agents has."""
+        return self._core.has_hooks
+
+    @property
     def requests_in_flight(self) -> int:
         """How many requests it is running, as `hercules_trio.Agent.requests_in_flight` counts."""
         return self._core.requests_in_flight

@@ -15,10 +15,27 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from ..events import Event, StepFinished, StepStarted, TextDelta, TextWithdrawn, UserData
+from ..events import (
+    ApprovalDecided,
+    Event,
+    StepFinished,
+    StepStarted,
+    TextDelta,
+    TextWithdrawn,
+    UserData,
+)
 from .events import EventEmitter
-from .records import Entry, ModelFailed, ModelReplied, Restarted, RunBegan, RunEnded, StepWithdrawn
-from .state import TreeState
+from .records import (
+    CallDecided,
+    Entry,
+    ModelFailed,
+    ModelReplied,
+    Restarted,
+    RunBegan,
+    RunEnded,
+    StepWithdrawn,
+)
+from .state import RunState, TreeState
 
 # A `seq` stays below 2**53, and so is exact in JavaScript, for up to 2**28 events.
 _SLOT = 2**25
@@ -50,6 +67,8 @@ class EventReplay:
             given = record.request if isinstance(record, RunBegan) else record
             if given.user_data is not None:
                 self._on_event(UserData(1, None, 0, record.time, given.user_data))
+        if isinstance(record, CallDecided):
+            self._add_decision(self.tree.runs[number], record)
         if isinstance(record, ModelReplied | ModelFailed | StepWithdrawn):
             self._end_text(record, emitter)
         # A process that stops leaves the run for another, just as a crash does. That is no end.
@@ -83,6 +102,12 @@ class EventReplay:
             known_messages=len(record.request.history),
         )
         self._emitters.append(emitter)
+
+    def _add_decision(self, run: RunState, record: CallDecided) -> None:
+        approval, decided = run.round[record.slot].approval, record.decided
+        assert approval is not None and decided.verdict != "answered"
+        where = run.number + 1, None, run.depth, self.tree.time
+        self._on_event(ApprovalDecided(*where, approval.id, decided.verdict, decided.arguments))
 
     def _end_text(
         self, record: ModelReplied | ModelFailed | StepWithdrawn, emitter: EventEmitter

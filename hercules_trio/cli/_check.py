@@ -39,7 +39,7 @@ from ..config._store import (
 from ..models import LocalModel
 from ._console import Output, log_to_stderr, say
 from ._flags import LIMIT_FLAGS, configuration_from, options_from
-from ._http_keys import NEEDS_THE_EXTRA, has_http_extra, names_by_digest, require_prices_for_caps
+from ._http_keys import NEEDS_THE_EXTRA, has_http_extra, keys_by_name, require_prices_for_caps
 from ._imports import preload_mcp
 
 
@@ -142,7 +142,7 @@ def _describe_agent(inspection: AgentInspection, configuration: Configuration) -
 
 def _check_http(table: HTTPTable, inspection: AgentInspection) -> Iterator[str]:
     """Raise for whatever in `[http]` would keep `serve --http` from starting, and describe it."""
-    names_by_digest(table)
+    keys_by_name(table)
     require_prices_for_caps(table, inspection)
     origins = list(table.origins)
     if has_http_extra():

@@ -22,22 +22,22 @@ def digest_of_key(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
-def names_by_digest(table: HTTPTable) -> dict[bytes, str]:
-    names: dict[bytes, str] = {}
+def keys_by_name(table: HTTPTable) -> dict[str, str]:
+    names: dict[str, str] = {}
     for name, given in table.keys.items():
         where = f"[http.keys.{name[:80]}]"
         try:
             key = key_from(None, given.key_env) or ""
         except ConfigError as error:
             raise ConfigError(f"{where}: {str(error).replace('api_key_env', 'key_env')}") from None
-        if (other := names.setdefault(digest_of_key(key), name)) != name:
+        if (other := names.setdefault(key, name)) != name:
             raise ConfigError(f"{where} has the same key as [http.keys.{other[:80]}]")
         if redact(key) == key:
             say(
                 f"warning: the key of {where} is easy to guess, and too plain to be masked: "
                 "make one with `openssl rand -hex 24`"
             )
-    return names
+    return {name: key for key, name in names.items()}
 
 
 def require_prices_for_caps(table: HTTPTable, inspection: AgentInspection) -> None:

@@ -29,7 +29,7 @@ from ..config._build import build_agent
 from ..config._file import Configuration, KeyTable, ServeTable
 from ..config._store import build_store
 from ._console import Status, say
-from ._http_keys import digest_of_key, names_by_digest, require_prices_for_caps
+from ._http_keys import digest_of_key, keys_by_name, require_prices_for_caps
 from ._imports import preload_mcp
 from ._saved_flags import notes_to_save
 from ._signals import ignore_sigterm_in_teardown, interrupt_handler
@@ -49,8 +49,8 @@ def serve_http(
 ) -> int:
     table = configuration.tables.http
     ignore_sigterm_in_teardown()
-    names = names_by_digest(table)
-    callers = {digest: _caller(name, table.keys[name]) for digest, name in names.items()}
+    keys = keys_by_name(table)
+    callers = {digest_of_key(key): _caller(name, table.keys[name]) for name, key in keys.items()}
     with _bound_socket(arguments.http) as listener, tracing_from_environment() as tracing:
         preload_mcp(configuration)
         agent = build_agent(
@@ -65,6 +65,7 @@ def serve_http(
         require_prices_for_caps(table, inspection)
         new_key = None if callers else f"hk_{secrets.token_urlsafe(24)}"
         if new_key:
+            keys["operator"] = new_key
             callers[digest_of_key(new_key)] = http.Caller("operator", operator=True)
 
         async def authenticate(request: Request) -> http.Caller | None:
@@ -75,6 +76,7 @@ def serve_http(
         app = http.app(
             agent,
             authenticate=authenticate,
+            secret=lambda caller: keys[caller.name],
             origins=table.origins,
             show_tools=table.show_tools,
             max_in_flight=settings.max_in_flight,

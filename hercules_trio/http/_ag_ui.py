@@ -16,7 +16,16 @@ from ._access import Caller, Refusal, bad_request
 from ._ag_ui_events import EventRenderer, error_body, wait_id_of
 from ._following import as_json, may_decide
 from ._runs import Runs
-from ._stored import CallKind, Response, Run, call_id_of, read_response, read_run, split_call_id
+from ._stored import (
+    RUN_ID,
+    CallKind,
+    Response,
+    Run,
+    call_id_of,
+    read_response,
+    read_run,
+    split_call_id,
+)
 from ._turn import (
     Decision,
     ToolDeclaration,
@@ -34,6 +43,7 @@ __all__ = ["Request", "error_body"]
 
 # How far back in a thread to look for the run that has read a request's messages.
 _MOST_RUNS = 50
+_MAX_RESULT_BYTES = 10**6
 # The protocol forbids failing a run over a part that cannot be used, so the model is told instead.
 _LEFT_OUT = "[An attachment could not be used, and was left out.]"
 
@@ -107,8 +117,8 @@ class _Input(Struct, rename="camel"):
 class Request:
     """One `RunAgentInput`. What it asks for depends on its thread, which `start` reads first."""
 
-    def __init__(self, given: dict[str, Any], size: int) -> None:
-        self._size = size
+    def __init__(self, given: dict[str, Any], size: int, secret: str) -> None:
+        self._size, self._secret = size, secret
         body = self._body = converted(given, _Input)
         self._thread = checked_id(body.thread_id, "threadId")
         self._tools = read_tools(body.tools)
@@ -117,7 +127,7 @@ class Request:
         # A digest of each user message, by its position. A run saves that of the last one, which
         # shows a later request how far the server has read.
         self._marks = {
-            index: digest_of(message.id, message.content)
+            index: digest_of(secret, message.id, _as_parts(message))
             for index, message in enumerate(body.messages)
             if message.role == "user"
         }
@@ -142,8 +152,7 @@ class Request:
             pending = {}
         read = partial(self._later_turn, caller, run, pending, new)
         turn = await parsed(read, self._size)
-        self.renderer.decisions = turn.decisions
-        if turn.messages or turn.decisions:
+        if turn.decisions or (turn.messages and not self._has_missed_interrupts(run, pending)):
             return await runs.start_after(caller, turn, run)
         return await runs.attach(run, run.responses[-1])
 
@@ -181,8 +190,11 @@ class Request:
                     decisions[call_id] = (
                         _approval(entry.payload, param) if is_approval else Answer(entry.payload)
                     )
-            elif kind is None or not may_decide(caller, kind) or (kind == "question" and new):
-                # An operator has decided or is going to, or the user's message is the answer.
+            elif kind is None or not may_decide(caller, kind):
+                # An operator has decided, or is going to.
+                continue
+            elif new and (kind == "question" or run.has_expired):
+                # The user's message is the answer, or begins a new run.
                 continue
             elif entry.status == "cancelled":
                 decisions[call_id] = Deny("the user gave no answer")
@@ -196,7 +208,7 @@ class Request:
     ) -> Turn:
         """A paused run keeps the tools that it began with, whichever the page has by now."""
         items = [_as_chat_message(it) for it in messages]
-        key = digest_of("ag-ui", self._thread, self._last_mark, decisions)
+        key = digest_of(self._secret, "ag-ui", self._thread, self._last_mark, decisions)
         return Turn(
             messages=read_messages(items, "messages", has_history=True)[0],
             decisions=decisions,
@@ -209,6 +221,7 @@ class Request:
             echo={"message": self._last_mark},
             digest=key,
             key=key,
+            secret=self._secret,
         )
 
     async def _run_that_has_read(self, runs: Runs, caller: Caller, latest: Run) -> Run | None:
@@ -230,7 +243,11 @@ class Request:
         messages, seen = self._body.messages, _marks_of(reader) if reader else set()
         known = [index for index, mark in self._marks.items() if mark in seen]
         replies = [index for index, it in enumerate(messages) if it.role == "assistant"]
-        start = max(known or replies, default=-1)
+        # A run that has been deleted has left no mark, but the client still has its reply.
+        ours = {index: RUN_ID.match(messages[index].id) for index in replies}
+        run_id = reader.info.run_id if reader else None
+        others = [index for index, found in ours.items() if found and found[0] != run_id]
+        start = max(known + others if known else replies, default=-1)
         return [messages[index] for index in self._marks if index > start]
 
     def _tool_results(self, pending: dict[str, CallKind]) -> dict[str, Decision]:
@@ -242,7 +259,16 @@ class Request:
                 answer = answer_from(_content_of(message), "messages")
                 failure = f"{message.error}\n{answer.value}".strip()
                 results[call_id] = Deny(failure) if message.error else answer
+                # A client sends its result with every later request, so a refusal would be final.
+                if len(failure.encode()) > _MAX_RESULT_BYTES:
+                    results[call_id] = Deny("the client's result is too large")
         return results
+
+    def _has_missed_interrupts(self, run: Run, pending: dict[str, CallKind]) -> bool:
+        """Such a client is sent them again, and its message is read along with its decisions."""
+        if run.has_expired or self._body.resume or "question" in pending.values():
+            return False
+        return any(kind != "function" for kind in pending.values())
 
     def _gives_up(self, caller: Caller, pending: dict[str, CallKind]) -> bool:
         """A client that abandons a call which it may not decide thereby cancels its own run."""
@@ -282,6 +308,11 @@ def _approval(payload: Any, param: str) -> Decision:
     if len(corrections) > 1:
         raise bad_request(f"`{param}` may have `arguments` or `editedArgs`, not both", param)
     return corrections[0] if corrections else True
+
+
+def _as_parts(message: _Message) -> Any:
+    """A client may store a text as a string or as one part."""
+    return [_Part("text", message.content)] if isinstance(message.content, str) else message.content
 
 
 def _as_chat_message(message: _Message) -> dict[str, Any]:

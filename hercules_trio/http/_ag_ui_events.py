@@ -7,6 +7,7 @@ renderer therefore keeps a copy of the list. To take anything back, it sends the
 from collections.abc import Mapping
 from typing import Any
 
+from ..events import ApprovalDecided
 from ._access import Refusal
 from ._following import (
     WAITS_FOR_OPERATOR,
@@ -18,7 +19,7 @@ from ._following import (
     as_json,
 )
 from ._stored import Response
-from ._turn import Decision, digest_of
+from ._turn import digest_of
 
 # `editedArgs` is how the protocol tells a client that it may offer to correct the arguments.
 _APPROVAL_SCHEMA = {
@@ -46,14 +47,11 @@ class EventRenderer(Renderer):
 
     Args:
         messages: The client's messages, as it has sent them.
-
-    Attributes:
-        decisions: What this request decides, which is known only once its thread has been read.
     """
 
     def __init__(self, thread_id: str, run_id: str, messages: list[dict[str, Any]]) -> None:
         super().__init__(is_streamed=True)
-        self.decisions: Mapping[str, Decision] = {}
+        self._decided: dict[str, ApprovalDecided] = {}
         self._ids = {"threadId": thread_id, "runId": run_id}
         self._messages = messages
         # The number of the next message, and its text if it is open.
@@ -107,9 +105,14 @@ class EventRenderer(Renderer):
             self._send_calls({call_id: call})
         self._send_result(call_id, call.output)
 
+    def add_decision(self, call_id: str, decided: ApprovalDecided) -> None:
+        self._decided[call_id] = decided
+
     def end(self, outcome: Outcome) -> dict[str, Any]:
         if outcome.failure is not None:
             self.withdraw_text()
+            self._approvals = [it for it in self._approvals if it in self._decided]
+            self._close_approvals()
             self.send_event(error_body(outcome.failure) | {"usage": _usage(outcome.tokens)})
             return {}
         self.end_text(has_failed=False)
@@ -154,21 +157,20 @@ class EventRenderer(Renderer):
 
     def _has_asked(self, call_id: str, call: FinishedCall) -> bool:
         """Whether a finished call is the one that this approval was for."""
-        asked, decision = self._known[call_id], self.decisions.get(call_id)
+        asked, decided = self._known[call_id], self._decided.get(call_id)
+        if decided is None or decided.verdict != "approved":
+            return False
         if not isinstance(asked, dict) or asked.get("name") != call.name:
             return False
-        if decision is None or decision is True:
+        if decided.arguments is None:
             return asked.get("arguments") == as_json(call.arguments)
-        return decision == call.arguments
+        return decided.arguments == call.arguments
 
     def _close_approvals(self) -> None:
         """Give a result to each approved or denied call whose own output is not shown."""
         for call_id in self._approvals:
-            if (decision := self.decisions.get(call_id)) is None:
-                self._send_result(call_id, "no longer waiting")
-            else:
-                is_approved = decision is True or isinstance(decision, dict)
-                self._send_result(call_id, "approved" if is_approved else "denied")
+            decided = self._decided.get(call_id)
+            self._send_result(call_id, decided.verdict if decided else "no longer waiting")
         self._approvals = []
 
     def _end_message(self) -> None:

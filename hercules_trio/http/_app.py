@@ -43,12 +43,14 @@ _Reader = Callable[[dict[str, Any], str], tuple[Turn, Renderer]]
 
 # How often a server looks for runs whose owners have drained or died.
 TAKE_UP_SECONDS = 2.0
+_LEAST_SECRET_CHARS = 16
 
 
 def app(
     agent: Agent[Any] | aio.Agent[Any],
     *,
     authenticate: Authenticate,
+    secret: str | Callable[[Caller], str] | None = None,
     origins: Sequence[str] = (),
     show_tools: bool = False,
     max_body_bytes: int = 32 * 2**20,
@@ -66,6 +68,9 @@ def app(
         agent: A Trio `Agent` suits any server, and an `aio.Agent` one that runs on asyncio.
         authenticate: Takes Starlette's `Request`, and returns a `Caller` or else `None` to refuse
             it. It may be async. A plain function runs in a thread.
+        secret: A random text that all replicas share, or a function that gives one for a caller.
+            An agent with hooks needs it. Requests are recognised by digests in the store, and
+            without a secret those would give away what the hooks have masked.
         origins: The sites whose pages may call it from a browser.
         show_tools: Whether every caller sees the arguments and output of the tools of its runs.
         max_body_bytes: The largest body of a request.
@@ -90,10 +95,23 @@ def app(
         agent,
         authenticate,
         Connections(**limits, show_tools=show_tools),
+        secret_of=_checked_secret(secret) if agent.has_hooks else lambda caller: "",
         origins=checked_origins(origins),
         make_runs=partial(Runs, max_in_flight=max_in_flight, on_event=on_event),
         drain_seconds=drain_seconds,
     )
+
+
+def _checked_secret(secret: str | Callable[[Caller], str] | None) -> Callable[[Caller], str]:
+    if callable(secret):
+        return secret
+    if not isinstance(secret, str) or len(secret) < _LEAST_SECRET_CHARS:
+        raise ConfigError(
+            f"an agent with hooks needs `secret`, a random text of {_LEAST_SECRET_CHARS} or more "
+            "characters that is the same on every replica and after a restart: make one with "
+            "`openssl rand -hex 24`"
+        )
+    return lambda caller: secret
 
 
 class App:
@@ -109,12 +127,14 @@ class App:
         authenticate: Authenticate,
         connections: Connections,
         *,
+        secret_of: Callable[[Caller], str],
         origins: Sequence[str],
         make_runs: Callable[[AsyncAgent], Runs],
         drain_seconds: float,
     ) -> None:
         self._agent, self._authenticate, self._connections = agent, authenticate, connections
         self._make_runs, self._drain_seconds = make_runs, drain_seconds
+        self._secret_of = secret_of
         self._is_draining = False
         # This is true until it is entered, or has warned that it was not.
         self._should_warn = True
@@ -280,6 +300,7 @@ class App:
 
         body = await self._connections.read_body(request)
         turn, renderer = await parsed(read_turn, len(body))
+        turn.secret = self._secret_of(caller)
         if key := request.headers.get("idempotency-key"):
             turn.key = checked_id(key, "Idempotency-Key")
         count = request.headers.get("x-stainless-retry-count", "")
@@ -343,7 +364,8 @@ class App:
 
     async def _run_ag_ui(self, request: Request, caller: Caller) -> ASGIApp:
         body = await self._connections.read_body(request)
-        asked = await parsed(lambda: _ag_ui.Request(read_json(body), len(body)), len(body))
+        secret = self._secret_of(caller)
+        asked = await parsed(lambda: _ag_ui.Request(read_json(body), len(body), secret), len(body))
         start = partial(asked.start, self._runs, caller)
         return self._reply(caller, start, asked.renderer, _ag_ui.error_body, waits=True)
 

@@ -16,6 +16,7 @@ from msgspec import Struct, field
 
 from .. import ConfigError, Event, PendingCall, Result, RunInUse, StoreError, ToolCall, Usage
 from ..events import (
+    ApprovalDecided,
     RunFinished,
     RunStarted,
     StepFinished,
@@ -31,6 +32,7 @@ from ._stored import (
     CallKind,
     Response,
     call_id_of,
+    client_id_of,
     is_cut_off,
     note_of_next_response,
 )
@@ -143,6 +145,9 @@ class Renderer(ABC):
     def add_call(self, call: FinishedCall) -> None:  # noqa: B027 (not every protocol can show one)
         """This is called only for a caller who may see tools."""
 
+    def add_decision(self, call_id: str, decided: ApprovalDecided) -> None:  # noqa: B027
+        """An approval has been decided, by this client or by anyone else."""
+
     @abstractmethod
     def end(self, outcome: Outcome) -> dict[str, Any]:
         """Finish the stream, and return the body for a reply that is not streamed."""
@@ -206,7 +211,10 @@ class Follower:
             async for event in events:
                 if isinstance(event, StepFinished) and event.tokens:
                     self._cache_writes += event.tokens.cache_write_tokens
-                if event.run == 1:
+                if isinstance(event, ApprovalDecided):
+                    call_id = client_id_of(self._response.run_id, event.id, "approval")
+                    self._renderer.add_decision(call_id, event)
+                elif event.run == 1:
                     self._render(event)
                 if self._has_next_response or self._renderer.is_over:
                     return

@@ -5,13 +5,25 @@ history lacks the calls of the agent's own tools, so a new run would make them a
 """
 
 import time
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from .. import AssistantMessage, Message, RunInfo, ToolMessage
+from .. import AssistantMessage, Message, PendingCall, RunInfo, ToolMessage
 from ._access import Caller, Refusal
 from ._following import run_that_waits
-from ._stored import AsyncAgent, Note, Response, Run, history_digest, read_run, split_call_id
+from ._stored import (
+    ASK_USER,
+    AsyncAgent,
+    Note,
+    Response,
+    Run,
+    answer_digest,
+    history_digest,
+    is_cancelled,
+    read_run,
+    split_call_id,
+)
 from ._turn import Turn
 
 Found = tuple[Run, Response]
@@ -19,6 +31,8 @@ Found = tuple[Run, Response]
 # OpenAI's clients wait for ten minutes before they give up and try again.
 RETRY_SECONDS = 15 * 60.0
 _MOST_CANDIDATES = 20
+# Many chats may open alike, as with a suggested prompt, and then be left at a question.
+_MOST_PAUSED = 10_000
 # How many of the runs that a history names as waiting are looked up.
 _MOST_NOTICES = 10
 
@@ -43,7 +57,7 @@ async def earlier_try(agent: AsyncAgent, caller: Caller, note: Note) -> Found | 
 def may_be_retried(info: RunInfo) -> bool:
     """Whether a retry that has no key may be that of this run's request."""
     # A run that was given up before it did anything is no reason not to try again.
-    if (info.status, info.stop_reason, info.usage.tool_calls) == ("finished", "cancelled", 0):
+    if is_cancelled(info) and not info.usage.tool_calls:
         return False
     return info.status in ("running", "queued") or info.updated_at > time.time() - RETRY_SECONDS
 
@@ -61,9 +75,16 @@ def response_to(note: Note, responses: list[Response]) -> Response | None:
     return None
 
 
-def has_same_answer(note: Note, response: Response | None) -> bool:
-    """Whether the request that began `response` has replied to a pause just as this one does."""
-    return bool(response and response.note and response.note.answer == note.answer)
+def said_since(turn: Turn, response: Response | None) -> list[Message] | None:
+    """The turn's messages after those that began `response`, or `None` if it does not repeat them.
+
+    A client that never got the response still has that reply to the pause, and its user may go on.
+    """
+    said = turn.new_messages()
+    for count in range(min(len(said), _MOST_CANDIDATES) + 1):
+        if response and response.note and response.note.answer == answer_digest(turn, said[:count]):
+            return said[count:]
+    return None
 
 
 async def pause_in_history(
@@ -72,88 +93,105 @@ async def pause_in_history(
     """Find the response that is the last reply in a client's own history, if that had paused."""
     reply = _last_reply(turn)
     open_calls = [*turn.decisions, *(it.id for last in reply[-1:] for it in last.tool_calls)]
-    if run_id := _run_named_by(open_calls):
+    if run_id := run_named_by(open_calls):
         run = await read_run(agent, caller, run_id)
         names = [split_call_id(it)[0] for it in open_calls]
         return (run, run.asker_of(names)) if run else None
     if turn.decisions or not (reply and turn.new_messages()):
         return None
     if run := await _run_of_notice(agent, caller, note, reply[-1]):
-        return run, run.responses[-1]
+        # A model may quote an old notice, and that run knows nothing of the turns since.
+        notices = [it for it in turn.messages if run_that_waits(it.content) == run.info.run_id]
+        if len(notices) == 1 or run.info.status != "finished":
+            return run, run.responses[-1]
     return await _question_in(agent, caller, turn, note)
 
 
 async def _question_in(agent: AsyncAgent, caller: Caller, turn: Turn, note: Note) -> Found | None:
-    """A question is plain text, so its run is known only by the history that led to it."""
+    """A question is plain text, so its run is known only by the history that led to it.
+
+    Runs with equal histories and equal instructions hold nothing that tells their users apart, so
+    any of them will do. If the instructions differ, only `user` shows that the run is this user's.
+    """
     if (history := history_digest(agent, caller, turn, turn.end_of_last_reply())) is None:
         return None
     reply = _last_reply(turn)
-    text = _without_spaces("".join(it.content for it in reply))
-    named = _run_named_by([call.id for it in reply for call in it.tool_calls])
-
-    async def asking(run_ids: list[str]) -> list[Found]:
-        runs = [await read_run(agent, caller, run_id) for run_id in run_ids]
-        return [
-            (run, response)
-            for run in runs
-            if run is not None
-            for response in run.responses
-            if response.note and response.note.history == history and _has_asked(response, text)
-            if _is_open_to(note, run, response)
-        ]
-
-    if named is not None:
-        return next(reversed(await asking([named])), None)
-    for label, is_exact in ((note.with_instructions(history), True), (history, False)):
-        paused = await agent.store.runs("paused", label=label, limit=_MOST_CANDIDATES)
-        found = [it for it in await asking([it.run_id for it in paused]) if _is_last(it)]
-        if not found:
-            # The answer may have been sent before, by a client that never got its response.
-            listed = await agent.store.runs(label=label, limit=_MOST_CANDIDATES)
-            found = await asking([it.run_id for it in listed if _may_have_paused(it)])
-        if found:
-            return found[0] if is_exact or turn.user else _only_one_of(found)
-    return None
-
-
-def _only_one_of(found: list[Found]) -> Found | None:
-    """Runs with other instructions may be other users' runs, and hold their data."""
-    found = [(run, it) for run, it in found if not run.has_expired] or found
-    if len(found) == 1:
-        return found[0]
-    if all(run.info.usage.tool_calls <= len(response.calls) for run, response in found):
-        # They have only asked, so a new run repeats nothing.
+    search = _Search(agent, caller, turn, history, "".join(it.content for it in reply))
+    if named := run_named_by([call.id for it in reply for call in it.tool_calls]):
+        return await search.among([named])
+    found = await search.under(note.with_context(history))
+    if found or search.has_seen_reply:
+        return found
+    found = await search.under(history)
+    if found is None or turn.user:
+        return found
+    run, response = found
+    if run.has_expired or run.info.usage.tool_calls <= len(response.calls):
+        # It has been given up, or it has only asked, so that a new run repeats nothing.
         return None
     message = (
-        "this answer fits the questions of several runs, which may be those of other users: "
-        "send `user` with every request, or begin a new chat"
+        "this answer fits the question of a run that had other instructions, and may be another "
+        "user's: send `user` with every request, or begin a new chat"
     )
     raise Refusal(409, "ambiguous_answer", message, param="user")
 
 
-def _has_asked(response: Response, text: str) -> bool:
-    """Whether a response ends with a question, and a client's `text` has all that it has shown."""
-    shown = [it.reason for it in response.calls.values() if response.kind_of(it) == "question"]
-    if shown and not response.is_typed:
-        shown += response.replies
-    return bool(shown) and all(_without_spaces(it) in text for it in shown)
+class _Search:
+    """Looks for a response to `history` that has asked what a client's last `reply` shows."""
+
+    def __init__(
+        self, agent: AsyncAgent, caller: Caller, turn: Turn, history: str, reply: str
+    ) -> None:
+        self._agent, self._caller, self._turn = agent, caller, turn
+        self._history, self._reply = history, _without_spaces(reply)
+        # Whether some run has given that reply, even if the turn cannot answer it.
+        self.has_seen_reply = False
+
+    async def under(self, label: str) -> Found | None:
+        store = self._agent.store
+        recent = await store.runs(label=label, limit=_MOST_CANDIDATES)
+        if len(recent) < _MOST_CANDIDATES and not any(it.usage.tool_calls for it in recent):
+            return None
+        paused = await store.runs("paused", label=label, limit=_MOST_PAUSED)
+        asking = [it.run_id for it in paused if self._shows(_questions(it.pending))]
+        # The answer may also have been sent before, by a client that never got its response.
+        return await self.among(asking, is_unanswered=True) or await self.among(
+            [it.run_id for it in recent]
+        )
+
+    async def among(self, run_ids: list[str], *, is_unanswered: bool = False) -> Found | None:
+        for run_id in run_ids:
+            if (run := await read_run(self._agent, self._caller, run_id)) is None:
+                continue
+            for response in reversed(run.responses[-1:] if is_unanswered else run.responses):
+                if response.note is None or response.note.history != self._history:
+                    continue
+                questions = _questions(response.calls.values())
+                if not self._shows(questions + ([] if response.is_typed else response.replies)):
+                    continue
+                self.has_seen_reply = True
+                if not questions:
+                    # The reply was this run's answer, whatever an older one has asked in its words.
+                    return None
+                if _is_open_to(self._turn, run, response):
+                    return run, response
+        return None
+
+    def _shows(self, texts: list[str]) -> bool:
+        return any(texts) and all(_without_spaces(it) in self._reply for it in texts)
 
 
-def _is_open_to(note: Note, run: Run, response: Response) -> bool:
-    """Another answer to an answered question begins anew, unless the first has led to a failure."""
+def _questions(calls: Iterable[PendingCall]) -> list[str]:
+    return [it.reason for it in calls if (it.kind, it.name) == ("input", ASK_USER)]
+
+
+def _is_open_to(turn: Turn, run: Run, response: Response) -> bool:
+    """Another answer to an answered question begins anew, unless the first has led nowhere."""
     later = run.response_after(response)
     if later is None:
         return run.info.status == "paused"
-    has_failed = run.info.status == "interrupted" and later is run.responses[-1]
-    return has_failed or has_same_answer(note, later)
-
-
-def _is_last(found: Found) -> bool:
-    return found[1] is found[0].responses[-1]
-
-
-def _may_have_paused(info: RunInfo) -> bool:
-    return info.usage.tool_calls > 0
+    has_stopped = run.info.status == "interrupted" or is_cancelled(run.info)
+    return (has_stopped and later is run.responses[-1]) or said_since(turn, later) is not None
 
 
 def _without_spaces(text: str) -> str:
@@ -171,7 +209,7 @@ def _last_reply(turn: Turn) -> list[AssistantMessage]:
     return found[::-1]
 
 
-def _run_named_by(call_ids: list[str]) -> str | None:
+def run_named_by(call_ids: Iterable[str]) -> str | None:
     return next((run_id for _, run_id in map(split_call_id, call_ids) if run_id), None)
 
 

@@ -24,7 +24,16 @@ from ._openai import (
     without_settings,
 )
 from ._stored import CallKind, Response, split_call_id
-from ._turn import Decision, Turn, checked_id, converted, read_messages, read_tools, without_nulls
+from ._turn import (
+    OWN_CALL,
+    Decision,
+    Turn,
+    checked_id,
+    converted,
+    read_messages,
+    read_tools,
+    without_nulls,
+)
 
 # Items of the input, each with its index there.
 _Numbered = list[tuple[int, dict[str, Any]]]
@@ -101,6 +110,12 @@ class _OwnCallItem(Struct):
     arguments: str
     output: str | None = None
     error: str | None = None
+
+
+class _ApprovalRequestItem(Struct):
+    id: str
+    name: str
+    arguments: str
 
 
 class _ApprovalItem(Struct):
@@ -208,6 +223,8 @@ def _as_chat_messages(
     """Convert the input to the form of Chat Completions. Also return the approvals that end it."""
     messages: list[dict[str, Any]] = []
     approvals: dict[str, Decision] = {}
+    # The calls of ours by their ids, each with the list that it is in.
+    ours: dict[str, tuple[list[object], object]] = {}
 
     def assistant() -> dict[str, Any]:
         """The items of one response make one message, so that results can follow its calls."""
@@ -217,8 +234,16 @@ def _as_chat_messages(
         return messages[-1]
 
     def add_call(call_id: str, name: str, arguments: str) -> None:
-        function = {"name": name, "arguments": arguments}
-        assistant()["tool_calls"].append({"id": call_id, "function": function})
+        """Each response repeats the calls that still wait, and the model needs each only once."""
+        remove_call(call_id)
+        call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
+        (calls := assistant()["tool_calls"]).append(call)
+        if split_call_id(call_id)[1]:
+            ours[call_id] = calls, call
+
+    def remove_call(call_id: str) -> None:
+        if found := ours.pop(call_id, None):
+            found[0].remove(found[1])
 
     for index, item in items:
         kind, where = item.get("type") or "message", f"input[{index}]"
@@ -242,7 +267,7 @@ def _as_chat_messages(
             )
         elif kind == "mcp_call":
             own = converted(item, _OwnCallItem, where)
-            add_call(call_id := f"own_{index}", own.name, own.arguments)
+            add_call(call_id := f"{OWN_CALL}{index}", own.name, own.arguments)
             messages.append(
                 {"role": "tool", "tool_call_id": call_id, "content": own.output or own.error or ""}
             )
@@ -253,8 +278,11 @@ def _as_chat_messages(
             is_explained = approval.reason and not approval.approve
             decision = Deny(approval.reason or "") if is_explained else approval.approve
             approvals[approval.approval_request_id] = decision
+            remove_call(approval.approval_request_id)
         elif kind == "mcp_approval_request":
-            assistant()
+            # Until it is decided, this is a call without a result, and its id names its run.
+            asked = converted(item, _ApprovalRequestItem, where)
+            add_call(asked.id, asked.name, asked.arguments)
         elif kind not in _SKIPPED_ITEMS:
             raise unsupported(f"{where}.type", f"the server cannot read {str(kind)[:80]!r} items")
     return messages, approvals

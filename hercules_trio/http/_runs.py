@@ -18,18 +18,29 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
-from .. import Answer, ConfigError, Deny, FleetError, Result, RunInUse, StoreError, UserMessage
+from .. import (
+    Answer,
+    ConfigError,
+    Deny,
+    FleetError,
+    Limits,
+    Result,
+    RunInUse,
+    StoreError,
+    UserMessage,
+)
 from ..events import Listener
 from ._access import Caller, Refusal, bad_request, logger, not_found, unsupported
 from ._following import may_decide
 from ._matching import (
     Found,
     earlier_try,
-    has_same_answer,
     history_for_model,
     may_be_retried,
     pause_in_history,
     response_to,
+    run_named_by,
+    said_since,
 )
 from ._places import Places
 from ._stored import (
@@ -38,6 +49,8 @@ from ._stored import (
     Note,
     Response,
     Run,
+    answer_digest,
+    is_cancelled,
     is_cut_off,
     note_for,
     read_response,
@@ -143,7 +156,10 @@ class Runs:
             raise Refusal(409, "conflict", str(error)) from None
 
     async def delete_conversation(self, caller: Caller, conversation: str) -> None:
-        if not await self.agent.store.delete(conversation=self._named(caller, conversation)):
+        """An operator may also give any conversation's name in the store."""
+        store = self.agent.store
+        count = await store.delete(conversation=self._named(caller, conversation))
+        if not (count or (caller.operator and await store.delete(conversation=conversation))):
             raise Refusal(404, "not_found", "there is no conversation with this id")
 
     async def abandon(self, caller: Caller, response: Response) -> None:
@@ -212,6 +228,9 @@ class Runs:
             are_results = all(isinstance(it, Answer) for it in turn.decisions.values())
             if turn.decisions and not (turn.has_own_history() and are_results):
                 raise not_found()
+            # If the run was ours and is gone, a new one could do its work again.
+            if run_named_by(turn.decisions) and not turn.new_messages():
+                raise not_found()
             return await self._begin(caller, turn, note, None)
 
         run, previous = before
@@ -220,13 +239,24 @@ class Runs:
             return await self.attach(run, repeated)
         decisions = _checked_decisions(caller, turn, run)
         later = run.response_after(run.asker_of(decisions) if decisions else previous)
-        if later is not None and has_same_answer(note, later):
-            return await self.attach(run, later)
+        is_unseen, was_stopped = run.responses[-1].was_continued, is_cancelled(run.info)
+        while later is not None and (rest := said_since(turn, later)) is not None:
+            if not rest and was_stopped and later is run.responses[-1] and turn.new_messages():
+                # The user has stopped the reply to these words, and now asks for another.
+                break
+            if not rest:
+                return await self.attach(run, later)
+            system = [it for it in turn.messages if it.role == "system"]
+            turn, decisions = replace(turn, messages=[*system, *rest], decisions={}), {}
+            note = replace(note, answer=answer_digest(turn, rest))
+            later, is_unseen = run.response_after(later), True
 
         text, files = joined(turn.new_messages())
         has_said = bool(text or files)
+        if has_said and was_stopped:
+            return await self._begin(caller, turn, note, run)
         if has_said and later is None and not run.has_expired:
-            implied = _implied_decisions(run, decisions, text)
+            implied = _implied_decisions(run, decisions, text, is_unseen=is_unseen)
             text = "" if any(isinstance(it, Answer) for it in implied.values()) else text
             decisions |= implied
         is_news = not decisions.keys().isdisjoint(run.pending())
@@ -336,11 +366,11 @@ class Runs:
         keywords: dict[str, Any] = {}
         if is_news and run.is_own:
             first = run.notes()[0]
-            _check_same_settings(turn, first)
+            _check_same_settings(turn, first, run.responses[0].limits)
             note = replace(note, tools=first.tools, schema=first.schema)
             keywords = {"user_data": msgspec.to_builtins(note), "labels": note.labels()}
             # A run's system text is fixed, so new instructions reach the model as a message.
-            known = {digest for it in run.notes() for digest in it.instructions}
+            known = next((it.instructions for it in run.notes()[::-1] if it.instructions), ())
             given = zip(turn.all_instructions(), note.instructions, strict=True)
             texts = [text for text, digest in given if digest not in known]
             said = replace(said, content="\n\n".join([*texts, said.content]).strip())
@@ -398,17 +428,19 @@ def _checked_decisions(caller: Caller, turn: Turn, run: Run) -> dict[str, Decisi
     return decisions
 
 
-def _implied_decisions(run: Run, given: dict[str, Decision], text: str) -> dict[str, Decision]:
+def _implied_decisions(
+    run: Run, given: dict[str, Decision], text: str, *, is_unseen: bool
+) -> dict[str, Decision]:
     """A user's message answers the open questions, or else passes over the client's own calls."""
     pending = run.pending()
     if questions := [name for name in pending.keys() - given if pending[name] == "question"]:
-        warning = _MAYBE_UNSEEN if run.responses[-1].was_continued and run.is_own else ""
+        warning = _MAYBE_UNSEEN if is_unseen and run.is_own else ""
         return dict.fromkeys(questions, Answer(warning + (text or _ONLY_FILES)))
     is_passed_over = not given and set(pending.values()) == {"function"}
     return dict.fromkeys(pending, _NO_RESULT) if is_passed_over else {}
 
 
-def _check_same_settings(turn: Turn, first: Note) -> None:
+def _check_same_settings(turn: Turn, first: Note, limits: Limits | None) -> None:
     reason = "a paused run keeps what it began with"
     if any(tool.name not in first.tools for tool in turn.tools):
         raise unsupported("tools", f"{reason}, and cannot be given another tool")
@@ -417,7 +449,8 @@ def _check_same_settings(turn: Turn, first: Note) -> None:
     if turn.schema not in (None, first.schema):
         raise bad_request(f"{reason}, and cannot be given another format for its answer")
     for name, value in turn.limits().items():
-        if name not in first.limits or value < first.limits[name]:
+        current = getattr(first if name == "max_output_tokens" else limits, name)
+        if current is None or value < current:
             raise unsupported(name, f"{reason}, and cannot be given a lower limit")
 
 

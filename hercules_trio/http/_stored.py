@@ -11,7 +11,8 @@ pauses for its client gives several responses, and each note starts the next. Th
 run's id, and later ones add `-1`, `-2` and so on. If an operator or the library continues the run,
 no note is added, so the response that the client already has goes on.
 
-**Labels** find the run again from a note's digests. Every digest includes the agent and the caller.
+**Labels** find the run again from a note's digests. Every digest includes the agent and the caller,
+and each digest of the client's text includes the turn's secret too.
 """
 
 import os
@@ -23,10 +24,23 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from .. import Agent, ConfigError, Event, PendingCall, RunInfo, StoreError, Usage, aio
+from .. import (
+    Agent,
+    AssistantMessage,
+    ConfigError,
+    Event,
+    Limits,
+    Message,
+    PendingCall,
+    RunInfo,
+    StoreError,
+    ToolMessage,
+    Usage,
+    aio,
+)
 from ..events import RunFinished, RunStarted, StepFinished, UserData
 from ._access import Caller, not_found
-from ._turn import Turn, digest_of, joined
+from ._turn import OWN_CALL, Turn, digest_of, joined
 
 # The two have the same async methods. Which is used depends on the server's event loop.
 AsyncAgent = Agent[Any] | aio.Agent[Any]
@@ -53,24 +67,26 @@ class Note(Struct, frozen=True, kw_only=True, tag="http", omit_defaults=True):
     # A digest of what it says in reply to a pause, and one for each piece of its instructions.
     answer: str
     instructions: tuple[str, ...] = ()
-    # If the client keeps the history and may be asked a question, a digest of that history.
+    # If the client keeps the history and may be asked a question, a digest of that history, and
+    # one of the instructions and the caller's metadata that came with it.
     history: str | None = None
+    context: str | None = None
 
     outlasts_client: bool = False
-    # The names of the client's tools, the schema of a typed answer, and the limits that it has set.
+    # The names of the client's tools, the schema of a typed answer, and its cap on each reply.
     tools: tuple[str, ...] = ()
     schema: dict[str, Any] | None = None
-    limits: dict[str, float] = field(default_factory=dict)
+    max_output_tokens: int | None = None
     echo: dict[str, Any] = field(default_factory=dict)
 
     def labels(self) -> list[str]:
         found = [self.key or self.request]
         if self.history is not None:
-            found += (self.history, self.with_instructions(self.history))
+            found += (self.history, self.with_context(self.history))
         return [*found, OUTLASTS_CLIENT] if self.outlasts_client else found
 
-    def with_instructions(self, history: str) -> str:
-        return digest_of(history, self.instructions)
+    def with_context(self, history: str) -> str:
+        return digest_of(history, self.context)
 
     def new_run_id(self) -> str:
         return f"resp_{self.key or os.urandom(20).hex()}"
@@ -83,37 +99,58 @@ def scope_of(agent: AsyncAgent, caller: Caller) -> str:
 
 def note_for(agent: AsyncAgent, caller: Caller, turn: Turn) -> Note:
     scope = scope_of(agent, caller)
-    text, files = joined(turn.new_messages())
-    decided = {split_call_id(name)[0]: it for name, it in turn.decisions.items()}
+    instructions = tuple(digest_of(turn.secret, scope, it) for it in turn.all_instructions())
+    history = history_digest(agent, caller, turn, len(turn.messages))
     return Note(
         caller=caller.name,
         created_at=time.time(),
-        request=digest_of(scope, turn.digest),
+        request=digest_of(turn.secret, scope, turn.digest),
         key=turn.key and digest_of(scope, "key", turn.key),
         user=turn.user and digest_of(scope, turn.user),
-        answer=digest_of(scope, decided, text, [item.digest for item in files]),
-        instructions=tuple(digest_of(scope, it) for it in turn.all_instructions()),
-        history=history_digest(agent, caller, turn, len(turn.messages)),
+        answer=answer_digest(turn, turn.new_messages()),
+        instructions=instructions,
+        history=history,
+        context=history and digest_of(instructions, dict(caller.metadata)),
         outlasts_client=turn.outlasts_client,
         tools=tuple(tool.name for tool in turn.tools),
         schema=turn.schema,
-        limits=turn.limits(),
+        max_output_tokens=turn.max_output_tokens,
         echo=turn.echo,
     )
 
 
+def answer_digest(turn: Turn, said: list[Message]) -> str:
+    """A digest of a turn's decisions, and of these of its messages. It is compared in one run."""
+    text, files = joined(said)
+    decided = {split_call_id(name)[0]: it for name, it in turn.decisions.items()}
+    return digest_of(turn.secret, decided, text, [item.digest for item in files])
+
+
 def history_digest(agent: AsyncAgent, caller: Caller, turn: Turn, end: int) -> str | None:
-    """A digest of a client's own history, up to the user's last message before the index `end`.
+    """A digest of a client's own history before the index `end`, without a reply that ends it.
 
     It leaves out the system text, because some front ends put the time of day in that.
     """
     if not turn.has_own_history() or ASK_USER not in agent.tool_names:
         return None
     said = [it for it in turn.messages[:end] if it.role != "system"]
-    while said and said[-1].role != "user":
+    while said and _is_our_reply(said[-1]):
         said.pop()
-    contents = [(it.role, it.content, [item.digest for item in it.attachments]) for it in said]
-    return digest_of(scope_of(agent, caller), dict(caller.metadata), turn.user, contents)
+    contents = [
+        (
+            it.role,
+            it.content,
+            [item.digest for item in it.attachments],
+            [call.arguments for call in it.tool_calls] if isinstance(it, AssistantMessage) else (),
+        )
+        for it in said
+    ]
+    return digest_of(turn.secret, scope_of(agent, caller), turn.user, contents)
+
+
+def _is_our_reply(message: Message) -> bool:
+    is_own_result = isinstance(message, ToolMessage) and message.call_id.startswith(OWN_CALL)
+    return is_own_result or message.role == "assistant"
 
 
 class Response(Struct, kw_only=True):
@@ -129,6 +166,8 @@ class Response(Struct, kw_only=True):
     # The model's replies in it, and every call that it has paused for, by its id.
     replies: list[str] = field(default_factory=list)
     calls: dict[str, PendingCall] = field(default_factory=dict)
+    # The limits of its run.
+    limits: Limits | None = None
     # Whether an operator or the library has continued it, after its client was sent a pause.
     was_continued: bool = False
     # Whether this process has just begun its run, and so knows that the run has a live owner.
@@ -180,6 +219,10 @@ class Run(Struct):
         return next(iter(self.responses[response.number + 1 :]), None)
 
 
+def is_cancelled(info: RunInfo) -> bool:
+    return (info.status, info.stop_reason) == ("finished", "cancelled")
+
+
 def is_cut_off(info: RunInfo) -> bool:
     """Whether a crash or a deploy has stopped the run."""
     return (info.status, info.stop_reason) == ("interrupted", "cancelled")
@@ -216,7 +259,7 @@ async def _read_responses(agent: AsyncAgent, info: RunInfo) -> list[Response]:
                 last.calls |= {call.id: call for call in event.pending}
             elif isinstance(event, RunStarted):
                 last.was_continued |= is_pause(finished)
-                finished = None
+                last.limits, finished = event.limits, None
             elif isinstance(event, StepFinished):
                 if event.kind == "model" and event.outcome == "ok" and not event.is_summary:
                     last.replies.append(event.output)
@@ -261,11 +304,15 @@ def _note_in(event: Event) -> Note | None:
 
 
 def call_id_of(run_id: str, call: PendingCall) -> str:
+    return client_id_of(run_id, call.id, call.kind)
+
+
+def client_id_of(run_id: str, pending_id: str, kind: str) -> str:
     """The id that a client gets for a call. It names the run, for clients that name no response.
 
     The Responses API allows it 64 characters.
     """
-    name = f"{'mcpr' if call.kind == 'approval' else 'call'}_{call.id}"
+    name = f"{'mcpr' if kind == 'approval' else 'call'}_{pending_id}"
     return f"{name}_{run_id.removeprefix('resp_')}" if RUN_ID.fullmatch(run_id) else name
 
 

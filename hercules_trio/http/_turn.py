@@ -30,6 +30,8 @@ from ._access import bad_request
 T = TypeVar("T")
 Decision = bool | Deny | dict[str, Any] | Answer
 
+# How the ids begin that a client's history is given for the calls of the agent's own tools.
+OWN_CALL = "own_"
 MAX_TOOLS = 128
 MAX_ID_CHARS = 200
 # Decoding cannot be interrupted, and its time depends on the number of values more than on bytes.
@@ -68,6 +70,9 @@ class Turn(Struct, kw_only=True):
     key: str | None = None
     # How many times the client says that it has tried before, if it counts its tries.
     retries: int | None = None
+    # This goes into every digest of the client's text. Otherwise anyone who has the store could
+    # find out what a hook has masked, by guessing until the digest fits.
+    secret: str = ""
 
     def has_own_history(self) -> bool:
         return self.previous is None and self.conversation is None

@@ -22,8 +22,9 @@ from hercules_trio import (
     UserMessage,
     aio,
     sync,
+    tool,
 )
-from hercules_trio.events import RunFinished, RunStarted, TextDelta, UserData
+from hercules_trio.events import ApprovalDecided, RunFinished, RunStarted, TextDelta, UserData
 from hercules_trio.testing import ScriptedModel, call
 from hercules_trio.tools import ExternalTool, ask_user, delegate
 from tests.support.agents import nap
@@ -273,3 +274,20 @@ async def test_no_role_lets_a_client_avoid_on_input():
     agent = Agent(ScriptedModel(["r"]), hooks=Hooks(on_input=marking("in")))
     result = await agent.handle("u", history=HISTORY[2:], check_history=True)
     assert [message.content for message in result.messages] == ["in:a", "in:t", "in:u", "r"]
+
+
+async def test_a_watch_shows_how_each_approval_was_decided():
+    @tool(needs_approval=True)
+    async def pay(euros: int) -> str:
+        """Pay."""
+        return "paid"
+
+    model = ScriptedModel([[call("pay", euros=9), call("pay", euros=8)], "Done."])
+    async with Agent(model, [pay], store=Store(":memory:")) as agent:
+        first, second = (await agent.handle("Go.", run_id="r")).pending
+        await agent.resume("r", {first.id: {"euros": 1}, second.id: False})
+        events = [it for it in await events_so_far(agent, "r") if isinstance(it, ApprovalDecided)]
+    assert [(it.id, it.verdict, it.arguments) for it in events] == [
+        (first.id, "approved", {"euros": 1}),
+        (second.id, "denied", None),
+    ]

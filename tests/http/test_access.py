@@ -1,11 +1,15 @@
 """For every route: without a key, or with another caller's ids, nothing is learnt or changed."""
 
+import re
+
 import pytest
 from starlette.exceptions import HTTPException
 
-from hercules_trio import ConfigError, http
-from hercules_trio.testing import call
-from tests.support.http_server import wait_until
+from hercules_trio import Agent, ConfigError, Hooks, Store, http
+from hercules_trio.testing import ScriptedModel, call
+from tests.support.http_server import Shop, by_name, wait_until
+
+MASKING = Hooks(on_input=lambda text, ctx: re.sub(r"\d", "*", text))
 
 WEATHER = {"type": "function", "name": "weather"}
 USER = {"role": "user", "content": "Hi"}
@@ -42,12 +46,12 @@ def requests_about(run_id, approval_id, call_id):
         ("POST", "/v1/responses", {"input": [approval]}),
         ("POST", "/v1/responses", {"input": [output], "conversation": "c"}),
         ("POST", "/ag-ui", thread | {"resume": resume}),
-        # These are taken as the start of a run of the caller's own.
         (
             "POST",
             "/v1/chat/completions",
             {"messages": [{"role": "assistant", "tool_calls": [wanted]}, result]},
         ),
+        # These are taken as the start of a run of the caller's own.
         ("POST", "/v1/chat/completions", {"messages": [waiting, USER]}),
         ("POST", "/ag-ui", thread),
         ("POST", "/v1/responses", {"input": "Hi", "conversation": "c"}),
@@ -84,13 +88,13 @@ def test_every_route_but_health_needs_a_key(paused, key):
 def test_another_callers_ids_are_like_ids_that_do_not_exist(paused):
     server, requests = paused
     [before], client = server.runs(), server.raw("bob")
-    unknown = requests_about("resp_" + "0" * 40, "mcpr_1-000000_" + "0" * 40, "call_0")
-    for (method, path, body), (_, no_path, no_body) in zip(requests[:11], unknown, strict=False):
+    unknown = requests_about("resp_" + "0" * 40, "mcpr_1-000000_" + "0" * 40, "call_0_" + "0" * 40)
+    for (method, path, body), (_, no_path, no_body) in zip(requests[:12], unknown, strict=False):
         reply, other = (
             client.request(method, p, json=b) for p, b in ((path, body), (no_path, no_body))
         )
         assert (reply.status_code, reply.text) == (404, other.text), path
-    for method, path, body in requests[11:]:
+    for method, path, body in requests[12:]:
         reply = client.request(method, path, json=body)
         assert reply.status_code == 200 and "private" not in reply.text, path
     assert (server.runs()[-1], server.effects) == (before, [])
@@ -148,3 +152,39 @@ def test_only_listed_origins_may_call_from_a_browser(shop):
     assert preflight(shop(["Hi."]), own) is None
     refused = server.raw(None).post("/ag-ui", headers={"origin": own})
     assert (refused.status_code, refused.headers["access-control-allow-origin"]) == (401, own)
+
+
+def test_an_operator_erases_a_conversation_by_its_name_in_the_store(paused):
+    server, _ = paused
+    path = f"/v1/conversations/{server.runs()[0].conversation}"
+    assert [server.raw(key).delete(path).status_code for key in ("bob", "ann")] == [404, 404]
+    assert (server.raw("oncall").delete(path).status_code, server.runs()) == (200, [])
+
+
+@pytest.mark.parametrize("secret", [None, "short"])
+def test_an_agent_with_hooks_needs_a_secret(tmp_path, secret):
+    agent = Agent(ScriptedModel(["Hi."]), hooks=MASKING, store=Store(tmp_path / "runs.db"))
+    with pytest.raises(ConfigError, match="needs `secret`"):
+        http.app(agent, authenticate=by_name, secret=secret)
+
+
+def test_no_stored_digest_can_confirm_a_guess_at_masked_text(tmp_path):
+    def digests(name, secret, card):
+        """The digests that a store has after a question and its answer, in two protocols."""
+        steps = [call("ask_user", question="Sure?"), "Done."]
+        with Shop(steps, tmp_path / name, agent={"hooks": MASKING}, secret=secret).open() as server:
+            client, said = server.raw(), {"role": "user", "content": card}
+            history = [said | {"role": "system"}, said]
+            for messages in (history, [*history, {"role": "assistant", "content": "Sure?"}, said]):
+                client.post("/v1/chat/completions", json={"messages": messages})
+            client.post(
+                "/ag-ui", json={"threadId": "t", "runId": "r", "messages": [said | {"id": "m"}]}
+            )
+            assert [it.status for it in server.runs()] == ["paused", "finished"]
+        stored = b"".join(it.read_bytes() for it in tmp_path.glob(f"{name}*") if it.is_file())
+        return set(re.findall(rb'"([0-9a-f]{40})"', stored))
+
+    real = digests("real", "the server's own secret", "4111")
+    assert len(real & digests("insider", "the server's own secret", "4111")) > 5
+    right, wrong = (digests(it, "some other secret", it) for it in ("4111", "4222"))
+    assert real & right == real & wrong

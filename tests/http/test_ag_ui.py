@@ -183,10 +183,10 @@ def test_two_callers_may_use_the_same_thread_id(shop):
     assert (outcome(server, user("Go."))["interrupts"], len(server.effects)) == ([anns], 1)
 
 
-def test_an_open_interrupt_blocks_a_new_message_until_it_has_an_entry(shop):
+def test_a_message_without_an_entry_gets_the_interrupt_again_and_is_read_later(shop):
     server = shop([REFUND, transcript])
     [asked] = outcome(server, user("Go."))["interrupts"]
-    assert post(server, user("Go."), user("No.")).status_code == 409
+    assert outcome(server, user("Go."), user("No."))["interrupts"] == [asked]
     assert answer(server, user("Go."), user("No."), resume=[cancelled(asked)]).endswith("| No.")
     assert (server.effects, len(server.runs())) == ([], 1)
 
@@ -241,3 +241,24 @@ def test_nulls_and_unknown_fields_are_accepted(shop):
     more = dict.fromkeys(("state", "context", "resume", "parentRunId")) | {"later": 1}
     more |= {"tools": [WEATHER | {"parameters": None}], "forwardedProps": {"limits": None}}
     assert answer(shop([transcript]), {"id": "x", "role": "later"}, said, **more) == "Hi"
+
+
+def test_a_state_that_changes_back_reaches_the_model(shop):
+    server = shop([call("weather"), call("weather", day=2), transcript])
+    messages = [user("Go.")]
+    for light in ("off", "on"):
+        [wanted] = outcome(server, *messages, state={"light": light})["pendingToolCallIds"]
+        messages.append(result(wanted, "ok"))
+    assert answer(server, *messages, state={"light": "off"}).endswith('{"light":"off"}')
+
+
+def test_a_result_that_is_too_large_is_an_error_for_the_model(shop):
+    server = shop([call("weather"), transcript])
+    [wanted] = outcome(server, user("Go."))["pendingToolCallIds"]
+    assert "too large" in answer(server, user("Go."), result(wanted, "x" * 1_100_000))
+
+
+def test_a_message_that_changes_its_form_is_not_new(shop):
+    server = shop([LOOKUP, "Ok."])
+    answer(server, user([{"type": "text", "text": "Go."}], "Go."))
+    assert (answer(server, user("Go.")), len(server.runs())) == ("Ok.", 1)

@@ -8,6 +8,7 @@ import functools
 import json
 import shutil
 import subprocess
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -323,3 +324,40 @@ def test_pictures_are_taken_as_data_and_other_parts_are_left_out(shop, connect):
     assert (seen.content[:4], seen.content.count("was left out")) == ("See?", 3)
     client.run(user("More?"))
     assert [len(it.attachments) for it in server.model.requests[1].messages] == [2, 0, 0]
+
+
+def test_a_reconnection_shows_what_was_decided(shop, connect):
+    client = connect(shop([[REFUND, call("refund", order=8, euros=1)], "Done."]))
+    first, second = client.run(user("Go."))["interrupts"]
+    client.run(resume=[resolved(first, {"approved": True}), resolved(second, {"approved": False})])
+    client.run()
+    assert client.chat()[2:] == ["approved", "denied", "Done."]
+
+
+def test_an_approval_that_comes_too_late_is_shown_as_expired(shop, connect):
+    server = shop([REFUND, "Ok."], agent={"config": AgentConfig(pause_timeout_seconds=0.2)})
+    client = connect(server)
+    [asked] = client.run(user("Go."))["interrupts"]
+    time.sleep(0.3)
+    client.run(resume=[resolved(asked, {"approved": True})])
+    assert (client.chat()[2], server.effects) == ("expired", [])
+
+
+def test_a_message_after_an_expired_approval_begins_a_new_run(shop, connect):
+    script = [lambda request: "Ok." if request.messages[1:] else REFUND]
+    server = shop(script, agent={"config": AgentConfig(pause_timeout_seconds=0.2)})
+    client = connect(server)
+    [asked] = client.run(user("Go."))["interrupts"]
+    time.sleep(0.3)
+    client.run(user("I am back."), resume=[cancelled(asked)])
+    assert [it.stop_reason for it in server.runs()] == ["answered", "cancelled"]
+
+
+def test_a_deleted_turn_is_not_run_again(shop, connect):
+    server = shop([transcript])
+    client = connect(server)
+    for text in ("Hi.", "Order it."):
+        client.run(user(text))
+    assert server.raw().delete(f"/v1/responses/{client.run_id}").status_code == 200
+    client.run(user("Thanks."))
+    assert client.chat()[-1] == "Hi. | Hi. | Thanks."

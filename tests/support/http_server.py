@@ -90,7 +90,8 @@ class Shop:
         self.model.max_retries = retries
         tools = [lookup, refund, pay, slow, ask_user]
         self.agent = Agent(self.model, tools, store=Store(path), **(agent or {}))
-        self.app = http.app(self.agent, **{"authenticate": by_name, "drain_seconds": 0.2} | options)
+        usual = {"authenticate": by_name, "drain_seconds": 0.2, "secret": "known to the replicas"}
+        self.app = http.app(self.agent, **usual | options)
 
     async def opened(self):
         while not self.gate.is_set():
