@@ -57,8 +57,8 @@ PUBLIC = {
         list_files read_file run_command shell shell_tool""",
 }
 MEMBERS = {
-    "Agent": """as_tool drain evaluate_skill handle process_message requests_in_flight resume
-        resume_all send store stream tool_names wait_for watch work""",
+    "Agent": """as_tool drain evaluate_skill handle has_hooks process_message requests_in_flight
+        resume resume_all send store stream tool_names wait_for watch work""",
     "LoopContext": """call_id call_tool cancellation_requested deps elapsed idempotency_key initial
         is_recursion_exceeded is_wall_clock_expired max_iterations max_recursion_depth
         metadata pending_id recursion_depth remaining_cost_usd remaining_iterations

@@ -26,8 +26,8 @@ from .._util.secrets import redact
 from .._util.text import encodable, one_line
 
 _MAX_REASON_CHARS = 2000
-_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_CONTROL_CHARACTER = re.compile("[\x00-\x1f]")
+# A string between JSON's punctuation. The JSON may be in other text, such as a code fence.
+_JSON_STRING = re.compile(r'([\[{,:]\s*+)("(?:[^"\\]++|\\.)*+")(?=\s*+[,:\]}])', re.DOTALL)
 
 
 class HookHost(RootHost, eq=False, kw_only=True):
@@ -113,36 +113,39 @@ async def passed(
     hooks = hooks_named(name, all_hooks)
     if not hooks or "\\" not in text:
         return await _through(hooks, text, name, new_context)
-    is_json = _is_json(text)
-    # Other text may have lines of JSON, as an MCP result has after its own text.
-    parts = [text] if is_json else text.split("\n")
-    shown = "\n".join(_JSON_STRING.sub(_unescaped, it) if _is_json(it) else it for it in parts)
+    shown = encodable(_with_json_strings(text, _unescaped))
     outcome = await _through(hooks, shown, name, new_context)
-    if outcome == shown:
-        return text
-    return _JSON_STRING.sub(_escaped, outcome) if is_json and isinstance(outcome, str) else outcome
+    if isinstance(outcome, Deny) or shown == text:
+        return outcome
+    return text if outcome == shown else _with_json_strings(outcome, _escaped)
 
 
-def _is_json(text: str) -> bool:
-    if not text.lstrip().startswith(("{", "[")):
-        return False
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return False
-    return True
+def _with_json_strings(text: str, write: Callable[[str], str]) -> str:
+    """Write each string of any JSON in `text` anew, and those of JSON inside such a string."""
+    # msgspec does not read strings that have line breaks.
+    import json
+
+    def rewritten(found: re.Match[str]) -> str:
+        before, string = found.groups()
+        if "\\" not in string and string.isprintable():
+            return found[0]
+        try:
+            value: str = json.loads(string, strict=False)
+        except ValueError:
+            return found[0]
+        is_json = value.lstrip().startswith(("{", "["))
+        return before + write(_with_json_strings(value, write) if is_json else value)
+
+    return _JSON_STRING.sub(rewritten, text)
 
 
-def _unescaped(string: re.Match[str]) -> str:
+def _unescaped(value: str) -> str:
     """Quotes and backslashes stay escaped, so that the string still ends where it did."""
-    if "\\" not in string[0]:
-        return string[0]
-    value = msgspec.json.decode(string[0], type=str)
     return '"{}"'.format(value.replace("\\", "\\\\").replace('"', '\\"'))
 
 
-def _escaped(string: re.Match[str]) -> str:
-    return _CONTROL_CHARACTER.sub(lambda it: msgspec.json.encode(it[0]).decode()[1:-1], string[0])
+def _escaped(value: str) -> str:
+    return msgspec.json.encode(encodable(value)).decode()
 
 
 async def _through(

@@ -139,6 +139,9 @@ class ModelStep(Struct, eq=False, kw_only=True):
                 raise
         else:
             self._commit_reply(request, text, reply, self._tokens_of_reply(request, reply))
+        finally:
+            # The model may keep the request, which must not keep the store in memory.
+            text.on_first_piece = None
 
     async def _reserve(self, request_type: type[ModelRequest]) -> Reservation:
         def request_to_count() -> ModelRequest:

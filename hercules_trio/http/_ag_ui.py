@@ -7,7 +7,7 @@ because a client that reconnects makes up a new one. `_ag_ui_events.py` writes t
 """
 
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -114,6 +114,14 @@ class _Input(Struct, rename="camel"):
     forwarded_props: Any = None
 
 
+class _Mark(NamedTuple):
+    """Digests of a message's id, of its id and content under a secret, and of that secret."""
+
+    id: str
+    whole: str
+    secret_id: str
+
+
 class Request:
     """One `RunAgentInput`. What it asks for depends on its thread, which `start` reads first."""
 
@@ -124,12 +132,13 @@ class Request:
         self._tools = read_tools(body.tools)
         properties = body.forwarded_props if isinstance(body.forwarded_props, dict) else {}
         self._properties = converted(properties, _Properties, "forwardedProps")
-        # A digest of each user message, by its position. A run saves that of the last one, which
+        # The mark of each user message, by its position. A run saves that of the last one, which
         # shows a later request how far the server has read.
+        self._secret_id = digest_of(secret)[:8]
         self._marks = {
-            index: digest_of(secret, message.id, _as_parts(message))
-            for index, message in enumerate(body.messages)
-            if message.role == "user"
+            index: _Mark(digest_of(it.id), digest_of(secret, it.id, _as_parts(it)), self._secret_id)
+            for index, it in enumerate(body.messages)
+            if it.role == "user"
         }
         self._last_mark = next(reversed(self._marks.values()), None)
         self.renderer = EventRenderer(body.thread_id, body.run_id, given["messages"])
@@ -140,7 +149,7 @@ class Request:
         if run is None:
             return await runs.start_after(caller, await parsed(self.first_turn, self._size), None)
         reader = await self._run_that_has_read(runs, caller, run)
-        new = self._new_messages(reader)
+        new = self._new_messages(reader, run)
         if reader is not None and reader is not run and not new:
             # The thread has moved on since this request was first sent.
             return reader.responses[-1]
@@ -226,28 +235,36 @@ class Request:
 
     async def _run_that_has_read(self, runs: Runs, caller: Caller, latest: Run) -> Run | None:
         """The thread's last run that has read one of these messages. It is usually the latest."""
-        marks = set(self._marks.values())
-        if not marks or marks & _marks_of(latest):
+        if not self._marks or self._read_by(latest):
             return latest
         thread = latest.info.conversation
         for info in await runs.agent.store.runs(
             conversation=thread, before=latest.info, limit=_MOST_RUNS
         ):
             run = await read_run(runs.agent, caller, info.run_id)
-            if run is not None and marks & _marks_of(run):
+            if run is not None and self._read_by(run):
                 return run
         return None
 
-    def _new_messages(self, reader: Run | None) -> list[_Message]:
+    def _read_by(self, run: Run) -> list[int]:
+        """The positions of the messages that `run` has marked. Only ids outlast a secret."""
+        saved = [_Mark(*it.echo["message"]) for it in run.notes() if it.echo.get("message")]
+        known = {it.whole if it.secret_id == self._secret_id else it.id for it in saved}
+        return [index for index, it in self._marks.items() if it.whole in known or it.id in known]
+
+    def _new_messages(self, reader: Run | None, latest: Run) -> list[_Message]:
         """The user's messages after the last that `reader` has read, or else the last reply."""
-        messages, seen = self._body.messages, _marks_of(reader) if reader else set()
-        known = [index for index, mark in self._marks.items() if mark in seen]
-        replies = [index for index, it in enumerate(messages) if it.role == "assistant"]
+        messages, known = self._body.messages, self._read_by(reader) if reader else []
+        # These runs may have been sent again after a message that they had not read.
+        resent = {it.info.run_id for it in (reader, latest if latest.pending() else None) if it}
+        replies = {
+            index: found[0] if (found := RUN_ID.match(it.id)) else ""
+            for index, it in enumerate(messages)
+            if it.role == "assistant"
+        }
         # A run that has been deleted has left no mark, but the client still has its reply.
-        ours = {index: RUN_ID.match(messages[index].id) for index in replies}
-        run_id = reader.info.run_id if reader else None
-        others = [index for index, found in ours.items() if found and found[0] != run_id]
-        start = max(known + others if known else replies, default=-1)
+        ends = [index for index, run in replies.items() if run not in resent and (run or not known)]
+        start = max(known + ends, default=-1)
         return [messages[index] for index in self._marks if index > start]
 
     def _tool_results(self, pending: dict[str, CallKind]) -> dict[str, Decision]:
@@ -288,10 +305,6 @@ class Request:
         if body.state:
             texts.append(f"The state of the application:\n{as_json(body.state)}")
         return "\n\n".join(text for text in texts if isinstance(text, str)) or None
-
-
-def _marks_of(run: Run) -> set[str | None]:
-    return {note.echo.get("message") for note in run.notes()}
 
 
 def _pending_calls(run: Run) -> dict[str, CallKind]:

@@ -186,12 +186,12 @@ def _questions(calls: Iterable[PendingCall]) -> list[str]:
 
 
 def _is_open_to(turn: Turn, run: Run, response: Response) -> bool:
-    """Another answer to an answered question begins anew, unless the first has led nowhere."""
+    """Once it is answered, a run may hold one user's words, so the turn has to repeat them."""
     later = run.response_after(response)
     if later is None:
         return run.info.status == "paused"
-    has_stopped = run.info.status == "interrupted" or is_cancelled(run.info)
-    return (has_stopped and later is run.responses[-1]) or said_since(turn, later) is not None
+    rest = said_since(turn, later)
+    return rest is not None and (not rest or later is run.responses[-1] or bool(turn.user))
 
 
 def _without_spaces(text: str) -> str:

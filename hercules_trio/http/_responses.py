@@ -225,12 +225,16 @@ def _as_chat_messages(
     approvals: dict[str, Decision] = {}
     # The calls of ours by their ids, each with the list that it is in.
     ours: dict[str, tuple[list[object], object]] = {}
+    asked: list[str] = []
 
     def assistant() -> dict[str, Any]:
         """The items of one response make one message, so that results can follow its calls."""
         approvals.clear()
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": [], "tool_calls": []})
+            # The chat has gone on, so someone else has decided these.
+            while asked:
+                remove_call(asked.pop())
         return messages[-1]
 
     def add_call(call_id: str, name: str, arguments: str) -> None:
@@ -281,8 +285,9 @@ def _as_chat_messages(
             remove_call(approval.approval_request_id)
         elif kind == "mcp_approval_request":
             # Until it is decided, this is a call without a result, and its id names its run.
-            asked = converted(item, _ApprovalRequestItem, where)
-            add_call(asked.id, asked.name, asked.arguments)
+            request = converted(item, _ApprovalRequestItem, where)
+            add_call(request.id, request.name, request.arguments)
+            asked.append(request.id)
         elif kind not in _SKIPPED_ITEMS:
             raise unsupported(f"{where}.type", f"the server cannot read {str(kind)[:80]!r} items")
     return messages, approvals

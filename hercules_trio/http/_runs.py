@@ -73,6 +73,7 @@ _MOST_TAKEN_UP = 100_000
 # The model reads these.
 _MAYBE_UNSEEN = "[The user may not have seen the question, and wrote this.]\n"
 _ONLY_FILES = "[The user has sent files.]"
+_LATE_RESULT = "[The client has run its tool, but the result came after the cancellation.]"
 _NO_RESULT = Deny("the client gave no result, and the user has written again")
 
 
@@ -254,6 +255,8 @@ class Runs:
         text, files = joined(turn.new_messages())
         has_said = bool(text or files)
         if has_said and was_stopped:
+            if later is None and any(isinstance(it, Answer) for it in decisions.values()):
+                turn = replace(turn, messages=[*turn.messages, UserMessage(_LATE_RESULT)])
             return await self._begin(caller, turn, note, run)
         if has_said and later is None and not run.has_expired:
             implied = _implied_decisions(run, decisions, text, is_unseen=is_unseen)

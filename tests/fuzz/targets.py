@@ -231,7 +231,7 @@ def _openai_body(read, text, chunk):
 
 
 def _ag_ui_body(text, chunk):
-    request = _ag_ui.Request(read_json(text.encode()), len(text))
+    request = _ag_ui.Request(read_json(text.encode()), len(text), secret="")
     return _begun(request.first_turn(), request.renderer)
 
 

@@ -262,3 +262,10 @@ def test_a_message_that_changes_its_form_is_not_new(shop):
     server = shop([LOOKUP, "Ok."])
     answer(server, user([{"type": "text", "text": "Go."}], "Go."))
     assert (answer(server, user("Go.")), len(server.runs())) == ("Ok.", 1)
+
+
+def test_a_reconnection_after_a_change_of_secret_repeats_nothing(shop):
+    agent = {"hooks": Hooks(on_input=lambda text, ctx: text)}
+    old, new = (shop([LOOKUP, "Ok."], agent=agent, secret=it * 16) for it in "ab")
+    assert [answer(it, user("Go.")) for it in (old, new)] == ["Ok."] * 2
+    assert (len(old.effects), new.effects) == (1, [])

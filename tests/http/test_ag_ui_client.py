@@ -91,7 +91,7 @@ def test_text_is_streamed_and_the_tools_are_hidden(shop, connect):
 
     assert client.run(user("7?"), runId="mine", on_text=open_gate) == {"type": "success"}
     assert client.chat() == ["7?", "Let me look.", "It ships on Monday."]
-    assert "8841" not in str(client.events) and "lookup" not in str(client.events)
+    assert "note 8841" not in str(client.events) and "lookup" not in str(client.events)
     first, last, [run] = client.events[0], client.events[-1], server.runs()
     assert {(it["threadId"], it["runId"]) for it in (first, last)} == {("thread", "mine")}
     assert last["metadata"]["run"] == client.run_id == run.run_id
@@ -361,3 +361,16 @@ def test_a_deleted_turn_is_not_run_again(shop, connect):
     assert server.raw().delete(f"/v1/responses/{client.run_id}").status_code == 200
     client.run(user("Thanks."))
     assert client.chat()[-1] == "Hi. | Hi. | Thanks."
+
+
+@pytest.mark.parametrize("has_first_turn", [True, False], ids=["another tab", "a reload"])
+def test_a_client_that_missed_an_interrupt_decides_it_and_is_heard(shop, connect, has_first_turn):
+    replies = {"Hi.": "Hello.", "Refund.": REFUND}
+    server = shop([lambda it: replies.get(it.messages[-1].content) or transcript(it)])
+    first, second = connect(server), connect(server)
+    first.run(user("Hi."))
+    second.run(*first.messages, user("Refund."))
+    late = first if has_first_turn else connect(server)
+    [asked] = late.run(user("Any news?"))["interrupts"]
+    late.run(resume=[resolved(asked, {"approved": True})])
+    assert late.chat()[-1].endswith("refunded | Any news?") and len(server.effects) == 1

@@ -203,7 +203,8 @@ def test_a_chat_goes_on_after_its_paused_run_was_cancelled_but_not_deleted(shop)
     asked = chat(client, user("Go."), tools=[WEATHER])
     history, run_id = [user("Go."), asked, result_for(asked, "rain")], server.runs()[0].run_id
     client.responses.cancel(run_id)
-    assert "Hello?" in chat(client, *history, user("Hello?"), tools=[WEATHER]).content
+    answer = chat(client, *history, user("Hello?"), tools=[WEATHER]).content
+    assert "Hello?" in answer and "The client has run its tool" in answer
     for run in server.runs():
         client.responses.delete(run.run_id)
     with pytest.raises(openai.NotFoundError):
@@ -287,3 +288,43 @@ def test_later_turns_know_how_a_run_that_waited_for_an_operator_ended(shop):
         assert "Paid 60." in answer.content.split("Well?")[0]
     # Another user has got the model to write the same notice.
     assert "Paid" not in chat(client, *history[:3], user="u-2").content
+
+
+def test_an_answer_that_was_stopped_does_not_reach_another_user(shop):
+    def script(it):
+        held = it.held("Let me see.", " Done.")
+        steps = {"Go.": lambda request: SIZE, "Ann's size": held}
+        return [lambda request: steps.get(request.messages[-1].content, transcript)(request)]
+
+    client = shop(script).openai()
+    bobs, anns = (client.responses.create(input=[user("Go.")]) for _ in range(2))
+    said = [user("Go."), *anns.output, user("Ann's size")]
+    with client.responses.create(input=said, stream=True) as stream:
+        next(it for it in stream if it.type == "response.output_text.delta")
+    client.responses.cancel(anns.id)
+    assert client.responses.create(
+        input=[user("Go."), *bobs.output, user("L")]
+    ).output_text.endswith("L")
+    edited = client.responses.create(input=[user("Go."), *bobs.output, user("S")])
+    assert "Ann" not in edited.output_text
+
+
+def test_a_message_after_a_lost_response_does_not_join_a_run_that_has_gone_on(shop):
+    steps = {1: SIZE, 3: call("ask_user", question="Your address?")}
+    client = shop([lambda it: steps.get(len(it.messages)) or transcript(it)]).openai()
+    bob = [user("Go."), chat(client, user("Go.")), user("L")]
+    chat(client, *bob)
+    ann = [user("Go."), chat(client, user("Go.")), user("L")]
+    chat(client, *ann, chat(client, *ann), user("Ann's address"))
+    assert "Ann" not in chat(client, *bob, user("Hello?")).content
+
+
+def test_a_call_that_an_operator_approved_is_not_later_shown_as_cut_off(shop):
+    server = shop([lambda it: {"Refund.": REFUND}.get(it.messages[-1].content) or "Ok."])
+    client, history = server.openai("guest"), [user("Refund.")]
+    history += client.responses.create(input=history).output
+    approve(server)
+    for text in ("Well?", "Thanks."):
+        history.append(user(text))
+        history += client.responses.create(input=history).output
+    assert "tool" not in [it.role for it in server.model.requests[-1].messages]

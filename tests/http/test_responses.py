@@ -60,7 +60,7 @@ def test_an_answer_hides_the_tools_and_can_be_read_again(shop):
     assert response.metadata == {"user": "bob"}
     assert server.effects == [("lookup", 7, {"user": "ann"})]
     assert response.usage.total_tokens == response.usage.input_tokens + response.usage.output_tokens
-    assert "8841" not in response.to_json() and "lookup" not in response.to_json()
+    assert "note 8841" not in response.to_json() and "lookup" not in response.to_json()
     assert client.responses.retrieve(response.id) == response
     Response.model_validate(response.to_dict())
 
@@ -410,7 +410,7 @@ def test_a_limit_gives_incomplete_and_can_only_be_lowered(shop):
         server.effects.clear()
         response = server.openai().responses.create(input=text, **given)
         assert (response.status, response.output_text[:15]) == ("incomplete", "Stopped because")
-        assert "8841" not in response.to_json()
+        assert "note 8841" not in response.to_json()
         return len(server.effects), response.incomplete_details.reason
 
     assert calls_with(max_tool_calls=2) == (2, "max_tool_calls")

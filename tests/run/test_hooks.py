@@ -406,7 +406,9 @@ async def test_an_escape_in_json_hides_nothing_from_a_hook(before, form):
 @pytest.mark.parametrize(
     ("text", "kept"),
     [
-        ('State:\n{"a":"\\n' + CARD + '"}', 'State:\n{"a":"\n[card]"}'),
+        ('State:\n{"a":"\\n' + CARD + '"}', 'State:\n{"a":"\\n[card]"}'),
+        ('```json\n[\n  "\\t' + CARD + '"\n]\n```', '```json\n[\n  "\\t[card]"\n]\n```'),
+        (json.dumps([json.dumps([f"\n{CARD}"])]), json.dumps([json.dumps(["\n[card]"])])),
         ('State:\n{"a":"\\n\\u00e9"}', None),
         ('{"a":"\\ud800\\n"}', None),
         ('Open "C:\\new" now.', None),
