@@ -204,7 +204,9 @@ EXCEPTIONS = [
     # There are new names and fields. `saved_files.py` checks that none of the old ones is gone.
     Excepted("test_architecture.py::test_the_public_members[Result]", "'detail'"),
     Excepted("test_architecture.py::test_the_public_names[]", "'Answer'"),
-    Excepted("test_architecture.py::test_the_public_names[.tools]", "'ask_user'"),
+    Excepted("test_architecture.py::test_the_public_names[.tools]", "'ExternalTool'"),
+    Excepted("test_architecture.py::test_the_public_names[.events]", "'ApprovalDecided'"),
+    Excepted("test_doors.py::test_each_door_has_the_cores_methods_and_arguments", "'store'"),
     Excepted("test_architecture.py::test_the_public_members[Agent]", "'drain'"),
     Excepted("test_architecture.py::test_the_public_members[LoopContext]", "'metadata'"),
     Excepted("test_architecture.py::test_the_public_members[Store]", "'delete'"),

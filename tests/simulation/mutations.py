@@ -346,7 +346,7 @@ STORED_RUN_MUTATIONS = [
         "resume: an interrupted tool runs again",
         TOOL_STEP,
         "and tool.repeatable and state.was_repeatable is not False",
-        "and not isinstance(tool, SubAgentTool)",
+        "and not tool.resumable",
     ),
     Mutation(
         "resume: a repeatable tool is not repeated", TOOL_STEP, "and tool.repeatable", "and False"

@@ -284,6 +284,10 @@ class Client:
         if dice.chance(0.1, "cancels"):
             await trio.sleep(dice.pick((0, 0.5, 1, 2)))
             await self._cancel(turn)
+            # Its owner may not have noticed yet, or may be dead.
+            for call in turn.calls:
+                if call.waited_in and not call.answers:
+                    self._start_errand(self._answer, call)
 
     async def _watch(self, turn):
         await Watcher(self.world, turn).run()
@@ -339,7 +343,8 @@ class Client:
             return await process.agent.send(turn.run_id, text.written)
         except ConfigError as error:
             self.world.expect(process.is_in_a_hurry(), "a message could not be sent", error)
-            text.deliveries -= 1
+            # If the process has crashed, nobody has heard of the refusal.
+            text.deliveries -= not process.is_gone
 
     async def _answer_later(self, call, delay, is_answered):
         await trio.sleep(delay)

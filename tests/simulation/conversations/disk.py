@@ -41,7 +41,11 @@ class Disk(SQLite):
 
     def _note_claim(self, claim):
         turn = self.world.turns[claim.run_id]
-        self.world.expect(not turn.is_running(), "a run was taken from a live owner", turn)
+        # A process that has drained gives a new claim up at once, and its release may be late.
+        is_given_up = turn.is_running() and turn.owner.drain_seconds is not None
+        is_given_up = is_given_up and (turn.saved_at or 0) < turn.claimed_at
+        is_free = is_given_up or not turn.is_running()
+        self.world.expect(is_free, "a run was taken from a live owner", turn)
         turn.owner, turn.claimed_at = self.world.owners[claim.owner], Clock.time()
         turn.claims += 1
         for call in turn.calls:
