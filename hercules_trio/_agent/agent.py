@@ -178,6 +178,8 @@ class Agent(Resource, Generic[DepsT]):
 
             return await in_background(arguments, partial(handle_stored, runtime, arguments))
         if outer is None and runtime.store is not None:
+            # `resume` needs `steering`, and by then the program may have given up its privileges.
+            from . import steering  # noqa: F401
             from .stored import handle_stored
 
             return await handle_stored(runtime, arguments)

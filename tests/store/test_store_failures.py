@@ -322,8 +322,7 @@ async def test_a_store_that_stays_silent_fails_before_the_deadline(path, monkeyp
 async def lose_the_right_to_write(folder, part):
     path = folder / "runs.db"
     # Import all the modules now, since the other user may not be able to read them.
-    with tempfile.TemporaryDirectory() as other:
-        await Desk(Path(other, "runs.db")).resume(await paused_in(Path(other, "runs.db")))
+    await paused_in(":memory:")
     if os.geteuid() == 0:
         os.chown(folder, NOBODY, NOBODY)
         os.setuid(NOBODY)
