@@ -6,6 +6,7 @@ terminals, using the helpers in `tests/support` and `tests/fixtures`, and stop t
 
 import compileall
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -39,6 +40,15 @@ def pytest_sessionstart(session):
     """
     if not hasattr(session.config, "workerinput"):
         compileall.compile_dir(hercules_trio.__path__[0], quiet=1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """Give SIGINT its usual effect, here and in the processes that the tests start.
+
+    A background job of a shell script starts with SIGINT ignored, and its children inherit that.
+    """
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -107,7 +107,6 @@ def test_ctrl_c_ends_a_script_and_its_process_tool(tmp_path):
         cwd=tmp_path,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as script:
         worker = int((tmp_path / "pipe").read_text())
         script.send_signal(signal.SIGINT)
@@ -126,13 +125,9 @@ def test_a_ctrl_c_that_does_not_wake_the_waiting_thread_still_cancels():
         _thread.interrupt_main()
         await hang(request)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        agent = sync.Agent(ScriptedModel([step]))
-        with pytest.raises(KeyboardInterrupt), agent.stream("Go.") as stream:
-            list(stream)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    agent = sync.Agent(ScriptedModel([step]))
+    with pytest.raises(KeyboardInterrupt), agent.stream("Go.") as stream:
+        list(stream)
     assert stream.result.stop_reason == "cancelled"
 
 

@@ -143,7 +143,6 @@ class PlainDoor(AsyncioDoor):
             assert once.wait(30)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)
         thread = threading.Thread(target=press_ctrl_c)
         try:
             with pytest.raises(KeyboardInterrupt):
@@ -151,7 +150,6 @@ class PlainDoor(AsyncioDoor):
                 await function()
         finally:
             thread.join()
-            signal.signal(signal.SIGINT, before)
 
 
 def finish(coroutine):

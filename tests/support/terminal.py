@@ -19,10 +19,9 @@ from tests.support.commands import COMMAND
 
 CTRL_C, CTRL_D, UP = "\x03", "\x04", "\x1b[A"
 # Makes the pseudo-terminal the controlling terminal, so that Ctrl-C sends a signal as in a shell.
-# It also resets SIGINT, which is ignored when the tests run as a background job of a script.
 _ADOPT = (
-    "import fcntl, os, signal, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0); "
-    "signal.signal(signal.SIGINT, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
+    "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0); "
+    "os.execv(sys.argv[1], sys.argv[1:])"
 )
 
 
