@@ -22,6 +22,7 @@ from ._stored import (
     Response,
     Run,
     call_id_of,
+    is_cancelled,
     read_response,
     read_run,
     split_call_id,
@@ -178,6 +179,9 @@ class Request:
     def _later_turn(
         self, caller: Caller, run: Run, pending: dict[str, CallKind], new: list[_Message]
     ) -> Turn:
+        # Results that came too late for a cancelled run go to the turn that follows it.
+        if follows_cancelled := bool(new) and is_cancelled(run.info):
+            pending = _calls_left_to_client(run)
         decisions = self._tool_results(pending)
         asked = {
             call_id_of(run.info.run_id, call): call
@@ -210,7 +214,7 @@ class Request:
             else:
                 raise bad_request(f"`{param}` must have the answer", param)
         is_answer = bool(decisions) or (bool(pending) and not run.has_expired)
-        return self._turn(new, decisions, is_answer=is_answer)
+        return self._turn(new, decisions, is_answer=is_answer and not follows_cancelled)
 
     def _turn(
         self, messages: list[_Message], decisions: dict[str, Decision], *, is_answer: bool
@@ -311,6 +315,13 @@ def _pending_calls(run: Run) -> dict[str, CallKind]:
     """The kind of each pending call, under the id that clients have for it."""
     last = run.responses[-1]
     return {call_id_of(run.info.run_id, it): last.kind_of(it) for it in run.info.pending}
+
+
+def _calls_left_to_client(run: Run) -> dict[str, CallKind]:
+    """The same for the client's tools and the questions that a run's last response paused for."""
+    last = run.responses[-1]
+    kinds = {call_id_of(run.info.run_id, it): last.kind_of(it) for it in last.calls.values()}
+    return {call_id: kind for call_id, kind in kinds.items() if kind in ("function", "question")}
 
 
 def _approval(payload: Any, param: str) -> Decision:

@@ -205,6 +205,7 @@ def test_a_chat_goes_on_after_its_paused_run_was_cancelled_but_not_deleted(shop)
     client.responses.cancel(run_id)
     answer = chat(client, *history, user("Hello?"), tools=[WEATHER]).content
     assert "Hello?" in answer and "The client has run its tool" in answer
+    assert '"result":"rain"' in answer
     for run in server.runs():
         client.responses.delete(run.run_id)
     with pytest.raises(openai.NotFoundError):
