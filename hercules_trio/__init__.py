@@ -34,7 +34,8 @@ from .events import Event
 
 if TYPE_CHECKING:
     from ._fleet.fleet import Fleet
-    from ._store.store import RunInfo, Store
+    from ._store.store import Store
+    from ._types.details import PausedCall, RunDetails, RunInfo
 else:
 
     def __getattr__(name: str) -> object:
@@ -43,11 +44,15 @@ else:
             from ._fleet.fleet import Fleet
 
             return Fleet
-        if name not in ("RunInfo", "Store"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ._store import store
+        if name == "Store":
+            from ._store.store import Store
 
-        return getattr(store, name)
+            return Store
+        if name not in ("PausedCall", "RunDetails", "RunInfo"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._types import details
+
+        return getattr(details, name)
 
 
 __all__ = [
@@ -74,10 +79,12 @@ __all__ = [
     "ModelReply",
     "ModelRequest",
     "Pause",
+    "PausedCall",
     "PendingCall",
     "Policy",
     "Prices",
     "Result",
+    "RunDetails",
     "RunInUse",
     "RunInfo",
     "Skill",

@@ -30,9 +30,9 @@ from .events import Event, Listener
 if TYPE_CHECKING:
     from datetime import datetime
 
-    from ._store.ownership import RunStatus
-    from ._store.store import RunInfo, Store
+    from ._store.store import RunOrder, Store
     from ._store.watching import Watch
+    from ._types.details import AccountInfo, Prompt, RunDetails, RunInfo, RunStatus
 
 __all__ = ["Agent", "AgentStore", "CancelScope", "EventStream"]
 
@@ -84,6 +84,7 @@ class Agent(BridgedAgent[DepsT]):
         run_id: str,
         decisions: Mapping[str, Decision] | None = None,
         message: UserMessage | str | None = None,
+        decided_by: str | None = None,
         **keywords: Unpack[ResumeOptions[DepsT, OutputT, CancelScope]],
     ) -> Result[OutputT]:
         """Continue a stored run, as `hercules_trio.Agent.resume` does.
@@ -92,9 +93,16 @@ class Agent(BridgedAgent[DepsT]):
             run_id: The `Result.run_id` of the run.
             decisions: For each pending call's id: `True`, `False`, a `Deny` or corrected arguments.
             message: What the user has said besides, to be saved with the decisions.
+            decided_by: The name of whoever has made the decisions, which is saved with them.
         """
         caller = LoopCaller()
-        return await caller.run(self._bridged_resume(caller, run_id, decisions, message, keywords))
+        return await caller.run(
+            self._bridged_resume(caller, (run_id, decisions, message, decided_by), keywords)
+        )
+
+    async def check_resume(self, run_id: str) -> None:
+        """Check that it can continue a run, as `hercules_trio.Agent.check_resume` does."""
+        await LoopCaller().run(partial(self._core.check_resume, run_id))
 
     async def send(self, run_id: str, text: str) -> bool:
         """Add a user's message to a stored run, as `hercules_trio.Agent.send` does."""
@@ -310,6 +318,11 @@ class AgentStore:
     def __init__(self, store: Store) -> None:
         self._store = store
 
+    @property
+    def url(self) -> str:
+        """Where the store is, as in `hercules_trio.Store.url`."""
+        return self._store.url
+
     async def runs(
         self,
         status: RunStatus | None = None,
@@ -320,15 +333,14 @@ class AgentStore:
         conversation: str | None = None,
         stop_reason: StopReason | None = None,
         since: float | datetime | None = None,
+        until: float | datetime | None = None,
         label: str | None = None,
+        sort: RunOrder = "time",
     ) -> list[RunInfo]:
         """List the stored runs, as `hercules_trio.Store.runs` does."""
-        page = partial(self._store.runs, status, limit=limit, before=before, where=where)
-        return await LoopCaller().run(
-            partial(
-                page, conversation=conversation, stop_reason=stop_reason, since=since, label=label
-            )
-        )
+        page = partial(self._store.runs, status, limit=limit, before=before, sort=sort, label=label)
+        page = partial(page, where=where, conversation=conversation, stop_reason=stop_reason)
+        return await LoopCaller().run(partial(page, since=since, until=until))
 
     async def info(self, run_id: str) -> RunInfo:
         """Describe one stored run, as `hercules_trio.Store.info` does."""
@@ -337,6 +349,22 @@ class AgentStore:
     async def result(self, run_id: str) -> Result[Any]:
         """Return a stored run's result, as `hercules_trio.Store.result` does."""
         return await LoopCaller().run(partial(self._store.result, run_id))
+
+    async def details(
+        self,
+        run_id: str,
+        *,
+        steps: slice = slice(None),
+        messages: slice = slice(None),
+        decisions: slice = slice(None),
+    ) -> RunDetails:
+        """Describe what a run has done so far, as `hercules_trio.Store.details` does."""
+        parts = {"steps": steps, "messages": messages, "decisions": decisions}
+        return await LoopCaller().run(partial(self._store.details, run_id, **parts))
+
+    async def prompt(self, run_id: str, number: int) -> Prompt:
+        """Return what a model call was sent, as `hercules_trio.Store.prompt` does."""
+        return await LoopCaller().run(partial(self._store.prompt, run_id, number))
 
     async def cancel(self, run_id: str) -> RunStatus:
         """Cancel a stored run, as `hercules_trio.Store.cancel` does."""
@@ -357,6 +385,18 @@ class AgentStore:
         return await LoopCaller().run(
             partial(self._store.delete, run_id, conversation=conversation, where=where)
         )
+
+    async def accounts(
+        self, configured: Iterable[Account] = (), *, after: str = "", limit: int = 1000
+    ) -> list[AccountInfo]:
+        """List accounts and their spending, as `hercules_trio.Store.accounts` does."""
+        return await LoopCaller().run(
+            partial(self._store.accounts, configured, after=after, limit=limit)
+        )
+
+    async def secret(self) -> str:
+        """Return the store's random text, as `hercules_trio.Store.secret` does."""
+        return await LoopCaller().run(self._store.secret)
 
     async def spent(self, account: Account) -> Spent:
         """Return what an account has spent, as `hercules_trio.Store.spent` does."""

@@ -99,11 +99,13 @@ class ApprovalDecided(_Event, frozen=True, tag="approval_decided"):
     Attributes:
         id: The call's `PendingCall.id`.
         arguments: The arguments that the approver gave in place of the model's, if any.
+        decided_by: Who has decided, if that was recorded.
     """
 
     id: str
     verdict: Literal["approved", "denied", "expired"]
     arguments: dict[str, Any] | None
+    decided_by: str | None = None
 
 
 class StepStarted(_Event, frozen=True, tag="step_started"):

@@ -38,9 +38,9 @@ from .events import Event, Listener
 if TYPE_CHECKING:
     from datetime import datetime
 
-    from ._store.ownership import RunStatus
-    from ._store.store import RunInfo, Store
+    from ._store.store import RunOrder, Store
     from ._store.watching import Watch
+    from ._types.details import AccountInfo, Prompt, RunDetails, RunInfo, RunStatus
 
 __all__ = ["Agent", "AgentStore", "CancelScope", "EventStream", "call_tool"]
 
@@ -88,6 +88,7 @@ class Agent(BridgedAgent[DepsT]):
         run_id: str,
         decisions: Mapping[str, Decision] | None = None,
         message: UserMessage | str | None = None,
+        decided_by: str | None = None,
         **keywords: Unpack[ResumeOptions[DepsT, OutputT, CancelScope]],
     ) -> Result[OutputT]:
         """Continue a stored run, as `hercules_trio.Agent.resume` does.
@@ -96,9 +97,16 @@ class Agent(BridgedAgent[DepsT]):
             run_id: The `Result.run_id` of the run.
             decisions: For each pending call's id: `True`, `False`, a `Deny` or corrected arguments.
             message: What the user has said besides, to be saved with the decisions.
+            decided_by: The name of whoever has made the decisions, which is saved with them.
         """
         caller = ThreadCaller()
-        return caller.run(self._bridged_resume(caller, run_id, decisions, message, keywords))
+        return caller.run(
+            self._bridged_resume(caller, (run_id, decisions, message, decided_by), keywords)
+        )
+
+    def check_resume(self, run_id: str) -> None:
+        """Check that it can continue a run, as `hercules_trio.Agent.check_resume` does."""
+        ThreadCaller().run(partial(self._core.check_resume, run_id))
 
     def send(self, run_id: str, text: str) -> bool:
         """Add a user's message to a stored run, as `hercules_trio.Agent.send` does."""
@@ -264,6 +272,11 @@ class AgentStore:
     def __init__(self, store: Store) -> None:
         self._store = store
 
+    @property
+    def url(self) -> str:
+        """Where the store is, as in `hercules_trio.Store.url`."""
+        return self._store.url
+
     def runs(
         self,
         status: RunStatus | None = None,
@@ -274,15 +287,14 @@ class AgentStore:
         conversation: str | None = None,
         stop_reason: StopReason | None = None,
         since: float | datetime | None = None,
+        until: float | datetime | None = None,
         label: str | None = None,
+        sort: RunOrder = "time",
     ) -> list[RunInfo]:
         """List the stored runs, as `hercules_trio.Store.runs` does."""
-        page = partial(self._store.runs, status, limit=limit, before=before, where=where)
-        return ThreadCaller().run(
-            partial(
-                page, conversation=conversation, stop_reason=stop_reason, since=since, label=label
-            )
-        )
+        page = partial(self._store.runs, status, limit=limit, before=before, sort=sort, label=label)
+        page = partial(page, where=where, conversation=conversation, stop_reason=stop_reason)
+        return ThreadCaller().run(partial(page, since=since, until=until))
 
     def info(self, run_id: str) -> RunInfo:
         """Describe one stored run, as `hercules_trio.Store.info` does."""
@@ -291,6 +303,22 @@ class AgentStore:
     def result(self, run_id: str) -> Result[Any]:
         """Return a stored run's result, as `hercules_trio.Store.result` does."""
         return ThreadCaller().run(partial(self._store.result, run_id))
+
+    def details(
+        self,
+        run_id: str,
+        *,
+        steps: slice = slice(None),
+        messages: slice = slice(None),
+        decisions: slice = slice(None),
+    ) -> RunDetails:
+        """Describe what a run has done so far, as `hercules_trio.Store.details` does."""
+        parts = {"steps": steps, "messages": messages, "decisions": decisions}
+        return ThreadCaller().run(partial(self._store.details, run_id, **parts))
+
+    def prompt(self, run_id: str, number: int) -> Prompt:
+        """Return what a model call was sent, as `hercules_trio.Store.prompt` does."""
+        return ThreadCaller().run(partial(self._store.prompt, run_id, number))
 
     def cancel(self, run_id: str) -> RunStatus:
         """Cancel a stored run, as `hercules_trio.Store.cancel` does."""
@@ -311,6 +339,18 @@ class AgentStore:
         return ThreadCaller().run(
             partial(self._store.delete, run_id, conversation=conversation, where=where)
         )
+
+    def accounts(
+        self, configured: Iterable[Account] = (), *, after: str = "", limit: int = 1000
+    ) -> list[AccountInfo]:
+        """List accounts and their spending, as `hercules_trio.Store.accounts` does."""
+        return ThreadCaller().run(
+            partial(self._store.accounts, configured, after=after, limit=limit)
+        )
+
+    def secret(self) -> str:
+        """Return the store's random text, as `hercules_trio.Store.secret` does."""
+        return ThreadCaller().run(self._store.secret)
 
     def spent(self, account: Account) -> Spent:
         """Return what an account has spent, as `hercules_trio.Store.spent` does."""

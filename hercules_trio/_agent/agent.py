@@ -23,7 +23,7 @@ from .._skills import Skill
 from .._tool.tool import Decision, Hooks, Policy, TaskTool, Tool, Toolset, name_for_agent
 from .._types.account import Account
 from .._types.errors import require_trio
-from .._types.labels import check_run_id
+from .._types.labels import check_run_id, checked_decider
 from .._types.limits import AgentConfig, BoundedExecutionOptions, check_amount, check_count
 from .._types.messages import UserMessage
 from .._types.result import OutputT, Result
@@ -214,6 +214,7 @@ class Agent(Resource, Generic[DepsT]):
         run_id: str,
         decisions: Mapping[str, Decision] | None = None,
         message: UserMessage | str | None = None,
+        decided_by: str | None = None,
         **keywords: Unpack[ResumeOptions[DepsT, OutputT, trio.CancelScope]],
     ) -> Result[OutputT]:
         """Continue a stored run on what is left of its limits. A finished run gives its result.
@@ -233,6 +234,7 @@ class Agent(Resource, Generic[DepsT]):
                 A call that has returned `Wait` takes an `Answer` or a `Deny`.
             message: What the user has said besides. It is saved together with the decisions, and
                 only if one of them is new, so that repeating the call does not repeat it.
+            decided_by: The name of whoever has made the decisions, which is saved with them.
         """
         check_names("resume", keywords, ResumeOptions)
         runtime = self._open_runtime()
@@ -245,6 +247,8 @@ class Agent(Resource, Generic[DepsT]):
         # A stored run is a request of its own. It can be under a root, but in no other run.
         arguments.parent = None if run_of(context) else context
         arguments.lifted = arguments.accounts
+        if decided_by is not None:
+            arguments.decided_by = checked_decider(decided_by)
         if message is not None:
             if not decisions:
                 raise ConfigError("resume takes a message only with decisions: use send")
@@ -257,6 +261,17 @@ class Agent(Resource, Generic[DepsT]):
             return await (request() if arguments.wait else in_background(arguments, request))
 
         return await steering.resume(runtime, arguments, run_id, decisions, attempt)
+
+    async def check_resume(self, run_id: str) -> None:
+        """Raise `ConfigError`, with the reason, if this agent is not the one to continue a run.
+
+        That is so if it lacks anything that the run needs, such as the tool of a pending call. This
+        changes nothing, so call it before you ask a person for a decision.
+        """
+        runtime = self._open_runtime()
+        from .resumable import check_resume
+
+        await check_resume(runtime, run_id)
 
     async def send(self, run_id: str, text: str) -> bool:
         """Add a user's message to a stored run, from any process. Its next turn reads the message.

@@ -189,6 +189,8 @@ class Arguments(Struct, kw_only=True):
     lifted: tuple[Account, ...] = ()
     # The record of the message that was given to `resume`, once it has been through the hooks.
     message: MessageArrived | Blocked | None = None
+    # Who has made the decisions that were given to `resume`.
+    decided_by: str | None = None
     # Why `on_input` has denied the request. Its text and attachments have then been removed.
     blocked: str | None = None
     # When the request's clock started, if `deps_from` or a hook ran before its run began.

@@ -24,8 +24,9 @@ from .._util.errors import ConfigError
 from .._util.log import logger
 from .._util.secrets import redact
 from .arguments import Arguments
+from .resumable import check_same_agent
 from .runtime import AgentRuntime
-from .stored import OnStart, check_same_agent, saved_output
+from .stored import OnStart, saved_output
 
 # How long `wait_for` waits for a run that its own agent is stopping as it closes.
 _CLOSING_SECONDS = 1.0
@@ -105,7 +106,7 @@ async def wait_for(runtime: AgentRuntime, arguments: Arguments, run_id: str) -> 
     with runtime.until_closing(arguments) as closing:
         await session.wait_until_saved(run_id)
         saved = await read_run(session, run_id)
-        check_same_agent(saved, runtime.name)
+        check_same_agent(saved.row.run_id, saved.request(), runtime.name)
         with closing:
             # Another process may resume the run between the wait and the read.
             while (result := await _result_unless_in_use(session, run_id, arguments)) is None:

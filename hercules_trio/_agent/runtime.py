@@ -75,9 +75,10 @@ class AgentInspection(Protocol):
     settings_checksum: int
 
     # A command may set these two. `notes` is JSON that is saved with each new run, for the command
-    # that resumes it. `check_queued` raises `ConfigError` for a run that a worker must not take.
+    # that resumes it. `check_flags` raises `ConfigError` for a run that began under other flags.
+    # Workers and `check_resume` call it.
     notes: dict[str, Any] | None
-    check_queued: Callable[[Request], None] | None
+    check_flags: Callable[[Request], None] | None
 
     def tool_names(self) -> set[str]: ...
 
@@ -130,7 +131,7 @@ class AgentRuntime:
         self.name, self.deps_from = name, deps_from
         self._instructions = instructions
         self.notes = notes_of_program() if store else None
-        self.check_queued: Callable[[Request], None] | None = None
+        self.check_flags: Callable[[Request], None] | None = None
         # The scope of each live run, with an event for its end if `stop_runs` is waiting for that.
         # Threads may share this, because each touches only the runs of its own `trio.run`.
         self._live: dict[RunScope, trio.Event | None] = {}

@@ -116,7 +116,6 @@ def resolve(
         specs=specs,
         policies=policies + tuple(policy for policy in base.policies if policy not in policies),
         hooks=hooks + tuple(it for it in base.hooks if it not in hooks),
-        has_system_messages=bool(system_messages),
         needs_approval=needs_approval,
         gated=gated,
         ceiling=ceiling,

@@ -42,8 +42,8 @@ from .._util.text import cut
 from .arguments import Arguments, checked_text
 from .background import read_run
 from .inputs import Callbacks, check_has_hooks
+from .resumable import check_same_agent
 from .runtime import AgentRuntime
-from .stored import check_same_agent
 
 MAX_MESSAGE_CHARS = 2**20
 # A tool may itself be waiting for the request that brings its answer. So `resume` waits only this
@@ -123,7 +123,9 @@ async def resume(
                 return queued_result(saved.tree, run_id)
             if not may_use_inbox or any(it.kind == "approval" for it in asked):
                 raise
-        items = answer_records(decisions, saved.tree, saved.row.key, is_for_inbox=True)
+        items = answer_records(
+            decisions, saved.tree, saved.row.key, by=arguments.decided_by, is_for_inbox=True
+        )
         if saved.row.stored_status == "finished":
             # It has been cancelled, and stays in use until its owner stops or is taken for dead.
             check_none_is_too_late(decisions, saved.tree)
@@ -186,7 +188,7 @@ async def _checked_decisions(
 
 async def _checked_run(runtime: AgentRuntime, session: StoreSession, run_id: str) -> SavedRun:
     saved = await read_run(session, run_id)
-    check_same_agent(saved, runtime.name)
+    check_same_agent(saved.row.run_id, saved.request(), runtime.name)
     if saved.row.stored_status != "finished":
         check_has_hooks(run_id, saved.request(), runtime.preview())
     return saved

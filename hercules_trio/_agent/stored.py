@@ -62,7 +62,6 @@ from .._types.labels import check_run_id, inherited_metadata
 from .._types.result import Result
 from .._util.errors import ConfigError
 from .._util.pacing import paced
-from .._util.secrets import redact
 from .arguments import Arguments, check_can_continue
 from .identity import are_from_same_run, check_is_same_request, id_of
 from .inputs import (
@@ -73,6 +72,7 @@ from .inputs import (
     prepared,
     without_input,
 )
+from .resumable import check_has_deps_and_tools, check_same_agent, key_is_missing
 from .runtime import AgentRuntime
 
 T = TypeVar("T")
@@ -340,7 +340,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         """The arguments, with all that the new run takes over from `previous`."""
         latest, earlier = previous.latest, previous.result
         if latest.row.stored_status != "finished":
-            check_same_agent(latest, self.runtime.name)
+            check_same_agent(latest.row.run_id, latest.request(), self.runtime.name)
         metadata = inherited_metadata(
             latest.request().metadata or {}, self.arguments.metadata or {}
         )
@@ -366,7 +366,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         root = tree.runs[0]
 
         # Check. `decided` gets a `CallDecided` record for each call that is decided or has expired.
-        check_same_agent(saved, self.runtime.name)
+        check_same_agent(saved.row.run_id, saved.request(), self.runtime.name)
         check_against_earlier(decisions, tree, saved.row.key)
         if saved.row.stored_status == "finished":
             check_none_is_too_late(decisions, tree)
@@ -375,6 +375,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
             decisions,
             tree,
             saved.row.key,
+            by=arguments.decided_by,
             pause_timeout_seconds=self.setup.config.pause_timeout_seconds,
             tool_at=partial(self.runtime.tool_at, extra=arguments.tools),
         )
@@ -427,25 +428,11 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
 
         Without them an approved call would fail, and its approval would be used up.
         """
-        request, arguments, run = saved.request(), self.arguments, f"the run {saved.row.run_id!r}"
-        check_has_hooks(saved.row.run_id, request, self.setup)
-        if request.has_deps and arguments.deps is None and self.runtime.deps_from is None:
-            raise ConfigError(
-                f"{run} was given deps, so it can go on only with deps: "
-                "resume it from the program that began it, with resume(..., deps=...), "
-                "or give the agent deps_from"
-            )
-        known = {tool.name for tool in arguments.tools} | self.runtime.tool_names()
-        if lacking := [name for name in request.own_tools if name not in known]:
-            raise ConfigError(
-                f"{run} was given the tool {lacking[0]!r}, so it can go on only with it: "
-                "resume it from the program that began it, and give its `tools` again"
-            )
+        run_id = saved.row.run_id
+        check_has_hooks(run_id, saved.request(), self.setup)
+        check_has_deps_and_tools(self.runtime, self.arguments, run_id, saved.request())
         if name := saved.tool_that_lacks_a_key(decisions):
-            raise ConfigError(
-                f"{run} has a call of {name} with an API key in its arguments, and the store "
-                "holds no keys: resume it where that key is configured, or deny the call"
-            )
+            raise key_is_missing(run_id, name)
 
     async def _with_deps(self, saved: SavedRun) -> Arguments:
         """Call `deps_from` before the run is claimed, so that a failure uses up no approval."""
@@ -578,14 +565,6 @@ class LocalRequest(StoredRequest[Result[Any]]):
 
 def new_run_id() -> str:
     return os.urandom(8).hex()
-
-
-def check_same_agent(saved: SavedRun, agent: str) -> None:
-    """Only an agent of the same name may continue a run. Keys in a stored name are masked."""
-    if (name := saved.request().agent) not in (agent, redact(agent)):
-        raise ConfigError(
-            f"the run {saved.row.run_id!r} is of the agent {name!r}, and this one is {agent!r}"
-        )
 
 
 async def saved_output(root: RunState, output: OutputFormat | None) -> Any:

@@ -21,11 +21,11 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from .._agent.arguments import Arguments, split_tools
+from .._agent.resumable import check_same_agent
 from .._agent.runtime import AgentRuntime
 from .._agent.stored import (
     StoredRequest,
     begin_or_resume,
-    check_same_agent,
     new_run_id,
     open_request,
     resume_with_decisions,
@@ -43,6 +43,7 @@ from .._store.saved import SavedRun, peek, queued_result
 from .._store.session import StoreSession
 from .._store.transcripts import TranscriptCache
 from .._store.writer import StoreWriter
+from .._types.details import RunStatus
 from .._types.errors import FleetError, StoreError
 from .._types.labels import check_run_id
 from .._types.result import Result
@@ -102,7 +103,7 @@ class FleetRequest(Struct, frozen=True):
         check_run_id(run_id)
         with self.runtime.until_closing(self.arguments) as closing:
             saved = await self._peek(run_id, by=math.inf)
-            check_same_agent(saved, self.runtime.name)
+            check_same_agent(saved.row.run_id, saved.request(), self.runtime.name)
             with closing:
                 return await self._wait(RunTask.of(run_id, saved.row.key))
             # The agent is closing, and has cancelled the wait.
@@ -210,7 +211,7 @@ class _QueuedRequest(StoredRequest[_QueuedRun], kw_only=True):
         if row.stored_status == "queued":
             # Repeating the call that queued the run is fine. New decisions or caps are refused,
             # because a worker may have the run, and they would be lost.
-            check_same_agent(saved, self.runtime.name)
+            check_same_agent(saved.row.run_id, saved.request(), self.runtime.name)
             check_against_earlier(decisions, tree, row.key)
             is_undecided = undecided(decisions, tree)
             if is_undecided or any(cap not in tree.lifted for cap in self.arguments.lifted):
@@ -314,7 +315,7 @@ class _Waiter(Struct):
                 await self._workflow_closed.wait()
                 self._workflow_closed = trio.Event()
 
-    async def _check_store(self) -> SavedRun | ownership.RunStatus | None:
+    async def _check_store(self) -> SavedRun | RunStatus | None:
         return await self.session.transact(
             partial(_check_run, self.task, self.session.transcripts), writes=False
         )
@@ -378,7 +379,7 @@ class _Waiter(Struct):
 
 def _check_run(
     task: RunTask, transcripts: TranscriptCache, database: Database
-) -> SavedRun | ownership.RunStatus | None:
+) -> SavedRun | RunStatus | None:
     """Return the status of a run that is queued or running, and otherwise load the run."""
     row = database.row(task.run_id)
     if row is None or RunTask.of(row.run_id, row.key) != task:

@@ -155,5 +155,5 @@ class Worker(Struct):
         is_unchecked = request.text is not None and "on_input" not in request.hooks
         if is_unchecked and not saved.tree.runs[0].steps and runtime.preview().has_hook("on_input"):
             raise ConfigError("the worker has the hook on_input, which the caller's agent lacks")
-        if runtime.check_queued is not None:
-            runtime.check_queued(request)
+        if runtime.check_flags is not None:
+            runtime.check_flags(request)

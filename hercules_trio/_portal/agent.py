@@ -171,11 +171,9 @@ class BridgedAgent(ABC, Generic[DepsT]):
         return self._bridged(caller, partial(self._core_handle, text, options), keywords)
 
     def _bridged_resume(
-        self, caller: Caller, run_id: str, decisions: Any, message: Any, keywords: Mapping[str, Any]
+        self, caller: Caller, positional: tuple[Any, ...], keywords: Mapping[str, Any]
     ) -> Callable[[], Awaitable[Result[Any]]]:
-        return self._bridged(
-            caller, partial(self._core.resume, run_id, decisions, message), keywords
-        )
+        return self._bridged(caller, partial(self._core.resume, *positional), keywords)
 
     async def _open_watch(self, run_id: str, after: int, follow: bool) -> "Watch":
         """In the Trio thread, begin a watch. It has no task, so any task may close it."""

@@ -58,8 +58,6 @@ class Setup(Struct, frozen=True, kw_only=True):
     specs: tuple[ToolSpec, ...]
     # An estimate of the tokens in the system text and the tools, which every turn sends.
     fixed_tokens: int = 0
-    # Whether `system` includes the history's system messages, which must then not be sent again.
-    has_system_messages: bool = False
     # The names in `tools` that need approval, because the tool or `needs_approval` says so.
     gated: frozenset[str] = frozenset()
 
@@ -138,6 +136,8 @@ class ModelMemory(Struct, eq=False):
     billed_messages: int = 0
 
     earlier_media: tuple[Attachment, ...] | None = None
+    # Whether the store has the system text and the tools of this run's turns.
+    is_prompt_saved: bool = False
     # The reserved output cap that cut off the last reply of this turn, or zero.
     truncated_at: int = 0
     # The reserved output cap of the last call, or zero if this turn has had a reply cut off.

@@ -13,7 +13,6 @@ from itertools import chain
 from msgspec import Struct, field
 
 from .._types.messages import INTERRUPTED, NOT_RUN, ToolCall
-from .._types.result import TokenUsage
 from .._util.errors import is_failure
 from .._util.log import logger
 from .._util.secrets import redact, unfinished_secret
@@ -32,6 +31,7 @@ from ..events import (
 )
 from .records import (
     ModelCalled,
+    ModelCallEnded,
     ModelFailed,
     ModelReplied,
     Record,
@@ -56,7 +56,7 @@ from .state import RunState, TreeState, metadata_of, pending_calls
 _HARMLESS_CHARS = 3
 
 
-_StepEnd = (
+StepEnd = (
     ModelReplied | ModelFailed | Summarized | SummaryFailed | WorkEnded | WorkLost | StepWithdrawn
 )
 
@@ -160,29 +160,11 @@ class EventEmitter(Struct, eq=False, kw_only=True):
             )
         )
 
-    def emit_step_finished(
-        self,
-        record: _StepEnd,
-    ) -> None:
+    def emit_step_finished(self, record: StepEnd) -> None:
         step = self.tree.step(record.step)
-        tokens: TokenUsage | None = None
-        cost = None
-        if isinstance(record, WorkEnded):
-            output = record.output
-        elif isinstance(record, StepWithdrawn):
-            output = NOT_RUN
-        elif isinstance(record, WorkLost):
-            output = INTERRUPTED
-        else:
-            tokens, cost = record.tokens, record.cost
-            if isinstance(record, ModelReplied):
-                output = record.message.content
-            elif isinstance(record, Summarized):
-                output = record.text
-            elif isinstance(record, SummaryFailed):
-                output = record.problem
-            else:
-                output = record.failure.message if record.failure else record.written
+        tokens, cost = (
+            (record.tokens, record.cost) if isinstance(record, ModelCallEnded) else (None, None)
+        )
         self._emit(
             StepFinished(
                 run=self.run_id,
@@ -192,7 +174,7 @@ class EventEmitter(Struct, eq=False, kw_only=True):
                 kind=step.kind,
                 name=step.name,
                 outcome=step.outcome,
-                output=output,
+                output=output_of(record),
                 tokens=tokens,
                 cost_usd=cost,
                 stop_reason=step.stop_reason,
@@ -228,6 +210,21 @@ class EventEmitter(Struct, eq=False, kw_only=True):
     def _emit(self, event: Event) -> None:
         for listener in self.listeners:
             call_listener(listener, event, self.failed)
+
+
+def output_of(record: StepEnd) -> str:
+    """The tool's result, the model's text, or the reason why the step failed."""
+    if isinstance(record, WorkEnded):
+        return record.output
+    if isinstance(record, ModelReplied):
+        return record.message.content
+    if isinstance(record, ModelFailed):
+        return record.failure.message if record.failure else record.written
+    if isinstance(record, Summarized):
+        return record.text
+    if isinstance(record, SummaryFailed):
+        return record.problem
+    return NOT_RUN if isinstance(record, StepWithdrawn) else INTERRUPTED
 
 
 # Any other record causes no event, apart from `MessageAdded` for the messages that it adds.

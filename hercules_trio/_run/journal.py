@@ -231,6 +231,9 @@ class RunWriter(Protocol):
     def keep(self, entry: Entry) -> None:
         """Queue an entry. The next `save_soon`, `save` or `finish` writes it."""
 
+    def keep_file(self, value: object) -> str:
+        """Queue a value as a JSON file, and return the digest for the next entry to refer to."""
+
     def save_soon(self) -> None:
         """Start writing the queued entries, and do not wait."""
 

@@ -18,7 +18,6 @@ from msgspec.structs import replace
 
 from .._context.overflow import SHORTEST_TRUNCATED_PROMPT, TruncationDetector
 from .._context.tokens import estimate_tokens, weight_of
-from .._context.view import apply_view
 from .._limits.room import GROWTH, Allocation
 from .._model import (
     LostReply,
@@ -35,7 +34,7 @@ from .._tool.tool import Deny
 from .._types.account import Spent
 from .._types.attachment import Attachment
 from .._types.errors import wrong_loop_hint
-from .._types.messages import AssistantMessage, SystemMessage
+from .._types.messages import AssistantMessage
 from .._types.result import Outcome, TokenUsage, total_tokens
 from .._util.errors import is_failure, leaves
 from .._util.log import logger
@@ -53,13 +52,14 @@ from .records import (
     ModelFailed,
     ModelReplied,
     Overflowed,
+    PromptSaved,
     PromptWasCut,
     Reserved,
     StepWithdrawn,
 )
 from .replies import clean_reply
 from .reservation import Reservation, reserve
-from .state import WHOLE, Failure, ReplyEnd, RunState
+from .state import Failure, ReplyEnd, RunState
 
 # If the server truncates a turn's prompt, the turn is taken again with less, this often at most.
 _MOST_CUT_PROMPTS = 2
@@ -110,8 +110,10 @@ class ModelStep(Struct, eq=False, kw_only=True):
         request = self._request(request_type, cap, text.add)
         if isinstance(request, MeteredRequest):
             self._announce_reservation(request)
-        if journal.writer is not None and not await self._save_start():
-            return
+        if journal.writer is not None:
+            self._save_prompt(request, journal.writer.keep_file)
+            if not await self._save_start():
+                return
 
         reply = None
         try:
@@ -262,6 +264,10 @@ class ModelStep(Struct, eq=False, kw_only=True):
     ) -> ModelRequest:
         raise NotImplementedError
 
+    def _save_prompt(self, request: ModelRequest, keep_file: Callable[[object], str]) -> None:
+        """In a stored run, commit a `PromptSaved` for whatever the records lack of `request`."""
+        raise NotImplementedError
+
     def _check_reply(self, reply: ModelReply) -> Awaitable[ModelReply]:
         """Return the reply as it is to be recorded, or raise `ModelError` if it is unusable."""
         raise NotImplementedError
@@ -397,10 +403,7 @@ class Turn(ModelStep, eq=False, kw_only=True):
         self, request_type: type[ModelRequest], cap: int | None, on_text: Callable[[str], None]
     ) -> ModelRequest:
         setup, state, memory = self.run.setup, self.run.state, self.run.memory
-        view = state.view
-        messages = tuple(state.messages if view is WHOLE else apply_view(state.messages, view))
-        if setup.has_system_messages:
-            messages = tuple(it for it in messages if type(it) is not SystemMessage)
+        messages = state.messages_to_send()
         if memory.earlier_media is None:
             memory.earlier_media = _earlier_media(state) if state.request.history else ()
         return request_type(
@@ -419,6 +422,11 @@ class Turn(ModelStep, eq=False, kw_only=True):
             and setup.config.compaction != "off",
             earlier_media=memory.earlier_media,
         )
+
+    def _save_prompt(self, request: ModelRequest, keep_file: Callable[[object], str]) -> None:
+        if not self.run.memory.is_prompt_saved:
+            self.run.memory.is_prompt_saved = True
+            self.run.commit(PromptSaved(keep_file(request.system), keep_file(request.tools)))
 
     def _check_reply(self, reply: ModelReply) -> Awaitable[ModelReply]:
         setup = self.run.setup

@@ -450,6 +450,23 @@ class ModelCalled(BaseRecord, frozen=True, kw_only=True):
         )
 
 
+class PromptSaved(BaseRecord, frozen=True):
+    """What the model call that has just begun is sent, apart from the transcript.
+
+    Each field is the digest of a JSON file in the store, which all the runs that need it share. The
+    system text and the tools of a turn also hold for the run's later turns, until the next such
+    record. Only `_store/details.py` reads this, and older stores lack it.
+    """
+
+    system: str
+    tools: str
+    # The messages of a call for a summary, which cannot be worked out from the transcript.
+    messages: str | None = None
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        """A resumed run gets its system text and its tools from the agent that resumes it."""
+
+
 class Reserved(BaseRecord, frozen=True):
     """What a model call has reserved under the limits on tokens and cost.
 
@@ -491,11 +508,13 @@ class ModelCallEnded(BaseRecord, frozen=True, kw_only=True):
     cost: float | None
 
     def _charge(self, run: RunState, tree: TreeState) -> Step:
-        closed = tree.close_step(self.step, self.time, self.outcome)
-        run.counts.add_model_call(self.tokens, self.cost)
+        step, tokens = tree.close_step(self.step, self.time, self.outcome).step, self.tokens
+        step.input_tokens, step.output_tokens = tokens.input_tokens, tokens.output_tokens
+        step.cached_input_tokens, step.cost_usd = tokens.cached_input_tokens, self.cost
+        run.counts.add_model_call(tokens, self.cost)
         for outer in run.enclosing:
-            outer.counts.add_model_call(self.tokens, self.cost)
-        return closed.step
+            outer.counts.add_model_call(tokens, self.cost)
+        return step
 
 
 class ModelReplied(ModelCallEnded, frozen=True, kw_only=True):
@@ -788,6 +807,7 @@ class WorkBegan(BaseRecord, frozen=True, kw_only=True):
             start=self.time,
             end=self.time,
             outcome="running",
+            call_id=None if self.slot is None else run.round[self.slot].request.id,
         )
         call = None
         if self.kind == "tool":
@@ -939,6 +959,9 @@ class CallDecided(BaseRecord, frozen=True):
 
     slot: int
     decided: Decided
+    # Who has decided, if the caller said so, and the Unix time. Older stores lack both.
+    by: str | None = None
+    at: float | None = None
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         call, decided = run.round[self.slot], self.decided
@@ -975,6 +998,9 @@ class CallAnswered(BaseRecord, frozen=True):
     route: tuple[str, ...]
     decided: Decided
     is_from_inbox: bool = False
+    # These are as in `CallDecided`.
+    by: str | None = None
+    at: float | None = None
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         decided, is_answer = self.decided, self.decided.verdict == "answered"
@@ -1018,6 +1044,7 @@ Record = (
     | RunEnded
     | RunForgotten
     | ModelCalled
+    | PromptSaved
     | Reserved
     | ChargedUnconfirmed
     | ModelReplied

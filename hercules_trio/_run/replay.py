@@ -107,7 +107,8 @@ class EventReplay:
         approval, decided = run.round[record.slot].approval, record.decided
         assert approval is not None and decided.verdict != "answered"
         where = run.number + 1, None, run.depth, self.tree.time
-        self._on_event(ApprovalDecided(*where, approval.id, decided.verdict, decided.arguments))
+        what = approval.id, decided.verdict, decided.arguments, record.by
+        self._on_event(ApprovalDecided(*where, *what))
 
     def _end_text(
         self, record: ModelReplied | ModelFailed | StepWithdrawn, emitter: EventEmitter

@@ -54,11 +54,7 @@ def result_of(
     error = run.model_state.error() if ending.reason == "model_error" else None
     if ending.store_failure is not None:
         error = ErrorInfo("store", None, ending.store_failure, retryable=True)
-    answer, detail = ending.answer, ""
-    if ending.is_summary:
-        # The explanation quotes tools, providers and accounts, and `answer` may reach an end user.
-        what = what_stopped(ending.reason, run, tree)
-        answer, detail = f"{STOPPED_BECAUSE}{what}.", ending.answer
+    answer, detail = answer_and_detail(run, tree)
     messages = run.messages + run.closing_messages()
     history = run.history
     needs_version_2 = history.with_attachments or history.system_texts
@@ -70,9 +66,7 @@ def result_of(
         forced_skill=request.skill if request.skill and request.was_skill_forced() else None,
         stop_reason=ending.reason,
         exhausted=list(ending.exhausted),
-        complete=is_answered
-        and not (ending.exhausted or run.has_cut_prompt or first_to_run_out(run.steps))
-        and not run.unread,
+        complete=is_complete(run),
         output=output if is_answered else None,
         error=error,
         skill=request.skill,
@@ -89,6 +83,22 @@ def result_of(
         compactions=list(run.compactions),
         view=_last_view(run, messages) if has_view else None,
     )
+
+
+def answer_and_detail(run: RunState, tree: TreeState) -> tuple[str, str]:
+    """Our explanation quotes tools, providers and accounts, and `answer` may reach an end user."""
+    ending = run.ending
+    assert ending is not None
+    if not ending.is_summary:
+        return ending.answer, ""
+    return f"{STOPPED_BECAUSE}{what_stopped(ending.reason, run, tree)}.", ending.answer
+
+
+def is_complete(run: RunState) -> bool:
+    ending = run.ending
+    if ending is None or ending.reason != "answered" or ending.exhausted:
+        return False
+    return not (run.has_cut_prompt or run.unread or first_to_run_out(run.steps))
 
 
 def _last_view(run: RunState, messages: list[Message]) -> LastView:

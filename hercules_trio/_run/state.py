@@ -20,6 +20,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct, field
 
 from .._context.history import History
+from .._context.view import apply_view
 from .._types.account import Account, Spent
 from .._types.attachment import Attachment
 from .._types.limits import Limits, StopReason
@@ -30,6 +31,7 @@ from .._types.messages import (
     CallStatus,
     HookName,
     Message,
+    SystemMessage,
     ToolCall,
     ToolMessage,
     UserMessage,
@@ -187,6 +189,13 @@ class RunState(Struct, kw_only=True):
             max_depth=counts.max_depth,
             hidden_tokens=counts.hidden_tokens,
         )
+
+    def messages_to_send(self) -> tuple[Message, ...]:
+        """The messages of the next turn. Any system messages are part of the system text."""
+        messages = self.messages if self.view is WHOLE else apply_view(self.messages, self.view)
+        if self.history.system_texts:
+            return tuple(it for it in messages if type(it) is not SystemMessage)
+        return tuple(messages)
 
     def reopen_view(self) -> None:
         """Show the whole transcript again, so that it can be fitted to a different window."""

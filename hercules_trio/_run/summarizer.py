@@ -32,7 +32,7 @@ from .billing import FRAMING_TOKENS, fixed_bound, uses_estimates
 from .context import RunContext, Stop
 from .events import TextStream
 from .model_step import ModelStep, backoff
-from .records import Overflowed, Summarized, SummaryCalled, SummaryFailed
+from .records import Overflowed, PromptSaved, Summarized, SummaryCalled, SummaryFailed
 
 # After this many lasting failures in a row, a run spends no more on summaries, and only trims.
 _MOST_FAILURES = 2
@@ -269,6 +269,10 @@ class _SummaryStep(ModelStep, eq=False, kw_only=True):
             cache={},
             can_shrink=True,
         )
+
+    def _save_prompt(self, request: ModelRequest, keep_file: Callable[[object], str]) -> None:
+        parts = request.system, request.tools, request.messages
+        self.run.commit(PromptSaved(*map(keep_file, parts)))
 
     def _longest(self) -> float:
         """The greatest weight that a summary may have."""

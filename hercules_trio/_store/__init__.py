@@ -21,6 +21,7 @@ These modules know what records mean:
 - `conversations.py`: finds what the next turn of a conversation continues.
 - `inbox.py`: carries messages and answers to a run that another process owns.
 - `watching.py`: follows a run, and gives its events.
+- `details.py`: works out a run's steps, decisions and prompts, for a person to read.
 - `encoding.py`: the stored format of records and attachments.
 
 These modules treat records as bytes:

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import trio
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from .._limits.budget import ConcurrencySlot, WaitQueue
 from .._limits.room import (
@@ -35,6 +35,9 @@ from .._limits.room import (
     with_starting_cap,
 )
 from .._types.account import Account, Spent, check_period
+from .._types.details import AccountInfo
+from .._util.errors import ConfigError
+from .._util.log import logger
 from .database import AccountPeriod, Claim, Database, HoldId, KnownAccount, Totals
 from .ownership import is_in_use
 
@@ -245,6 +248,24 @@ def spent(database: Database, account: Account) -> Spent:
     now = database.now()
     period = _period_at(account, now)
     return _spent_and_in_flight(database, period, database.account_tables.totals(period), now)[0]
+
+
+def listed(
+    database: Database, configured: Sequence[Account], *, after: str, limit: int
+) -> list[AccountInfo]:
+    """One page of the accounts that the store has seen and the configured ones, whose caps win."""
+    saved = database.account_tables.all_known(after=after, limit=limit)
+    known = {account.name: account for account, _ in saved}
+    later = sorted((it for it in configured if it.name > after), key=lambda it: it.name)
+    names = sorted({*known, *(it.name for it in later)})[:limit]
+    for account in later:
+        try:
+            check_period(account, known.get(account.name))
+            known[account.name] = account
+        except ConfigError as error:
+            logger.warning("%s", error)
+    page = [known[name] for name in names]
+    return [AccountInfo(**asdict(it), **asdict(spent(database, it))) for it in page]
 
 
 def look_up(database: Database, accounts: Sequence[Account]) -> list[KnownAccount | None]:

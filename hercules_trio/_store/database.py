@@ -6,6 +6,7 @@ do what are above it, in `ownership.py` and `accounts.py`, so they are written o
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol
@@ -22,12 +23,17 @@ TIMEOUT_SECONDS = 5.0
 MIGRATION_SECONDS = 1800.0
 # "HTRI" in ASCII. It distinguishes our files and locks from those of other programs.
 APPLICATION_ID = 0x48545249
+# A position that is beyond any run's last batch.
+ALL_BATCHES = 2**31 - 1
 
 # The status that a run has when it has no live owner. "running" is never stored, because a process
 # that crashes could not take it back. A row that is being run says "interrupted" instead, or
 # "queued" in a fleet, so the row is already correct if its owner dies. `ownership.status_of`
 # derives "running" from the owner. A "new" run has no records yet, and counts as absent.
 StoredStatus = Literal["new", "queued", "paused", "interrupted", "finished"]
+
+# A run whose cost is unknown sorts below one that was free.
+_UNKNOWN_COST = -1.0
 
 _read_metadata = msgspec.json.Decoder(dict[str, str]).decode
 
@@ -76,6 +82,8 @@ class Row(NamedTuple):
     revision: int
     # How many watches are following it. One whose process has died is never taken off.
     watchers: int
+    # The cost in its summary, as `sort_cost` gives it.
+    cost_usd: float
 
 
 # The columns that make up a `Row`, in order. The column of `stored_status` is named "rest".
@@ -101,6 +109,7 @@ class Progress(NamedTuple):
     summary: bytes
     seconds: float
     stop_reason: StopReason | None = None
+    cost_usd: float = _UNKNOWN_COST
 
 
 class Signals(NamedTuple):
@@ -113,7 +122,7 @@ class Signals(NamedTuple):
 
 
 class RunFilter(NamedTuple):
-    """Selects the runs that match all of the fields that are set."""
+    """Selects the runs that match all of the fields that are set, and says how they are sorted."""
 
     conversation: str | None = None
     metadata: Mapping[str, str] | None = None
@@ -123,12 +132,33 @@ class RunFilter(NamedTuple):
     # The id of the run that they continue.
     after: str | None = None
     label: str | None = None
+    # The `created_at` that they come before.
+    until: float | None = None
+    is_by_cost: bool = False
+
+    def sort_column(self) -> Literal["number", "created_at", "cost_usd"]:
+        """Rows come in descending order of this column, and then of their numbers.
+
+        Numbers and times have the same order, unless the clock has been set back. But with a range
+        of times, only the index on the time finds a page without reading the rows around it.
+        """
+        if self.is_by_cost:
+            return "cost_usd"
+        return "number" if self.since is None and self.until is None else "created_at"
 
     def tags(self) -> list[bytes]:
         return tags_of(self.metadata) + tags_of_labels([self.label] if self.label else ())
 
 
 ANY_RUN = RunFilter()
+
+
+class Position(NamedTuple):
+    """A row's place in a listing, whichever column that is sorted by. A `Row` serves as well."""
+
+    number: int
+    created_at: float
+    cost_usd: float
 
 
 class Batch(NamedTuple):
@@ -200,8 +230,8 @@ class AccountTables(Protocol):
 
     def known(self, name: str) -> KnownAccount | None: ...
 
-    def all_known(self) -> list[KnownAccount]:
-        """Return every account, sorted by name."""
+    def all_known(self, *, after: str, limit: int) -> list[KnownAccount]:
+        """Return the first accounts whose names sort after `after`, by their code points."""
 
     def save(self, known: KnownAccount) -> None:
         """Insert or replace an account."""
@@ -250,27 +280,30 @@ class Database(Protocol):
     def now(self) -> float:
         """The Unix time on the database's clock, which all the store's processes share."""
 
+    def secret(self) -> str:
+        """The random text that was made with the store."""
+
     def row(self, run_id: str) -> Row | None: ...
 
     def latest(self, prefix: str) -> Row | None:
         """The latest row whose id is `prefix` followed by ASCII letters, digits or hyphens."""
 
-    def batches(self, row: Row, start: int = 0) -> list[Batch]:
-        """The run's batches from the position `start`, in order."""
+    def batches(self, row: Row, start: int = 0, stop: int = ALL_BATCHES) -> list[Batch]:
+        """The run's batches from the position `start` to before `stop`, in order."""
 
     def file(self, digest: str) -> bytes | None:
-        """An attachment's data. It is stored once, and kept while any run refers to it."""
+        """An attachment or a prompt. It is stored once, and kept while any run refers to it."""
 
     def rows(
         self,
         status: StoredStatus | None,
         *,
         owned: bool,
-        before: int | None,
+        before: Row | Position | None,
         limit: int,
         matching: RunFilter = ANY_RUN,
     ) -> list[Row]:
-        """Rows with a number below `before`, latest first. `owned` selects those with an owner."""
+        """The rows that are listed next after `before`. `owned` selects those with an owner."""
 
     def revisions(self, numbers: Sequence[int]) -> dict[int, int]:
         """The `revision` of each of these runs that still exists."""
@@ -339,6 +372,11 @@ def metadata_in(row: Row) -> dict[str, str]:
         raise Damaged(
             f"the stored run {row.run_id!r} is damaged: its metadata cannot be read"
         ) from None
+
+
+def sort_cost(cost_usd: float | None) -> float:
+    """The value by which a run is sorted. A database cannot compare `NULL` or a NaN."""
+    return float(cost_usd) if cost_usd is not None and 0 <= cost_usd < math.inf else _UNKNOWN_COST
 
 
 def tags_of(metadata: Mapping[str, str] | None) -> list[bytes]:

@@ -169,13 +169,21 @@ def check_none_is_too_late(decisions: Mapping[str, Decided], tree: TreeState) ->
 
 
 def answer_records(
-    decisions: Mapping[str, Decided], tree: TreeState, key: str, *, is_for_inbox: bool = False
+    decisions: Mapping[str, Decided],
+    tree: TreeState,
+    key: str,
+    *,
+    by: str | None,
+    is_for_inbox: bool = False,
 ) -> list[tuple[int, CallAnswered]]:
     """A record, with its run's number, for each of `decisions` that ends the wait of a call."""
     new, records = undecided(decisions, tree), []
     for name, (number, call, route) in started_calls(tree, key).items() if new else ():
         if name in new:
-            record = CallAnswered(name, call.request.id, route, new[name], is_for_inbox)
+            signature = _signature(new[name], by)
+            record = CallAnswered(
+                name, call.request.id, route, new[name], is_for_inbox, **signature
+            )
             records.append((number, record))
     return records
 
@@ -185,6 +193,7 @@ async def decision_records(
     tree: TreeState,
     key: str,
     *,
+    by: str | None,
     pause_timeout_seconds: float,
     tool_at: Callable[[Sequence[str]], Tool | None],
 ) -> list[tuple[int, Record]]:
@@ -193,6 +202,7 @@ async def decision_records(
     No timer runs while a run is paused, so expiry is noticed here, and it overrides a decision.
 
     Args:
+        by: Who has made the decisions.
         pause_timeout_seconds: The resuming agent's setting. The saved one applies if it is lower.
         tool_at: Finds a tool, given the names of the sub-agents that lead to it and its own name.
     """
@@ -220,8 +230,14 @@ async def decision_records(
                 logger.warning(
                     "%s is approved, but there is no tool %s", approval.id, waiting.route[-1]
                 )
-        records.append((waiting.run.number, CallDecided(waiting.slot, decided)))
-    return [*records, *answer_records(answers, tree, key)]
+        record = CallDecided(waiting.slot, decided, **_signature(decided, by))
+        records.append((waiting.run.number, record))
+    return [*records, *answer_records(answers, tree, key, by=by)]
+
+
+def _signature(decided: Decided, by: str | None) -> dict[str, Any]:
+    """The `by` and `at` of a record. An expiry is nobody's decision."""
+    return {"by": None if decided.verdict == "expired" else by, "at": time.time()}
 
 
 async def _check_correction(

@@ -23,8 +23,8 @@ _RUNS_AT_ONCE = 200
 # its owner stops with `store_error` at its next write or heartbeat.
 _STOPPING_SECONDS = 3.0
 
-# Yields the selected rows that have a number below the given one, the latest first.
-_Selection = Callable[[int | None, Database], Iterator[Row]]
+# Yields the selected rows that were created before the given one, the latest first.
+_Selection = Callable[[Row | None, Database], Iterator[Row]]
 
 
 async def delete(session: StoreSession, run_id: str | None, matching: RunFilter) -> int:
@@ -41,7 +41,7 @@ async def delete(session: StoreSession, run_id: str | None, matching: RunFilter)
     before = None
     while page := await transact(partial(_check, selected, before, numbers), writes=False):
         unfinished += (row for row, must_stop in page if must_stop)
-        before = page[-1][0].number
+        before = page[-1][0]
     for start in range(0, len(unfinished), _RUNS_AT_ONCE):
         some = unfinished[start : start + _RUNS_AT_ONCE]
         await transact(partial(_cancel, some), writes=True)
@@ -59,7 +59,7 @@ async def delete(session: StoreSession, run_id: str | None, matching: RunFilter)
 
 
 def _selected(
-    run_id: str | None, matching: RunFilter, before: int | None, database: Database
+    run_id: str | None, matching: RunFilter, before: Row | None, database: Database
 ) -> Iterator[Row]:
     if run_id is not None:
         if before is None and (row := database.row(run_id)):
@@ -71,11 +71,11 @@ def _selected(
         yield from rows
         if len(rows) < _RUNS_AT_ONCE:
             return
-        before = rows[-1].number
+        before = rows[-1]
 
 
 def _check(
-    selected: _Selection, before: int | None, numbers: set[int], database: Database
+    selected: _Selection, before: Row | None, numbers: set[int], database: Database
 ) -> list[tuple[Row, bool]]:
     """Refuse to take away the history of a run that stays. `numbers` has the runs checked so far.
 

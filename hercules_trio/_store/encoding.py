@@ -12,7 +12,8 @@ fixed. A record may gain a last field that has a default. Any other change needs
 `tests/store/test_store_format.py`, which resumes a store of each version.
 
 The data of attachments is not in the lines. Each attachment is replaced by a reference with its
-SHA-256. The data is saved in the same transaction as the batch, once for the whole store.
+SHA-256. The data is saved in the same transaction as the batch, once for the whole store. The
+system text and the tools that a model is sent are saved in the same way, as JSON (`PromptSaved`).
 """
 
 from collections.abc import Callable, Iterator
@@ -24,12 +25,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .._run.records import MessageArrived, Record, RunBegan, WorkEnded
+from .._run.state import Request
 from .._types.attachment import Attachment, SizesByDigest, restored_attachment
+from .._types.limits import StopReason
+from .._types.messages import last_request
 from .._types.result import PendingCall, Usage
 from .._util.secrets import MASK, redact, redact_reversibly, unredact
+from .._util.text import one_line
 
 # The `place` of an attachment that belongs to the record itself, and not to a message of history.
 _OWN = -1
+# This is well beyond what `one_line` reads.
+_MASKED_PROMPT_CHARS = 8192
 
 _encode = msgspec.json.Encoder().encode
 
@@ -46,6 +53,9 @@ class Summary(Struct, frozen=True):
     agent: str
     usage: Usage
     pending: list[PendingCall]
+    # The start of the request's text. It is `None` in older stores.
+    prompt: str | None = None
+    exhausted: tuple[StopReason, ...] = ()
 
 
 class _Reference(NamedTuple):
@@ -73,6 +83,12 @@ _StoredEntry = tuple[int, RunBegan | Record | WithFiles]
 
 # Decodes one line. It is not strict, because a user's own model may count its tokens in floats.
 ENTRY_DECODER = msgspec.json.Decoder[_StoredEntry](_StoredEntry, strict=False)
+
+
+def start_of_prompt(request: Request) -> str:
+    """The `Summary.prompt` of a request. Keys are masked first, since half a key would not be."""
+    text = last_request(request.history) if request.text is None else request.text
+    return one_line(redact(text[:_MASKED_PROMPT_CHARS]))
 
 
 def as_stored(value: Any, salt: str | None = None) -> bytes:

@@ -19,8 +19,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Literal
 
+from .._types.details import RunStatus
 from .._types.errors import RunInUse
 from .._util.errors import ConfigError
 from .database import (
@@ -28,6 +28,7 @@ from .database import (
     Claim,
     Damaged,
     Database,
+    Position,
     Row,
     RunFilter,
     StoredStatus,
@@ -38,8 +39,6 @@ from .database import (
 LEASE_SECONDS = 10.0
 # Pruning examines this many runs in each transaction, so that it blocks no live run for long.
 _PRUNED_AT_ONCE = 200
-
-RunStatus = Literal["running", "queued", "paused", "interrupted", "finished"]
 
 # The claims of this process whose requests have not returned. If a claim cannot be released, as on
 # a full disk, this shows that the claim is dead even though its process is alive.
@@ -129,7 +128,7 @@ def latest_in(database: Database, conversation: str) -> tuple[Row | None, list[R
     while rows := database.rows(None, owned=False, before=before, limit=1, matching=matching):
         if status_of(database, rows[0]):
             return rows[0], empty
-        empty, before = [*empty, *rows], rows[0].number
+        empty, before = [*empty, *rows], rows[0]
     return None, empty
 
 
@@ -163,11 +162,11 @@ def list_runs(
     database: Database,
     wanted: RunStatus | None,
     *,
-    before: int | None,
+    before: Row | Position | None,
     limit: int,
     matching: RunFilter = ANY_RUN,
 ) -> list[tuple[Row, RunStatus]]:
-    """Return one page of the runs that have the `wanted` status, latest first."""
+    """Return one page of the runs that have the `wanted` status, in the order of `matching`."""
     stored: StoredStatus | None = None if wanted == "running" else wanted
     found: list[tuple[Row, RunStatus]] = []
     # SQL cannot tell a dead owner from a live one. Some rows are therefore filtered out here, and
@@ -185,11 +184,11 @@ def list_runs(
                 found.append((row, status))
         if len(rows) < limit:
             break
-        before = rows[-1].number
+        before = rows[-1]
     return found[:limit]
 
 
-def prune_some(database: Database, *, seconds: float, before: int | None) -> tuple[int, int | None]:
+def prune_some(database: Database, *, seconds: float, before: Row | None) -> tuple[int, Row | None]:
     """Remove some of the runs that finished at least `seconds` ago.
 
     Returns how many were removed, and `before` for the next call, which is `None` at the end. Later
@@ -198,7 +197,7 @@ def prune_some(database: Database, *, seconds: float, before: int | None) -> tup
     rows = database.rows("finished", owned=False, before=before, limit=_PRUNED_AT_ONCE)
     now = database.now()
     old = [row for row in rows if row.updated_at <= now - seconds and not is_in_use(row, now)]
-    return sum(map(database.remove_unless_needed, old)), rows[-1].number if rows else None
+    return sum(map(database.remove_unless_needed, old)), rows[-1] if rows else None
 
 
 def new_owner() -> str:

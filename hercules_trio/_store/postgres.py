@@ -3,7 +3,7 @@
 Those protocols document the methods. `postgres_connection.py` has the tables and the connection.
 
 A write transaction locks each run's row as it reads it, so writes to different runs are concurrent.
-Creating a run, using an account, saving an attachment and pruning also take one store-wide lock. A
+Creating a run, using an account, saving a file and pruning also take one store-wide lock. A
 typical run with accounts takes that lock nine times. Large data is uploaded before any lock is
 taken, so that a slow network blocks no other process.
 """
@@ -18,6 +18,7 @@ import msgspec
 
 from .._types.account import Spent
 from .database import (
+    ALL_BATCHES,
     ANY_RUN,
     ROW_COLUMNS,
     AccountPeriod,
@@ -26,6 +27,7 @@ from .database import (
     Holder,
     HoldId,
     KnownAccount,
+    Position,
     Progress,
     Row,
     RunFilter,
@@ -46,7 +48,7 @@ _APPEND = f"""
         UPDATE hercules_runs SET batches = %s, summary = %s, seconds = %s, owners_clock = %s,
             updated_at = %s, seen_at = %s, rest = CASE rest WHEN 'finished' THEN rest ELSE %s END,
             stop_reason = CASE WHEN rest = 'finished' AND %s THEN 'cancelled' ELSE %s END,
-            draft = NULL, revision = revision + 1
+            cost_usd = %s, draft = NULL, revision = revision + 1
         WHERE {_CLAIMED} RETURNING number, rest, inbox, watchers
     ), saved AS (
         INSERT INTO hercules_batches
@@ -119,6 +121,9 @@ class Postgres:
     def now(self) -> float:
         return self._connection.now()
 
+    def secret(self) -> str:
+        return str(self._run("SELECT secret FROM hercules_format")[0][0])
+
     def row(self, run_id: str) -> Row | None:
         found = self._select_rows("run_id = %s", run_id)
         if not found and self._connection.is_writing:
@@ -133,12 +138,13 @@ class Postgres:
         number = "SELECT max(number + 0) FROM hercules_runs WHERE run_id > %s AND run_id < %s"
         return next(iter(self._select_rows(f"number = ({number})", prefix, f"{prefix}~")), None)
 
-    def batches(self, row: Row, start: int = 0) -> list[Batch]:
+    def batches(self, row: Row, start: int = 0, stop: int = ALL_BATCHES) -> list[Batch]:
         query = (
             "SELECT position AS key, data, checksum AS more FROM hercules_batches"
-            " WHERE run = %s AND position >= %s"
+            " WHERE run = %s AND position >= %s AND position < %s"
         )
-        return [Batch(*found) for found in self._connection.download(query, (row.number, start))]
+        found = self._connection.download(query, (row.number, start, stop))
+        return [Batch(*columns) for columns in found]
 
     def file(self, digest: str) -> bytes | None:
         query = "SELECT 0 AS key, data, 0 AS more FROM hercules_files WHERE digest = %s"
@@ -150,7 +156,7 @@ class Postgres:
         status: StoredStatus | None,
         *,
         owned: bool,
-        before: int | None,
+        before: Row | Position | None,
         limit: int,
         matching: RunFilter = ANY_RUN,
     ) -> list[Row]:
@@ -164,11 +170,11 @@ class Postgres:
         first = 0 if status == "interrupted" else 1
         has_tag = "(SELECT true FROM hercules_tags WHERE tag = %s AND run = number)"
         tests: list[tuple[str, object]] = [
-            ("number < %s", before),
             ("rest = %s", status),
             ("conversation = %s", matching.conversation),
             ("stop_reason = %s", matching.stop_reason),
             ("created_at >= %s", matching.since),
+            ("created_at < %s", matching.until),
             ("after = %s", matching.after),
             *(
                 ("number IN (SELECT run FROM hercules_tags WHERE tag = %s)", it)
@@ -179,10 +185,18 @@ class Postgres:
         given = [(test, value) for test, value in tests if value is not None]
         where = " AND ".join(["owner IS NOT NULL" if owned else "true", *(it for it, _ in given)])
         values = [value for _, value in given]
-        return self._select_rows(f"{where} ORDER BY number DESC LIMIT %s", *values, limit)
+        order = list(dict.fromkeys([matching.sort_column(), "number"]))
+        if before is not None:
+            where += f" AND ({', '.join(order)}) < ({', '.join(['%s'] * len(order))})"
+            values += [getattr(before, column) for column in order]
+        query = f"{where} ORDER BY {' DESC, '.join(order)} DESC LIMIT %s"
+        return self._select_rows(query, *values, limit)
 
     def _rarest_first(self, tags: list[bytes]) -> list[bytes]:
-        """`SQLite._commonness` explains the measure. With "<=", the index is always used."""
+        """The rarer a tag, the further back one has to go to find 100 runs that have it.
+
+        With "<=", the index is always used.
+        """
         if len(tags) < 2:
             return tags
         found = self._run(
@@ -248,7 +262,9 @@ class Postgres:
         now, count = self.now(), batches[-1].position + 1
         changes = count, progress.summary, progress.seconds, time.monotonic(), now, now
         status = progress.stored_status, progress.stored_status != "finished", progress.stop_reason
-        found = self._run(_APPEND, (*changes, *status, *claim, *map(list, columns)))
+        found = self._run(
+            _APPEND, (*changes, *status, progress.cost_usd, *claim, *map(list, columns))
+        )
         if not found:
             return None
         [(number, *signals)] = found
@@ -365,8 +381,9 @@ class PostgresAccountTables:
         found = self._run(f"{_ACCOUNTS} WHERE account = %s", _account_key(name))
         return KnownAccount.from_columns(found[0]) if found else None
 
-    def all_known(self) -> list[KnownAccount]:
-        return list(map(KnownAccount.from_columns, self._run(f"{_ACCOUNTS} ORDER BY name")))
+    def all_known(self, *, after: str, limit: int) -> list[KnownAccount]:
+        found = self._run(f"{_ACCOUNTS} WHERE name > %s ORDER BY name LIMIT %s", after, limit)
+        return list(map(KnownAccount.from_columns, found))
 
     def save(self, known: KnownAccount) -> None:
         self._run(

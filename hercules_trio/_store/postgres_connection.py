@@ -152,6 +152,18 @@ MIGRATIONS: list[list[str]] = [
         UPDATE hercules_runs AS run SET conversation = turn.conversation
         FROM turn WHERE turn.number = run.number""",
     ],
+    [
+        "ALTER TABLE hercules_runs ADD cost_usd float8 NOT NULL DEFAULT -1",
+        """UPDATE hercules_runs SET cost_usd = coalesce(nullif((regexp_match(
+            encode(summary, 'escape'),
+            '"cost_usd":(null|[0-9]+(?:[.][0-9]+)?(?:e-?[0-9]+)?),"max_depth"'
+        ))[1], 'null')::float8, -1)""",
+        "CREATE INDEX ON hercules_runs (cost_usd, number)",
+        "CREATE INDEX ON hercules_runs (created_at, number)",
+        "CREATE INDEX ON hercules_runs (stop_reason, number)",
+        """ALTER TABLE hercules_format
+            ADD secret text NOT NULL DEFAULT gen_random_uuid()::text || gen_random_uuid()::text""",
+    ],
 ]
 
 

@@ -10,6 +10,7 @@ Each public function that takes a `Database` runs inside one transaction, in the
 import hashlib
 import zlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -164,7 +165,7 @@ def withdraw(database: Database, run_id: str) -> None:
     database.append(
         claim,
         [Batch(saved.row.batches, data, zlib.crc32(data))],
-        Progress("finished", saved.row.summary, time, "cancelled"),
+        Progress("finished", saved.row.summary, time, "cancelled", saved.row.cost_usd),
     )
     database.release(claim)
 
@@ -192,51 +193,76 @@ class _LoadedRun(NamedTuple):
 
 
 def _read(database: Database, row: Row, transcripts: TranscriptCache | None = None) -> _LoadedRun:
-    """A run that continues another has no history of its own, so replay the earlier runs too."""
+    own = _read_records(database, row)
+    history, earlier = _read_history(database, row, transcripts)
+    tree, unread = _replay(own, history, cache(partial(read_file, database, row.run_id)))
+    ran_after_last_record = _running_time(row, tree) - tree.time
+    waited = database.now() - row.updated_at - ran_after_last_record
+    return _LoadedRun(SavedRun(row, tree, max(0.0, waited), unread), earlier, own.has_masks())
+
+
+def _read_history(
+    database: Database, row: Row, transcripts: TranscriptCache | None
+) -> tuple[list[Message], Transcript | None]:
+    """A run that continues another has no history of its own, so replay the earlier runs.
+
+    Return the history, and its transcript if there is a cache.
+    """
     secrets_version = registry_version()
-    known, [*unknown, own] = _read_conversation(database, row, transcripts)
-    read_file = cache(partial(_read_file, database, row.run_id))
+    known, unknown = _read_earlier_runs(database, row, transcripts)
+    read_once = cache(partial(read_file, database, row.run_id))
     # Replaying a run needs only the last message of its history. Passing only that keeps the work
     # linear in the length of the conversation.
     last = known.history[-1:] if known else []
     added: list[Message] = []
     for raw in unknown:
-        added += _ended_transcript(raw.row, _replay(raw, last, read_file)[0], start=len(last))
+        added += _ended_transcript(raw.row, _replay(raw, last, read_once)[0], start=len(last))
         last = added[-1:] or last
     if transcripts is not None and unknown:
         has_masks = any(raw.has_masks() for raw in unknown)
         known = transcripts.add(
             unknown[-1].row, known, added, has_masks=has_masks, secrets_version=secrets_version
         )
-    tree, unread = _replay(own, known.history if known else added, read_file)
-    ran_after_last_record = _running_time(row, tree) - tree.time
-    waited = database.now() - row.updated_at - ran_after_last_record
-    return _LoadedRun(SavedRun(row, tree, max(0.0, waited), unread), known, own.has_masks())
+    return known.history if known else added, known
 
 
-def _read_conversation(
+def _read_earlier_runs(
     database: Database, row: Row, transcripts: TranscriptCache | None
 ) -> tuple[Transcript | None, list[_RawRun]]:
-    """Read and verify a run and the runs that it continues, and return them oldest first.
+    """Read and verify the runs that a run continues, and return them oldest first.
 
     This stops at a run whose transcript is in the cache, and returns that transcript as well.
     """
-    found, known = [_read_records(database, row)], None
-    while (wanted := found[-1].row.after) is not None:
-        earlier = database.row(wanted)
+    found: list[_RawRun] = []
+    later, known = row, None
+    while later.after is not None:
+        earlier = database.row(later.after)
         # An earlier run has a lower number. Any other row is a different run with the same id.
-        if earlier is None or earlier.number >= found[-1].row.number:
+        if earlier is None or earlier.number >= later.number:
             raise damaged(row.run_id, "a run that it goes on from is missing")
         if transcripts is not None and (known := transcripts.get(earlier)):
             break
-        found.append(_read_records(database, earlier))
+        found.append(_read_records(database, later := earlier))
     return known, found[::-1]
 
 
-def read_entries(database: Database, row: Row, *, start: int) -> list[Entry]:
-    """A run's records from the batch `start` on. If it continues another, it has no history."""
+def read_entries(
+    database: Database, row: Row, transcripts: TranscriptCache, *, start: int
+) -> list[Entry]:
+    """A run's records from the batch `start` on. The first record has the run's history."""
     data = _verified_data(database, row, start)
-    return _decode(row, data, partial(_read_file, database, row.run_id))
+    entries = _decode(row, data, partial(read_file, database, row.run_id))
+    if start:
+        return entries
+    history = _read_history(database, row, transcripts)[0] if row.after else []
+    return _with_history(row, entries, history)
+
+
+def read_request(database: Database, row: Row) -> Request:
+    """A run's request as it began, without the history of any runs that it continues."""
+    data = _verified_data(database, row._replace(batches=1), 0).partition(b"\n")[0]
+    entries = _decode(row, data, partial(read_file, database, row.run_id))
+    return fold(_with_history(row, entries, [])).runs[0].request
 
 
 def entries_in(batch: Batch, row: Row) -> list[Entry]:
@@ -249,7 +275,7 @@ def _read_records(database: Database, row: Row) -> _RawRun:
 
 
 def _verified_data(database: Database, row: Row, start: int) -> bytes:
-    batches = database.batches(row, start)
+    batches = database.batches(row, start, row.batches)
     if not batches or [batch.position for batch in batches] != list(range(start, row.batches)):
         raise damaged(row.run_id, "some of its records are missing")
     for batch in batches:
@@ -265,30 +291,37 @@ def _ended_transcript(row: Row, tree: TreeState, *, start: int) -> list[Message]
     return root.messages[start:] + root.closing_messages()
 
 
-def _read_file(database: Database, run_id: str, digest: str) -> bytes:
+def read_file(database: Database, run_id: str, digest: str) -> bytes:
     data = database.file(digest)
     if not isinstance(data, bytes) or hashlib.sha256(data).hexdigest() != digest:
-        raise damaged(run_id, "an attachment is missing or fails its checksum")
+        raise damaged(run_id, "an attachment or a prompt is missing or fails its checksum")
     return data
 
 
 def _replay(
-    raw: _RawRun, history: list[Message], read_file: Callable[[str], bytes]
+    raw: _RawRun, history: list[Message], read: Callable[[str], bytes]
 ) -> tuple[TreeState, list[inbox.Item]]:
     """Apply a run's records and then its unread inbox, and return that too.
 
     `history` is used if the run continues another.
     """
-    entries = with_history(raw.row, _decode(raw.row, raw.data, read_file), history)
-    try:
+    entries = _with_history(raw.row, _decode(raw.row, raw.data, read), history)
+    with checking_fit(raw.row):
         tree = fold(entries)
         unread = raw.inbox[tree.inbox_read :]
         return fold(unread, onto=tree), unread
+
+
+@contextmanager
+def checking_fit(row: Row) -> Iterator[None]:
+    """Report the run as damaged if applying its records fails in this block."""
+    try:
+        yield
     except (LookupError, AssertionError):
-        raise damaged(raw.row.run_id, "its records do not fit together") from None
+        raise damaged(row.run_id, "its records do not fit together") from None
 
 
-def with_history(row: Row, entries: list[Entry], history: list[Message]) -> list[Entry]:
+def _with_history(row: Row, entries: list[Entry], history: list[Message]) -> list[Entry]:
     """Check a run's first record, and put `history` into it if the run continues another."""
     if not entries or not isinstance(first := entries[0][1], RunBegan):
         raise damaged(row.run_id, "its first record is missing")
@@ -297,24 +330,24 @@ def with_history(row: Row, entries: list[Entry], history: list[Message]) -> list
     return entries
 
 
-def _decode(row: Row, data: bytes, read_file: Callable[[str], bytes]) -> list[Entry]:
+def _decode(row: Row, data: bytes, read: Callable[[str], bytes]) -> list[Entry]:
     try:
         lines = ENTRY_DECODER.decode_lines(from_stored(data, row.key))
         entries: list[Any] = lines
         for index, (number, stored) in enumerate(lines):
             if type(stored) in (WithFiles, WorkEnded, RunEnded):
-                entries[index] = number, _as_record(stored, read_file)
+                entries[index] = number, _as_record(stored, read)
     except (msgspec.DecodeError, RecursionError) as error:
         raise damaged(row.run_id, error) from None
     return entries
 
 
 def _as_record(
-    stored: RunBegan | Record | WithFiles, read_file: Callable[[str], bytes]
+    stored: RunBegan | Record | WithFiles, read: Callable[[str], bytes]
 ) -> RunBegan | Record:
     """Restore a record's attachments, and any fields that an older release did not store."""
     if isinstance(stored, WithFiles):
-        return join_attachments(stored, read_file)
+        return join_attachments(stored, read)
     # Older records lack these flags, and only their text shows what the flags would have been.
     if isinstance(stored, WorkEnded) and stored.outcome == "timeout" and not stored.has_timed_out:
         return replace(stored, has_timed_out=stored.output.startswith("error: "))

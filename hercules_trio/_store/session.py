@@ -17,11 +17,13 @@ from typing import TypeVar, cast
 
 import trio
 
+from .._types.details import RunStatus
 from .._types.errors import StoreError
 from .accounts import AccountQueue
 from .database import Claim, Database, Row
+from .details import ReplayCache
 from .lease import Lease
-from .ownership import RunStatus, holding, new_owner, status_of, unknown_run
+from .ownership import holding, new_owner, status_of, unknown_run
 from .polling import Poller
 from .reports import Reports
 from .thread import (
@@ -49,8 +51,9 @@ class StoreSession:
 
     def __init__(self, database: Database, *, is_in_memory: bool) -> None:
         self.is_in_memory = is_in_memory
-        # Use this only inside a transaction.
+        # Use these two only inside a transaction.
         self.transcripts = TranscriptCache()
+        self.replays = ReplayCache(self.transcripts)
         # Calls of `Store.delete` hold this for each of their transactions.
         self.deleting = trio.Lock()
         self._is_closed = False
@@ -171,6 +174,22 @@ class StoreSession:
             if not (is_starting or status == "running"):
                 raise unknown_run(run_id)
             await trio.sleep(_STARTING_SECONDS)
+
+    async def read_run(self, run_id: str, read: Callable[[Database, Row], T]) -> T:
+        """Call `read` in a transaction, with the row of a run that has saved some records."""
+
+        def work(database: Database) -> tuple[T] | None:
+            row = database.row(run_id)
+            return (read(database, row),) if row and row.batches else None
+
+        while (found := await self.transact(work, writes=False)) is None:
+            await self.wait_until_saved(run_id)
+        return found[0]
+
+    def forget_removed(self, database: Database) -> None:
+        """Drop from memory the text of runs that have been deleted."""
+        self.transcripts.forget_removed(database)
+        self.replays.clear()
 
     async def wait_until_stopped(self, run_id: str) -> None:
         """Wait until a run is neither running nor queued, or has gone."""

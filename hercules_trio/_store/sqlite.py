@@ -4,17 +4,20 @@ Those protocols document the methods. `sqlite_file.py` has the tables and the co
 transaction locks the whole file, so the statements here need no locks of their own.
 """
 
+import math
 import sqlite3
 import time
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import msgspec
 
 from .._types.account import Spent
 from .._types.errors import StoreError
 from .database import (
+    ALL_BATCHES,
     ANY_RUN,
     ROW_COLUMNS,
     AccountPeriod,
@@ -23,6 +26,7 @@ from .database import (
     Holder,
     HoldId,
     KnownAccount,
+    Position,
     Progress,
     Row,
     RunFilter,
@@ -36,6 +40,10 @@ from .sqlite_file import Connection, cause_of
 _ROWS = f"SELECT {', '.join(ROW_COLUMNS)} FROM runs"
 # Matches a run only if the claim is its latest. This is what fences out a replaced owner.
 _CLAIMED = "run_id = ? AND owner = ? AND claim = ?"
+# The columns that `append` may change and that have an index.
+_INDEXED = ("rest", "stop_reason", "cost_usd")
+# Sorting this many rows takes about as long as going through the runs for a page of them.
+_FEW = 1000
 
 _ACCOUNTS = "SELECT name, max_cost_usd, max_total_tokens, period, usual FROM accounts"
 _PERIOD = "account = ? AND period = ?"
@@ -71,6 +79,9 @@ class SQLite:
     def now(self) -> float:
         return time.time()
 
+    def secret(self) -> str:
+        return str(self._run("SELECT value FROM secret").fetchone()[0])
+
     def row(self, run_id: str) -> Row | None:
         found = self._run(f"{_ROWS} WHERE run_id = ?", (run_id,)).fetchone()
         return Row(*found) if found else None
@@ -81,12 +92,12 @@ class SQLite:
         found = self._run(f"{_ROWS} WHERE number = ({number})", (prefix, f"{prefix}~")).fetchone()
         return Row(*found) if found else None
 
-    def batches(self, row: Row, start: int = 0) -> list[Batch]:
+    def batches(self, row: Row, start: int = 0, stop: int = ALL_BATCHES) -> list[Batch]:
         query = (
-            "SELECT position, data, checksum FROM batches WHERE run = ? AND position >= ?"
-            " ORDER BY position"
+            "SELECT position, data, checksum FROM batches"
+            " WHERE run = ? AND position >= ? AND position < ? ORDER BY position"
         )
-        return [Batch(*found) for found in self._run(query, (row.number, start))]
+        return [Batch(*found) for found in self._run(query, (row.number, start, stop))]
 
     def file(self, digest: str) -> bytes | None:
         found = self._run("SELECT data FROM files WHERE digest = ?", (digest,)).fetchone()
@@ -97,47 +108,68 @@ class SQLite:
         status: StoredStatus | None,
         *,
         owned: bool,
-        before: int | None,
+        before: Row | Position | None,
         limit: int,
         matching: RunFilter = ANY_RUN,
     ) -> list[Row]:
-        tags = matching.tags()
-        source, number = "runs", "number"
+        column, conditions = matching.sort_column(), _conditions(status, matching)
+        first = self._start_with(conditions, column, owned=owned)
         # Without statistics SQLite would often choose the index on the status, which most runs
-        # share. A "+" keeps it from that, and CROSS JOIN makes it begin with the tags.
-        is_narrow = matching.conversation is not None or matching.after is not None
-        # Servers keep asking for these, by a tag that most of their runs have.
-        is_rare = status == "interrupted"
-        tests: list[tuple[str, object]] = [
-            ("+rest = ?" if (tags and not is_rare) or is_narrow else "rest = ?", status),
-            ("conversation = ?", matching.conversation),
-            ("stop_reason = ?", matching.stop_reason),
-            ("created_at >= ?", matching.since),
-            ("after = ?", matching.after),
-        ]
-        if tags and not (is_narrow or is_rare or owned):
-            tags.sort(key=self._commonness if len(tags) > 1 else None, reverse=True)
+        # share. So it is told which index to use, and CROSS JOIN makes it begin with the tags.
+        source, number = "runs NOT INDEXED", "number"
+        if first is None and column != "number":
+            source = f"runs INDEXED BY runs_by_{column}"
+        elif first is not None and first.index_name is None:
             source, number = "tags AS first CROSS JOIN runs ON number = first.run", "first.run"
-            tests.append(("first.tag = ?", tags.pop()))
-        tests += [("EXISTS (SELECT 1 FROM tags WHERE tag = ? AND run = number)", it) for it in tags]
-        tests.append((f"{number} < ?", 2**63 - 1 if before is None else before))
-        where = " AND ".join(test for test, value in tests if value is not None)
+            conditions[conditions.index(first)] = first._replace(test="first.tag = ?")
+        elif first is not None:
+            source = f"runs INDEXED BY {first.index_name}"
+        tests = [it.test for it in conditions]
+        values = [value for it in conditions for value in it.values]
         if owned:
-            where += " AND number IN (SELECT number FROM runs WHERE owner IS NOT NULL)"
+            source = "runs INDEXED BY runs_by_owner"
+            tests.append("owner IS NOT NULL")
+        order = [number] if column == "number" else [column, number]
+        if before is not None:
+            tests.append(f"({', '.join(order)}) < ({', '.join('?' * len(order))})")
+            values += [getattr(before, column), before.number][: len(order)]
         found = self._run(
-            f"SELECT {_RUN_COLUMNS} FROM {source} WHERE {where} ORDER BY {number} DESC LIMIT ?",
-            (*(value for _, value in tests if value is not None), limit),
+            f"SELECT {_RUN_COLUMNS} FROM {source} WHERE {' AND '.join(tests) or 'true'}"
+            f" ORDER BY {' DESC, '.join(order)} DESC LIMIT ?",
+            (*values, limit),
         )
         return [Row(*columns) for columns in found]
 
-    def _commonness(self, tag: bytes) -> int:
-        """Tell a rare tag, such as a user, from a common one without counting all their runs.
+    def _start_with(
+        self, conditions: list["_Condition"], column: str, *, owned: bool
+    ) -> "_Condition | None":
+        """Choose the condition whose index finds the rows, or `None` to go through them in order.
 
-        The rarer the tag, the further back one has to go to find 100 runs that have it.
+        An index that is in another order has to be read to its end, and so is used only for a
+        condition that few runs meet.
         """
-        query = "SELECT run FROM tags WHERE tag = ? ORDER BY run DESC LIMIT 1 OFFSET 100"
-        found = self._run(query, (tag,)).fetchone()
-        return int(found[0]) if found else 0
+        if owned or not conditions:
+            return None
+        first = conditions[0]
+        if first.is_narrow or (len(conditions) == 1 and first.order == column):
+            return first
+        (count, _), rarest = min((self._commonness(it), at) for at, it in enumerate(conditions))
+        return conditions[rarest] if count < _FEW or conditions[rarest].order == column else None
+
+    def _commonness(self, condition: "_Condition") -> tuple[int, int]:
+        """Tell a rare condition, such as a user, from a common one without counting all their runs.
+
+        Of two that many runs meet, the rarer is the one for which we have to go further back.
+        """
+        query = "SELECT run FROM tags WHERE tag = ? ORDER BY run DESC"
+        if condition.index_name is not None:
+            query = (
+                f"SELECT number AS run FROM runs INDEXED BY {condition.index_name}"
+                f" WHERE {condition.test} ORDER BY {condition.order} DESC"
+            )
+        counting = f"SELECT count(*), coalesce(min(run), 0) FROM ({query} LIMIT {_FEW})"
+        count, earliest = self._run(counting, condition.values).fetchone()
+        return count, earliest
 
     def revisions(self, numbers: Sequence[int]) -> dict[int, int]:
         listed = ", ".join(f"{number:d}" for number in numbers)
@@ -174,10 +206,10 @@ class SQLite:
         )
 
     def append(self, claim: Claim, batches: Sequence[Batch], progress: Progress) -> Signals | None:
-        query = f"SELECT number, rest, inbox, watchers FROM runs WHERE {_CLAIMED}"
+        query = f"SELECT number, inbox, watchers, {', '.join(_INDEXED)} FROM runs WHERE {_CLAIMED}"
         if (found := self._run(query, claim).fetchone()) is None:
             return None
-        number, previous, inbox, watchers = found
+        number, inbox, watchers, *previous = found
         for position, records, checksum, files in batches:
             self._run(
                 "INSERT OR IGNORE INTO batches VALUES (?, ?, ?, ?)",
@@ -187,17 +219,18 @@ class SQLite:
                 self._run("INSERT OR IGNORE INTO files VALUES (?, ?)", (digest, data))
                 self._run("INSERT OR IGNORE INTO file_uses VALUES (?, ?)", (number, digest))
         now, count = self.now(), batches[-1].position + 1
-        status: StoredStatus = "finished" if previous == "finished" else progress.stored_status
+        status: StoredStatus = "finished" if previous[0] == "finished" else progress.stored_status
         reason = progress.stop_reason if status == progress.stored_status else "cancelled"
+        # Setting a column to the same value would rewrite a page of its index in every commit.
+        indexed = zip(_INDEXED, (status, reason, progress.cost_usd), previous, strict=True)
+        changes = {column: value for column, value, before in indexed if value != before}
+        values = count, progress.summary, progress.seconds, time.monotonic(), now, now
         self._run(
             "UPDATE runs SET batches = ?, summary = ?, seconds = ?, owners_clock = ?,"
-            " updated_at = ?, seen_at = ?, stop_reason = ?, draft = NULL, revision = revision + 1"
-            " WHERE number = ?",
-            (count, progress.summary, progress.seconds, time.monotonic(), now, now, reason, number),
+            f" updated_at = ?, seen_at = ?, {''.join(f'{name} = ?, ' for name in changes)}"
+            " draft = NULL, revision = revision + 1 WHERE number = ?",
+            (*values, *changes.values(), number),
         )
-        # Setting the column to the same value would rewrite a page of its index in every commit.
-        if status != previous:
-            self._run("UPDATE runs SET rest = ? WHERE number = ?", (status, number))
         return Signals(status, inbox, watchers)
 
     def release(self, claim: Claim) -> None:
@@ -277,6 +310,39 @@ class SQLite:
         self._connection.compact_after_commit()
 
 
+class _Condition(NamedTuple):
+    """One part of a listing's WHERE clause."""
+
+    test: str
+    values: tuple[object, ...]
+    # The index that finds its runs, or `None` for the table of tags, and the order that this gives.
+    index_name: str | None
+    order: str = "number"
+    # Whether few runs are known to meet it, so that its index is the best without any counting.
+    is_narrow: bool = False
+
+
+def _conditions(status: StoredStatus | None, matching: RunFilter) -> list[_Condition]:
+    """The conditions of a listing, with any narrow ones first."""
+    found = [
+        _Condition(f"{column} = ?", (value,), f"runs_by_{column}", is_narrow=is_narrow)
+        for column, value, is_narrow in (
+            ("after", matching.after, True),
+            ("conversation", matching.conversation, True),
+            ("rest", status, False),
+            ("stop_reason", matching.stop_reason, False),
+        )
+        if value is not None
+    ]
+    has_tag = "EXISTS (SELECT 1 FROM tags WHERE tag = ? AND run = number)"
+    found += [_Condition(has_tag, (tag,), None) for tag in matching.tags()]
+    if matching.since is not None or matching.until is not None:
+        times = matching.since or 0.0, math.inf if matching.until is None else matching.until
+        in_range = "created_at >= ? AND created_at < ?"
+        found.append(_Condition(in_range, times, "runs_by_created_at", "created_at"))
+    return found
+
+
 class SQLiteAccountTables:
     def __init__(self, connection: Connection) -> None:
         self._run = connection.execute
@@ -284,8 +350,8 @@ class SQLiteAccountTables:
     def known(self, name: str) -> KnownAccount | None:
         return next(iter(self._known(f"{_ACCOUNTS} WHERE name = ?", name)), None)
 
-    def all_known(self) -> list[KnownAccount]:
-        return self._known(f"{_ACCOUNTS} ORDER BY name")
+    def all_known(self, *, after: str, limit: int) -> list[KnownAccount]:
+        return self._known(f"{_ACCOUNTS} WHERE name > ? ORDER BY name LIMIT ?", after, limit)
 
     def save(self, known: KnownAccount) -> None:
         self._run("INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?)", known.columns())
@@ -337,5 +403,5 @@ class SQLiteAccountTables:
             )
         return [account for _, _, account, _ in found]
 
-    def _known(self, query: str, *values: str) -> list[KnownAccount]:
+    def _known(self, query: str, *values: object) -> list[KnownAccount]:
         return [KnownAccount.from_columns(found) for found in self._run(query, values)]

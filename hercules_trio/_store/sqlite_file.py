@@ -23,6 +23,7 @@ MEMORY = ":memory:"
 
 _OF_A_CHAT = f"GLOB 'chat-{'[0-9a-f]' * 16}'"
 _ENDING = re.compile(rb'\[0,\["RunEnded",\{"time":[^,]+,"reason":"(\w+)"')
+_COST = re.compile(rb'"cost_usd":(?:null|([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?)),"max_depth"')
 
 # Each entry has the statements that upgrade a store by one format version, and opening a store runs
 # the entries that it lacks. Never edit an entry that has been released: add a new one instead.
@@ -148,6 +149,15 @@ MIGRATIONS: list[list[str]] = [
         SET conversation = (SELECT conversation FROM turns WHERE number = runs.number)
         WHERE number IN (SELECT number FROM turns)""",
         "DROP TABLE turns",
+    ],
+    [
+        "ALTER TABLE runs ADD COLUMN cost_usd REAL NOT NULL DEFAULT -1",
+        "UPDATE runs SET cost_usd = cost_in(summary) WHERE cost_in(summary) >= 0",
+        "CREATE INDEX runs_by_cost_usd ON runs (cost_usd)",
+        "CREATE INDEX runs_by_created_at ON runs (created_at)",
+        "CREATE INDEX runs_by_stop_reason ON runs (stop_reason)",
+        "CREATE TABLE secret (value TEXT NOT NULL)",
+        "INSERT INTO secret VALUES (lower(hex(randomblob(32))))",
     ],
 ]
 
@@ -432,6 +442,7 @@ def _migrate(connection: sqlite3.Connection, path: str) -> None:
     if version == 0 and path != MEMORY:
         os.chmod(path, 0o600)
     connection.create_function("reason_in_last_record", 2, _reason_in_last_record)
+    connection.create_function("cost_in", 1, _cost_in)
     for statements in MIGRATIONS[version:]:
         for statement in statements:
             connection.execute(statement)
@@ -452,6 +463,11 @@ def _reason_in_last_record(batch: object, must_be_final: bool) -> str | None:
     found = _ENDING.match(record)
     is_valid = not must_be_final or b'"is_final":true' in record
     return found[1].decode() if found and is_valid else None
+
+
+def _cost_in(summary: object) -> float | None:
+    found = _COST.search(summary) if isinstance(summary, bytes) else None
+    return float(found[1]) if found and found[1] else None
 
 
 def _enable_write_ahead_log(connection: sqlite3.Connection) -> None:

@@ -5,11 +5,11 @@ commands and `batch` need a little more than the public methods, and use `StoreI
 """
 
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 import trio
@@ -17,18 +17,30 @@ import trio
 from .._resource import Resource
 from .._tool.tool import Owner
 from .._types.account import Account, Spent
+from .._types.details import AccountInfo, Prompt, RunDetails, RunInfo, RunStatus
 from .._types.errors import StoreError
 from .._types.labels import check_conversation, check_run_id, checked_labels, checked_metadata
 from .._types.limits import StopReason, check_amount, check_count
-from .._types.result import NO_USAGE, PendingCall, Result, Usage
+from .._types.result import NO_USAGE, Result
 from .._util.errors import ConfigError, suggest
 from .._util.log import logger
+from .._util.secrets import redact
 from . import accounts, deletion, ownership
-from .database import ANY_RUN, MIGRATION_SECONDS, Damaged, Database, Row, RunFilter, metadata_in
-from .encoding import Summary, from_stored
-from .ownership import RunStatus
+from .database import (
+    ANY_RUN,
+    MIGRATION_SECONDS,
+    Damaged,
+    Database,
+    Position,
+    Row,
+    RunFilter,
+    metadata_in,
+    sort_cost,
+)
+from .details import prompt_of
+from .encoding import Summary, from_stored, start_of_prompt
 from .postgres_url import conceal, is_postgres
-from .saved import SavedRun, load, peek
+from .saved import SavedRun, load, peek, queued_result, read_request
 from .session import StoreSession
 from .sqlite import SQLite
 from .sqlite_file import MEMORY
@@ -38,33 +50,13 @@ from .thread import MAX_STALL_SECONDS, NO_ANSWER
 T = TypeVar("T")
 
 LARGEST_PAGE = 100_000
+EVERYTHING = slice(None)
+
+RunOrder = Literal["time", "cost"]
 
 _read_summary = msgspec.json.Decoder(Summary, strict=False).decode
 # Listed for a run that has an owner but no records yet, or whose summary is damaged.
 _EMPTY_SUMMARY = Summary("", NO_USAGE, [])
-
-
-class RunInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """One run in the list that `Store.runs` returns.
-
-    `created_at` and `updated_at` are Unix times, and later runs have a higher `number`. `pending`
-    is empty unless the run is paused, and `stop_reason` is `None` while it is running. `watchers`
-    is the number of watches that are being read, in all processes, on a run that has not finished.
-    It goes on counting those of a process that has died.
-    """
-
-    run_id: str
-    status: RunStatus
-    agent: str
-    created_at: float
-    updated_at: float
-    usage: Usage
-    pending: list[PendingCall]
-    number: int
-    stop_reason: StopReason | None
-    conversation: str | None
-    metadata: dict[str, str]
-    watchers: int
 
 
 class Store(Resource):
@@ -102,6 +94,11 @@ class Store(Resource):
     def __repr__(self) -> str:
         return f"Store({self._name!r})"
 
+    @property
+    def url(self) -> str:
+        """The absolute path of the store's file, or its URL without the password."""
+        return self._name
+
     async def runs(
         self,
         status: RunStatus | None = None,
@@ -112,9 +109,11 @@ class Store(Resource):
         conversation: str | None = None,
         stop_reason: StopReason | None = None,
         since: float | datetime | None = None,
+        until: float | datetime | None = None,
         label: str | None = None,
+        sort: RunOrder = "time",
     ) -> list[RunInfo]:
-        """List one page of the runs that match all the given filters, newest first.
+        """List one page of the runs that match all the given filters, by default newest first.
 
         Args:
             status: List only the runs that are `running`, `queued`, `paused`, `interrupted` or
@@ -125,7 +124,9 @@ class Store(Resource):
             conversation: List only the runs of this conversation.
             stop_reason: List only the runs that have stopped for this reason.
             since: List only the runs that were created at or after this `datetime` or Unix time.
+            until: List only the runs that were created before this.
             label: List only the runs that have this among their `labels`.
+            sort: `"cost"` lists the dearest first, and those whose cost is unknown last.
         """
         if status is not None and status not in get_args(RunStatus):
             hint = suggest(str(status), get_args(RunStatus))
@@ -133,16 +134,25 @@ class Store(Resource):
         check_count("limit", limit, least=1, most=LARGEST_PAGE)
         if before is not None and not isinstance(before, RunInfo):
             raise ConfigError("before must be the last RunInfo of the page before")
-        number = before.number if before else None
+        if sort not in get_args(RunOrder):
+            raise ConfigError(f'runs are sorted by "time" or "cost", not {str(sort)[:80]!r}')
+        start = None
+        if before is not None:
+            start = Position(before.number, before.created_at, sort_cost(before.usage.cost_usd))
         if label is not None:
             checked_labels([label])
-        matching = _filter(conversation, where, stop_reason, since)._replace(label=label)
+        matching = _filter(conversation, where, stop_reason)._replace(
+            since=_unix_time("since", since),
+            until=_unix_time("until", until),
+            label=label,
+            is_by_cost=sort == "cost",
+        )
 
         def page(database: Database) -> list[RunInfo]:
             found = ownership.list_runs(
-                database, status, before=number, limit=limit, matching=matching
+                database, status, before=start, limit=limit, matching=matching
             )
-            return [_run_info(row, row_status) for row, row_status in found]
+            return [_run_info(database, row, row_status) for row, row_status in found]
 
         return await self._transact(page, writes=False)
 
@@ -154,7 +164,7 @@ class Store(Resource):
             row = database.row(run_id)
             if row is None or (status := ownership.status_of(database, row)) is None:
                 raise ownership.unknown_run(run_id)
-            return _run_info(row, status)
+            return _run_info(database, row, status)
 
         return await self._transact(read, writes=False)
 
@@ -165,6 +175,40 @@ class Store(Resource):
         `output_type` to `Agent.resume`.
         """
         return (await self._saved(run_id)).result()
+
+    async def details(
+        self,
+        run_id: str,
+        *,
+        steps: slice = EVERYTHING,
+        messages: slice = EVERYTHING,
+        decisions: slice = EVERYTHING,
+    ) -> RunDetails:
+        """Describe what a run has done so far, even if it is running. This changes nothing.
+
+        Args:
+            run_id: The `Result.run_id` of the run.
+            steps: The part of its steps to return, such as `slice(-100, None)` for the last 100.
+            messages: The part of its transcript to return.
+            decisions: The part of its decided calls to return.
+        """
+        if not all(isinstance(part, slice) for part in (steps, messages, decisions)):
+            raise ConfigError("steps, messages and decisions must be slices")
+
+        def read(session: StoreSession, database: Database, row: Row) -> RunDetails:
+            info = _run_info(database, row, ownership.status_of(database, row) or "interrupted")
+            replay = session.replays.replay_of(database, row)
+            return replay.details(database, row, info, (steps, messages, decisions))
+
+        return await self._read_run(run_id, read)
+
+    async def prompt(self, run_id: str, number: int) -> Prompt:
+        """Return what a run's model call was sent. Calls count from 1, as they come in `steps`."""
+        check_count("the number of a model call", number, least=1)
+        return await self._read_run(
+            run_id,
+            lambda session, database, row: prompt_of(database, row, session.transcripts, number),
+        )
 
     async def cancel(self, run_id: str) -> RunStatus:
         """End a run permanently, and return its previous status. A live run stops within 2 s."""
@@ -234,6 +278,32 @@ class Store(Resource):
             raise ConfigError("spent takes an Account")
         return await self._transact(partial(accounts.spent, account=account), writes=False)
 
+    async def accounts(
+        self, configured: Iterable[Account] = (), *, after: str = "", limit: int = 1000
+    ) -> list[AccountInfo]:
+        """List one page of the accounts that model calls have used, in the order of their names.
+
+        Args:
+            configured: Accounts to list even if they are unused. Their caps replace the saved ones.
+            after: The name of the last account of the previous page.
+            limit: The size of a page, up to 100,000.
+        """
+        check_count("limit", limit, least=1, most=LARGEST_PAGE)
+        given = list(configured)
+        if not (isinstance(after, str) and after.isprintable()):
+            raise ConfigError("after must be the name of an account")
+        if not all(isinstance(it, Account) for it in given):
+            raise ConfigError("configured must be a list of accounts")
+        page = partial(accounts.listed, configured=given, after=after, limit=limit)
+        return await self._transact(page, writes=False)
+
+    async def secret(self) -> str:
+        """Return a random text that was made with the store, and that all its processes share.
+
+        The console encrypts its cookies with this, so that they are valid on every replica.
+        """
+        return await self._transact(lambda database: database.secret(), writes=False)
+
     def attach(self, owner: Owner) -> Callable[[], StoreSession]:
         """Keep the store open with an agent, which calls this. Returns a getter of its session."""
         owner.hold(self)
@@ -245,9 +315,15 @@ class Store(Resource):
             raise ownership.unknown_run(run_id)
         return saved
 
+    async def _read_run(self, run_id: str, read: Callable[[StoreSession, Database, Row], T]) -> T:
+        check_run_id(run_id)
+        async with self:
+            session = self._current_session()
+            return await session.read_run(run_id, partial(read, session))
+
     async def _erase_traces(self) -> None:
         """Remove the copies of deleted runs that are in memory and in the database's files."""
-        await self._transact(self._current_session().transcripts.forget_removed, writes=False)
+        await self._transact(self._current_session().forget_removed, writes=False)
         if self._scrubber is not None:
             await self._scrubber.scrub()
 
@@ -312,12 +388,20 @@ class StoreInspection:
         """Load as much of a run as has been saved, even if it is in use."""
         return await self._store._saved(run_id, peek)
 
-    async def accounts(self) -> list[Account]:
-        """Every account in which a model call has tried to reserve, with its latest caps."""
-        known = await self._store._transact(
-            lambda database: database.account_tables.all_known(), writes=False
-        )
-        return [account for account, _ in known]
+    async def result_so_far(self, run_id: str) -> Result[Any]:
+        """A run's result. If the run is in use, its stop reason is `queued`."""
+
+        def read(session: StoreSession, database: Database, row: Row) -> Result[Any]:
+            saved = peek(database, run_id)
+            assert saved is not None
+            if ownership.status_of(database, row) != "running":
+                return saved.result()
+            saved.tree.time = max(saved.tree.time, row.seconds)
+            for opened in saved.tree.open_steps.values():
+                opened.step.end = saved.tree.time
+            return queued_result(saved.tree, run_id)
+
+        return await self._store._read_run(run_id, read)
 
 
 def _postgres(url: str, name: str, on_migration: Callable[[], None]) -> Database:
@@ -332,26 +416,27 @@ def _postgres(url: str, name: str, on_migration: Callable[[], None]) -> Database
 
 
 def _filter(
-    conversation: str | None,
-    where: Mapping[str, str] | None,
-    stop_reason: StopReason | None = None,
-    since: float | datetime | None = None,
+    conversation: str | None, where: Mapping[str, str] | None, stop_reason: StopReason | None = None
 ) -> RunFilter:
     if conversation is not None:
         check_conversation(conversation)
     if stop_reason is not None and stop_reason not in get_args(StopReason):
         hint = suggest(str(stop_reason), get_args(StopReason))
         raise ConfigError(f"there is no stop reason {str(stop_reason)[:80]!r}{hint}")
-    if isinstance(since, datetime):
-        # Local time is not defined as far as `datetime.min` and `datetime.max`.
-        since = (since if 1970 < since.year < 3000 else since.replace(tzinfo=UTC)).timestamp()
-    elif since is not None:
-        check_amount("since", since)
     metadata = None if where is None else checked_metadata(where, "where")
-    return RunFilter(conversation, metadata, stop_reason, since)
+    return RunFilter(conversation, metadata, stop_reason)
 
 
-def _run_info(row: Row, status: RunStatus) -> RunInfo:
+def _unix_time(name: str, given: float | datetime | None) -> float | None:
+    if isinstance(given, datetime):
+        # Local time is not defined as far as `datetime.min` and `datetime.max`.
+        return (given if 1970 < given.year < 3000 else given.replace(tzinfo=UTC)).timestamp()
+    if given is not None:
+        check_amount(name, given)
+    return given
+
+
+def _run_info(database: Database, row: Row, status: RunStatus) -> RunInfo:
     summary, metadata = _EMPTY_SUMMARY, {}
     try:
         metadata = metadata_in(row)
@@ -360,6 +445,11 @@ def _run_info(row: Row, status: RunStatus) -> RunInfo:
     except (msgspec.DecodeError, UnicodeError, TypeError, Damaged) as error:
         # The run's records may be intact, and the other runs must still be listed.
         logger.warning("the listing of the run %r is damaged: %s", row.run_id, error)
+    prompt = summary.prompt
+    if prompt is None and row.batches:
+        # An older release wrote the summary. Reading the run itself will report any damage.
+        with suppress(Damaged):
+            prompt = start_of_prompt(read_request(database, row))
     return RunInfo(
         run_id=row.run_id,
         status=status,
@@ -373,4 +463,6 @@ def _run_info(row: Row, status: RunStatus) -> RunInfo:
         conversation=row.conversation,
         metadata=metadata,
         watchers=0 if status == "finished" else row.watchers,
+        prompt=redact(prompt or ""),
+        exhausted=() if status == "running" else summary.exhausted,
     )

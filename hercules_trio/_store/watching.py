@@ -18,13 +18,13 @@ import trio
 
 from .._run.records import Entry, RunEnded
 from .._run.replay import EventReplay
-from .._types.messages import Message
+from .._types.details import RunStatus
 from ..events import Event
 from . import inbox
 from .database import Database, Row
 from .lease import Draft, Lease
-from .ownership import RunStatus, damaged, status_of
-from .saved import entries_in, missing_ending, peek, read_entries, with_history
+from .ownership import status_of
+from .saved import checking_fit, entries_in, missing_ending, read_entries
 from .session import StoreSession
 
 # How long after a crash or a deploy a watch waits for another process to resume the run.
@@ -143,10 +143,8 @@ class Watch:
         elif before is not None and not before.is_live():
             # The run has stopped during the reading, so the next one must not wait for a poll.
             self._lease = before
-        try:
+        with checking_fit(update.row):
             self._apply(update)
-        except (LookupError, AssertionError):
-            raise damaged(self._run_id, "its records do not fit together") from None
         self._is_over |= not self._follows
 
     def _read(self, database: Database) -> _Update | None:
@@ -155,9 +153,9 @@ class Watch:
         if row is None or row.number != self._number:
             return None
         start = self._last.row.batches if self._last else 0
-        entries = read_entries(database, row, start=start) if row.batches > start else []
-        if not start:
-            entries = with_history(row, entries, self._history(database, row))
+        entries: list[Entry] = []
+        if row.batches > start:
+            entries = read_entries(database, row, self._session.transcripts, start=start)
         status = status_of(database, row)
         draft = database.draft(row) if status == "running" else None
         return _Update(
@@ -168,10 +166,6 @@ class Watch:
             _read_draft(draft) if draft else None,
             idle=database.now() - max(row.updated_at, row.seen_at),
         )
-
-    def _history(self, database: Database, row: Row) -> list[Message]:
-        saved = peek(database, row.run_id, self._session.transcripts) if row.after else None
-        return saved.request().history if saved else []
 
     def _apply(self, update: _Update) -> None:
         replay, tree = self._replay, self._replay.tree

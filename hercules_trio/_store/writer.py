@@ -18,6 +18,7 @@ caller chose, and each reservation in accounts, take a commit that is flushed wi
 If a save fails before the end, the request's scope is cancelled, as it is when the agent closes.
 """
 
+import hashlib
 import math
 from collections.abc import Sized
 
@@ -25,6 +26,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .._context.tokens import encode_json
 from .._limits.budget import ConcurrencySlot
 from .._limits.room import Allocation
 from .._limits.scope import Scope
@@ -47,8 +49,8 @@ from .._types.errors import StoreError
 from .._types.limits import StopReason
 from .._util.secrets import redact
 from .accounts import AccountQueue
-from .database import Damaged, HoldId, Progress, StoredStatus
-from .encoding import ENTRY_DECODER, Summary, as_stored, split_attachments
+from .database import Damaged, HoldId, Progress, StoredStatus, sort_cost
+from .encoding import ENTRY_DECODER, Summary, as_stored, split_attachments, start_of_prompt
 from .inbox import decoded
 from .lease import Lease
 from .thread import NO_ANSWER
@@ -89,6 +91,9 @@ class StoreWriter:
         # Set if a record could not be encoded or decoded. No later record may then be saved,
         # because each one depends on all those before it.
         self._encoding_error: str | None = None
+        self._prompt: str | None = None
+        # The digests that `keep_file` has returned. Many nested runs may have the same prompt.
+        self._kept_files: set[str] = set()
 
     def key(self) -> str:
         return self._key
@@ -135,6 +140,14 @@ class StoreWriter:
                 self._lease.add_files(files)
             self._lease.add(line)
 
+    def keep_file(self, value: object) -> str:
+        # A tool's schema may hold any object as a default, and that must not stop the request.
+        data = redact(encode_json(value).decode()).encode()
+        if (digest := hashlib.sha256(data).hexdigest()) not in self._kept_files:
+            self._kept_files.add(digest)
+            self._lease.add_files({digest: data})
+        return digest
+
     def save_soon(self) -> None:
         self._lease.save_soon()
 
@@ -157,7 +170,7 @@ class StoreWriter:
 
     async def finish(self, ended: RunEnded, *, by: float, unless_unread: bool) -> str | None:
         self.keep((0, ended))
-        progress = self._progress(self._status_after(ended.ending), ended.ending.reason)
+        progress = self._progress(self._status_after(ended.ending), ended.ending)
         failure = await self._lease.release(progress, by=by, unless_unread=unless_unread)
         return self._encoding_error or failure
 
@@ -185,15 +198,20 @@ class StoreWriter:
             return None
         return (stream.step, text) if (text := stream.draft()) else None
 
-    def _progress(self, status: StoredStatus, reason: StopReason = "cancelled") -> Progress:
+    def _progress(self, status: StoredStatus, ending: Ending | None = None) -> Progress:
         tree, root = self._tree, self._tree.runs[0]
         pending = pending_calls(root, tree) if status == "paused" else []
-        summary = Summary(root.request.agent, root.usage(), pending)
+        if self._prompt is None:
+            self._prompt = start_of_prompt(root.request)
+        usage, exhausted = root.usage(), ending.exhausted if ending else ()
+        summary = Summary(root.request.agent, usage, pending, self._prompt, exhausted)
+        reason: StopReason = ending.reason if ending else "cancelled"
         return Progress(
             status,
             as_stored(summary, self._key),
             tree.time,
             "queued" if status == "queued" else reason,
+            sort_cost(usage.cost_usd),
         )
 
 

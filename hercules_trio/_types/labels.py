@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from .._util.errors import ConfigError
 from .._util.secrets import redact
-from .._util.text import encodable
+from .._util.text import encodable, one_line
 
 MAX_ID_CHARS = 256
 MAX_METADATA_PAIRS = 32
@@ -23,6 +23,13 @@ def check_run_id(run_id: object) -> None:
 
 def check_conversation(conversation: object) -> None:
     _check_id("a conversation's id", conversation)
+
+
+def checked_decider(name: object) -> str:
+    """Unlike an id, the name of whoever decides is only shown, and so can be masked and cut."""
+    if not (isinstance(name, str) and name.strip()):
+        raise ConfigError("decided_by must be a name that is not blank")
+    return one_line(redact(name), MAX_ID_CHARS)
 
 
 def checked_labels(given: Iterable[str]) -> tuple[str, ...]:

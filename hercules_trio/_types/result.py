@@ -39,6 +39,10 @@ class Step(Struct, gc=False, omit_defaults=True):
             answer, if it did.
         exhausted: The limits that such nested runs used up, even if they then answered.
         is_summary: Whether it is a model call that summarized older messages, and not a turn.
+        call_id: For a tool call that the model made, or the check of one, the `ToolCall.id`.
+        input_tokens: All the input of a model call, including `cached_input_tokens`.
+        cost_usd: What a model call cost, if that is known. A sub-agent's calls are steps of their
+            own, so its tool step has no tokens and no cost.
     """
 
     id: int
@@ -52,6 +56,11 @@ class Step(Struct, gc=False, omit_defaults=True):
     stop_reason: StopReason | None = None
     exhausted: tuple[StopReason, ...] = ()
     is_summary: bool = False
+    call_id: str | None = None
+    input_tokens: int = 0
+    cached_input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float | None = None
 
 
 class TokenUsage(Struct, frozen=True, gc=False):

@@ -12,6 +12,7 @@ import weakref
 from bisect import bisect_left, insort
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
+from typing import Any
 from urllib.parse import quote
 
 MASK = "[redacted]"
@@ -93,6 +94,15 @@ def redact(text: str) -> str:
     for secret in _secrets_in(text):
         text = text.replace(secret, MASK)
     return text
+
+
+def redact_json(value: Any) -> Any:
+    """Copy JSON data, with `redact` applied to each of its strings."""
+    if isinstance(value, dict):
+        return {redact_json(key): redact_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(redact_json, value))
+    return redact(value) if isinstance(value, str) else value
 
 
 def _secrets_in(text: str) -> list[str]:

@@ -31,6 +31,7 @@ from .._store.database import Database
 from .._store.saved import SavedRun, load, result_if_queued, was_withdrawn, withdraw
 from .._store.session import StoreSession
 from .._types.account import Account
+from .._types.details import RunStatus
 from .._types.errors import RunInUse, StoreError
 from .._types.messages import without_marks
 from .._types.result import Result, Usage
@@ -47,7 +48,7 @@ from ._workers import got_no_reply
 # Rows are read and looked up this many at a time, or fewer if they are long.
 _CHUNK_ROWS = 100
 _CHUNK_CHARS = 2**20
-_UNFINISHED: tuple[ownership.RunStatus, ...] = ("running", "queued", "paused", "interrupted")
+_UNFINISHED: tuple[RunStatus, ...] = ("running", "queued", "paused", "interrupted")
 
 # Rows, each with the id of its first run.
 _Chunk = list[tuple[Row | BadRow, str]]
@@ -171,7 +172,7 @@ class Plan:
                 ours = (run.run_id for run, _ in page if run.run_id.startswith(self._ids.prefix))
                 if obsolete := [run_id for run_id in ours if not self._table.has_run(run_id)]:
                     await self._session.transact(partial(_cancel, obsolete), writes=True)
-                before = page[-1][0].number
+                before = page[-1][0]
 
     def _next_chunk(self, rows: Iterator[Row | BadRow]) -> _Chunk:
         chunk: _Chunk = []

@@ -259,6 +259,11 @@ class ConfigFile(_Table, frozen=True, kw_only=True):
     def named_accounts(self) -> list[Account]:
         return [table.named(name) for name, table in self.accounts.items()]
 
+    def all_accounts(self) -> list[Account]:
+        """`named_accounts`, and those of the HTTP keys that have caps."""
+        of_keys = (it for name, key in self.http.keys.items() for it in key.accounts(name))
+        return [*self.named_accounts(), *of_keys]
+
 
 class Configuration(NamedTuple):
     """The settings of a file, and where the file is. `path` is `None` if there is no file."""

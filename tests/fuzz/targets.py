@@ -161,7 +161,26 @@ def _jsonc(text, chunk):
 
 
 _ROW = Row(
-    1, "run", "key", None, "finished", 0.0, 0.0, b"", 1, 0.0, None, 0, 0.0, None, b"", None, 0, 0, 0
+    1,
+    "run",
+    "key",
+    None,
+    "finished",
+    0.0,
+    0.0,
+    b"",
+    1,
+    0.0,
+    None,
+    0,
+    0.0,
+    None,
+    b"",
+    None,
+    0,
+    0,
+    0,
+    -1.0,
 )
 
 

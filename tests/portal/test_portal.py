@@ -42,7 +42,9 @@ def test_each_door_has_the_cores_methods_and_arguments(module):
     methods = [name for name in names if callable(getattr(hercules_trio.Agent, name))]
     pairs = [(hercules_trio.Agent, module.Agent, name) for name in ["__init__", *methods]]
     pairs += [
-        (Store, type(view), name) for name in dir(Store) if name[0] != "_" and name != "attach"
+        (Store, type(view), name)
+        for name in dir(Store)
+        if name[0] != "_" and name not in ("attach", "url")
     ]
     for core, door, name in pairs:
         ours, theirs = (

@@ -459,7 +459,7 @@ STORED_RUN_MUTATIONS = [
         keyword="elif",
     ),
     Mutation("store: a nested run's end is saved late", LOOP, "run.journal.save_soon()", "pass"),
-    Mutation("store: saving undoes a cancellation", SQLITE, 'previous == "finished"', "False"),
+    Mutation("store: saving undoes a cancellation", SQLITE, 'previous[0] == "finished"', "False"),
     Mutation(
         "store: the saved ending differs from the result",
         WRITER,

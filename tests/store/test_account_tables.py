@@ -26,7 +26,7 @@ def test_an_account_is_known_as_it_was_last_noted(database):
     daily = KnownAccount(Account("a", max_cost_usd=0.1, period="day"), 12.5)
     for known in (odd, KnownAccount(Account("a", max_total_tokens=1, period="day"), None), daily):
         tables.save(known)
-    assert (tables.known("a"), tables.known("A"), tables.all_known()) == (
+    assert (tables.known("a"), tables.known("A"), tables.all_known(after="", limit=9)) == (
         daily,
         None,
         [daily, odd],
@@ -77,7 +77,10 @@ def test_accounts_that_a_writer_has_looked_up_are_its_own_in_any_order(connect):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(count, [database := connect(), connect()], ["ab", "ba"]))
     with database.transaction(writes=False):
-        assert [known.usual for known in database.account_tables.all_known()] == [10, 10]
+        assert [known.usual for known in database.account_tables.all_known(after="", limit=9)] == [
+            10,
+            10,
+        ]
 
 
 def test_rounding_leaves_nothing_held(database):

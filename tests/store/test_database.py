@@ -280,8 +280,8 @@ def test_pages_are_filtered_and_have_the_latest_first(database):
     assert listed(database, "paused", limit=2) == list("fc")
     assert listed(database, owned=True) == list("ecb")
     assert listed(database, "paused", owned=True, limit=1) == ["c"]
-    assert listed(database, before=middle.number, limit=2) == list("cb")
-    assert listed(database, owned=True, before=middle.number) == list("cb")
+    assert listed(database, before=middle, limit=2) == list("cb")
+    assert listed(database, owned=True, before=middle) == list("cb")
     assert database.rows("interrupted", owned=False, before=None, limit=1) == [middle]
 
 
@@ -338,7 +338,7 @@ def test_rows_match_every_field_of_a_filter(database):
     assert found(metadata={"team": "x", "user": "1"}) == "a"
     assert found(metadata={"team": "x"}, conversation="C") == "c"
     assert found(metadata={"team": "x"}, owned=True) == "c"
-    assert found(metadata={"team": "x"}, before=late.number) == "a"
+    assert found(metadata={"team": "x"}, before=late) == "a"
     assert found(metadata={"team": "x"}, limit=1) == "c"
     assert found("paused", metadata={"user": "1"}) == found("paused", conversation="c") == "b"
     assert found(stop_reason="timeout") == "d"

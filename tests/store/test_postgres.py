@@ -129,7 +129,9 @@ def test_many_can_make_or_migrate_the_tables_at_once(connect, postgres_url, monk
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(use, range(8)))
-    assert sql(postgres_url, "TABLE hercules_format") == [(len(postgres_connection.MIGRATIONS),)]
+    assert sql(postgres_url, "SELECT version FROM hercules_format") == [
+        (len(postgres_connection.MIGRATIONS),)
+    ]
     assert sql(postgres_url, "SELECT count(*) FROM hercules_runs") == [(8,)]
 
 

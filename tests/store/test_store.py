@@ -82,7 +82,8 @@ async def test_after_copies_nothing(tmp_path):
         result = await agent.handle("the first words")
         for _ in range(3):
             result = await agent.handle("more", after=result)
-    assert (tmp_path / "runs.db").read_bytes().count(b"the first words") == 1
+    # The first run has them in its records, and in its row for listings.
+    assert (tmp_path / "runs.db").read_bytes().count(b"the first words") == 2
 
 
 @pytest.mark.parametrize("stored", [True, False])

@@ -196,6 +196,38 @@ async def test_old_runs_can_be_found_sent_to_watched_and_deleted(store):
         assert (await store.runs(), await store.spent(ACCOUNT)) == ([], spent)
 
 
+@each_version
+async def test_an_old_run_shows_what_it_has(store, sample):
+    is_new = sample >= "store_5"
+    async with store:
+        assert (await store.info("second")).prompt == "Refund me."
+        # The cost of "second" is unknown, and the others were free.
+        assert [it.run_id for it in await store.runs(sort="cost")][-2:] == ["first", "second"]
+        run, prompt = await store.details("second"), await store.prompt("second", 1)
+    calls = [it.step for it in run.steps if it.number]
+    assert sum(it.input_tokens for it in calls) == run.info.usage.input_tokens > 0
+    assert [(it.corrected, it.decided_by) for it in run.decisions] == [({"euros": 10}, None)]
+    assert [it.content for it in prompt.messages][1:] == ["From nine.", "Refund me."]
+    assert (prompt.system is not None, prompt.tools is not None) == (is_new, is_new)
+
+
+@pytest.mark.parametrize("cost", ["0.25", "1.5e-7"])
+@samples("store_3", "postgres_1")
+async def test_old_runs_are_sorted_by_their_costs(request, store, sample, tmp_path, cost):
+    old, new = '"cost_usd":null', f'"cost_usd":{cost}'
+    if sample.startswith("postgres"):
+        edited = f"replace(convert_from(summary, 'UTF8'), '{old}', '{new}')"
+        query = f"UPDATE hercules_runs SET summary = convert_to({edited}, 'UTF8')"
+        sql(request.getfixturevalue("postgres_url"), query)
+    else:
+        with closing(sqlite3.connect(tmp_path / "runs.db")) as connection, connection:
+            query = "UPDATE runs SET summary = CAST(replace(summary, ?, ?) AS BLOB)"
+            connection.execute(query, (old, new))
+    dearest, *others = await store.runs(sort="cost")
+    assert (dearest.run_id, dearest.usage.cost_usd) == ("second", float(cost))
+    assert await store.runs(sort="cost", before=dearest) == others
+
+
 @each_ending
 async def test_an_old_run_is_listed_with_the_stop_reason_of_its_result(store):
     async with store:

@@ -302,7 +302,8 @@ async def test_a_store_keeps_an_attachment_once_and_as_long_as_it_is_needed(tmp_
 
     def files():
         with closing(sqlite3.connect(tmp_path / "runs.db")) as connection:
-            return connection.execute("SELECT count(*) FROM files").fetchone()[0]
+            # The other two are the system text and the tools.
+            return connection.execute("SELECT count(*) - 2 FROM files").fetchone()[0]
 
     model = ScriptedModel([call("look"), "ok"])
     async with Agent(model, [giving(large)], store=store) as agent:

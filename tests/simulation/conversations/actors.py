@@ -136,7 +136,7 @@ class Actors:
                 if asks:
                     check_steps.id_is_handed_out(world, call, ctx.pending_id)
                     await world.client.on_question(call)
-                    if call.is_answer_saved:
+                    if call.is_answer_saved or dice.chance(0.2):
                         self.process.may_crash_now()
                 await self.pause()
             finally:
