@@ -8,6 +8,7 @@ A call that has returned `Wait` is put to the person only if it is a call of `as
 waits for someone else, such as a webhook, and stays pending.
 """
 
+import getpass
 import json
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
@@ -39,6 +40,15 @@ _INVISIBLE = re.compile(
 # Matches JSON text up to and including an escaped line end.
 _LINE = re.compile(r"(?:[^\\]++|\\[^n])*+(?:\\n\"?)?")
 _GUTTER = "│ "
+
+
+def local_user() -> str | None:
+    """The login name of whoever runs the command, to be saved with their decisions."""
+    try:
+        return getpass.getuser().strip() or None
+    except (OSError, KeyError):
+        # A container may run under an id that has no name.
+        return None
 
 
 def is_question(call: PendingCall) -> bool:

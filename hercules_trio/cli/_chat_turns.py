@@ -19,9 +19,10 @@ import trio
 
 from .._run.events import combine_listeners
 from .._store.conversations import is_refused
-from .._store.store import RunInfo, Store
+from .._store.store import Store
 from .._tool.tool import Answer, Decision
 from .._types.attachment import Attachment
+from .._types.details import RunInfo
 from .._types.errors import RunInUse, StoreError
 from .._types.labels import inherited_metadata
 from .._types.messages import is_request, last_request
@@ -30,7 +31,7 @@ from .._util.errors import ConfigError
 from .._util.secrets import redact
 from .._util.text import counted, one_line
 from ..events import Listener
-from ._approval import is_question
+from ._approval import is_question, local_user
 from ._console import say
 from ._driver import Driver
 from ._flags import allowed_tools_from, metadata_from, options_from
@@ -131,7 +132,9 @@ class Turns:
             self.show_answer(self.last)
             raise RunInUse("that question is no longer open, so the answer was not sent")
         decisions = {question.id: Answer(text)}
-        return await self._run_turn(partial(self._driver.agent.resume, asking.run_id, decisions))
+        return await self._run_turn(
+            partial(self._driver.agent.resume, asking.run_id, decisions, decided_by=local_user())
+        )
 
     async def ask(self, text: str | None, attachments: Sequence[Attachment] = ()) -> Result[Any]:
         """Run a new turn. This cancels the previous turn if that is still paused."""
@@ -248,7 +251,9 @@ class Turns:
 
         async def resume(paused: Result[Any], decisions: dict[str, Decision]) -> Result[Any]:
             return await run_until_pause(
-                partial(driver.agent.resume, paused.run_id or "", decisions)
+                partial(
+                    driver.agent.resume, paused.run_id or "", decisions, decided_by=local_user()
+                )
             )
 
         with on_interrupt(stop, [signal.SIGINT]) if self._is_interactive else nullcontext():

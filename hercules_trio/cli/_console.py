@@ -59,10 +59,7 @@ class Output:
         self.write((printable(text) if self.is_terminal else text).removesuffix("\n") + "\n")
 
     def json(self, encoded: bytes) -> None:
-        # JSON allows these characters unescaped, but terminals act on some of them, and programs
-        # that read lines split at others.
-        risky = "[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]"
-        self.write(re.sub(risky, lambda match: f"\\u{ord(match[0]):04x}", encoded.decode()) + "\n")
+        self.write(json_line(encoded))
 
     def write(self, text: str) -> None:
         try:
@@ -72,6 +69,12 @@ class Output:
             pass  # The reader has closed the pipe early, as `head` does.
         except OSError as error:
             raise ConfigError(f"cannot write the output: {error.strerror}") from None
+
+
+def json_line(encoded: bytes) -> str:
+    """Escape the characters that JSON allows, but that terminals act on or readers split at."""
+    risky = "[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]"
+    return re.sub(risky, lambda match: f"\\u{ord(match[0]):04x}", encoded.decode()) + "\n"
 
 
 def say(line: str) -> None:

@@ -22,7 +22,7 @@ from .._types.errors import RunInUse
 from .._types.result import Result
 from .._util.text import SAFE_PRINTS_VARIABLE
 from ..events import Listener
-from ._approval import Approvals, is_for_the_user
+from ._approval import Approvals, is_for_the_user, local_user
 from ._console import Output, Status, StepLog, say
 from ._report import advise, note_ignored_limits, report, report_detached
 from ._signals import on_interrupt
@@ -61,6 +61,8 @@ class Driver:
         self.approvals = Approvals(self.inspection.tool_names)
         self.interrupted = trio.Event()
         self.tracing: Listener | None = None
+        # The listener of `--events`, which `run` and `resume` set.
+        self.events: Listener | None = None
         # Whether `request` has had a result, so that any later error comes from resuming it.
         self.has_begun = False
         self.arguments = arguments
@@ -124,7 +126,13 @@ class Driver:
             note_ignored_limits(earlier, self.arguments)
 
         async def resume_paused(paused: Result[Any], decisions: dict[str, Decision]) -> Result[Any]:
-            resume = partial(self.agent.resume, paused.run_id or "", decisions, output_type=schema)
+            resume = partial(
+                self.agent.resume,
+                paused.run_id or "",
+                decisions,
+                decided_by=local_user(),
+                output_type=schema,
+            )
             return await self._with_progress(resume, paused)
 
         result = await self._with_progress(start, earlier)
@@ -160,7 +168,7 @@ class Driver:
                 message = f"{error}; `resume ID --wait` waits for it"
                 raise RunInUse(message, error.run_id, error.status) from None
         with self._progress(earlier) as progress:
-            return await start(on_event=combine_listeners(progress, self.tracing))
+            return await start(on_event=combine_listeners(progress, self.tracing, self.events))
 
     @contextmanager
     def _progress(self, earlier: Result[Any] | None) -> Iterator[Listener | None]:

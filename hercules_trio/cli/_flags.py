@@ -226,6 +226,8 @@ def _origin(api: str, base_url: str | None) -> tuple[object, ...]:
 def has_fleet(configuration: Configuration, arguments: argparse.Namespace) -> bool:
     """Whether a fleet is configured. Raise `ConfigError` if a flag needs one and there is none."""
     if configuration.tables.temporal is not None:
+        if getattr(arguments, "events", None) is not None:
+            raise ConfigError("a fleet's events are in its workers: use `watch ID --json` for them")
         return True
     for name in ("detach", "wait"):
         if getattr(arguments, name, False):

@@ -14,7 +14,9 @@ NEEDS_THE_EXTRA = 'needs the extra `http`: in a clone, pip install ".[http]"'
 
 
 def has_http_extra() -> bool:
-    return all(map(importlib.util.find_spec, ("anyio", "starlette", "uvicorn", "httptools")))
+    return all(
+        map(importlib.util.find_spec, ("anyio", "jinja2", "starlette", "uvicorn", "httptools"))
+    )
 
 
 def digest_of_key(key: str) -> bytes:

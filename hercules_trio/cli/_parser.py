@@ -197,6 +197,8 @@ def _runs(parser: argparse.ArgumentParser) -> None:
     examples:
       hercules-trio runs --status paused
       hercules-trio runs --where user=u-7 --since 2d
+      hercules-trio runs --stop-reason timeout
+      hercules-trio runs --since 1d --sort cost | head
       hercules-trio runs --prune 30
     """
     add = parser.add_argument
@@ -204,6 +206,8 @@ def _runs(parser: argparse.ArgumentParser) -> None:
     _add_selection_flags(parser)
     add("--stop-reason", metavar="REASON", help="only runs that stopped so, such as timeout")
     add("--since", metavar="TIME", help="only runs begun since a date, or an age: 30m, 12h, 7d")
+    add("--until", metavar="TIME", help="only runs begun before a date or an age")
+    add("--sort", choices=("time", "cost"), help="the latest first (the default), or the dearest")
     add("--json", action="store_true", help="print one object a line")
     add("--prune", type=float, metavar="DAYS", help="remove runs that finished that long ago")
     add_store_flags(parser)
@@ -299,15 +303,26 @@ def _check(parser: argparse.ArgumentParser) -> None:
 
 
 def _show(parser: argparse.ArgumentParser) -> None:
-    """Draw a saved result as a timeline.
+    """Draw a stored run or a saved result as a timeline, or print a part of it.
 
-    It reads what `run --save` or `run --json` wrote, one result line of `serve`,
-    or a stored run that is not running.
+    A stored run may still be running, and is never continued. A file is what `run --save`
+    or `run --json` wrote, or one result line of `serve`.
+
+    examples:
+      hercules-trio show ticket-7
+      hercules-trio show ticket-7 --request 2
+      hercules-trio show result.json --svg timeline.svg
     """
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("result", nargs="?", metavar="RESULT.json")
-    source.add_argument("--run-id", metavar="ID", help="draw this stored run")
-    parser.add_argument("--svg", metavar="FILE", help="also write the timeline as a picture")
+    source.add_argument("source", nargs="?", metavar="ID|FILE", help="a file, if there is one")
+    source.add_argument("--run-id", metavar="ID", help="a stored run, even if a file has its name")
+    parser.add_argument(
+        "--json", action="store_true", help="print the result, or the part, as JSON"
+    )
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--request", type=int, metavar="N", help="print what model call N was sent, from 1")
+    add("--transcript", action="store_true", help="print the conversation")
+    add("--svg", metavar="FILE", help="also write the timeline as a picture")
     add_store_flags(parser)
 
 
@@ -327,7 +342,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
       hercules-trio serve --http 8000
     """
     add = parser.add_argument
-    add("--http", metavar="[HOST:]PORT", help="serve OpenAI's APIs and AG-UI (host: 127.0.0.1)")
+    add("--http", metavar="[HOST:]PORT", help="serve the APIs and /console (host: 127.0.0.1)")
     add("--mcp", action="store_true", help="speak MCP instead, with the agent as the one tool")
     add("--description", metavar="TEXT", help="with --mcp, what the calling model reads about it")
     add("--schema", action="store_true", help="print the JSON Schema of the lines, and exit")
@@ -408,6 +423,7 @@ def _add_report_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print the whole result as JSON")
     add("--save", metavar="FILE", help="save the result, with its transcript")
+    add("--events", metavar="FILE", help="write each event as a JSON line, as it happens")
     add(
         "--strict",
         action=argparse.BooleanOptionalAction,

@@ -21,7 +21,7 @@ from .._types.limits import settings_of
 from .._types.messages import is_request
 from .._types.result import PendingCall, Result, first_to_run_out
 from .._util.errors import ConfigError
-from .._util.files import save
+from .._util.files import check_is_other_file, save
 from .._util.secrets import MASK, redact
 from .._util.text import counted, one_line
 from ..config._store import without_password
@@ -117,11 +117,23 @@ def note_ignored_limits(earlier: Result[Any], arguments: argparse.Namespace) -> 
 
 
 def check_report_flags(arguments: argparse.Namespace) -> None:
-    """Check `--save` before the run starts, so that a bad path costs no model call."""
+    """Check the output files before the run starts, so that a bad path costs no model call."""
     if arguments.detach and arguments.save is not None:
         raise ConfigError("--detach leaves no result for --save: give that to `resume --wait`")
-    if arguments.save is not None:
-        _check_writable(Path(arguments.save))
+    if arguments.events == "-":
+        raise ConfigError("--events takes a file, such as /dev/stderr; the answer has the output")
+    for path in (arguments.save, arguments.events):
+        if path is not None:
+            _check_writable(Path(path))
+    if arguments.events is not None:
+        # The command may change to the folder of a stored run before it opens the file.
+        arguments.events = os.path.abspath(arguments.events)
+        for what, other in (
+            ("the result", arguments.save),
+            ("the history", vars(arguments).get("history")),
+        ):
+            if other is not None:
+                check_is_other_file(arguments.events, other, what)
 
 
 def _check_writable(path: Path) -> None:

@@ -15,8 +15,9 @@ import trio
 
 from .._agent.agent import Agent
 from .._store.saved import SavedRun
-from .._store.store import RunInfo, Store
+from .._store.store import Store
 from .._tool.tool import Answer, Decision, Deny
+from .._types.details import RunInfo
 from .._types.errors import RunInUse
 from .._types.result import PendingCall, Result
 from .._util.errors import ConfigError
@@ -24,8 +25,10 @@ from .._util.text import encodable
 from ..config._build import build_agent
 from ..config._file import Configuration
 from ..events import Listener
+from ._approval import local_user
 from ._console import Output, Status, log_to_stderr, say
 from ._driver import Driver, may_call_model
+from ._events_file import events_file
 from ._flags import check_overwrites_no_input, configuration_from, has_fleet, pairs_from
 from ._imports import preload_mcp
 from ._report import check_report_flags
@@ -47,7 +50,8 @@ def main(arguments: argparse.Namespace) -> int:
         raise ConfigError("give the id of a run, or --all; `hercules-trio runs` lists them")
     check_report_flags(arguments)
     output, configuration = Output(), configuration_from(arguments)
-    check_overwrites_no_input(arguments.save, arguments, configuration)
+    for out in (arguments.save, arguments.events):
+        check_overwrites_no_input(out, arguments, configuration)
     in_fleet = has_fleet(configuration, arguments)
 
     if arguments.all:
@@ -71,8 +75,12 @@ def main(arguments: argparse.Namespace) -> int:
         say(f"note: no call {what}, so nothing was decided")
     needs_model = may_act and not is_in_use and may_call_model(earlier, decisions)
     notes = saved.request().notes
-    with _agent_for(notes, store, arguments, may_act=may_act, starts_model=needs_model) as agent:
+    with (
+        _agent_for(notes, store, arguments, may_act=may_act, starts_model=needs_model) as agent,
+        events_file(arguments.events, appends=True) as events,
+    ):
         driver = Driver(agent, arguments, output)
+        driver.events = events
         return driver.drive(partial(_resume, saved, decisions, driver, only_waits=arguments.wait))
 
 
@@ -162,7 +170,12 @@ async def _resume(
         if only_waits:
             return await agent.wait_for(run_id, output_type=schema)
         return await agent.resume(
-            run_id, decisions, output_type=schema, on_event=on_event, wait=not flags.detach
+            run_id,
+            decisions,
+            decided_by=local_user(),
+            output_type=schema,
+            on_event=on_event,
+            wait=not flags.detach,
         )
 
     has_answers = bool(decisions) and not approving
@@ -185,8 +198,10 @@ def _resume_all(
         with (
             _collecting_errors(statuses),
             _agent_for(notes, store, arguments, may_act=True, starts_model=True) as agent,
+            events_file(arguments.events, appends=True) as events,
         ):
             driver = Driver(agent, arguments, output)
+            driver.events = events
             driver.drive(partial(_resume_each, store, run_ids, statuses, driver))
             if driver.is_interrupted:
                 return Status.INTERRUPTED

@@ -28,6 +28,7 @@ from ..config._file import Configuration
 from ..config._store import build_store
 from ._console import Output, Status, log_to_stderr, say
 from ._driver import Driver, may_call_model
+from ._events_file import events_file
 from ._flags import (
     allowed_tools_from,
     check_overwrites_no_input,
@@ -66,7 +67,8 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.history is not None:
             conversation = read_conversation(Path(arguments.history))
         output, configuration = Output(), configuration_from(arguments)
-        check_overwrites_no_input(arguments.save, arguments, configuration)
+        for out in (arguments.save, arguments.events):
+            check_overwrites_no_input(out, arguments, configuration)
         store = earlier = None
         # For an unfinished stored run, `flags` also has the flags that the run was started with.
         flags = arguments
@@ -116,6 +118,8 @@ def main(arguments: argparse.Namespace) -> int:
             **conversation.as_arguments(),
         )
         driver = Driver(agent, arguments, output, saves_runs=inspection.store is not spare)
+        events = events_file(arguments.events, appends=earlier is not None)
+        driver.events = stack.enter_context(events)
         request = partial(driver.request, start, earlier, schema=schema)
         status = driver.drive(partial(_explaining_a_busy_conversation, request, driver))
     _note_unread_input(arguments)

@@ -16,12 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from .._run.relocation import PROGRAM_FOLDER
+from .._run.state import Request
 from .._types.limits import settings_of
 from .._util.errors import ConfigError
 from .._util.secrets import MASK, redact
 from .._util.text import encodable
 from .._util.web import SECRET_NAME
-from ..config._file import DEFAULT_NAME
+from ..config._build import api_of
+from ..config._file import DEFAULT_NAME, Configuration
 from ..config._store import default_store_path, resolve_store_url, store_url
 from ._console import say
 from ._flags import flag_for, options_from, store_configuration_from
@@ -126,6 +128,26 @@ def note_flags_the_fleet_ignores(
         if name not in ("config", "folder", "limits") and value != saved.get(name):
             flag = flag_for(name)
             say(f"note: {flag} does not reach the fleet: the run gets its worker's model and tools")
+
+
+def check_same_flags(configuration: Configuration, whose: str, request: Request) -> None:
+    """Refuse a run that was started with flags for a model or tools that this command lacks."""
+    agent, model = configuration.tables.agent, configuration.tables.model
+    asked = request.notes or {}
+    own = {
+        "api": api_of(model),
+        "model": model.name,
+        "base_url": model.base_url,
+        "instructions": agent.instructions,
+        "root": os.path.abspath(configuration.locate(agent.root)),
+    }
+    differing = [name for name, value in own.items() if asked.get(name, value) not in (value, MASK)]
+    differing += ["tool"] if set(asked.get("tool", ())) - set(agent.tools) else []
+    own_files = map(os.path.abspath, configuration.mcp_files())
+    differing += ["mcp_config"] if set(mcp_files_in(asked)).difference(own_files) else []
+    if differing:
+        flag = flag_for(differing[0])
+        raise ConfigError(f"{whose} has another agent: the run was begun with another {flag}")
 
 
 def mcp_files_in(notes: dict[str, Any]) -> list[str]:

@@ -16,6 +16,8 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import uvicorn
 from starlette.requests import Request
@@ -23,6 +25,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from .. import http
 from .._agent.agent import inspect_agent
+from .._run.relocation import relocation
+from .._run.state import Request as RunRequest
 from .._util.errors import ConfigError
 from .._util.secrets import remember
 from ..config._build import build_agent
@@ -31,7 +35,7 @@ from ..config._store import build_store
 from ._console import Status, say
 from ._http_keys import digest_of_key, keys_by_name, require_prices_for_caps
 from ._imports import preload_mcp
-from ._saved_flags import notes_to_save
+from ._saved_flags import check_same_flags, notes_to_save
 from ._signals import ignore_sigterm_in_teardown, interrupt_handler
 from ._tracing import tracing_from_environment
 
@@ -62,6 +66,7 @@ def serve_http(
         )
         inspection = inspect_agent(agent)
         inspection.notes = notes_to_save(arguments)
+        inspection.check_flags = partial(_check_is_ours, configuration, inspection.notes)
         require_prices_for_caps(table, inspection)
         new_key = None if callers else f"hk_{secrets.token_urlsafe(24)}"
         if new_key:
@@ -79,15 +84,32 @@ def serve_http(
             secret=lambda caller: keys[caller.name],
             origins=table.origins,
             show_tools=table.show_tools,
+            accounts=configuration.tables.all_accounts(),
             max_in_flight=settings.max_in_flight,
             drain_seconds=settings.drain_seconds,
             on_event=None if inspection.fleet else tracing,
             **{name: value for name, value in limits.items() if value is not None},
         )
-        server = _Server(app, new_key, verbose=bool(arguments.verbose))
+        has_operator = any(caller.operator for caller in callers.values())
+        server = _Server(app, new_key, has_operator=has_operator, verbose=bool(arguments.verbose))
         with asyncio.Runner(loop_factory=server.config.get_loop_factory()) as runner:
             runner.run(server.serve_app(listener))
     return Status.INTERRUPTED
+
+
+def _check_is_ours(
+    configuration: Configuration, notes: dict[str, Any], request: RunRequest
+) -> None:
+    """Keep the console from continuing another command's run with another project or model.
+
+    Most agents have the default name, so that proves little. A run that was begun over HTTP belongs
+    to whichever server has its agent now, even if a deploy has changed the folder or the flags.
+    """
+    if isinstance(request.user_data, dict) and request.user_data.get("type") == "http":
+        return
+    if projects := relocation(request.notes, notes).projects:
+        raise ConfigError(f"the run is of the project in {projects[0]}, and the server is not")
+    check_same_flags(configuration, "the server", request)
 
 
 def _caller(name: str, key: KeyTable) -> http.Caller:
@@ -179,7 +201,9 @@ class _Protocol(HttpToolsProtocol):
 class _Server(uvicorn.Server):
     """Drains the application as soon as a signal comes. uvicorn would wait for the streams."""
 
-    def __init__(self, app: http.App, new_key: str | None, *, verbose: bool) -> None:
+    def __init__(
+        self, app: http.App, new_key: str | None, *, has_operator: bool, verbose: bool
+    ) -> None:
         config = uvicorn.Config(
             app,
             http=_Protocol,
@@ -193,7 +217,7 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=_CLOSING_SECONDS,
         )
         super().__init__(config)
-        self._app, self._new_key = app, new_key
+        self._app, self._new_key, self._has_operator = app, new_key, has_operator
         self._is_open = False
         if not verbose:
             # uvicorn reports each client's mistakes, which anyone could fill the log with.
@@ -240,7 +264,10 @@ class _Server(uvicorn.Server):
             )
             say(f"key: {self._new_key}")
             remember(self._new_key)
-        say(f"listening on http://{f'[{host}]' if ':' in host else host}:{port}")
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        if self._has_operator:
+            say(f"the console is at {url}/console")
+        say(f"listening on {url}")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._app.drain()

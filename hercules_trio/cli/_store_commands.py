@@ -14,25 +14,24 @@ from typing import Any
 
 import msgspec
 import trio
-from msgspec import Struct
-from msgspec.structs import asdict
 
-from .._store.store import RunInfo, Store, StoreInspection
-from .._types.account import Account, Period, check_period
+from .._store.store import Store
+from .._types.account import Account
+from .._types.details import AccountInfo, RunInfo
 from .._types.limits import LARGEST, check_amount
 from .._types.result import PendingCall, total_tokens
 from .._util.errors import ConfigError
 from .._util.text import counted, one_line, printable
-from ._console import Output, say
+from ._console import Output, log_to_stderr, say
 from ._flags import flag_for, metadata_from, store_configuration_from
 from ._stores import existing_store, pages_of, store_to_list
 
 _RUN_HEADINGS = (
     *("RUN", "STATUS", "AGENT", "UPDATED", "CALLS", "TOKENS"),
-    *("STOP", "CONVERSATION", "PENDING"),
+    *("USD", "STOP", "CONVERSATION", "PROMPT", "PENDING"),
 )
 _ACCOUNT_HEADINGS = ("ACCOUNT", "PERIOD", "SPENT USD", "CAP USD", "SPENT TOKENS", "CAP TOKENS")
-_WIDEST_AGENT = 40
+_WIDEST_AGENT = _WIDEST_PROMPT = 40
 # This is wide enough for the run id of a batch's row.
 _WIDEST_RUN_COLUMN = 64
 _WIDEST_ACCOUNT_COLUMN = 40
@@ -45,7 +44,9 @@ def runs(arguments: argparse.Namespace) -> int:
         "conversation": arguments.conversation,
         "where": metadata_from("--where", arguments.where),
         "stop_reason": arguments.stop_reason,
-        "since": None if arguments.since is None else _unix_time(arguments.since),
+        "since": _unix_time("--since", arguments.since),
+        "until": _unix_time("--until", arguments.until),
+        "sort": arguments.sort,
     }
     if arguments.prune is not None:
         check_amount("--prune", arguments.prune)
@@ -56,7 +57,7 @@ def runs(arguments: argparse.Namespace) -> int:
     output, configuration = Output(), store_configuration_from(arguments)
     store = store_to_list(configuration, must_exist=arguments.store is not None)
     if arguments.prune is None:
-        trio.run(_list_runs, store, filters, arguments, output)
+        trio.run(_list_runs, store, filters | {"sort": arguments.sort or "time"}, arguments, output)
         return 0
     removed = trio.run(store.prune, min(arguments.prune * 24 * 3600, LARGEST))
     if arguments.json:
@@ -66,15 +67,17 @@ def runs(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _unix_time(since: str) -> float:
-    """Parse `--since`, which is an age or an ISO 8601 date. A date without a zone is local."""
-    if age := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd])", since):
+def _unix_time(flag: str, given: str | None) -> float | None:
+    """Parse an age or an ISO 8601 date. A date without a zone is local."""
+    if given is None:
+        return None
+    if age := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhd])", given):
         return max(0.0, time.time() - float(age[1]) * _SECONDS_IN[age[2]])
     try:
-        return max(0.0, datetime.fromisoformat(since).timestamp())
+        return max(0.0, datetime.fromisoformat(given).timestamp())
     except (ValueError, OverflowError, OSError):
         raise ConfigError(
-            "--since takes a date such as 2026-03-01 or 2026-03-01T09:30, or an age such as 30m, "
+            f"{flag} takes a date such as 2026-03-01 or 2026-03-01T09:30, or an age such as 30m, "
             "12h or 7d"
         ) from None
 
@@ -105,10 +108,19 @@ def _run_cells(run: RunInfo) -> tuple[str, ...]:
         time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(run.updated_at)),
         str(run.usage.tool_calls),
         str(total_tokens(run.usage)),
-        run.stop_reason or "-",
+        "-" if run.usage.cost_usd is None else f"{run.usage.cost_usd:.6f}",
+        _stop_cell(run),
         printable(run.conversation or "-"),
+        one_line(run.prompt, _WIDEST_PROMPT) or "-",
         one_line(", ".join(map(_pending_cell, run.pending))),
     )
+
+
+def _stop_cell(run: RunInfo) -> str:
+    """An answer that a limit has forced must not look like any other."""
+    if run.stop_reason == "answered" and run.exhausted:
+        return f"answered,{run.exhausted[0]}"
+    return run.stop_reason or "-"
 
 
 def _pending_cell(call: PendingCall) -> str:
@@ -139,21 +151,11 @@ def cancel(arguments: argparse.Namespace) -> int:
     return 0
 
 
-class _AccountLine(Struct, frozen=True, kw_only=True):
-    """An account's caps and spending. `accounts --json` prints these fields."""
-
-    name: str
-    max_cost_usd: float | None
-    max_total_tokens: int | None
-    period: Period | None
-    cost_usd: float
-    total_tokens: int
-
-
 def accounts(arguments: argparse.Namespace) -> int:
+    log_to_stderr(verbose=False)
     output, configuration = Output(), store_configuration_from(arguments)
     store = store_to_list(configuration, must_exist=arguments.store is not None)
-    lines = trio.run(_read_accounts, store, configuration.tables.named_accounts())
+    lines = trio.run(_read_accounts, store, configuration.tables.all_accounts())
     if arguments.json:
         for line in lines:
             output.json(msgspec.json.encode(line))
@@ -165,25 +167,15 @@ def accounts(arguments: argparse.Namespace) -> int:
     return 0
 
 
-async def _read_accounts(store: Store, configured: list[Account]) -> list[_AccountLine]:
-    """List the accounts that the store has seen and the configured ones, whose caps win."""
+async def _read_accounts(store: Store, configured: list[Account]) -> list[AccountInfo]:
     async with store:
-        known = {account.name: account for account in await StoreInspection(store).accounts()}
-        for account in configured:
-            try:
-                check_period(account, known.get(account.name))
-                known[account.name] = account
-            except ConfigError as error:
-                say(f"warning: {error}")
-        return [await _account_line(store, known[name]) for name in sorted(known)]
+        found = page = await store.accounts(configured)
+        while page and (page := await store.accounts(configured, after=page[-1].name)):
+            found += page
+    return found
 
 
-async def _account_line(store: Store, account: Account) -> _AccountLine:
-    spent = await store.spent(account)
-    return _AccountLine(**asdict(account), cost_usd=spent.cost_usd, total_tokens=spent.total_tokens)
-
-
-def _account_cells(line: _AccountLine) -> tuple[str, ...]:
+def _account_cells(line: AccountInfo) -> tuple[str, ...]:
     return (
         printable(line.name),
         line.period or "for ever",

@@ -10,7 +10,8 @@ from typing import Any
 import trio
 
 from .._store.saved import SavedRun
-from .._store.store import RunInfo, Store, StoreInspection
+from .._store.store import Store, StoreInspection
+from .._types.details import RunInfo
 from .._types.errors import StoreError
 from .._types.labels import check_run_id
 from .._util.errors import ConfigError

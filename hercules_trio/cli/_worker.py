@@ -6,7 +6,6 @@ and refuses runs that were started with flags for a different agent.
 
 import argparse
 import inspect
-import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import (
     AbstractAsyncContextManager,
@@ -20,20 +19,17 @@ from typing import Any
 import trio
 
 from .._agent.runtime import MAX_CONCURRENCY
-from .._run.state import Request
 from .._types.limits import check_amount, check_count
 from .._util.errors import ConfigError, main_error
 from .._util.log import logger
-from .._util.secrets import MASK
 from .._util.trio_helpers import open_plain_nursery
-from ..config._build import api_of, build_agent, import_object
-from ..config._file import Configuration
+from ..config._build import build_agent, import_object
 from ..config._store import store_url, without_password
 from ._console import Output, log_to_stderr, say
 from ._driver import Driver
-from ._flags import configuration_from, flag_for
+from ._flags import configuration_from
 from ._imports import preload_mcp
-from ._saved_flags import mcp_files_in
+from ._saved_flags import check_same_flags
 from ._signals import ignore_sigterm_in_teardown, unless_stopped
 
 
@@ -54,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"--deps {arguments.deps} is not a function")
     agent = build_agent(configuration, joins_fleet=True)
     driver = Driver(agent, arguments, output, is_worker=True)
-    driver.inspection.check_queued = partial(_check_flags, configuration)
+    driver.inspection.check_flags = partial(check_same_flags, configuration, "the worker")
 
     async def work() -> int:
         engine, _ = driver.inspection.fleet_and_store()
@@ -117,23 +113,3 @@ async def _create_deps(make: Callable[[], Any], stack: AsyncExitStack) -> Any:
         logger.info("its traceback", exc_info=error)
         cause = main_error(error)
         raise ConfigError(f"--deps failed: {type(cause).__name__}: {cause}") from None
-
-
-def _check_flags(configuration: Configuration, request: Request) -> None:
-    """Refuse a run that was started with flags for a model or tools that this worker lacks."""
-    agent, model = configuration.tables.agent, configuration.tables.model
-    asked = request.notes or {}
-    own = {
-        "api": api_of(model),
-        "model": model.name,
-        "base_url": model.base_url,
-        "instructions": agent.instructions,
-        "root": os.path.abspath(configuration.locate(agent.root)),
-    }
-    differing = [name for name, value in own.items() if asked.get(name, value) not in (value, MASK)]
-    differing += ["tool"] if set(asked.get("tool", ())) - set(agent.tools) else []
-    own_files = map(os.path.abspath, configuration.mcp_files())
-    differing += ["mcp_config"] if set(mcp_files_in(asked)).difference(own_files) else []
-    if differing:
-        flag = flag_for(differing[0])
-        raise ConfigError(f"the worker has another agent: the run was begun with another {flag}")

@@ -35,7 +35,7 @@ def test_turns_are_stored_found_and_deleted(provider, tmp_path):
     assert (second["conversation"], second["metadata"]) == ("c", {"user": "a=b"})
     assert len(listed(command, "--stop-reason", "max_total_tokens", "--conversation", "d")) == 1
     assert listed(command, "--since", "2999-01-01") == []
-    assert command("runs").stdout.splitlines()[1].split()[-2:] == ["max_total_tokens", "d"]
+    assert command("runs").stdout.splitlines()[1].split()[-3:] == ["max_total_tokens", "d", "other"]
 
     assert "continues it" in command("delete", first["run_id"]).stderr
     assert command("delete", "--where", "user=a=b").stdout == "Deleted 2 runs.\n"

@@ -128,12 +128,14 @@ async def test_the_timeline_of_a_pause_in_a_sub_agent(autojump_clock, tmp_path):
         paused = await agent.handle("go", Options(timeout_seconds=4.0001))
         result = await agent.resume(paused.run_id, {paused.pending[0].id: True})
     text = shown(paused, tmp_path)
-    assert re.search(r"tool helper .* ◀ paused\n.*\ntool nap .* 1 call ◀ pending\n\nPaused", text)
+    assert re.search(
+        r"tool helper .* ◀ paused\n(.*\n){3}tool nap .* 1 call ◀ pending\n\nPaused", text
+    )
 
     result.breaks[0] = msgspec.structs.replace(result.breaks[0], seconds=9000)
     lines = shown(result, tmp_path).splitlines()
     at = lines.index(f"{'paused for approval':<42}{'◆':<30}│    2.5 h ◀ then resumed")
-    assert lines[at - 1].startswith("  model") and lines[at + 1].startswith("  tool nap")
+    assert lines[at - 2].startswith("  model") and lines[at + 1].startswith("  tool nap")
     assert lines[at + 1][32:] == " " * 10 + "█" * 20 + " " * 10 + "│   2.00 s"
     assert "Resumed 1 time. The 2.5 h of waiting did not count against the deadline." in lines
 

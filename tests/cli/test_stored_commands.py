@@ -206,7 +206,7 @@ def test_the_same_command_goes_on_after_a_kill(desk, cli, tmp_path):
 def test_a_running_run_is_in_use_until_it_is_cancelled(desk, cli, tmp_path):
     server = desk(HANG)
     with hanging(server, tmp_path, "run", "go", "--run-id", "r") as process:
-        for arguments in (["run", "go", "--run-id"], ["resume"], ["show", "--run-id"]):
+        for arguments in (["run", "go", "--run-id"], ["resume"]):
             assert cli(*arguments, "r").returncode == 5
         assert cli("cancel", "r").stdout == "Cancelled the run 'r', which was running.\n"
         stopped = ended(process)
