@@ -38,7 +38,7 @@ PUBLIC = {
     "": """Account Agent AgentConfig Answer Hooks Wait AssistantMessage Attachment
         BoundedExecutionOptions ConfigError Deny ErrorInfo
         Event EventStream Fleet Limits LoopContext Message Model ModelError ModelReply
-        ModelRequest Pause
+        ModelRequest Pause PausedCall RunDetails
         PendingCall Policy Prices Result RunInUse RunInfo Skill Step StopReason Store SystemMessage
         FleetError StoreError TokenUsage
         Tool ToolCall ToolError ToolMessage ToolSpec Toolset Usage UserMessage dump_history
@@ -57,8 +57,8 @@ PUBLIC = {
         list_files read_file run_command shell shell_tool""",
 }
 MEMBERS = {
-    "Agent": """as_tool drain evaluate_skill handle has_hooks process_message requests_in_flight
-        resume resume_all send store stream tool_names wait_for watch work""",
+    "Agent": """as_tool check_resume drain evaluate_skill handle has_hooks process_message
+        requests_in_flight resume resume_all send store stream tool_names wait_for watch work""",
     "LoopContext": """call_id call_tool cancellation_requested deps elapsed idempotency_key initial
         is_recursion_exceeded is_wall_clock_expired max_iterations max_recursion_depth
         metadata pending_id recursion_depth remaining_cost_usd remaining_iterations
@@ -67,7 +67,7 @@ MEMBERS = {
     "Result": """abandoned answer breaks compactions complete detail elapsed_seconds error exhausted
         forced_skill limits messages output pending run_id skill steps stop_reason usage version
         view""",
-    "Store": "attach cancel delete info prune result runs spent",
+    "Store": "accounts attach cancel delete details info prompt prune result runs secret spent url",
     "Fleet": "attach",
 }
 
@@ -149,7 +149,7 @@ def test_the_http_application_uses_only_public_names():
     }
     used = {
         name
-        for path in (PACKAGE / "http").glob("*.py")
+        for path in (PACKAGE / "http").rglob("*.py")
         for name in imports_of(path)
         if name.startswith("hercules_trio.") and not name.startswith("hercules_trio.http.")
     }

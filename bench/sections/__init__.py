@@ -25,6 +25,7 @@ from . import (
     bounds,
     cap,
     chaos,
+    console,
     conversations,
     costs,
     deadlines,
@@ -53,6 +54,7 @@ SECTIONS: dict[str, Callable[[Plan], Section]] = {
     "stored": stored.measure,
     "conversations": conversations.measure,
     "http": http.measure,
+    "console": console.measure,
     "batch": batch.measure,
     "cap": cap.measure,
     "asyncio": aio.measure,
@@ -64,6 +66,7 @@ SEPARATE: dict[str, tuple[Contestant, ...]] = {
     "stored": STORED_PEERS,
     "conversations": (),
     "http": (AGNO_HTTP, PYDANTIC_AI_HTTP),
+    "console": (),
     "batch": (),
     "cap": (HARNESS,),
     "stalls": (),
@@ -80,8 +83,9 @@ ON_REQUEST: dict[str, Callable[[Plan], Section]] = {
 
 
 def whole_run(*, quick: bool) -> list[str]:
-    """The sections that run by default. Three take minutes at full size, and are left out."""
-    return [name for name in SECTIONS if quick or name not in ("batch", "conversations", "http")]
+    """The sections that run by default. Four take minutes at full size, and are left out."""
+    slow = ("batch", "console", "conversations", "http")
+    return [name for name in SECTIONS if quick or name not in slow]
 
 
 def peers_of(sections: list[str]) -> tuple[Contestant, ...]:

@@ -3,16 +3,12 @@
 It measures SQLite, and also PostgreSQL if that is installed.
 """
 
-import importlib.util
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from statistics import median
 from typing import Any, NamedTuple
 
-from examples.fleet.servers import PostgreSQL, ServerError, find
-
+from ..databases import NewStore, databases
 from ..plan import Plan
 from ..processes import Worker, worker
 from ..report import Section, Table, percentile
@@ -23,9 +19,6 @@ _CONTESTANT = OURS._replace(module="hercules_conversations")
 _RUNS_OF_A_USER = 10
 _FILLED_IN_ONE_JOB = 10_000
 _SEARCHES = {"by user": {}, "by tenant and user": {"tenant": "shop"}}
-
-# Makes an empty store with this name, and returns its path or URL.
-_NewStore = Callable[[str], str]
 
 
 class _Sizes(NamedTuple):
@@ -65,8 +58,8 @@ def method(plan: Plan) -> str:
 def measure(plan: Plan) -> Section:
     sizes, finding, watching = _sizes(plan), [], []
     data: dict[str, Any] = {}
-    with _databases() as databases, worker(_CONTESTANT) as owner, worker(_CONTESTANT) as watcher:
-        for name, new_store in databases.items():
+    with databases() as found, worker(_CONTESTANT) as owner, worker(_CONTESTANT) as watcher:
+        for name, new_store in found.items():
             times = _finding(plan, owner, new_store)
             watched = _watching(plan, owner, watcher, new_store("watched"))
             data[name] = {"finding": times, "watching": watched}
@@ -85,37 +78,7 @@ def measure(plan: Plan) -> Section:
     return Section("Finding and watching runs", method(plan), tables, data, notes)
 
 
-@contextmanager
-def _databases() -> Iterator[dict[str, _NewStore]]:
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        databases: dict[str, _NewStore] = {"SQLite": lambda name: f"{folder}/{name}.db"}
-        if _has_postgres():
-            import psycopg
-
-            try:
-                server = stack.enter_context(PostgreSQL())
-            except ServerError as error:
-                raise BenchmarkError(str(error)) from None
-
-            def new_database(name: str) -> str:
-                with psycopg.connect(server.url(), autocommit=True) as connection:
-                    connection.execute(f"CREATE DATABASE {name}")
-                return server.url(name)
-
-            databases["PostgreSQL"] = new_database
-        yield databases
-
-
-def _has_postgres() -> bool:
-    try:
-        find("initdb")
-    except ServerError:
-        return False
-    return importlib.util.find_spec("psycopg") is not None
-
-
-def _finding(plan: Plan, ours: Worker, new_store: _NewStore) -> dict[str, list[list[float]]]:
+def _finding(plan: Plan, ours: Worker, new_store: NewStore) -> dict[str, list[list[float]]]:
     """For each kind of search, the median of each round in the small store and in the large."""
     sizes = _sizes(plan)
     urls = {runs: new_store(f"runs_{runs}") for runs in (sizes.few, sizes.many)}

@@ -11,6 +11,8 @@ This package uses only the library's public names. A request goes through it in 
 - `_following.py` watches the run, and tells the renderer what this caller may see of it.
 - `_connection.py` sends the reply, and notices a client that is slow or has gone.
 
+`_console/` has the web pages for operators.
+
 Every run goes on in the background, and every reply is made from the store. So the first request, a
 retry and a reconnection take the same path, and any replica can answer any of them.
 """

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 import trio
@@ -18,7 +18,7 @@ from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .. import Agent, ConfigError, aio
+from .. import Account, Agent, ConfigError, aio
 from ..events import Listener
 from . import _ag_ui, _chat, _openai, _responses
 from ._access import (
@@ -37,6 +37,9 @@ from ._runs import Runs
 from ._stored import AsyncAgent, Response
 from ._turn import Turn, checked_id, digest_of, parsed, read_json
 
+if TYPE_CHECKING:
+    from ._console.routes import Console
+
 Authenticate = Callable[[Request], Caller | Awaitable[Caller | None] | None]
 _Handler = Callable[[Request, Caller], Awaitable[ASGIApp]]
 _Reader = Callable[[dict[str, Any], str], tuple[Turn, Renderer]]
@@ -53,6 +56,7 @@ def app(
     secret: str | Callable[[Caller], str] | None = None,
     origins: Sequence[str] = (),
     show_tools: bool = False,
+    accounts: Sequence[Account] = (),
     max_body_bytes: int = 32 * 2**20,
     max_streams: int = 4096,
     max_in_flight: int = 1024,
@@ -73,6 +77,7 @@ def app(
             without a secret those would give away what the hooks have masked.
         origins: The sites whose pages may call it from a browser.
         show_tools: Whether every caller sees the arguments and output of the tools of its runs.
+        accounts: Accounts for the console to list with these caps, even before they are used.
         max_body_bytes: The largest body of a request.
         max_streams: How many replies may be streaming, or waiting for their runs, at once.
         max_in_flight: How many runs this process may have at once.
@@ -87,6 +92,8 @@ def app(
         raise ConfigError("authenticate must be a function that returns a Caller or None")
     if type(drain_seconds) not in (int, float) or not drain_seconds >= 0:
         raise ConfigError(f"drain_seconds must be a number, 0 or more, not {drain_seconds!r}")
+    if not (isinstance(accounts, Sequence) and all(isinstance(it, Account) for it in accounts)):
+        raise ConfigError("accounts must be a list of accounts")
     limits = {"max_body_bytes": max_body_bytes, "max_streams": max_streams}
     for name, value in {**limits, "max_in_flight": max_in_flight}.items():
         if type(value) is not int or value < 1:
@@ -97,6 +104,7 @@ def app(
         Connections(**limits, show_tools=show_tools),
         secret_of=_checked_secret(secret) if agent.has_hooks else lambda caller: "",
         origins=checked_origins(origins),
+        accounts=accounts,
         make_runs=partial(Runs, max_in_flight=max_in_flight, on_event=on_event),
         drain_seconds=drain_seconds,
     )
@@ -129,12 +137,13 @@ class App:
         *,
         secret_of: Callable[[Caller], str],
         origins: Sequence[str],
+        accounts: Sequence[Account],
         make_runs: Callable[[AsyncAgent], Runs],
         drain_seconds: float,
     ) -> None:
         self._agent, self._authenticate, self._connections = agent, authenticate, connections
         self._make_runs, self._drain_seconds = make_runs, drain_seconds
-        self._secret_of = secret_of
+        self._secret_of, self._accounts = secret_of, accounts
         self._is_draining = False
         # This is true until it is entered, or has warned that it was not.
         self._should_warn = True
@@ -142,6 +151,8 @@ class App:
         self._blocks: list[AsyncExitStack] = []
         routes = [
             Route("/health", self._health),
+            Route("/console", self._show_console, methods=["GET", "POST"]),
+            Route("/console/{page:path}", self._show_console, methods=["GET", "POST"]),
             self._route("POST", "/v1/responses", partial(self._create, _responses.read)),
             self._route("GET", "/v1/responses/{id}", self._get_response),
             self._route("DELETE", "/v1/responses/{id}", self._delete_response),
@@ -214,6 +225,13 @@ class App:
             agent = aio.Agent.wrapping(agent)
         return self._make_runs(agent)
 
+    @cached_property
+    def _console(self) -> "Console":
+        """A server whose console nobody opens does not import it."""
+        from ._console.routes import Console
+
+        return Console(self._runs, self._connections, self._caller_in_service, self._accounts)
+
     @asynccontextmanager
     async def _lifespan(self, starlette: Starlette) -> AsyncIterator[None]:
         async with self:
@@ -238,14 +256,17 @@ class App:
     ) -> Route:
         async def endpoint(request: Request) -> ASGIApp:
             try:
-                caller = await self._caller_of(request)
-                if self._is_draining:
-                    raise shutting_down()
-                return await handler(request, caller)
+                return await handler(request, await self._caller_in_service(request))
             except Exception as error:
                 return refusing(request, refusal_for(error), form)
 
         return Route(path, endpoint, methods=methods.split())
+
+    async def _caller_in_service(self, request: Request) -> Caller:
+        caller = await self._caller_of(request)
+        if self._is_draining:
+            raise shutting_down()
+        return caller
 
     async def _caller_of(self, request: Request) -> Caller:
         function = self._authenticate
@@ -290,6 +311,9 @@ class App:
         if self._is_draining:
             return json_response({"status": "draining"}, 503)
         return json_response({"status": "ok"})
+
+    async def _show_console(self, request: Request) -> ASGIApp:
+        return await self._console.respond(request)
 
     async def _create(self, read: _Reader, request: Request, caller: Caller) -> ASGIApp:
         def read_turn() -> tuple[Turn, Renderer]:
@@ -372,6 +396,6 @@ class App:
     async def _unknown(self, request: Request, caller: Caller) -> ASGIApp:
         message = (
             "there is no such route: POST to /v1/responses, /v1/chat/completions or /ag-ui. "
-            "The base URL of an OpenAI client ends in /v1"
+            "The base URL of an OpenAI client ends in /v1, and operators have pages at /console"
         )
         raise Refusal(404, "unknown_route", message)

@@ -96,8 +96,8 @@ class Connections:
         # The scope in which each open reply follows its run.
         self._following: set[anyio.CancelScope] = set()
 
-    async def read_body(self, request: Request) -> bytes:
-        most = self._max_body_bytes
+    async def read_body(self, request: Request, most: int | None = None) -> bytes:
+        most = most or self._max_body_bytes
         too_large = Refusal(413, "request_too_large", f"a body may have at most {most:,} bytes")
         declared = request.headers.get("content-length", "")
         if declared.isdecimal() and (len(declared) > 18 or int(declared) > most):
@@ -112,7 +112,9 @@ class Connections:
                         self._buffered_bytes += len(chunk)
                         if size > most:
                             raise too_large
-                        is_crowded = self._buffered_bytes > _LARGE_BODIES_AT_ONCE * most
+                        is_crowded = (
+                            self._buffered_bytes > _LARGE_BODIES_AT_ONCE * self._max_body_bytes
+                        )
                         if is_crowded and size > _SMALL_BODY_BYTES:
                             raise too_busy("large bodies")
                         timer.deadline = min(give_up_at, anyio.current_time() + SILENCE_SECONDS)

@@ -45,6 +45,7 @@ from ._matching import (
 from ._places import Places
 from ._stored import (
     OUTLASTS_CLIENT,
+    RUN_ID,
     AsyncAgent,
     Note,
     Response,
@@ -179,6 +180,16 @@ class Runs:
             last = run.responses[-1]
             if last.number == response.number and not last.outlasts_client:
                 await self.agent.store.cancel(response.run_id)
+
+    async def resume_for_operator(
+        self, caller: Caller, run_id: str, decisions: dict[str, Decision]
+    ) -> None:
+        """Continue any run in the background. Replicas take it up if it was begun over HTTP."""
+        labels = [OUTLASTS_CLIENT] if RUN_ID.fullmatch(run_id) else []
+        async with self._places.take():
+            await self._resume_once_free(
+                run_id, decisions=decisions, decided_by=caller.name, labels=labels
+            )
 
     async def take_up(self) -> None:
         """Resume the runs that outlast their clients, and whose owners have drained or died."""
@@ -405,7 +416,7 @@ class Runs:
             keywords["message"] = said
         may_start = is_news or run.info.status == "interrupted"
         async with self._places.take() if may_start else nullcontext():
-            await self._decide(run, decisions, **keywords)
+            await self._decide(run, decisions, decided_by=caller.name, **keywords)
         # An equal request or an operator may have been quicker, so the store says where it goes on.
         if (after := await read_run(self.agent, caller, run.info.run_id)) is None:
             raise not_found()
@@ -413,20 +424,24 @@ class Runs:
         return after.response_after(asker) or asker
 
     async def _decide(self, run: Run, decisions: dict[str, Decision], **keywords: Any) -> None:
+        try:
+            await self._resume_once_free(run.info.run_id, decisions=decisions, **keywords)
+        except (RunInUse, StoreError, FleetError):
+            raise
+        except ConfigError as error:
+            if not decisions.keys().isdisjoint(run.pending()):
+                raise
+            raise Refusal(409, "conflict", str(error)) from None
+
+    async def _resume_once_free(self, run_id: str, **keywords: Any) -> None:
         give_up_at = anyio.current_time() + _BUSY_SECONDS
         while True:
             try:
-                return await self._resume(run.info.run_id, decisions=decisions, **keywords)
+                return await self._resume(run_id, **keywords)
             except RunInUse:
                 if anyio.current_time() > give_up_at:
                     raise
                 await anyio.sleep(_BUSY_POLL_SECONDS)
-            except (StoreError, FleetError):
-                raise
-            except ConfigError as error:
-                if not decisions.keys().isdisjoint(run.pending()):
-                    raise
-                raise Refusal(409, "conflict", str(error)) from None
 
     async def _resume(self, run_id: str, **keywords: Any) -> None:
         """The run keeps its saved accounts. To give them again would lift their caps."""

@@ -39,7 +39,7 @@ from ._request import failure_line, needs_a_store
 from ._service import Service
 
 if TYPE_CHECKING:
-    from .._store.ownership import RunStatus
+    from .._types.details import RunStatus
 
 # How many `watch` and `wait_for` may be open. They can last for hours, so any more are refused.
 MAX_WATCHES = 10_000

@@ -296,7 +296,7 @@ ClientLine = Request | Resume | Cancel | ToolResult | Operation
 
 def json_schema() -> dict[str, Any]:
     """Return a schema for any line. `ClientLine` and `ServerLine` in `$defs` cover each side."""
-    from .._store.store import RunInfo
+    from .._types.details import RunInfo
 
     fields = (*msgspec.structs.fields(ResultHead), *msgspec.structs.fields(Result[Any]))
     result = msgspec.defstruct(

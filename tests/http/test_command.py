@@ -255,7 +255,7 @@ def test_a_signal_while_idle(project, provider, number):
     server = project.serve("--drain-seconds", "600")
     assert server.raw().get("/health").status_code == 200
     assert server.stop(signal.Signals[number]) == 130
-    assert server.output() == f"listening on {server.url}\n"
+    assert server.output() == f"the console is at {server.url}/console\nlistening on {server.url}\n"
 
 
 @for_both_signals
@@ -272,7 +272,8 @@ def test_a_signal_ends_open_streams_and_leaves_their_runs_resumable(project, pro
             list(events)
         assert caught.value.code in ("shutting_down", "interrupted")
     assert all(
-        it.startswith(("listening", "warning: draining")) for it in server.output().splitlines()
+        it.startswith(("the console", "listening", "warning: draining"))
+        for it in server.output().splitlines()
     )
     background, foreground = project.runs()
     assert (background.status, foreground.status) == ("interrupted", "interrupted")

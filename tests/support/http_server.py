@@ -58,7 +58,7 @@ def serving(app, **settings):
 class Shop:
     """A served agent whose model plays `script`. `effects` lists what its tools have done."""
 
-    def __init__(self, script, path, *, agent=None, retries=0, **options):
+    def __init__(self, script, path, *, agent=None, retries=0, tools=(), **options):
         self.effects, self.path, self._clients = [], path, []
         # The tool `slow`, and a model step that is made by `held`, wait for this.
         self.gate = threading.Event()
@@ -88,7 +88,7 @@ class Shop:
         steps = script(self) if callable(script) else script
         self.model = ScriptedModel(steps, record=True)
         self.model.max_retries = retries
-        tools = [lookup, refund, pay, slow, ask_user]
+        tools = [lookup, refund, pay, slow, ask_user, *tools]
         self.agent = Agent(self.model, tools, store=Store(path), **(agent or {}))
         usual = {"authenticate": by_name, "drain_seconds": 0.2, "secret": "known to the replicas"}
         self.app = http.app(self.agent, **usual | options)
