@@ -362,9 +362,11 @@ class AgentStore:
         parts = {"steps": steps, "messages": messages, "decisions": decisions}
         return await LoopCaller().run(partial(self._store.details, run_id, **parts))
 
-    async def prompt(self, run_id: str, number: int) -> Prompt:
+    async def prompt(self, run_id: str, number: int, *, messages: slice = slice(None)) -> Prompt:
         """Return what a model call was sent, as `hercules_trio.Store.prompt` does."""
-        return await LoopCaller().run(partial(self._store.prompt, run_id, number))
+        return await LoopCaller().run(
+            partial(self._store.prompt, run_id, number, messages=messages)
+        )
 
     async def cancel(self, run_id: str) -> RunStatus:
         """Cancel a stored run, as `hercules_trio.Store.cancel` does."""

@@ -316,9 +316,9 @@ class AgentStore:
         parts = {"steps": steps, "messages": messages, "decisions": decisions}
         return ThreadCaller().run(partial(self._store.details, run_id, **parts))
 
-    def prompt(self, run_id: str, number: int) -> Prompt:
+    def prompt(self, run_id: str, number: int, *, messages: slice = slice(None)) -> Prompt:
         """Return what a model call was sent, as `hercules_trio.Store.prompt` does."""
-        return ThreadCaller().run(partial(self._store.prompt, run_id, number))
+        return ThreadCaller().run(partial(self._store.prompt, run_id, number, messages=messages))
 
     def cancel(self, run_id: str) -> RunStatus:
         """Cancel a stored run, as `hercules_trio.Store.cancel` does."""

@@ -59,7 +59,7 @@ from .records import (
 )
 from .replies import clean_reply
 from .reservation import Reservation, reserve
-from .state import Failure, ReplyEnd, RunState
+from .state import Failure, ReplyEnd, RunState, messages_to_send
 
 # If the server truncates a turn's prompt, the turn is taken again with less, this often at most.
 _MOST_CUT_PROMPTS = 2
@@ -403,7 +403,7 @@ class Turn(ModelStep, eq=False, kw_only=True):
         self, request_type: type[ModelRequest], cap: int | None, on_text: Callable[[str], None]
     ) -> ModelRequest:
         setup, state, memory = self.run.setup, self.run.state, self.run.memory
-        messages = state.messages_to_send()
+        messages = messages_to_send(state.messages, state.view, state.history)
         if memory.earlier_media is None:
             memory.earlier_media = _earlier_media(state) if state.request.history else ()
         return request_type(

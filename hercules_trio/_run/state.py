@@ -190,13 +190,6 @@ class RunState(Struct, kw_only=True):
             hidden_tokens=counts.hidden_tokens,
         )
 
-    def messages_to_send(self) -> tuple[Message, ...]:
-        """The messages of the next turn. Any system messages are part of the system text."""
-        messages = self.messages if self.view is WHOLE else apply_view(self.messages, self.view)
-        if self.history.system_texts:
-            return tuple(it for it in messages if type(it) is not SystemMessage)
-        return tuple(messages)
-
     def reopen_view(self) -> None:
         """Show the whole transcript again, so that it can be fitted to a different window."""
         if self.view.end:
@@ -671,6 +664,14 @@ def pending_id_of(key: str, run: RunState, call: CallState) -> str:
     import hashlib
 
     return hashlib.sha256(f"{key}\n{run.number}\n{call.request.id}".encode()).hexdigest()[:16]
+
+
+def messages_to_send(messages: list[Message], view: View, history: History) -> tuple[Message, ...]:
+    """The messages of a turn. The history's system messages are part of the system text instead."""
+    shown = messages if view is WHOLE else apply_view(messages, view)
+    if history.system_texts:
+        return tuple(it for it in shown if type(it) is not SystemMessage)
+    return tuple(shown)
 
 
 def metadata_of(run: RunState) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 A run's state keeps only what the loop needs next. It has forgotten the arguments of earlier steps,
 and what each model call was sent. Both can be had by replaying the records and taking notes on the
-way, which `RunReplay` and `prompt_of` do.
+way, which `RunReplay` does.
 
 Someone who reads a long run asks for many pages of it, and for a live run asks again every second.
 An open store therefore keeps a few replays, and applies only the records that are new.
@@ -12,14 +12,16 @@ Everything here runs inside a transaction, in the store's thread. What it return
 
 from bisect import bisect
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from copy import copy
 from itertools import chain
 from typing import Any, TypeVar, get_args
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
+from .._context.history import History
 from .._run.events import StepEnd, output_of
 from .._run.records import (
     CallAnswered,
@@ -35,19 +37,18 @@ from .._run.records import (
     WorkBegan,
     WorkEnded,
     WorkResumed,
-    fold,
 )
 from .._run.result import answer_and_detail, is_complete
-from .._run.state import CallState, RunState, TreeState, waiting_calls
+from .._run.state import CallState, RunState, TreeState, messages_to_send, waiting_calls
 from .._types.details import PausedCall, Prompt, RunDetails, RunInfo, StepDetails
 from .._types.messages import INTERRUPTED, AssistantMessage, Message, UserMessage, last_request
 from .._types.result import PendingCall, Step
+from .._types.view import View
 from .._util.errors import ConfigError
 from .._util.secrets import redact, redact_json, registry_version
 from .._util.text import counted
 from . import inbox
 from .database import Database, Row
-from .ownership import damaged
 from .saved import checking_fit, read_entries, read_file
 from .transcripts import TranscriptCache
 
@@ -60,6 +61,19 @@ _MOST_KEPT_BYTES = 64 * 2**20
 _STEP_BYTES = 2000
 # How many of a sub-agent's latest messages come with its pending call.
 _SUB_AGENT_MESSAGES = 8
+
+
+class _ModelCall(Struct, kw_only=True):
+    """All that it takes to work out what a model call was sent."""
+
+    model: str
+    saved: PromptSaved | None
+    tools_enabled: bool
+    # The run's own list, which only grows, and its length at the time. A summary is not sent it.
+    transcript: list[Message] | None
+    length: int
+    view: View
+    history: History
 
 
 class RunReplay:
@@ -75,7 +89,10 @@ class RunReplay:
         self._steps: dict[int, tuple[StepDetails, tuple[int, ...]]] = {}
         self._timeline: list[StepDetails] = []
         self._paths: list[tuple[int, ...]] = []
-        self._model_calls = 0
+        self._model_calls: list[_ModelCall] = []
+        # For each run, its latest model call, and the latest record for its turns.
+        self._latest_call: dict[int, _ModelCall] = {}
+        self._saved_for_turns: dict[int, PromptSaved] = {}
         self._paused: dict[str, PausedCall] = {}
 
     def add(self, entries: Iterable[Entry]) -> None:
@@ -90,9 +107,24 @@ class RunReplay:
                 note(self, run, record)
 
     def note_model_call(self, run: RunState, record: ModelCalled) -> None:
-        self._model_calls += 1
+        is_summary = isinstance(record, SummaryCalled)
+        call = self._latest_call[run.number] = _ModelCall(
+            model=record.name,
+            saved=None if is_summary else self._saved_for_turns.get(run.number),
+            tools_enabled=not (is_summary or run.exhausted),
+            transcript=None if is_summary else run.messages,
+            length=len(run.messages),
+            view=run.view,
+            history=run.history,
+        )
+        self._model_calls.append(call)
         details = self._add_step(run, record.step)
-        details.number, details.turn = self._model_calls, run.model_state.turns
+        details.number, details.turn = len(self._model_calls), run.model_state.turns
+
+    def note_prompt(self, run: RunState, record: PromptSaved) -> None:
+        self._latest_call[run.number].saved = record
+        if record.messages is None:
+            self._saved_for_turns[run.number] = record
 
     def note_work(self, run: RunState, record: WorkBegan) -> None:
         details = self._add_step(run, record.step)
@@ -204,11 +236,37 @@ class RunReplay:
             decision_count=len(paused),
         )
 
+    def prompt(self, database: Database, row: Row, number: int, part: slice) -> Prompt:
+        """What the model call with this number was sent. `part` selects from its messages."""
+        if number > len(self._model_calls):
+            made = counted(len(self._model_calls), "model call")
+            raise ConfigError(f"the run {row.run_id!r} has made {made}, and has no call {number}")
+        call = self._model_calls[number - 1]
+
+        def read(field: str, kind: type[T]) -> T | None:
+            if (digest := getattr(call.saved, field, None)) is None:
+                return None
+            text = redact(read_file(database, row.run_id, digest).decode())
+            return msgspec.json.decode(text, type=kind)
+
+        messages: Sequence[Message] | None = read("messages", list[Message])
+        if call.transcript is not None:
+            messages = messages_to_send(call.transcript[: call.length], call.view, call.history)
+        return Prompt(
+            model=call.model,
+            system=read("system", str),
+            tools=read("tools", list[dict[str, Any]]),
+            tools_enabled=call.tools_enabled,
+            messages=None if messages is None else list(map(_masked_message, messages[part])),
+            message_count=len(messages or ()),
+        )
+
 
 # What to note after each kind of record has been applied. The other kinds need no note.
 _NOTES: dict[type, Any] = {
     ModelCalled: RunReplay.note_model_call,
     SummaryCalled: RunReplay.note_model_call,
+    PromptSaved: RunReplay.note_prompt,
     WorkBegan: RunReplay.note_work,
     WorkResumed: RunReplay.note_resumed_work,
     CallPaused: RunReplay.note_pause,
@@ -245,52 +303,6 @@ class ReplayCache:
 
     def clear(self) -> None:
         self._replays.clear()
-
-
-def prompt_of(database: Database, row: Row, transcripts: TranscriptCache, number: int) -> Prompt:
-    """What the request's model call with this number, counted from 1, was sent."""
-    entries = read_entries(database, row, transcripts, start=0)
-    calls = [at for at, (_, record) in enumerate(entries) if isinstance(record, ModelCalled)]
-    if number > len(calls):
-        made = counted(len(calls), "model call")
-        raise ConfigError(f"the run {row.run_id!r} has made {made}, and so has no call {number}")
-    at = calls[number - 1]
-    owner, called = entries[at]
-    assert isinstance(called, ModelCalled)
-    with checking_fit(row):
-        run = fold(entries[:at]).runs[owner]
-
-    # A call's own `PromptSaved`, if it has one, comes before any other call begins.
-    end = calls[number] if number < len(calls) else len(entries)
-    is_summary = isinstance(called, SummaryCalled)
-    candidates = reversed(entries[at if is_summary else 0 : end])
-    saved = next(
-        (
-            record
-            for of, record in candidates
-            if of == owner and isinstance(record, PromptSaved)
-            if is_summary or record.messages is None
-        ),
-        None,
-    )
-
-    def read(digest: str | None, kind: type[T]) -> T | None:
-        if digest is None:
-            return None
-        try:
-            text = redact(read_file(database, row.run_id, digest).decode())
-            return msgspec.json.decode(text, type=kind)
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise damaged(row.run_id, error) from None
-
-    messages = read(saved.messages if saved else None, list[Message])
-    return Prompt(
-        model=called.name,
-        system=read(saved.system if saved else None, str),
-        tools=read(saved.tools if saved else None, list[dict[str, Any]]),
-        tools_enabled=not (is_summary or run.exhausted),
-        messages=messages if is_summary else list(map(_masked_message, run.messages_to_send())),
-    )
 
 
 def _latest_messages(run: RunState, info: RunInfo) -> list[Message]:

@@ -161,6 +161,8 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX ON hercules_runs (cost_usd, number)",
         "CREATE INDEX ON hercules_runs (created_at, number)",
         "CREATE INDEX ON hercules_runs (stop_reason, number)",
+        "CREATE INDEX ON hercules_runs (rest, cost_usd, number)",
+        "CREATE INDEX ON hercules_runs (stop_reason, cost_usd, number)",
         """ALTER TABLE hercules_format
             ADD secret text NOT NULL DEFAULT gen_random_uuid()::text || gen_random_uuid()::text""",
     ],

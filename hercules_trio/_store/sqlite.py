@@ -153,8 +153,9 @@ class SQLite:
         first = conditions[0]
         if first.is_narrow or (len(conditions) == 1 and first.order == column):
             return first
-        (count, _), rarest = min((self._commonness(it), at) for at, it in enumerate(conditions))
-        return conditions[rarest] if count < _FEW or conditions[rarest].order == column else None
+        measures = {it: self._commonness(it) for it in conditions}
+        usable = (it for it, (count, _) in measures.items() if count < _FEW or it.order == column)
+        return min(usable, key=measures.__getitem__, default=None)
 
     def _commonness(self, condition: "_Condition") -> tuple[int, int]:
         """Tell a rare condition, such as a user, from a common one without counting all their runs.
@@ -325,13 +326,14 @@ class _Condition(NamedTuple):
 def _conditions(status: StoredStatus | None, matching: RunFilter) -> list[_Condition]:
     """The conditions of a listing, with any narrow ones first."""
     found = [
-        _Condition(f"{column} = ?", (value,), f"runs_by_{column}", is_narrow=is_narrow)
-        for column, value, is_narrow in (
-            ("after", matching.after, True),
-            ("conversation", matching.conversation, True),
-            ("rest", status, False),
-            ("stop_reason", matching.stop_reason, False),
-        )
+        _Condition(f"{column} = ?", (value,), f"runs_by_{column}", is_narrow=True)
+        for column, value in (("after", matching.after), ("conversation", matching.conversation))
+        if value is not None
+    ]
+    suffix, order = ("_and_cost", "cost_usd") if matching.is_by_cost else ("", "number")
+    found += [
+        _Condition(f"{column} = ?", (value,), f"runs_by_{column}{suffix}", order)
+        for column, value in (("rest", status), ("stop_reason", matching.stop_reason))
         if value is not None
     ]
     has_tag = "EXISTS (SELECT 1 FROM tags WHERE tag = ? AND run = number)"

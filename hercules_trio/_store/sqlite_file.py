@@ -156,6 +156,8 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX runs_by_cost_usd ON runs (cost_usd)",
         "CREATE INDEX runs_by_created_at ON runs (created_at)",
         "CREATE INDEX runs_by_stop_reason ON runs (stop_reason)",
+        "CREATE INDEX runs_by_rest_and_cost ON runs (rest, cost_usd)",
+        "CREATE INDEX runs_by_stop_reason_and_cost ON runs (stop_reason, cost_usd)",
         "CREATE TABLE secret (value TEXT NOT NULL)",
         "INSERT INTO secret VALUES (lower(hex(randomblob(32))))",
     ],

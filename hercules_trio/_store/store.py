@@ -37,7 +37,6 @@ from .database import (
     metadata_in,
     sort_cost,
 )
-from .details import prompt_of
 from .encoding import Summary, from_stored, start_of_prompt
 from .postgres_url import conceal, is_postgres
 from .saved import SavedRun, load, peek, queued_result, read_request
@@ -192,8 +191,7 @@ class Store(Resource):
             messages: The part of its transcript to return.
             decisions: The part of its decided calls to return.
         """
-        if not all(isinstance(part, slice) for part in (steps, messages, decisions)):
-            raise ConfigError("steps, messages and decisions must be slices")
+        _check_slices(steps, messages, decisions)
 
         def read(session: StoreSession, database: Database, row: Row) -> RunDetails:
             info = _run_info(database, row, ownership.status_of(database, row) or "interrupted")
@@ -202,13 +200,21 @@ class Store(Resource):
 
         return await self._read_run(run_id, read)
 
-    async def prompt(self, run_id: str, number: int) -> Prompt:
-        """Return what a run's model call was sent. Calls count from 1, as they come in `steps`."""
+    async def prompt(self, run_id: str, number: int, *, messages: slice = EVERYTHING) -> Prompt:
+        """Return what one model call of a run was sent.
+
+        Args:
+            run_id: The `Result.run_id` of the run.
+            number: Which of the model calls in `Result.steps`, counted from 1.
+            messages: The part of its messages to return.
+        """
         check_count("the number of a model call", number, least=1)
-        return await self._read_run(
-            run_id,
-            lambda session, database, row: prompt_of(database, row, session.transcripts, number),
-        )
+        _check_slices(messages)
+
+        def read(session: StoreSession, database: Database, row: Row) -> Prompt:
+            return session.replays.replay_of(database, row).prompt(database, row, number, messages)
+
+        return await self._read_run(run_id, read)
 
     async def cancel(self, run_id: str) -> RunStatus:
         """End a run permanently, and return its previous status. A live run stops within 2 s."""
@@ -425,6 +431,14 @@ def _filter(
         raise ConfigError(f"there is no stop reason {str(stop_reason)[:80]!r}{hint}")
     metadata = None if where is None else checked_metadata(where, "where")
     return RunFilter(conversation, metadata, stop_reason)
+
+
+def _check_slices(*parts: slice) -> None:
+    try:
+        for part in parts:
+            part.indices(0)
+    except (AttributeError, TypeError, ValueError):
+        raise ConfigError("a part of a run is given as a slice, such as slice(-10, None)") from None
 
 
 def _unix_time(name: str, given: float | datetime | None) -> float | None:

@@ -147,6 +147,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
     Attributes:
         tools: The `name`, `description` and `parameters` of each tool.
         tools_enabled: False if the model had to answer, as on its last turn.
+        message_count: How many messages it was sent, even if only some were asked for.
     """
 
     model: str
@@ -154,3 +155,4 @@ class Prompt(Struct, frozen=True, kw_only=True):
     tools: list[dict[str, Any]] | None
     tools_enabled: bool
     messages: list[Message] | None
+    message_count: int

@@ -159,11 +159,10 @@ class Pages:
 
     async def prompt(self, query: QueryParams) -> Page:
         info = (await read_run(self._agent, query.get("id", ""))).info
-        prompt = await self._agent.store.prompt(info.run_id, number := _number(query, "number"))
-        messages = prompt.messages or []
-        part = _part("prompt", query, "messages", WHOLE_MESSAGES, len(messages))
-        values = {"info": info, "number": number, "prompt": prompt, "part": part}
-        return Page("prompt", values | {"messages": messages[part.start : part.stop]})
+        number, wanted = _number(query, "number"), _slice(query, "messages", WHOLE_MESSAGES)
+        prompt = await self._agent.store.prompt(info.run_id, number, messages=wanted)
+        part = _part("prompt", query, "messages", WHOLE_MESSAGES, prompt.message_count)
+        return Page("prompt", {"info": info, "number": number, "prompt": prompt, "part": part})
 
     async def attachment(self, query: QueryParams) -> Response:
         """Only pictures are shown. A PDF or a text is saved, so that nothing in it can run here."""
