@@ -201,14 +201,25 @@ EXCEPTIONS = [
     Excepted(
         "test_openai.py::test_a_cancel_at_every_await_leaves_no_socket_and_no_stale_reply", "> 5"
     ),
+    # `show` has a line under each step, and draws a running run.
+    Excepted("test_seeing.py::test_the_timeline_of_a_pause_in_a_sub_agent", "◀ paused"),
+    Excepted(
+        "test_stored_commands.py::test_a_running_run_is_in_use_until_it_is_cancelled", "Still going"
+    ),
+    # A store also has each run's system text and tools, and the start of its prompt in its row.
+    Excepted(
+        "test_attachments.py::test_a_store_keeps_an_attachment_once_and_as_long_as_it_is_needed",
+        "4 == 2",
+    ),
+    Excepted("test_store.py::test_after_copies_nothing", "2 == 1"),
     # There are new names and fields. `saved_files.py` checks that none of the old ones is gone.
     Excepted("test_architecture.py::test_the_public_members[Result]", "'detail'"),
     Excepted("test_architecture.py::test_the_public_names[]", "'Answer'"),
     Excepted("test_architecture.py::test_the_public_names[.tools]", "'ExternalTool'"),
     Excepted("test_architecture.py::test_the_public_names[.events]", "'ApprovalDecided'"),
     Excepted("test_doors.py::test_each_door_has_the_cores_methods_and_arguments", "'store'"),
-    Excepted("test_architecture.py::test_the_public_members[Agent]", "'drain'"),
+    Excepted("test_architecture.py::test_the_public_members[Agent]", "'check_resume'"),
     Excepted("test_architecture.py::test_the_public_members[LoopContext]", "'metadata'"),
-    Excepted("test_architecture.py::test_the_public_members[Store]", "'delete'"),
+    Excepted("test_architecture.py::test_the_public_members[Store]", "'accounts'"),
     Excepted("test_architecture.py::test_the_arguments_of_handle", "'conversation'"),
 ]
