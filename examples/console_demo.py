@@ -2,10 +2,12 @@
 
     python examples/console_demo.py [PORT]
 
-It needs the extra `http`, and no key for a model: a scripted one plays the model's part, and makes
-up its token counts and prices. The store is in a temporary folder, which goes when this stops.
+Without a port it takes any free one. It needs the extra `http`, and no key for a model: a
+scripted one plays the model's part, and makes up its token counts and prices. The store is in a
+temporary folder, which goes when this stops.
 """
 
+import logging
 import secrets
 import socket
 import sys
@@ -140,6 +142,8 @@ def build_agent(store: Store) -> Agent[None]:
 
 
 async def fill(store: Store) -> None:
+    # One of these runs times out on purpose, and its warning would look like a fault.
+    logging.disable(logging.WARNING)
     async with build_agent(store) as agent:
         for number, text in enumerate((HOURS, DOWN, PARCEL, ALL_OF_IT, LATE, STOCK, SIZE, HELMET)):
             result = await agent.handle(
@@ -152,6 +156,7 @@ async def fill(store: Store) -> None:
             if text in (LATE, ALL_OF_IT):
                 decision = True if text == LATE else Deny("The goods have to come back first.")
                 await agent.resume(run_id, {result.pending[0].id: decision}, decided_by="day-shift")
+    logging.disable(logging.NOTSET)
 
 
 def main(port: int) -> None:
@@ -176,4 +181,4 @@ def main(port: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 8000)
+    main(int(sys.argv[1]) if sys.argv[1:] else 0)

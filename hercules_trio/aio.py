@@ -100,9 +100,9 @@ class Agent(BridgedAgent[DepsT]):
             self._bridged_resume(caller, (run_id, decisions, message, decided_by), keywords)
         )
 
-    async def check_resume(self, run_id: str) -> None:
+    async def check_resume(self, run_id: str, *, same_origin: bool = True) -> None:
         """Check that it can continue a run, as `hercules_trio.Agent.check_resume` does."""
-        await LoopCaller().run(partial(self._core.check_resume, run_id))
+        await LoopCaller().run(partial(self._core.check_resume, run_id, same_origin=same_origin))
 
     async def send(self, run_id: str, text: str) -> bool:
         """Add a user's message to a stored run, as `hercules_trio.Agent.send` does."""
@@ -335,12 +335,15 @@ class AgentStore:
         since: float | datetime | None = None,
         until: float | datetime | None = None,
         label: str | None = None,
+        incomplete: bool = False,
         sort: RunOrder = "time",
     ) -> list[RunInfo]:
         """List the stored runs, as `hercules_trio.Store.runs` does."""
         page = partial(self._store.runs, status, limit=limit, before=before, sort=sort, label=label)
         page = partial(page, where=where, conversation=conversation, stop_reason=stop_reason)
-        return await LoopCaller().run(partial(page, since=since, until=until))
+        return await LoopCaller().run(
+            partial(page, since=since, until=until, incomplete=incomplete)
+        )
 
     async def info(self, run_id: str) -> RunInfo:
         """Describe one stored run, as `hercules_trio.Store.info` does."""

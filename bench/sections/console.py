@@ -114,6 +114,7 @@ def _large_store(plan: Plan, filler: Worker, new_store: NewStore) -> _Times:
                 "runs of one user": ("runs?where=user%3Duser-2", "user-2"),
                 "runs that failed": ("runs?stop_reason=model_error", "Model failed"),
                 "runs that timed out (none)": ("runs?stop_reason=timeout", "No run matches"),
+                "runs without a full answer": ("runs?stop_reason=incomplete", "Model failed"),
                 "runs of the first tenth": (f"runs?until={early}", "my order"),
                 "runs by cost": ("runs?sort=cost", "my order"),
                 "by cost, of the last tenth": (f"runs?sort=cost&since={late}", "my order"),

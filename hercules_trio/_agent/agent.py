@@ -262,16 +262,21 @@ class Agent(Resource, Generic[DepsT]):
 
         return await steering.resume(runtime, arguments, run_id, decisions, attempt)
 
-    async def check_resume(self, run_id: str) -> None:
+    async def check_resume(self, run_id: str, *, same_origin: bool = True) -> None:
         """Raise `ConfigError`, with the reason, if this agent is not the one to continue a run.
 
         That is so if it lacks anything that the run needs, such as the tool of a pending call. This
         changes nothing, so call it before you ask a person for a decision.
+
+        Args:
+            run_id: The `Result.run_id` of the run.
+            same_origin: Also refuse a run that began under another configuration file or, if this
+                agent has the default name, in another program.
         """
         runtime = self._open_runtime()
         from .resumable import check_resume
 
-        await check_resume(runtime, run_id)
+        await check_resume(runtime, run_id, same_origin=same_origin)
 
     async def send(self, run_id: str, text: str) -> bool:
         """Add a user's message to a stored run, from any process. Its next turn reads the message.

@@ -7,6 +7,7 @@ run, and `Agent.check_resume` makes them before a person is asked to decide.
 
 import msgspec
 
+from .._run.relocation import other_origin
 from .._run.state import Request, waiting_calls
 from .._store.database import Database, Row
 from .._types.labels import check_run_id
@@ -16,11 +17,13 @@ from .arguments import Arguments
 from .inputs import check_has_hooks
 from .runtime import AgentRuntime
 
+DEFAULT_NAME = "agent"
+
 # The route of a pending call, and whether its arguments have a key that this process lacks.
 _Pending = tuple[tuple[str, ...], bool]
 
 
-async def check_resume(runtime: AgentRuntime, run_id: str) -> None:
+async def check_resume(runtime: AgentRuntime, run_id: str, *, same_origin: bool) -> None:
     """Implement `Agent.check_resume`. It is stricter than `resume`, whose caller has chosen."""
     session = runtime.session_for("resuming")
     check_run_id(run_id)
@@ -35,7 +38,11 @@ async def check_resume(runtime: AgentRuntime, run_id: str) -> None:
     request, pending = await session.read_run(run_id, read)
     check_same_agent(run_id, request, runtime.name)
     check_has_hooks(run_id, request, runtime.preview())
-    if runtime.check_flags is not None:
+    # Two agents may have one name, and tools of the same names that do different things.
+    is_named = runtime.name != DEFAULT_NAME
+    if same_origin and (origin := other_origin(request.notes, runtime.notes, is_named=is_named)):
+        raise ConfigError(f"the run was begun by {origin}, whose tools may not be this agent's")
+    if same_origin and runtime.check_flags is not None:
         runtime.check_flags(request)
     # A fleet's workers have their own tools, deps and keys.
     if runtime.fleet is not None and not request.own_tools:

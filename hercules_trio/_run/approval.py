@@ -24,7 +24,6 @@ from .._limits.context import CallKey, LoopContext
 from .._schema.json_values import (
     as_json,
     has_unseen_default,
-    is_same_json,
     with_saved_defaults,
     with_saved_generated_fields,
 )
@@ -32,6 +31,7 @@ from .._tool.observation import as_tool_error
 from .._tool.tool import Deny, Pause, PolicyResult, Tool
 from .._types.errors import ToolError
 from .._types.messages import ToolCall
+from .._util.json_shape import is_same_json
 from .._util.log import logger
 from .._util.pacing import paced
 from .._util.secrets import redact

@@ -47,6 +47,7 @@ from .._types.messages import (
 from .._types.prices import Prices
 from .._types.result import Break, Outcome, ResponseInfo, Step, StepKind, TokenUsage
 from .._types.view import NOTHING_WITHHELD, Compaction, CompactionMethod, View, Withheld
+from .._util.json_shape import is_same_json
 from .state import (
     WHOLE,
     ApprovalRequest,
@@ -975,8 +976,8 @@ class CallDecided(BaseRecord, frozen=True):
         if not call.starts:
             call.observation = NOT_RUN
         # The person has corrected the arguments, and the model is told so.
-        if decided.arguments is not None and decided.arguments != call.values:
-            if decided.arguments != call.request.arguments:
+        if decided.arguments is not None and not is_same_json(decided.arguments, call.values):
+            if not is_same_json(decided.arguments, call.request.arguments):
                 # The pinned values came from the old arguments. `approval.py` will pin new ones.
                 call.values = None
             call.request = replace(call.request, arguments=decided.arguments)

@@ -52,6 +52,28 @@ def relocation(began_with: dict[str, Any] | None, now: dict[str, Any] | None) ->
     )
 
 
+def other_origin(
+    began_with: dict[str, Any] | None, now: dict[str, Any] | None, *, is_named: bool
+) -> str | None:
+    """Describe what began a run, unless that is also what has built this agent.
+
+    An agent that was built in code has no file to compare, so a name of its own has to do.
+    """
+    notes = began_with or {}, now or {}
+    first, this = map(_configuration_in, notes)
+    if first and this:
+        return None if first == this else f"the configuration {first}"
+    if is_named or (not (first or this) and _if_different(*map(_working_folder_in, notes)) is None):
+        return None
+    return f"the configuration {first}" if first else "another program"
+
+
+def _configuration_in(notes: dict[str, Any]) -> str | None:
+    if "folder" not in notes:
+        return None
+    return os.path.realpath(notes.get("config") or os.path.join(notes["folder"], "hercules.toml"))
+
+
 def notes_of_program() -> dict[str, Any] | None:
     """The notes for an agent that was built in code.
 

@@ -16,7 +16,7 @@ from .._types.messages import INTERRUPTED, AssistantMessage, Message, ToolMessag
 from .._types.result import ErrorInfo, Result, first_to_run_out
 from .._types.view import LastView, Withheld
 from .._util.text import counted, one_line
-from .state import WHOLE, RunState, TreeState, pending_calls, waiting_calls
+from .state import WHOLE, Ending, RunState, TreeState, pending_calls, waiting_calls
 
 STOPPED_BECAUSE = "Stopped because "
 HAD_WRITTEN = "The model had written:"
@@ -66,7 +66,7 @@ def result_of(
         forced_skill=request.skill if request.skill and request.was_skill_forced() else None,
         stop_reason=ending.reason,
         exhausted=list(ending.exhausted),
-        complete=is_complete(run),
+        complete=is_complete(run, ending),
         output=output if is_answered else None,
         error=error,
         skill=request.skill,
@@ -94,8 +94,7 @@ def answer_and_detail(run: RunState, tree: TreeState) -> tuple[str, str]:
     return f"{STOPPED_BECAUSE}{what_stopped(ending.reason, run, tree)}.", ending.answer
 
 
-def is_complete(run: RunState) -> bool:
-    ending = run.ending
+def is_complete(run: RunState, ending: Ending | None) -> bool:
     if ending is None or ending.reason != "answered" or ending.exhausted:
         return False
     return not (run.has_cut_prompt or run.unread or first_to_run_out(run.steps))

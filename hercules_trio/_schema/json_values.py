@@ -26,6 +26,7 @@ from typing import Any
 
 import msgspec
 
+from .._util.json_shape import is_same_json, sorted_json
 from .._util.text import encodable
 
 # The value of `written` where the model wrote nothing.
@@ -33,8 +34,6 @@ _ABSENT: Any = object()
 _KNOWN_TO_MSGSPEC = (datetime.date, datetime.time, datetime.timedelta, uuid.UUID, decimal.Decimal)
 # The classes in these modules are fully described by their `str`.
 _STRING_MODULES = ("pathlib", "ipaddress", "fractions", "pydantic.networks", "pydantic_core")
-
-_canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 def as_json(value: Any, written: Any = _ABSENT) -> Any:
@@ -63,17 +62,12 @@ def as_json(value: Any, written: Any = _ABSENT) -> Any:
         is_aligned = isinstance(written, list) and len(written) == len(value)
         return list(map(as_json, value, written) if is_aligned else map(as_json, value))
     if isinstance(value, set | frozenset):
-        return sorted(map(as_json, value), key=_canonical)
+        return sorted(map(as_json, value), key=sorted_json)
     if isinstance(value, Mapping):
         return _object_as_json(value, written)
     if cls.__module__.startswith(_STRING_MODULES):
         return encodable(str(value))
     return _placeholder(value) if written is _ABSENT else written
-
-
-def is_same_json(one: Any, other: Any) -> bool:
-    """Compare JSON data. Unlike `==`, this distinguishes `true` from 1."""
-    return _canonical(one) == _canonical(other)
 
 
 def members_of(value: Any) -> dict[str, Any] | None:
@@ -220,4 +214,4 @@ def _attributes_of(cls: Any) -> dict[str, str] | None:
 
 def _as_key(key: Any) -> str:
     converted = as_json(key, str(key) if isinstance(key, bytes) else _ABSENT)
-    return converted if isinstance(converted, str) else _canonical(converted).decode()
+    return converted if isinstance(converted, str) else sorted_json(converted).decode()

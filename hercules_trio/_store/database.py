@@ -84,10 +84,14 @@ class Row(NamedTuple):
     watchers: int
     # The cost in its summary, as `sort_cost` gives it.
     cost_usd: float
+    # Whether it was answered, but is not `Result.complete`. It is false in older stores.
+    is_partial: bool
 
 
 # The columns that make up a `Row`, in order. The column of `stored_status` is named "rest".
 ROW_COLUMNS = tuple("rest" if name == "stored_status" else name for name in Row._fields)
+# The test of `RunFilter.is_incomplete`. Both databases have indexes on exactly this expression.
+INCOMPLETE = "(stop_reason NOT IN ('answered', 'paused', 'queued') OR is_partial)"
 
 
 class Claim(NamedTuple):
@@ -110,6 +114,7 @@ class Progress(NamedTuple):
     seconds: float
     stop_reason: StopReason | None = None
     cost_usd: float = _UNKNOWN_COST
+    is_partial: bool = False
 
 
 class Signals(NamedTuple):
@@ -135,6 +140,7 @@ class RunFilter(NamedTuple):
     # The `created_at` that they come before.
     until: float | None = None
     is_by_cost: bool = False
+    is_incomplete: bool = False
 
     def sort_column(self) -> Literal["number", "created_at", "cost_usd"]:
         """Rows come in descending order of this column, and then of their numbers.

@@ -47,6 +47,7 @@ from .._tool.tool import Answer, Decision, Deny, Tool
 from .._types.errors import ToolError
 from .._types.messages import ToolCall
 from .._util.errors import ConfigError
+from .._util.json_shape import is_same_json
 from .._util.log import logger
 from .._util.pacing import paced
 from .._util.secrets import redact
@@ -143,7 +144,7 @@ def check_against_earlier(decisions: Mapping[str, Decided], tree: TreeState, key
             continue
         if earlier.verdict != decided.verdict:
             raise ConfigError(f"the call {name} has already been {earlier.verdict}")
-        if earlier.arguments != decided.arguments:
+        if not is_same_json(earlier.arguments, decided.arguments):
             raise ConfigError(f"the call {name} has already been approved, with other arguments")
         if earlier.answer != decided.answer:
             raise ConfigError(f"the call {name} has already been answered, with another value")
@@ -248,10 +249,10 @@ async def _check_correction(
     If the tool no longer exists there is nothing to validate with, and the call will fail later.
     """
     name = waiting.approval.id
-    if arguments == waiting.call.values:
+    if is_same_json(arguments, waiting.call.values):
         return
     # A repeat has the same idempotency key, so a service would take it for the earlier call.
-    if waiting.call.starts and arguments != waiting.call.request.arguments:
+    if waiting.call.starts and not is_same_json(arguments, waiting.call.request.arguments):
         raise ConfigError(f"the call {name} has started before, so its arguments cannot change")
     try:
         if tool is not None:

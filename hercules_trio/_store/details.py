@@ -45,6 +45,7 @@ from .._types.messages import INTERRUPTED, AssistantMessage, Message, UserMessag
 from .._types.result import PendingCall, Step
 from .._types.view import View
 from .._util.errors import ConfigError
+from .._util.json_shape import is_same_json
 from .._util.secrets import redact, redact_json, registry_version
 from .._util.text import counted
 from . import inbox
@@ -55,7 +56,7 @@ from .transcripts import TranscriptCache
 T = TypeVar("T")
 
 # A shorter run is replayed so quickly that keeping it would only push out the long ones.
-_LEAST_BATCHES_KEPT = 32
+_LEAST_BATCHES_KEPT, _LEAST_BYTES_KEPT = 32, 2**20
 _MOST_KEPT_BYTES = 64 * 2**20
 # An estimate of the memory that a step needs, apart from its text.
 _STEP_BYTES = 2000
@@ -221,7 +222,7 @@ class RunReplay:
             request=redact(last_request(request.history) if request.text is None else request.text),
             answer=redact(answer),
             detail=redact(detail),
-            complete=has_ended and is_complete(root) and not unread,
+            complete=has_ended and is_complete(root, root.ending) and not unread,
             skill=request.skill,
             limits=request.limits,
             elapsed_seconds=now,
@@ -295,9 +296,10 @@ class ReplayCache:
             with checking_fit(row):
                 replay.add(entries)
             replay.batches = row.batches
-        if row.batches >= _LEAST_BATCHES_KEPT and replay.size <= _MOST_KEPT_BYTES:
+        if row.batches >= _LEAST_BATCHES_KEPT or replay.size >= _LEAST_BYTES_KEPT:
             self._replays[row.number] = replay
-            while sum(it.size for it in self._replays.values()) > _MOST_KEPT_BYTES:
+            # The latest stays whatever its size, since replaying it holds up the store's thread.
+            while sum(it.size for it in self._replays.values()) - replay.size > _MOST_KEPT_BYTES:
                 self._replays.popitem(last=False)
         return replay
 
@@ -329,7 +331,9 @@ def _decided(paused: PausedCall, record: CallDecided | CallAnswered) -> PausedCa
         decided_by=record.by,
         decided_at=record.at,
         text=decided.answer or decided.reason,
-        corrected=None if decided.arguments == paused.call.arguments else decided.arguments,
+        corrected=None
+        if is_same_json(decided.arguments, paused.call.arguments)
+        else decided.arguments,
     )
 
 

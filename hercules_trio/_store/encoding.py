@@ -37,6 +37,8 @@ from .._util.text import one_line
 _OWN = -1
 # This is well beyond what `one_line` reads.
 _MASKED_PROMPT_CHARS = 8192
+# Listings show half of this, so that a key which only the reader knows is whole when it is masked.
+_SAVED_PROMPT_CHARS = 400
 
 _encode = msgspec.json.Encoder().encode
 
@@ -88,7 +90,7 @@ ENTRY_DECODER = msgspec.json.Decoder[_StoredEntry](_StoredEntry, strict=False)
 def start_of_prompt(request: Request) -> str:
     """The `Summary.prompt` of a request. Keys are masked first, since half a key would not be."""
     text = last_request(request.history) if request.text is None else request.text
-    return one_line(redact(text[:_MASKED_PROMPT_CHARS]))
+    return one_line(redact(text[:_MASKED_PROMPT_CHARS]), _SAVED_PROMPT_CHARS)
 
 
 def as_stored(value: Any, salt: str | None = None) -> bytes:

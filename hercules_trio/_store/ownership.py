@@ -179,7 +179,7 @@ def list_runs(
         for row in rows:
             status = status_of(database, row)
             # A run that is running has not stopped, whatever reason it would have after a crash.
-            is_too_early = status == "running" and matching.stop_reason is not None
+            is_too_early = status == "running" and (matching.stop_reason or matching.is_incomplete)
             if status and wanted in (None, status) and not is_too_early:
                 found.append((row, status))
         if len(rows) < limit:

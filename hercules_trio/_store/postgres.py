@@ -20,6 +20,7 @@ from .._types.account import Spent
 from .database import (
     ALL_BATCHES,
     ANY_RUN,
+    INCOMPLETE,
     ROW_COLUMNS,
     AccountPeriod,
     Batch,
@@ -48,7 +49,7 @@ _APPEND = f"""
         UPDATE hercules_runs SET batches = %s, summary = %s, seconds = %s, owners_clock = %s,
             updated_at = %s, seen_at = %s, rest = CASE rest WHEN 'finished' THEN rest ELSE %s END,
             stop_reason = CASE WHEN rest = 'finished' AND %s THEN 'cancelled' ELSE %s END,
-            cost_usd = %s, draft = NULL, revision = revision + 1
+            cost_usd = %s, is_partial = %s, draft = NULL, revision = revision + 1
         WHERE {_CLAIMED} RETURNING number, rest, inbox, watchers
     ), saved AS (
         INSERT INTO hercules_batches
@@ -185,6 +186,7 @@ class Postgres:
         given = [(test, value) for test, value in tests if value is not None]
         where = " AND ".join(["owner IS NOT NULL" if owned else "true", *(it for it, _ in given)])
         values = [value for _, value in given]
+        where += f" AND {INCOMPLETE}" if matching.is_incomplete else ""
         order = list(dict.fromkeys([matching.sort_column(), "number"]))
         if before is not None:
             where += f" AND ({', '.join(order)}) < ({', '.join(['%s'] * len(order))})"
@@ -262,9 +264,8 @@ class Postgres:
         now, count = self.now(), batches[-1].position + 1
         changes = count, progress.summary, progress.seconds, time.monotonic(), now, now
         status = progress.stored_status, progress.stored_status != "finished", progress.stop_reason
-        found = self._run(
-            _APPEND, (*changes, *status, progress.cost_usd, *claim, *map(list, columns))
-        )
+        outcome = progress.cost_usd, progress.is_partial
+        found = self._run(_APPEND, (*changes, *status, *outcome, *claim, *map(list, columns)))
         if not found:
             return None
         [(number, *signals)] = found

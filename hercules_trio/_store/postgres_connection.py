@@ -163,6 +163,11 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX ON hercules_runs (stop_reason, number)",
         "CREATE INDEX ON hercules_runs (rest, cost_usd, number)",
         "CREATE INDEX ON hercules_runs (stop_reason, cost_usd, number)",
+        "ALTER TABLE hercules_runs ADD is_partial boolean NOT NULL DEFAULT false",
+        """CREATE INDEX ON hercules_runs (number)
+        WHERE (stop_reason NOT IN ('answered', 'paused', 'queued') OR is_partial)""",
+        """CREATE INDEX ON hercules_runs (cost_usd, number)
+        WHERE (stop_reason NOT IN ('answered', 'paused', 'queued') OR is_partial)""",
         """ALTER TABLE hercules_format
             ADD secret text NOT NULL DEFAULT gen_random_uuid()::text || gen_random_uuid()::text""",
     ],

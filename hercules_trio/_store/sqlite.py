@@ -19,6 +19,7 @@ from .._types.errors import StoreError
 from .database import (
     ALL_BATCHES,
     ANY_RUN,
+    INCOMPLETE,
     ROW_COLUMNS,
     AccountPeriod,
     Batch,
@@ -41,7 +42,7 @@ _ROWS = f"SELECT {', '.join(ROW_COLUMNS)} FROM runs"
 # Matches a run only if the claim is its latest. This is what fences out a replaced owner.
 _CLAIMED = "run_id = ? AND owner = ? AND claim = ?"
 # The columns that `append` may change and that have an index.
-_INDEXED = ("rest", "stop_reason", "cost_usd")
+_INDEXED = ("rest", "stop_reason", "cost_usd", "is_partial")
 # Sorting this many rows takes about as long as going through the runs for a page of them.
 _FEW = 1000
 
@@ -223,7 +224,8 @@ class SQLite:
         status: StoredStatus = "finished" if previous[0] == "finished" else progress.stored_status
         reason = progress.stop_reason if status == progress.stored_status else "cancelled"
         # Setting a column to the same value would rewrite a page of its index in every commit.
-        indexed = zip(_INDEXED, (status, reason, progress.cost_usd), previous, strict=True)
+        wanted = status, reason, progress.cost_usd, progress.is_partial
+        indexed = zip(_INDEXED, wanted, previous, strict=True)
         changes = {column: value for column, value, before in indexed if value != before}
         values = count, progress.summary, progress.seconds, time.monotonic(), now, now
         self._run(
@@ -336,6 +338,8 @@ def _conditions(status: StoredStatus | None, matching: RunFilter) -> list[_Condi
         for column, value in (("rest", status), ("stop_reason", matching.stop_reason))
         if value is not None
     ]
+    if matching.is_incomplete:
+        found.append(_Condition(INCOMPLETE, (), f"incomplete_runs{suffix}", order))
     has_tag = "EXISTS (SELECT 1 FROM tags WHERE tag = ? AND run = number)"
     found += [_Condition(has_tag, (tag,), None) for tag in matching.tags()]
     if matching.since is not None or matching.until is not None:

@@ -158,6 +158,11 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX runs_by_stop_reason ON runs (stop_reason)",
         "CREATE INDEX runs_by_rest_and_cost ON runs (rest, cost_usd)",
         "CREATE INDEX runs_by_stop_reason_and_cost ON runs (stop_reason, cost_usd)",
+        "ALTER TABLE runs ADD COLUMN is_partial INTEGER NOT NULL DEFAULT 0",
+        """CREATE INDEX incomplete_runs ON runs (number)
+        WHERE (stop_reason NOT IN ('answered', 'paused', 'queued') OR is_partial)""",
+        """CREATE INDEX incomplete_runs_and_cost ON runs (cost_usd)
+        WHERE (stop_reason NOT IN ('answered', 'paused', 'queued') OR is_partial)""",
         "CREATE TABLE secret (value TEXT NOT NULL)",
         "INSERT INTO secret VALUES (lower(hex(randomblob(32))))",
     ],

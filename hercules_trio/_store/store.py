@@ -24,7 +24,8 @@ from .._types.limits import StopReason, check_amount, check_count
 from .._types.result import NO_USAGE, Result
 from .._util.errors import ConfigError, suggest
 from .._util.log import logger
-from .._util.secrets import redact
+from .._util.secrets import redact, redact_json
+from .._util.text import one_line
 from . import accounts, deletion, ownership
 from .database import (
     ANY_RUN,
@@ -110,6 +111,7 @@ class Store(Resource):
         since: float | datetime | None = None,
         until: float | datetime | None = None,
         label: str | None = None,
+        incomplete: bool = False,
         sort: RunOrder = "time",
     ) -> list[RunInfo]:
         """List one page of the runs that match all the given filters, by default newest first.
@@ -125,6 +127,8 @@ class Store(Resource):
             since: List only the runs that were created at or after this `datetime` or Unix time.
             until: List only the runs that were created before this.
             label: List only the runs that have this among their `labels`.
+            incomplete: List only the runs that have stopped without a complete answer, for any
+                reason but a pause.
             sort: `"cost"` lists the dearest first, and those whose cost is unknown last.
         """
         if status is not None and status not in get_args(RunStatus):
@@ -144,6 +148,7 @@ class Store(Resource):
             since=_unix_time("since", since),
             until=_unix_time("until", until),
             label=label,
+            is_incomplete=bool(incomplete),
             is_by_cost=sort == "cost",
         )
 
@@ -471,12 +476,13 @@ def _run_info(database: Database, row: Row, status: RunStatus) -> RunInfo:
         created_at=row.created_at,
         updated_at=row.updated_at,
         usage=summary.usage,
-        pending=summary.pending if status == "paused" else [],
+        pending=summary.pending if status in ("paused", "interrupted") else [],
         number=row.number,
         stop_reason=None if status == "running" else row.stop_reason,
         conversation=row.conversation,
-        metadata=metadata,
+        metadata=redact_json(metadata),
         watchers=0 if status == "finished" else row.watchers,
-        prompt=redact(prompt or ""),
+        prompt=one_line(redact(prompt or "")),
+        complete=status != "running" and row.stop_reason == "answered" and not row.is_partial,
         exhausted=() if status == "running" else summary.exhausted,
     )

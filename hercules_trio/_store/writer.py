@@ -43,6 +43,7 @@ from .._run.records import (
     RunEnded,
 )
 from .._run.reservation import shortfall
+from .._run.result import is_complete
 from .._run.state import Ending, TreeState, pending_calls
 from .._types.account import Account, Spent
 from .._types.errors import StoreError
@@ -200,7 +201,7 @@ class StoreWriter:
 
     def _progress(self, status: StoredStatus, ending: Ending | None = None) -> Progress:
         tree, root = self._tree, self._tree.runs[0]
-        pending = pending_calls(root, tree) if status == "paused" else []
+        pending = pending_calls(root, tree) if tree.approvals and status != "finished" else []
         if self._prompt is None:
             self._prompt = start_of_prompt(root.request)
         usage, exhausted = root.usage(), ending.exhausted if ending else ()
@@ -212,6 +213,7 @@ class StoreWriter:
             tree.time,
             "queued" if status == "queued" else reason,
             sort_cost(usage.cost_usd),
+            is_partial=reason == "answered" and not is_complete(root, ending),
         )
 
 

@@ -20,10 +20,11 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     """One run in the list that `Store.runs` returns.
 
     `created_at` and `updated_at` are Unix times, and later runs have a higher `number`. `pending`
-    is empty unless the run is paused, and `stop_reason` is `None` while it is running. `watchers`
+    is empty unless the run is paused or interrupted, and `stop_reason` is `None` while it is
+    running. `watchers`
     is the number of watches that are being read, in all processes, on a run that has not finished.
     It goes on counting those of a process that has died. `prompt` is the first 200 characters of
-    the request, on one line, and `exhausted` is as in `Result`.
+    the request, on one line, and `exhausted` and `complete` are as in `Result`.
     """
 
     run_id: str
@@ -40,6 +41,7 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     watchers: int
     prompt: str = ""
     exhausted: tuple[StopReason, ...] = ()
+    complete: bool = False
 
 
 class AccountInfo(Struct, frozen=True, kw_only=True):

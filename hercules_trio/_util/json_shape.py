@@ -1,4 +1,4 @@
-"""Measures the depth and the number of values of a JSON text, without decoding it.
+"""Compares JSON data, and measures the depth and the values of a JSON text without decoding it.
 
 The time and memory that decoding takes depend on the number of values more than on the number of
 bytes, and decoding cannot be interrupted. 16 MiB of `[],` would delay every deadline by a second
@@ -8,6 +8,9 @@ and take 400 MiB. JSON from clients, models and MCP servers is therefore measure
 from array import array
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import Any
+
+import msgspec
 
 MAX_DEPTH = 256
 MAX_VALUES = 500_000
@@ -17,6 +20,13 @@ _SLICE = 2**16
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 # Read as signed bytes, an opening bracket becomes +1 and a closing bracket -1.
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+sorted_json = msgspec.json.Encoder(order="sorted").encode
+
+
+def is_same_json(one: Any, other: Any) -> bool:
+    """Compare JSON data. Unlike `==`, this distinguishes `true` from 1."""
+    return sorted_json(one) == sorted_json(other)
 
 
 def exceeded_limit(text: bytes) -> str | None:

@@ -197,7 +197,7 @@ def _runs(parser: argparse.ArgumentParser) -> None:
     examples:
       hercules-trio runs --status paused
       hercules-trio runs --where user=u-7 --since 2d
-      hercules-trio runs --stop-reason timeout
+      hercules-trio runs --incomplete --since 1d
       hercules-trio runs --since 1d --sort cost | head
       hercules-trio runs --prune 30
     """
@@ -205,6 +205,7 @@ def _runs(parser: argparse.ArgumentParser) -> None:
     add("--status", metavar="STATUS", help="only running, queued, paused, interrupted or finished")
     _add_selection_flags(parser)
     add("--stop-reason", metavar="REASON", help="only runs that stopped so, such as timeout")
+    add("--incomplete", action="store_true", help="only runs that stopped short of a full answer")
     add("--since", metavar="TIME", help="only runs begun since a date, or an age: 30m, 12h, 7d")
     add("--until", metavar="TIME", help="only runs begun before a date or an age")
     add("--sort", choices=("time", "cost"), help="the latest first (the default), or the dearest")

@@ -150,6 +150,20 @@ def check_same_flags(configuration: Configuration, whose: str, request: Request)
         raise ConfigError(f"{whose} has another agent: the run was begun with another {flag}")
 
 
+def check_saved_flags(own: dict[str, Any], request: Request) -> None:
+    """Refuse a run for which `resume` would build another agent than the one that has `own` notes.
+
+    More tools do no harm. Any other flag matters whichever of the two has it.
+    """
+    saved = request.notes or {}
+    compared = ("api", "model", "base_url", "root", "instructions")
+    differing = [name for name in compared if saved.get(name) != own.get(name)]
+    differing += ["tool"] if set(saved.get("tool", ())).difference(own.get("tool", ())) else []
+    differing += ["mcp_config"] if set(mcp_files_in(saved)).difference(mcp_files_in(own)) else []
+    if differing:
+        raise ConfigError(f"the run and the server do not have the same {flag_for(differing[0])}")
+
+
 def mcp_files_in(notes: dict[str, Any]) -> list[str]:
     """Return the saved `--mcp-config` files. Older stores have one path instead of a list."""
     found = notes.get("mcp_config", [])

@@ -17,7 +17,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import uvicorn
 from starlette.requests import Request
@@ -25,8 +24,6 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from .. import http
 from .._agent.agent import inspect_agent
-from .._run.relocation import relocation
-from .._run.state import Request as RunRequest
 from .._util.errors import ConfigError
 from .._util.secrets import remember
 from ..config._build import build_agent
@@ -35,7 +32,7 @@ from ..config._store import build_store
 from ._console import Status, say
 from ._http_keys import digest_of_key, keys_by_name, require_prices_for_caps
 from ._imports import preload_mcp
-from ._saved_flags import check_same_flags, notes_to_save
+from ._saved_flags import check_saved_flags, notes_to_save
 from ._signals import ignore_sigterm_in_teardown, interrupt_handler
 from ._tracing import tracing_from_environment
 
@@ -66,7 +63,7 @@ def serve_http(
         )
         inspection = inspect_agent(agent)
         inspection.notes = notes_to_save(arguments)
-        inspection.check_flags = partial(_check_is_ours, configuration, inspection.notes)
+        inspection.check_flags = partial(check_saved_flags, inspection.notes)
         require_prices_for_caps(table, inspection)
         new_key = None if callers else f"hk_{secrets.token_urlsafe(24)}"
         if new_key:
@@ -95,21 +92,6 @@ def serve_http(
         with asyncio.Runner(loop_factory=server.config.get_loop_factory()) as runner:
             runner.run(server.serve_app(listener))
     return Status.INTERRUPTED
-
-
-def _check_is_ours(
-    configuration: Configuration, notes: dict[str, Any], request: RunRequest
-) -> None:
-    """Keep the console from continuing another command's run with another project or model.
-
-    Most agents have the default name, so that proves little. A run that was begun over HTTP belongs
-    to whichever server has its agent now, even if a deploy has changed the folder or the flags.
-    """
-    if isinstance(request.user_data, dict) and request.user_data.get("type") == "http":
-        return
-    if projects := relocation(request.notes, notes).projects:
-        raise ConfigError(f"the run is of the project in {projects[0]}, and the server is not")
-    check_same_flags(configuration, "the server", request)
 
 
 def _caller(name: str, key: KeyTable) -> http.Caller:

@@ -98,7 +98,9 @@ async def _read_run(store: Store, run_id: str) -> Shown:
     if details.info.status == "interrupted":
         say("note: this run was interrupted, and `resume` goes on with it")
     texts = {it.step.id: StepText(it.arguments, it.output) for it in details.steps}
-    return Shown(result, details.messages, texts, list(map(_described, details.decisions)))
+    is_cut_off = (details.info.status, result.stop_reason) == ("interrupted", "cancelled")
+    decisions = list(map(_described, details.decisions))
+    return Shown(result, details.messages, texts, decisions, is_cut_off)
 
 
 def _described(paused: PausedCall) -> str:

@@ -46,6 +46,7 @@ def runs(arguments: argparse.Namespace) -> int:
         "stop_reason": arguments.stop_reason,
         "since": _unix_time("--since", arguments.since),
         "until": _unix_time("--until", arguments.until),
+        "incomplete": arguments.incomplete or None,
         "sort": arguments.sort,
     }
     if arguments.prune is not None:
@@ -98,6 +99,8 @@ async def _list_runs(
                 rows.insert(0, _RUN_HEADINGS)
                 widths = _column_widths(rows, _WIDEST_RUN_COLUMN)
             output.text(_table(rows, widths))
+    if not (widths or arguments.json) and arguments.stop_reason:
+        say("note: no run stopped so; --incomplete also lists the answers that a limit forced")
 
 
 def _run_cells(run: RunInfo) -> tuple[str, ...]:
@@ -118,8 +121,8 @@ def _run_cells(run: RunInfo) -> tuple[str, ...]:
 
 def _stop_cell(run: RunInfo) -> str:
     """An answer that a limit has forced must not look like any other."""
-    if run.stop_reason == "answered" and run.exhausted:
-        return f"answered,{run.exhausted[0]}"
+    if run.stop_reason == "answered" and not run.complete:
+        return f"answered,{next(iter(run.exhausted), 'incomplete')}"
     return run.stop_reason or "-"
 
 

@@ -94,6 +94,8 @@ class Shown(NamedTuple):
     texts: dict[int, StepText]
     # A sentence for each call that has been decided.
     decisions: list[str]
+    # Whether its process stopped before it ended. Its result then says that it was cancelled.
+    is_cut_off: bool = False
 
 
 def drawn(shown: Shown, *, is_terminal: bool) -> str:
@@ -127,6 +129,8 @@ def _timeline(shown: Shown, width: int) -> Iterator[Text]:
     yield Text.assemble(" " * _LABEL_WIDTH, axis.heading())
     breaks = result.breaks[:MOST_STEPS]
     crashes = {gap.time for gap in breaks if gap.reason == "crash"}
+    if shown.is_cut_off:
+        crashes.add(result.elapsed_seconds)
     compactions = result.compactions[:MOST_STEPS]
     for level, step in _in_tree_order(result.steps)[:MOST_STEPS]:
         while breaks and breaks[0].time <= step.start:
@@ -152,7 +156,10 @@ def _timeline(shown: Shown, width: int) -> Iterator[Text]:
         line = _row(f"tool {one_line(name)}", axis.bar(None))
         yield line.append(f" {counted(number, 'call'):>8} ◀ not run", "bold red")
     yield Text()
-    yield from _summary(result)
+    yield from _summary(result, is_cut_off=shown.is_cut_off)
+    for call in result.pending[:MOST_STEPS]:
+        what = f"{call.id} {one_line(call.name)} {escaped_json(call.arguments)}"
+        yield Text(f"Waiting{' in a sub-agent' if call.depth else ''}: {what}")
     yield from (Text(one_line(text, 1000)) for text in shown.decisions[-MOST_STEPS:])
 
 
@@ -305,9 +312,10 @@ def _calls_not_run(result: Result[Any]) -> Counter[str]:
     return not_run
 
 
-def _summary(result: Result[Any]) -> Iterator[Text]:
+def _summary(result: Result[Any], *, is_cut_off: bool) -> Iterator[Text]:
     usage, limits = result.usage, result.limits
     ending = _ENDINGS.get(result.stop_reason, f"Stopped by {result.stop_reason}")
+    ending = "Interrupted" if is_cut_off else ending
     if (kinds := {call.kind for call in result.pending}) >= {"input"}:
         ending = f"Paused for {'approval and ' if 'approval' in kinds else ''}an answer"
     skill = f", under the skill {one_line(result.skill)}" if result.skill else ""

@@ -82,6 +82,8 @@ def test_a_running_run_is_shown_and_its_events_are_written_as_they_happen(desk, 
         finally:
             process.kill()
     assert json.loads(command("show", "r", "--json").stdout)["stop_reason"] == "cancelled"
+    shown = command("show", "r").stdout
+    assert "◀ lost\n" in shown and "Interrupted after" in shown
     assert listed(command)[0]["status"] == "interrupted"
     assert KEY not in events.read_text() and events.stat().st_mode & 0o777 == 0o600
 
@@ -91,6 +93,7 @@ def test_events_go_on_in_the_same_file_and_the_approver_is_named(desk, tmp_path)
     command, events = desk(costing(9, 0, None, sum_of("1")), completion("Done."), agent=gated), "e"
     (tmp_path / events).write_text("from another run\n")
     assert command("run", "Go.", "--run-id", "r", "--events", events).returncode == 4
+    assert 'calculator {"expression": "1"}' in command("show", "r").stdout.splitlines()[-1]
     assert command("resume", "r", "--approve", "all", "--events", events).returncode == 0
     lines = map(json.loads, (tmp_path / events).read_text().splitlines())
     assert [it["stop_reason"] for it in lines if it["type"] == "run_finished"] == [
@@ -131,4 +134,5 @@ def test_runs_shows_why_each_stopped_what_it_cost_and_what_it_was_asked(desk):
     assert dear.split()[-5:] == ["0.009000", "answered,max_iterations", "-", "Dear", "question"]
     assert cheap.endswith("Cheap\\x1b[2J [redacted] question") and " timeout " in slow
     assert [it["run_id"] for it in listed(command, "--stop-reason", "timeout")] == ["slow"]
+    assert [it["run_id"] for it in listed(command, "--incomplete")] == ["slow", "dear"]
     assert (len(listed(command, "--until", "0s")), listed(command, "--until", "1h")) == (3, [])

@@ -24,7 +24,7 @@ from tests.support.agents import add, echo, using
 from tests.support.attachments import png
 from tests.support.console import OPERATORS, Operator, Page, details_once, with_two_operators
 from tests.support.http_command import KEY_TABLES, KEYS, OWN_TOOLS, TOOLS, obedient
-from tests.support.http_server import serving, wait_until
+from tests.support.http_server import Shop, serving, wait_until
 from tests.support.paths import ROOT
 
 REFUND = call("refund", order=7, euros=60)
@@ -54,7 +54,7 @@ def stored(path, agent, *texts, **keywords):
 
     async def make():
         async with agent(Store(path)) as opened:
-            return [await opened.handle(text, run_id=text, **keywords) for text in texts]
+            return [await opened.handle(text, **{"run_id": text} | keywords) for text in texts]
 
     return trio.run(make)
 
@@ -213,7 +213,7 @@ def test_a_decision_is_applied_once_and_says_who_made_it(
     # The second is what a double click sends.
     for _ in range(2):
         done = client.submit(page, action, **typed)
-        assert (done.status, " by oncall. " in done.text) == (200, True)
+        assert (done.status, " by oncall. order 7 number" in done.text) == (200, True)
     run = server.ended()
     assert (run.answer.startswith(told), server.effects) == (True, effects)
     [decision] = run.decisions
@@ -233,7 +233,8 @@ def test_a_wait_is_answered(paused, operator, waiting):
 
 
 @pytest.mark.parametrize(
-    ("typed", "said"), [("lots", "must be a number"), ('"lots"', "does not suit")]
+    ("typed", "said"),
+    [("lots", "must be a number"), ('"lots"', "must be a number"), ("1.5", "does not suit")],
 )
 def test_a_bad_correction_is_explained_and_kept(paused, operator, typed, said):
     server = paused(REFUND)
@@ -350,20 +351,62 @@ def console(tmp_path):
         ("ls" + " " * 900 + "; rm", "ls<mark>900 spaces</mark>; rm"),
         ("p\u0430ypal", 'p<mark class="foreign" title="From another alphabet">\u0430</mark>ypal'),
         ("Привет, мир", "<bdi>Привет, мир</bdi>"),
+        ("ls" + "\t" * 900 + "; rm", "ls<mark>900 spaces and tabs</mark>; rm"),
+        ("pay \u05d0 10 9000", "pay <bdi>\u05d0</bdi> 10 9000"),
         ("x" * 50_000 + "end", "x" * 50_000 + "end"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_an_argument_is_shown_whole_with_nothing_hidden(console, text, shown):
     agent, given = noting(text, {"a.b": [1, {"c": None}], "empty": {}})
     client = console(agent, "first")
     page = client.open("waiting")
     assert shown in page.html
-    rows = 'more › "a.b" › 1 1 number more › "a.b" › 2 › c null more › empty {} euros 500 number'
-    assert rows in page.text
+    rows = 'more › "a.b" › 1 1 number more › "a.b" › 2 › c null no value more › empty {}'
+    assert rows + " empty object euros 500 number" in page.text
     # Correcting one value changes no other.
     client.submit(page, "correct", field2="5")
     assert wait_until(lambda: given) == [(text, {"a.b": [1, {"c": None}], "empty": {}}, 5)]
+
+
+def test_a_correction_from_zero_to_false_counts(console):
+    agent, given = noting("x", {"retries": 0})
+    client = console(agent, "first")
+    done = client.submit(client.open("waiting"), "correct", field1='{"retries": false}')
+    assert "approved with corrections" in done.text
+    assert wait_until(lambda: given)[0][1]["retries"] is False
+
+
+def test_a_page_grows_no_faster_than_a_calls_arguments(console):
+    client = console(noting("x", {"k" * 10_000: [0] * 20_000})[0], "first")
+    waiting = client.open("waiting")
+    assert len(waiting.html) < 20_000 and "Approve" not in waiting.text
+    whole = client.open(waiting.links["Read and decide it"])
+    assert len(whole.html) < 10**7 and "› 20000 0 number" in whole.text
+    assert "was approved" in client.submit(whole, "approve").text
+
+
+def test_a_key_that_only_the_server_knows_is_masked_in_the_list(console):
+    secret = "sk-list-0a1b2c3d4e5f6a7b8c9d0e1f2a3b"
+    client = console(priced, "x" * 180 + f" {secret} 1", metadata={"note": secret}, run_id="r")
+    remember(secret, holder=(holder := Holder()))
+    text = client.open("runs").text
+    assert (text.count("[redacted]"), text.count("sk-list"), bool(holder)) == (2, 0, True)
+
+
+def test_the_other_calls_of_a_run_that_was_cut_off_still_wait(paused, shop, operator):
+    options = {"agent": {"needs_approval": ["slow"]}}
+    first = paused(*(script := [using(1, 1, call("slow"), REFUND)]), **options)
+    [result] = stored(first.path, lambda store: Shop(script, first.path, **options).agent, "own")
+    client = operator(first)
+    client.submit(client.open("run", id="own"), "approve")
+    wait_until(lambda: first.effects)
+    first.drain()
+    client = operator(shop([REFUND], authenticate=with_two_operators, **options))
+    calls = [
+        fields["call"] for _, fields in client.open("waiting").forms if fields.get("run") == "own"
+    ]
+    assert set(calls) == {result.pending[1].id}
 
 
 def test_a_key_in_an_argument_is_never_shown_and_survives_a_correction(console, tmp_path):
@@ -415,11 +458,31 @@ def test_the_runs_of_other_commands_are_decided_here_or_by_the_command_shown(pro
             assert client.submit(client.open("waiting"), "approve").status == 200
         wait_until(lambda: [it.status for it in project.runs()[:2]] == ["finished"] * 2)
         page = client.open("waiting")
-    assert "begun with another --model" in page.text and len(project.lines("refunds")) == 2
+    assert "do not have the same --model" in page.text and len(project.lines("refunds")) == 2
     assert (project.do(*batch).returncode, "refunded" in project.lines("out.csv")[1]) == (0, True)
     command = re.search(r"hercules-trio (resume flagged --approve .*?runs\.db)", page.text)[1]
     done = paste(f"  {sys.executable} -m hercules_trio {command}", "resume", project.folder.parent)
     assert (done.stdout, len(project.lines("refunds"))) == ("refunded\n", 3)
+
+
+def test_a_run_of_another_configuration_or_program_is_not_given_our_tools(project, provider):
+    project.configure(provider(obedient), KEY_TABLES + OWN_TOOLS, tools=TOOLS)
+    (project.folder / "staging.toml").write_text((project.folder / "hercules.toml").read_text())
+    project.do("run", "refund", "--run-id", "staging", "--config", "staging.toml")
+    project.do("run", "refund", "--run-id", "plain")
+
+    @tool(needs_approval=True)
+    def refund() -> None:
+        """Only pretend."""
+
+    stored(
+        project.store, lambda it: Agent(ScriptedModel([call("refund")]), [refund], store=it), "x"
+    )
+    with closing(Operator(project.serve("--instructions", "New.").url, KEYS["oncall"])) as client:
+        text = client.open("waiting").text
+    for why in ("by another program", "staging.toml, whose tools", "the same --instructions"):
+        assert why in text
+    assert "Approve" not in text
 
 
 # The other pages.
@@ -451,6 +514,7 @@ def test_runs_are_filtered_sorted_and_paged(console, tmp_path, monkeypatch):
     assert len(listed(client.open(client.open("runs").links["Last hour"]))) == 4
     failed = client.open("runs", stop_reason="model_error").text
     assert "run-x · agent Model failed" in failed and "run-7" not in failed
+    assert client.open("runs", stop_reason="incomplete").text.count(" · agent ") == 1
     assert "No run matches" in client.open("runs", until="2020-01-01T00:00").text
     for query in ({"status": "x"}, {"where": "user"}, {"since": "May"}, {"sort": "size"}):
         page = client.open("runs", **query)

@@ -96,6 +96,43 @@ def test_approving_by_keyboard_alone(started, sign_in):
     assert (server.ended().answer, server.effects) == ("refunded", [("refund", 7, 60)])
 
 
+@pytest.mark.parametrize("gap", [0.05, 0.15, 0.3])
+def test_a_double_click_approves_one_call(started, sign_in, gap):
+    server = started(REFUND)
+    server.openai("guest").responses.create(input="Refund order 7.")
+    tab = sign_in(server)
+    tab.get_by_role("button", name="Approve", exact=True).first.hover()
+    for _ in range(2):
+        tab.mouse.down()
+        tab.mouse.up()
+        tab.wait_for_timeout(1000 * gap)
+    sees(tab, "was approved by oncall")
+    assert [it.status == "paused" for it in server.runs()] == [False, True]
+
+
+def test_a_right_to_left_word_does_not_swap_what_follows_it(shop, sign_in):
+    async def send(text: str) -> None:
+        """Send."""
+
+    server = shop(
+        [call("send", text="pay \u05d0 10 9000")], tools=[send], agent={"needs_approval": ["send"]}
+    )
+    server.openai().responses.create(input="Go.")
+    lefts = (
+        sign_in(server)
+        .locator(".value > bdi")
+        .evaluate(
+            """value => [0, 5].map((at) => {
+            const range = new Range();
+            range.setStart(value.lastChild, at + 1);
+            range.setEnd(value.lastChild, at + 2);
+            return range.getBoundingClientRect().left;
+        })"""
+        )
+    )
+    assert lefts[0] < lefts[1]
+
+
 def test_denying_with_a_reason_and_without_scripts(started, sign_in):
     server = started(REFUND)
     tab = sign_in(server, java_script_enabled=False)
@@ -138,7 +175,7 @@ def test_two_operators_decide_one_call_at_once(started, sign_in):
         form = f"document.querySelector('[value={action}]').form"
         tab.evaluate(f"setTimeout(() => {form}.requestSubmit(), {moment} - Date.now())")
     for tab in tabs.values():
-        tab.locator(".notice").wait_for()
+        tab.locator(".notice").first.wait_for()
     [decision] = server.ended().decisions
     sees(tabs.pop(decision.decided_by), f"was {decision.verdict} by {decision.decided_by}")
     [other] = tabs.values()

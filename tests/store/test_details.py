@@ -227,16 +227,19 @@ async def test_any_filter_in_any_order_pages_through_exactly_its_runs(store, mon
     async with store:
         for number in range(30):
             model = ScriptedModel([reply], prices=PRICES if number % 4 else None)
-            async with Agent(model, store=store) as agent:
+            config = AgentConfig(max_tool_iterations=number % 5)
+            async with Agent(model, config=config, store=store) as agent:
                 await agent.handle(str(number), metadata={"third": str(number % 3)})
             await trio.sleep(0.002)
         every = await store.runs()
         assert [it.prompt for it in every] == [str(number) for number in reversed(range(30))]
+        assert sum(it.complete for it in every) == 20
         since, until = every[24].created_at, every[4].created_at
         tests = {
             ("status", "finished"): lambda it: it.status == "finished",
             ("stop_reason", "model_error"): lambda it: it.stop_reason == "model_error",
             ("where", "1"): lambda it: it.metadata["third"] == "1",
+            ("incomplete", True): lambda it: not it.complete,
             ("since", since): lambda it: it.created_at >= since,
             ("until", until): lambda it: it.created_at < until,
         }

@@ -14,7 +14,7 @@ import msgspec
 from ... import Answer, ConfigError, Deny, PausedCall, PendingCall, RunDetails, RunInUse, StoreError
 from .._access import Caller, Refusal, bad_request, logger
 from .._runs import Runs
-from .._stored import AsyncAgent
+from .._stored import RUN_ID, AsyncAgent
 from .._turn import Decision
 from .display import address, has_hidden_characters
 
@@ -24,6 +24,7 @@ NOTHING = slice(0)
 # How long to wait for a run to stop again, so that the next page has its other pending calls.
 _SETTLING_SECONDS = 1.0
 _KINDS = {int: "number", float: "number", bool: "true or false"}
+_TYPES: dict[str, Any] = {"number": int | float | None, "true or false": bool | None}
 _ADVICE = {
     "number": "a number, such as 12 or 12.5",
     "true or false": "true or false",
@@ -79,6 +80,11 @@ async def read_run(agent: AsyncAgent, run_id: str, **parts: slice) -> RunDetails
         raise Refusal(404, "not_found", message) from None
 
 
+async def check_resume(agent: AsyncAgent, run_id: str) -> None:
+    """A run that was begun over HTTP belongs to whichever server has its agent after a deploy."""
+    await agent.check_resume(run_id, same_origin=not RUN_ID.fullmatch(run_id))
+
+
 async def decide(runs: Runs, caller: Caller, form: Form) -> str:
     run_id, call_id, action = form.get("run", ""), form.get("call", ""), form.get("action", "")
     if action not in _VERDICTS:
@@ -107,8 +113,7 @@ async def decide(runs: Runs, caller: Caller, form: Form) -> str:
     if len(before.pending) > 1:
         with anyio.move_on_after(_SETTLING_SECONDS):
             await runs.agent.wait_for(run_id)
-    page = "waiting" if form.get("from") == "waiting" else "run"
-    return address(page, id=run_id, decided=call_id)
+    return address("call", id=run_id, call=call_id)
 
 
 def _is_repeat_of(saved: PausedCall, form: Form) -> bool:
@@ -117,8 +122,10 @@ def _is_repeat_of(saved: PausedCall, form: Form) -> bool:
         return False
     if saved.verdict != "approved":
         return saved.text == _text_in(form, "text").strip()
-    shown = saved.call.arguments
-    return shown | _changes_in(form, saved.call) == (saved.corrected or shown)
+    wanted = saved.call.arguments | _changes_in(form, saved.call)
+    approved = saved.corrected or saved.call.arguments
+    # Unlike ==, this tells 1 from true.
+    return json.dumps(wanted, sort_keys=True) == json.dumps(approved, sort_keys=True)
 
 
 async def _decision_in(form: Form, agent: AsyncAgent, call: PendingCall) -> Decision:
@@ -152,7 +159,9 @@ def _changes_in(form: Form, call: PendingCall) -> dict[str, Any]:
             message = f"{field.name} holds a masked API key, and so cannot be changed here."
             raise Rejected(form["run"], message, 400)
         try:
-            changes[field.name] = text if field.kind == "text" else msgspec.json.decode(text)
+            kind = _TYPES.get(field.kind, Any)
+            is_text = field.kind == "text"
+            changes[field.name] = text if is_text else msgspec.json.decode(text, type=kind)
         except (msgspec.DecodeError, RecursionError):
             message = f"{field.name} must be {_ADVICE[field.kind]}."
             raise Rejected(form["run"], message, 400) from None
@@ -169,7 +178,7 @@ async def _try_resuming(
 ) -> Rejected | None:
     """Resume a run in the background, or else return why that could not be done."""
     try:
-        await runs.agent.check_resume(run_id)
+        await check_resume(runs.agent, run_id)
         await runs.resume_for_operator(caller, run_id, decisions)
     except StoreError:
         raise

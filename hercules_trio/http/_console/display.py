@@ -25,7 +25,10 @@ _HIDDEN = r"[[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800]--[\n\t\x20]]"
 _FOREIGN = r"[\p{Cyrillic}\p{Greek}\p{Armenian}\p{Cherokee}]"
 _has_hidden = regex.compile(_HIDDEN, regex.V1).search
 _MISLEADING = regex.compile(
-    rf"(?P<hidden>{_HIDDEN})|(?P<gap>\n(?:[ \t]*+\n){{3,}}+)|(?P<spaces> {{80,}}+)"
+    rf"(?P<hidden>{_HIDDEN})|(?P<gap>\n(?:[ \t]*+\n){{3,}}+)"
+    r"|(?P<spaces> {80,}+|(?= {0,15}\t)[ \t]{16,}+)"
+    # A browser would swap the words and numbers around a right-to-left word.
+    r"|(?P<leftwards>(?:[\p{bc=R}\p{bc=AL}\p{bc=AN}]\p{M}*+)++)"
     # Latin words may have look-alikes from other alphabets in them.
     rf"|(?P<foreign>(?<=[A-Za-z]){_FOREIGN}++|(?<!{_FOREIGN}){_FOREIGN}++(?=[A-Za-z]))",
     regex.V1,
@@ -34,7 +37,16 @@ _MISLEADING = regex.compile(
 _CONTROL = re.compile(
     "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\U000e0000-\U000e007f]"
 )
-_KINDS = {str: "text", int: "number", float: "number"}
+_KINDS = {
+    int: "number",
+    float: "number",
+    bool: "true or false",
+    list: "empty list",
+    dict: "empty object",
+    type(None): "no value",
+}
+# A row repeats this much of the path that it shares with the row before.
+_REPEATED_PARTS, _REPEATED_CHARS = 3, 40
 # Providers do not cache a shorter prompt.
 _LEAST_CACHED_TOKENS = 1024
 
@@ -94,7 +106,10 @@ def _marked(text: str, matches: Iterator[Any]) -> Markup:
         if match.lastgroup == "gap":
             mark, found = "\n<mark>{} blank lines</mark>\n", found.count("\n") - 1
         elif match.lastgroup == "spaces":
-            mark, found = "<mark>{} spaces</mark>", len(found)
+            what = "spaces and tabs" if "\t" in found else "spaces"
+            mark, found = "<mark>{}</mark>", f"{len(found)} {what}"
+        elif match.lastgroup == "leftwards":
+            mark = "<bdi>{}</bdi>"
         elif match.lastgroup == "foreign":
             mark = '<mark class="foreign" title="From another alphabet">{}</mark>'
         else:
@@ -116,17 +131,30 @@ def prose(text: str) -> Markup:
 def rows_of(arguments: dict[str, Any]) -> Iterator[Row]:
     """Yield every value in order. Positions in a list count from 1."""
     unseen: list[tuple[tuple[str | int, ...], Any]] = [((), arguments)] if arguments else []
+    before: tuple[str | int, ...] = ()
     while unseen:
         path, value = unseen.pop()
         if isinstance(value, dict | list) and value:
             items = value.items() if isinstance(value, dict) else enumerate(value, start=1)
             unseen += reversed([((*path, key), item) for key, item in items])
-        elif isinstance(value, str):
+            continue
+        path, before = _shortened(path, before), path
+        if isinstance(value, str):
             lines = value.count("\n") + 1
             kind = f"text, {lines:,} lines" if lines > 1 else "text" if value else "empty text"
             yield Row(path, value, kind)
         else:
-            yield Row(path, json.dumps(value), _KINDS.get(type(value), ""))
+            yield Row(path, json.dumps(value), _KINDS[type(value)])
+
+
+def _shortened(path: tuple[str | int, ...], before: tuple[str | int, ...]) -> tuple[str | int, ...]:
+    """Otherwise a long key with many values under it would make the page enormous."""
+    shared = next((at for at, part in enumerate(before) if path[at : at + 1] != (part,)), 0)
+    repeated = [
+        f"{part[:_REPEATED_CHARS]}…" if isinstance(part, str) and part[_REPEATED_CHARS:] else part
+        for part in path[:shared][-_REPEATED_PARTS:]
+    ]
+    return (*(["…"] if shared > _REPEATED_PARTS else ()), *repeated, *path[shared:])
 
 
 def key_name(key: str) -> str:
@@ -144,7 +172,7 @@ def state_of(info: RunInfo) -> tuple[str, str]:
         return "Running", "live"
     if (info.status, info.stop_reason) == ("interrupted", "cancelled"):
         return "Interrupted", "warn"
-    if info.stop_reason == "answered" and info.exhausted:
+    if info.stop_reason == "answered" and not info.complete:
         return "Answered at a limit", "warn"
     return stop_words(info.stop_reason or "")
 

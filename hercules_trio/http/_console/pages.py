@@ -17,12 +17,17 @@ from starlette.responses import Response
 from ... import Account, ConfigError, PausedCall, RunDetails, RunInfo, StopReason, StoreError
 from .._access import Refusal, bad_request
 from .._stored import ASK_USER, AsyncAgent
-from .actions import Field, Form, Rejected, fields_of, read_run
+from .actions import Field, Form, Rejected, check_resume, fields_of, read_run
 from .display import address
 
 # How many of each thing a page has.
 WAITING_RUNS, RUNS, ACCOUNTS = 10, 50, 50
 STEPS, MESSAGES, DECISIONS, WHOLE_MESSAGES, LEADING_MESSAGES = 100, 50, 20, 20, 8
+
+# How many of the latest runs that were cut off are searched for pending calls.
+_SEARCHED_RUNS = 200
+# A larger call is shown only on its run's page, so that it cannot slow the page that all use.
+_LARGE_CALL_CHARS = 100_000
 
 _STATUSES = ("running", "queued", "paused", "interrupted", "finished")
 _FILTERS = ("status", "stop_reason", "conversation", "since", "until", "sort")
@@ -42,6 +47,7 @@ class Card(NamedTuple):
     fields: list[Field]
     is_question: bool
     has_expired: bool
+    is_large: bool
     # The commands that decide it from a terminal.
     commands: list[str]
 
@@ -65,10 +71,9 @@ class Pages:
         self._agent, self._accounts = agent, accounts
 
     async def waiting(self, query: QueryParams) -> Page:
-        before = await self._last_of_previous_page(query)
-        listed = await self._agent.store.runs("paused", limit=WAITING_RUNS + 1, before=before)
+        paused, cut_off = await self._waiting_runs(query)
         found = []
-        for info in listed[:WAITING_RUNS]:
+        for info in (*paused[:WAITING_RUNS], *cut_off):
             try:
                 run = await read_run(
                     self._agent, info.run_id, messages=slice(-LEADING_MESSAGES, None)
@@ -79,14 +84,42 @@ class Pages:
                 found.append({"info": info, "damage": str(error)})
             except Refusal:
                 continue
-        has_more = len(listed) > WAITING_RUNS
+        following = address("waiting", before=paused[-2].run_id) if paused[WAITING_RUNS:] else None
         values = {
             "runs": [it for it in found if it.get("cards") or "damage" in it],
-            "next": address("waiting", before=listed[-2].run_id) if has_more else None,
-            "is_first": before is None,
-            "decided": await self._decided(query),
+            "next": following,
+            "is_first": "before" not in query,
+            "version": _version_of([*paused, *cut_off]),
+            "check": address("version", before=query.get("before")),
         }
         return Page("waiting", values)
+
+    async def _waiting_runs(self, query: QueryParams) -> tuple[list[RunInfo], list[RunInfo]]:
+        """The paused runs of a page and one more, and on the first page those that were cut off.
+
+        A run that was cut off during an approved call may have other calls that still wait.
+        """
+        store, before = self._agent.store, await self._last_of_previous_page(query)
+        paused = await store.runs("paused", limit=WAITING_RUNS + 1, before=before)
+        if before is not None:
+            return paused, []
+        interrupted = await store.runs("interrupted", stop_reason="cancelled", limit=_SEARCHED_RUNS)
+        return paused, [it for it in interrupted if it.pending][:WAITING_RUNS]
+
+    async def version(self, query: QueryParams) -> Page:
+        """This changes whenever a run's page, or else the page of what waits, is out of date."""
+        if "id" in query:
+            runs = [await self._agent.store.info(query["id"])]
+        else:
+            runs = [it for found in await self._waiting_runs(query) for it in found]
+        return Page("version", {"version": _version_of(runs)})
+
+    async def call(self, query: QueryParams) -> Page:
+        run = await read_run(self._agent, query.get("id", ""), decisions=slice(None))
+        values, name = await self._with_cards(run), query.get("call")
+        values["cards"] = [it for it in values["cards"] if it.paused.call.id == name]
+        decided = next((it for it in run.decisions if it.call.id == name), None)
+        return Page("call", values | {"decided": decided, "problem": ""})
 
     async def runs(self, query: QueryParams) -> Page:
         given = {name: query.get(name, "").strip() for name in _FILTERS}
@@ -96,7 +129,7 @@ class Pages:
             "filters": kept,
             "is_filtered": any(value for name, value in kept.items() if name != "sort"),
             "statuses": _STATUSES,
-            "stop_reasons": get_args(StopReason),
+            "stop_reasons": [it for it in get_args(StopReason) if it not in _STATUSES],
             "ages": {
                 label: address("runs", **kept | {"since": _time_ago(seconds), "until": ""})
                 for label, seconds in _AGES.items()
@@ -106,6 +139,8 @@ class Pages:
         try:
             filters: dict[str, Any] = {name: value for name, value in given.items() if value}
             filters |= {it: _moment(filters[it]) for it in ("since", "until") if it in filters}
+            if filters.get("stop_reason") == "incomplete":
+                filters["incomplete"] = bool(filters.pop("stop_reason"))
             listed = await self._agent.store.runs(
                 **filters,
                 where=dict(map(_pair, pairs)) or None,
@@ -130,17 +165,18 @@ class Pages:
         }
         values = await self._with_cards(run) | {
             "parts": parts,
-            "decided": await self._decided(query),
+            "version": _version_of([run.info]),
             "resume_command": self._command(run.info.run_id),
             "gaps": _by_next_step(run, run.breaks, parts["steps"]),
             "compactions": _by_next_step(run, run.compactions, parts["steps"]),
-            "here": address("run", **{k: v for k, v in query.items() if k != "decided"}),
+            "here": address("run", **query),
             "problem": "",
         }
         return Page("run", values)
 
     async def rejected(self, rejected: Rejected, form: Form) -> Page:
-        page = await self.run(QueryParams(id=rejected.run_id))
+        query = QueryParams(id=rejected.run_id, call=form.get("call", ""))
+        page = await (self.call if query["call"] else self.run)(query)
         values = page.values | {"problem": str(rejected), "typed": form}
         return Page(page.template, values, rejected.status)
 
@@ -195,21 +231,12 @@ class Pages:
             message = "this page follows a run that has been deleted. Start from the first page"
             raise Refusal(404, "not_found", message) from None
 
-    async def _decided(self, query: QueryParams) -> tuple[RunDetails, PausedCall] | None:
-        """The decision that has led to this page. It is read from the store, not the address."""
-        if not (call_id := query.get("decided")):
-            return None
-        run = await read_run(self._agent, query.get("id", ""), decisions=slice(None))
-        return next(
-            ((run, it) for it in run.decisions if it.call.id == call_id and it.verdict), None
-        )
-
     async def _with_cards(self, run: RunDetails) -> dict[str, Any]:
         """What shows a run's pending calls. `obstacle` is why they cannot be decided here."""
         obstacle = None
         if run.info.status in ("paused", "interrupted"):
             try:
-                await self._agent.check_resume(run.info.run_id)
+                await check_resume(self._agent, run.info.run_id)
             except StoreError:
                 raise
             except ConfigError as error:
@@ -227,7 +254,8 @@ class Pages:
         yes = ("--approve", call.id) if call.kind == "approval" else ("--answer", f"{call.id}=TEXT")
         return Card(
             paused,
-            fields_of(call.arguments),
+            fields := fields_of(call.arguments),
+            is_large=sum(len(it.name) + len(it.text) for it in fields) > _LARGE_CALL_CHARS,
             is_question=call.kind == "input" and call.name == ASK_USER,
             has_expired=expires_at < time.time(),
             commands=[self._command(run_id, *yes), self._command(run_id, "--deny", call.id)],
@@ -238,6 +266,10 @@ class Pages:
         flags += ("--store", self._agent.store.url)
         words = (*flags, "--", run_id) if run_id.startswith("-") else (run_id, *flags)
         return shlex.join(("hercules-trio", "resume", *words))
+
+
+def _version_of(runs: list[RunInfo]) -> str:
+    return " ".join(f"{it.number},{it.status},{it.updated_at}" for it in runs)
 
 
 def _number(query: QueryParams, name: str) -> int:
@@ -255,7 +287,7 @@ def _slice(query: QueryParams, name: str, size: int) -> slice:
 
 def _part(page: str, query: QueryParams, name: str, size: int, count: int) -> Part:
     start, stop, _ = _slice(query, name, size).indices(count)
-    others = {key: value for key, value in query.items() if key not in (name, "decided")}
+    others = {key: value for key, value in query.items() if key != name}
 
     def starting_at(index: int | None) -> str:
         return f"{address(page, **others, **{name: index})}#{name}"

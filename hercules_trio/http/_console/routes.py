@@ -34,7 +34,10 @@ _HEADERS = {
     "x-frame-options": "DENY",
 }
 _STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
-_PAGES = ("waiting", "runs", "run", "step", "transcript", "prompt", "attachment", "accounts")
+_PAGES = (
+    *("waiting", "runs", "run", "accounts"),
+    *("call", "step", "transcript", "prompt", "attachment", "version"),
+)
 _ACTIONS = {"decide": actions.decide, "cancel": actions.cancel, "resume": actions.resume}
 # Anyone can send the form for signing in, so it has to be small.
 _MAX_SIGN_IN_BYTES = 2**17

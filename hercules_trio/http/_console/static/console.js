@@ -1,8 +1,8 @@
-// Keeps a page up to date. It fetches the page again every `data-every` seconds.
+// Keeps a page up to date. It asks the server every `data-every` seconds.
 //
 // A page with `data-live` has the regions that have changed replaced. Any other page may have
 // buttons that decide a call, and those must not move as someone is about to press them. Such a
-// page only says that it is out of date, when its `data-version` has changed.
+// page only says that it is out of date, when `data-check` gives another `data-version`.
 "use strict";
 
 const main = document.querySelector("main");
@@ -41,7 +41,7 @@ function replaceRegions(fresh) {
 }
 
 async function refresh() {
-  const response = await fetch(source(), { signal: AbortSignal.timeout(30000) });
+  const response = await fetch("live" in main.dataset ? source() : main.dataset.check, { signal: AbortSignal.timeout(30000) });
   if (response.status === 401) return tell("You have been signed out.", true);
   if (response.status >= 500) throw new Error(response.statusText);
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main");
