@@ -179,7 +179,9 @@ async def store_agrees(world, process, store, status):
     if _is_saved(result) and not is_amended:
         is_same = saved == replace(result, output=None)
         expect(is_same, "the store has another result than was given", saved, result)
-        is_same = (listed.usage, listed.pending) == (result.usage, result.pending)
+        # The listing of an interrupted run also has the calls that will still need a decision.
+        pending = [] if status == "interrupted" else listed.pending
+        is_same = (listed.usage, pending) == (result.usage, result.pending)
         expect(is_same or not process.records, "the listing differs from the result")
     else:
         is_valid_history(world, saved)
