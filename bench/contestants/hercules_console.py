@@ -62,7 +62,7 @@ async def fill(url: str, start: int, stop: int, users: int) -> None:
             require(result.stop_reason != "store_error", result.detail)
 
     model = ScriptedModel([_reply], prices=_PRICES)
-    async with Agent(model, [refund], store=Store(url)) as agent:
+    async with Agent(model, [refund], name="desk", store=Store(url)) as agent:
         await LOOP.together([caller] * _CALLERS)
 
 
@@ -81,7 +81,9 @@ async def long_run(url: str, run_id: str, steps: int) -> None:
     config = AgentConfig(max_tool_iterations=steps, max_tool_calls=steps)
     script: list[Any] = [turn] * (rounds + 1)
     model = ScriptedModel(script, prices=_PRICES)
-    async with Agent(model, [read_page, refund], config=config, store=Store(url)) as agent:
+    async with Agent(
+        model, [read_page, refund], config=config, name="desk", store=Store(url)
+    ) as agent:
         result = await agent.handle("Read the manual.", run_id=run_id)
     require(len(result.steps) > steps and bool(result.pending), f"it gave {result.detail}")
 

@@ -26,6 +26,7 @@ _FILLED_IN_ONE_JOB = 10_000
 _KEY = "bench-7c41d09e5f2a8b36"
 _CONFIGURATION = """
 [agent]
+name = "desk"
 tools = ["bench.contestants.hercules_console:refund"]
 
 [model]
