@@ -44,10 +44,11 @@ DOCS = Path(__file__).parent
 INTERNAL = {
     "CancelScope": "link for_each_request",
     "Fleet": "attach",
-    "MCPServer": "attach",
+    "MCPServer": "attach command_words",
     "ModelError": "is_queued",
     "Store": "attach",
     "Tracing": "is_inline",
+    "Workspace": "attach",
 }
 # Users never call these classes, so their arguments are no part of the API.
 NOT_CONSTRUCTED = ("AgentStore", "EventStream", "LoopContext", "Model")

@@ -39,6 +39,7 @@ from . import (
     service,
     stalls,
     stored,
+    workspace,
 )
 
 SECTIONS: dict[str, Callable[[Plan], Section]] = {
@@ -55,6 +56,7 @@ SECTIONS: dict[str, Callable[[Plan], Section]] = {
     "conversations": conversations.measure,
     "http": http.measure,
     "console": console.measure,
+    "workspace": workspace.measure,
     "batch": batch.measure,
     "cap": cap.measure,
     "asyncio": aio.measure,
@@ -67,6 +69,7 @@ SEPARATE: dict[str, tuple[Contestant, ...]] = {
     "conversations": (),
     "http": (AGNO_HTTP, PYDANTIC_AI_HTTP),
     "console": (),
+    "workspace": (),
     "batch": (),
     "cap": (HARNESS,),
     "stalls": (),

@@ -198,7 +198,7 @@ class AgentRuntime:
             needs_approval=checked_tool_names(needs_approval, "needs_approval"),
             ceiling=ceiling,
             accounts=self.accounts,
-            store=repr(store) if store else None,
+            store=store.url if store else None,
         )
         self._set_tools(are_all_known=not self.has_toolsets)
         budgets = [self.preview().limits, *(skill.options for skill in self.skills.skills)]

@@ -173,8 +173,8 @@ def _accounts(
     own = with_lowest_caps(with_caps_of(lifted, base.accounts), arguments.accounts)
     if own and above and above.store and base.store not in (None, above.store):
         raise ConfigError(
-            f"the account {own[0].name!r} is kept in {base.store}, and the request that this one "
-            f"joins in {above.store}: give both agents one store, or pass detached=True"
+            f"the account {own[0].name!r} is kept in {base.store!r}, and the request that this one "
+            f"joins in {above.store!r}: give both agents one store, or pass detached=True"
         )
     earlier = with_caps_of(lifted, saved.accounts if saved else ())
     return with_later_caps(earlier, with_lowest_caps(above.accounts if above else (), own))

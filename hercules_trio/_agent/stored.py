@@ -516,7 +516,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
     def _writer(self, tree: TreeState, key: str, *, refers_to_history: bool = False) -> StoreWriter:
         return StoreWriter(
             self.lease,
-            self.session.account_queue,
+            self.session,
             tree,
             key=key,
             refers_to_history=refers_to_history,

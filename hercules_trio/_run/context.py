@@ -73,7 +73,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     accounts: tuple[Account, ...] = ()
     # The accounts given to `resume`. They replace accounts of the same names at any depth.
     lifted: tuple[Account, ...] = ()
-    # The name of the store that saves the request, and that therefore keeps its accounts.
+    # The `url` of the store that saves the request, and that therefore keeps its accounts.
     store: str | None = None
 
     # Only nested runs of the same agent inherit these two.

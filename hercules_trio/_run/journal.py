@@ -52,6 +52,7 @@ class Journal:
         "_now",
         "_origin",
         "is_draining",
+        "outputs",
         "relocation",
         "resumable_steps",
         "tree",
@@ -68,6 +69,8 @@ class Journal:
         self.writer = writer
         # For a resumed request, how its folders differ from those that it began in.
         self.relocation: Relocation | None = None
+        # The long results of a request that has no store. See `outputs.py`.
+        self.outputs: dict[str, str] = {}
         # These two are for `draining.py`. The steps are those whose nested runs can be resumed.
         self.is_draining = False
         self.resumable_steps: set[int] = set()
@@ -233,6 +236,9 @@ class RunWriter(Protocol):
 
     def keep_file(self, value: object) -> str:
         """Queue a value as a JSON file, and return the digest for the next entry to refer to."""
+
+    async def read_text(self, digest: str) -> str:
+        """Read back a string that `keep_file` was given, once a step has started since."""
 
     def save_soon(self) -> None:
         """Start writing the queued entries, and do not wait."""

@@ -866,6 +866,19 @@ class WorkEnded(BaseRecord, frozen=True):
                 call.stage, call.approval, tree.approvals[wait.id] = "pending", asked, asked
 
 
+class OutputKept(BaseRecord, frozen=True):
+    """The result of the call that is about to end was cut, and has been kept under `name`."""
+
+    call_id: str
+    # In a stored run, this is the digest of a file.
+    name: str
+    chars: int
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        run.kept_outputs[self.call_id] = self.name
+        tree.kept_chars += self.chars
+
+
 class StepWithdrawn(BaseRecord, frozen=True):
     """A step was opened but never took place, so opening it is undone and costs nothing.
 
@@ -1070,6 +1083,7 @@ Record = (
     | StepWithdrawn
     | WorkBegan
     | WorkEnded
+    | OutputKept
     | WorkLost
     | WorkResumed
 )

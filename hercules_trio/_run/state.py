@@ -94,6 +94,8 @@ class TreeState(Struct):
     flagged: bool = False
     # How many times `ctx.call_tool` has been called.
     direct_calls: int = 0
+    # The size of all the results that have been kept for `read_output`.
+    kept_chars: int = 0
     # Every request for an approval or an answer by its id, including those that have been decided.
     approvals: dict[str, ApprovalRequest] = field(default_factory=dict)
     breaks: list[Break] = field(default_factory=list)
@@ -174,6 +176,8 @@ class RunState(Struct, kw_only=True):
     earlier_answer: str = ""
     # Why a hook has denied an input or a reply. The run then starts nothing more.
     blocked: str | None = None
+    # The name under which each long result has been kept, by the id of its call.
+    kept_outputs: dict[str, str] = field(default_factory=dict)
     ending: Ending | None = None
 
     def usage(self) -> Usage:

@@ -25,6 +25,7 @@ from .._util.secrets import redact
 from .._util.text import cut, encodable
 from .context import RunContext
 from .draining import wait_until_stopped
+from .outputs import cut_and_keep
 from .records import (
     Blocked,
     Flagged,
@@ -217,7 +218,8 @@ async def run_step(
                     )
                     text, outcome = f"error: {result.error}", "error"
         finally:
-            result.text = cut(text, longest)
+            is_kept = len(text) > longest and opened.call is not None
+            result.text = cut_and_keep(run, text, call_id or "") if is_kept else cut(text, longest)
             # A tool's thread may call `request_cancellation`, but only a Trio task may commit.
             if scope.is_flagged() and not journal.tree.flagged:
                 run.commit(Flagged())

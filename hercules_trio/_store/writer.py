@@ -21,6 +21,7 @@ If a save fails before the end, the request's scope is cancelled, as it is when 
 import hashlib
 import math
 from collections.abc import Sized
+from functools import partial
 
 import msgspec
 from msgspec import Struct
@@ -54,6 +55,8 @@ from .database import Damaged, HoldId, Progress, StoredStatus, sort_cost
 from .encoding import ENTRY_DECODER, Summary, as_stored, split_attachments, start_of_prompt
 from .inbox import decoded
 from .lease import Lease
+from .saved import read_file
+from .session import StoreSession
 from .thread import NO_ANSWER
 
 # These records contain the arguments of tool calls. A resumed call must run with its real
@@ -75,7 +78,7 @@ class StoreWriter:
     def __init__(
         self,
         lease: Lease,
-        account_queue: AccountQueue,
+        session: StoreSession,
         tree: TreeState,
         *,
         key: str,
@@ -83,7 +86,7 @@ class StoreWriter:
         is_in_fleet: bool = False,
     ) -> None:
         self.run_id = lease.claim.run_id
-        self._lease, self._account_queue, self._tree, self._key = lease, account_queue, tree, key
+        self._lease, self._session, self._tree, self._key = lease, session, tree, key
         self.inbox: Sized = lease.inbox
         self._text: TextStream | None = None
         self._refers_to_history = refers_to_history
@@ -118,7 +121,7 @@ class StoreWriter:
         self._text, text.on_first_piece = text, self._lease.wake_watchers
 
     def hold_in(self, accounts: tuple[Account, ...], slot: ConcurrencySlot) -> "StoredHold":
-        return StoredHold(self._account_queue, self._lease, accounts, slot)
+        return StoredHold(self._session.account_queue, self._lease, accounts, slot)
 
     def keep(self, entry: Entry) -> None:
         if self._encoding_error is not None:
@@ -148,6 +151,10 @@ class StoreWriter:
             self._kept_files.add(digest)
             self._lease.add_files({digest: data})
         return digest
+
+    async def read_text(self, digest: str) -> str:
+        read = partial(read_file, run_id=self.run_id, digest=digest)
+        return msgspec.json.decode(await self._session.transact(read, writes=False), type=str)
 
     def save_soon(self) -> None:
         self._lease.save_soon()

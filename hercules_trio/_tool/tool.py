@@ -41,6 +41,8 @@ _INVALID_CHARACTER = "[^A-Za-z0-9_-]"
 
 # The built-in tool whose `Wait` is a question to the user, and whose `Answer` is their reply.
 ASK_USER = "ask_user"
+# The built-in tool for whose sake long results are kept.
+READ_OUTPUT = "read_output"
 
 _TASK_SCHEMA = {
     "type": "object",

@@ -139,6 +139,31 @@ class PendingCall(Struct, frozen=True):
     depth: int
     kind: PendingKind = "approval"
 
+    def diff(self) -> list[str] | None:
+        """If this is an edit of a file, each line of it after a space, a `-` or a `+`."""
+        return diff_of_edit(self.name, self.arguments)
+
+
+def diff_of_edit(tool: str, arguments: dict[str, Any]) -> list[str] | None:
+    """The diff has all of the old and the new text, so that it hides nothing from an approver."""
+    is_edit = tool.endswith("edit_file") and arguments.keys() == {"path", "old", "new"}
+    if not (is_edit and all(isinstance(it, str) for it in arguments.values())):
+        return None
+    from difflib import SequenceMatcher
+
+    old, new = arguments["old"].split("\n"), arguments["new"].split("\n")
+    if old[-1] == new[-1] == "":
+        del old[-1], new[-1]
+    # Matching lines takes quadratic time.
+    blocks = (
+        SequenceMatcher(None, old, new).get_opcodes() if len(old) * len(new) <= 250_000 else None
+    )
+    lines: list[str] = []
+    for kind, start, stop, new_start, new_stop in blocks or [("replace", 0, len(old), 0, len(new))]:
+        lines += (f"{' ' if kind == 'equal' else '-'}{line}" for line in old[start:stop])
+        lines += (f"+{line}" for line in new[new_start:new_stop] if kind != "equal")
+    return lines
+
 
 class Break(Struct, frozen=True, gc=False):
     """A stored run stopped at `time` for `reason`, and was resumed `seconds` later."""

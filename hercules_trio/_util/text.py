@@ -50,12 +50,15 @@ def one_line(text: str, limit: int = 200) -> str:
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
-def cut(text: str, limit: int) -> str:
-    """Keep `limit` characters from the two ends of `text`, with a note of what is missing."""
+def cut(text: str, limit: int, *, tail: int | None = None, advice: str = "") -> str:
+    """Keep `limit` characters from the two ends of `text`, with a note of what is missing.
+
+    `tail` of them are from the end, or by default a quarter. `advice` is added to the note.
+    """
     if len(text) <= limit:
         return text
-    tail = limit // 4
-    note = f"\n[output cut: {len(text) - limit} of {len(text)} characters left out]\n"
+    tail = limit // 4 if tail is None else tail
+    note = f"\n[output cut: {len(text) - limit} of {len(text)} characters left out{advice}]\n"
     return text[: limit - tail] + note + text[len(text) - tail :]
 
 

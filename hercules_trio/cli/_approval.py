@@ -18,7 +18,7 @@ from typing import Any
 import trio
 
 from .._tool.tool import Answer, Decision, Deny
-from .._types.result import PendingCall, Result
+from .._types.result import PendingCall, Result, diff_of_edit
 from .._util.secrets import redact
 from .._util.text import one_line, printable
 from ._console import prompt, say, say_in_full
@@ -155,7 +155,27 @@ async def _ask_question(call: PendingCall, position: str) -> Answer | None:
 
 def escaped_json(value: object) -> str:
     """Return `value` as one line of JSON, with every invisible character escaped."""
-    text = redact(json.dumps(value, ensure_ascii=False, default=str))
+    return _visible(redact(json.dumps(value, ensure_ascii=False, default=str)))
+
+
+def as_lines(tool: str, arguments: dict[str, Any]) -> list[str] | None:
+    """Lay out an edit as a diff, and a command or a new file as its lines. Else return `None`.
+
+    Each line of the model's text has a sign before it, so that none can pass for an argument.
+    """
+    others, field = dict(arguments), {"shell": "command", "write_file": "text"}.get(tool)
+    if (lines := diff_of_edit(tool, arguments)) is not None:
+        del others["old"], others["new"]
+    elif field is not None and isinstance(arguments.get(field), str):
+        sign = "$ " if tool == "shell" else "+"
+        lines = [sign + line for line in others.pop(field).split("\n")]
+    else:
+        return None
+    heading = [f"{escaped_json(name)}: {escaped_json(value)}" for name, value in others.items()]
+    return heading + [_visible(redact(line)) for line in lines]
+
+
+def _visible(text: str) -> str:
     return "".join(
         char if char.isprintable() and not _INVISIBLE.match(char) else json.dumps(char)[1:-1]
         for char in text
@@ -176,11 +196,15 @@ def _argument_rows(call: PendingCall, columns: int, room: int) -> list[str]:
     lines = [
         f"{escaped_json(name)}: {escaped_json(value)}" for name, value in call.arguments.items()
     ]
-    if reason := reason_for(call):
-        lines.insert(0, f"because {escaped_json(reason)}")
-    split_lines = [part for line in lines for part in _LINE.findall(line) if part]
+    split_lines = as_lines(call.name, call.arguments) or [
+        part for line in lines for part in _LINE.findall(line) if part
+    ]
+    for form in (lines, split_lines) if (reason := reason_for(call)) else ():
+        form.insert(0, f"because {escaped_json(reason)}")
     rows = list(_wrapped(split_lines or ["no arguments"], columns))
-    return rows if len(rows) <= max(room, 1) else list(_wrapped(lines, columns))
+    # A diff is the only readable form of an edit, however long it is.
+    is_readable = len(rows) <= max(room, 1) or call.diff() is not None
+    return rows if is_readable else list(_wrapped(lines, columns))
 
 
 def _wrapped(lines: list[str], columns: int) -> Iterator[str]:

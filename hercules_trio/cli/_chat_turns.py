@@ -256,6 +256,8 @@ class Turns:
                 )
             )
 
+        # The user may have edited files since the last turn, and those changes are not the model's.
+        await driver.note_changes(is_quiet=True)
         with on_interrupt(stop, [signal.SIGINT]) if self._is_interactive else nullcontext():
             turn = await run_until_pause(start)
             turn = await driver.approvals.ask_and_resume(
@@ -266,6 +268,7 @@ class Turns:
         if self._is_interactive:
             KEYBOARD.restore_modes()
         self._show_result(turn)
+        await driver.note_changes(even_none=False)
         return turn
 
     async def _cancel(self, paused: Result[Any]) -> Result[Any]:

@@ -28,11 +28,15 @@ from ..events import (
     TextDelta,
     TextWithdrawn,
 )
+from ._approval import as_lines
 from ._console import describe_compaction, title_of
 from ._display import Display, Frame, console_on, mark_of, spinner
 from ._markdown import rendered, split_finished
 
 _MOST_RUNNING = 5
+# How much of a command or an edit is shown once it has run.
+_MOST_LINES = 40
+_COLOURS = {"+": "green", "-": "red"}
 # An unfinished block is redrawn ten times a second. If it is longer than this, only its end is
 # drawn, as plain text.
 _LIVE_CHARS = 4000
@@ -161,6 +165,12 @@ def _finished_rows(step: StepStarted, end: StepFinished) -> list[RenderableType]
     if step.kind != "tool" and end.outcome != "error":
         return []
     outcome = one_line(end.output, 400) if end.outcome in ("ok", "error") else end.outcome
-    rows = _call_row(mark_of(end.outcome), step), _row("  " * step.depth, (f"  → {outcome}", "dim"))
+    indent, rows = "  " * (step.depth + 1), [_call_row(mark_of(end.outcome), step)]
+    if step.call and (lines := as_lines(step.name, step.call.arguments)):
+        rows = [_row(indent[2:], mark_of(end.outcome), " ", step.name)]
+        rows += (_row(indent, (it, _COLOURS.get(it[:1], ""))) for it in lines[:_MOST_LINES])
+        if len(lines) > _MOST_LINES:
+            rows.append(_row(indent, (f"… and {len(lines) - _MOST_LINES:,} more lines", "dim")))
+    rows.append(_row(indent, (f"→ {outcome}", "dim")))
     # A `Text` that is printed outside a group takes the console's settings, and would wrap.
     return [Group(*rows)]

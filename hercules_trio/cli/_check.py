@@ -37,6 +37,7 @@ from ..config._store import (
     without_password,
 )
 from ..models import LocalModel
+from ..tools import Workspace
 from ._console import Output, log_to_stderr, say
 from ._flags import LIMIT_FLAGS, configuration_from, options_from
 from ._http_keys import NEEDS_THE_EXTRA, has_http_extra, keys_by_name, require_prices_for_caps
@@ -129,7 +130,12 @@ def _describe_agent(inspection: AgentInspection, configuration: Configuration) -
         yield f"deps_from: {deps_from}"
     window = inspection.models[0].context_tokens()
     for toolset in inspection.toolsets:
-        yield f"MCP server {toolset.name}: {', '.join(t.name for t in toolset.tools) or 'no tools'}"
+        kind = "" if isinstance(toolset, Workspace) else "MCP server "
+        yield f"{kind}{toolset.name}: {', '.join(t.name for t in toolset.tools) or 'no tools'}"
+        if isinstance(toolset, Workspace):
+            # Opening it has run a command in the sandbox.
+            works = "The sandbox works. " if toolset.has_sandbox else ""
+            yield f"  {toolset.root}: {works}{toolset.describe()}"
         specs = [tool.spec() for tool in toolset.tools]
         what = "its tools and instructions" if toolset.instructions else "its tools"
         yield f"  {what}: {_share((specs, toolset.instructions), window)}"

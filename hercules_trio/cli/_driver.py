@@ -20,11 +20,12 @@ from .._run.events import combine_listeners
 from .._tool.tool import Decision
 from .._types.errors import RunInUse
 from .._types.result import Result
+from .._util.errors import ConfigError
 from .._util.text import SAFE_PRINTS_VARIABLE
 from ..events import Listener
 from ._approval import Approvals, is_for_the_user, local_user
 from ._console import Output, Status, StepLog, say
-from ._report import advise, note_ignored_limits, report, report_detached
+from ._report import advise, note_changes, note_ignored_limits, report, report_detached
 from ._signals import on_interrupt
 from ._terminal import KEYBOARD, can_ask, can_draw, without_display
 from ._tracing import tracing_from_environment
@@ -152,10 +153,22 @@ class Driver:
         finally:
             # Even if the result could not be written, the user must learn how to go on.
             in_fleet = self.inspection.fleet is not None
+            await self.note_changes()
             advise(result, self.arguments, was_signalled=self.is_interrupted, in_fleet=in_fleet)
         if is_delivered:
             return Status.ANSWERED
         return Status.INTERRUPTED if result.pending and self.is_interrupted else status
+
+    async def note_changes(self, *, even_none: bool = True, is_quiet: bool = False) -> None:
+        """List the files that have changed in the agent's workspace, if it has one here."""
+        for toolset in self.inspection.toolsets if self.inspection.fleet is None else ():
+            if (find := getattr(toolset, "changes", None)) is not None:
+                try:
+                    changes = await trio.to_thread.run_sync(find)
+                    if (changes or even_none) and not is_quiet:
+                        note_changes(changes)
+                except ConfigError as error:
+                    say(f"warning: the files that changed cannot be listed: {error}")
 
     async def _with_progress(self, start: _Start, earlier: Result[Any] | None) -> Result[Any]:
         """Call `start` with progress and tracing. A run in a fleet sends this process no events."""

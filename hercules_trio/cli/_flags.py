@@ -28,9 +28,12 @@ from ..config._build import api_of, default_url
 from ..config._file import (
     API,
     DEFAULT_NAME,
+    ConfigFile,
     Configuration,
     PrimaryModelTable,
     StoreTable,
+    WorkspaceTable,
+    has_configuration,
     read_configuration,
 )
 from ..config._store import resolve_store_url, store_url
@@ -49,6 +52,13 @@ LIMIT_FLAGS: dict[str, tuple[str, type, str]] = {
     "wrap_up_seconds": ("--wrap-up-seconds", float, "seconds kept for a last answer"),
 }
 
+# The limits of a real job, which a workspace has unless the configuration or a flag sets them.
+_WORKSPACE_LIMITS = {
+    "max_tool_iterations": 100,
+    "max_tool_calls": 500,
+    "max_wall_clock_timeout_seconds": 1800.0,
+}
+
 
 def flag_for(name: str) -> str:
     """Return the flag that argparse stores under `name`. Limits are in `LIMIT_FLAGS` instead."""
@@ -58,6 +68,7 @@ def flag_for(name: str) -> str:
 def add_store_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--config", metavar="FILE", help="default: hercules.toml, if the working folder has one")
+    add("--no-config", action="store_true", help="read no hercules.toml")
     add("--store", metavar="URL", help="a file or postgresql://… (default: .hercules/runs.db)")
 
 
@@ -82,7 +93,8 @@ def add_agent_flags(parser: argparse.ArgumentParser, *, shows_limits: bool = Tru
         action="append",
         default=[],
         metavar="NAME",
-        help="add calculator, read_file, list_files, delegate, ask_user, shell or module:attribute",
+        help="add calculator, read_file, list_files, delegate, ask_user, shell, read_output or "
+        "module:attribute",
     )
     add(
         "--mcp-config",
@@ -93,6 +105,13 @@ def add_agent_flags(parser: argparse.ArgumentParser, *, shows_limits: bool = Tru
         help="add the MCP servers of another client's JSON file",
     )
     add("--root", metavar="FOLDER", help="where the file tools and the shell work")
+    add(
+        "--workspace",
+        metavar="FOLDER",
+        help="let it run sandboxed commands and edit files there, for up to 100 rounds, 500 calls "
+        "and 30 minutes",
+    )
+    add("--no-sandbox", action="store_true", help="run a workspace's commands with all your rights")
     add("--instructions", metavar="TEXT", help="the system text")
 
 
@@ -145,11 +164,45 @@ def allowed_tools_from(arguments: argparse.Namespace) -> frozenset[str] | None:
 
 def store_configuration_from(arguments: argparse.Namespace) -> Configuration:
     """Read the configuration file, and apply only `--store` to it."""
-    configuration = read_configuration(arguments.config)
+    configuration = _read_unless_untrusted(arguments)
     if arguments.store is None:
         return configuration
     store = StoreTable(url=resolve_store_url(arguments.store, Path.cwd()))
     return configuration._replace(tables=replace(configuration.tables, store=store))
+
+
+def _read_unless_untrusted(arguments: argparse.Namespace) -> Configuration:
+    """A workspace may be a stranger's repository, and a configuration can run code."""
+    if arguments.no_config:
+        if arguments.config is not None:
+            raise ConfigError("give either --config or --no-config")
+        return Configuration(ConfigFile(), Path.cwd())
+    given = getattr(arguments, "workspace", None)
+    if given is not None and arguments.config is None:
+        root = Path(os.path.realpath(given))
+        for folder in (Path.cwd(), root):
+            if folder.is_relative_to(root) and has_configuration(folder):
+                path = os.path.relpath(folder / DEFAULT_NAME)
+                raise ConfigError(
+                    f"{path} is inside the workspace, and a configuration can run code outside the "
+                    f"sandbox: if you trust it, pass --config {path}, or else --no-config"
+                )
+    return read_configuration(arguments.config)
+
+
+def _workspace_from(
+    configuration: Configuration, arguments: argparse.Namespace
+) -> WorkspaceTable | None:
+    table = configuration.tables.workspace
+    if arguments.workspace is not None:
+        if not os.path.isdir(arguments.workspace):
+            raise ConfigError(f"--workspace {arguments.workspace} is not a folder")
+        table = replace(table or WorkspaceTable(), root=os.path.abspath(arguments.workspace))
+    if table is None and arguments.no_sandbox:
+        raise ConfigError("--no-sandbox goes with --workspace, or [workspace] in the configuration")
+    if table is not None and arguments.root is not None:
+        raise ConfigError("a workspace has its own root: use --workspace in place of --root")
+    return replace(table, sandbox=False) if table and arguments.no_sandbox else table
 
 
 def configuration_from(arguments: argparse.Namespace) -> Configuration:
@@ -159,6 +212,9 @@ def configuration_from(arguments: argparse.Namespace) -> Configuration:
     limits = settings_of(options_from(arguments))
     if arguments.root is not None and not os.path.isdir(arguments.root):
         raise ConfigError(f"--root {arguments.root} is not a folder")
+    if workspace := _workspace_from(configuration, arguments):
+        unset = _WORKSPACE_LIMITS.keys() - configuration.agent_keys
+        agent = replace(agent, **{name: _WORKSPACE_LIMITS[name] for name in unset})
     agent = replace(
         agent,
         tools=(*agent.tools, *arguments.tool),
@@ -170,7 +226,7 @@ def configuration_from(arguments: argparse.Namespace) -> Configuration:
     )
     model = model_from(configuration.tables.model, arguments)
     return configuration._replace(
-        tables=replace(configuration.tables, agent=agent, model=model),
+        tables=replace(configuration.tables, agent=agent, model=model, workspace=workspace),
         more_mcp_files=tuple(map(os.path.abspath, arguments.mcp_config)),
     )
 

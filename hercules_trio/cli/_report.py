@@ -9,7 +9,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,12 @@ from .._util.files import check_is_other_file, save
 from .._util.secrets import MASK, redact
 from .._util.text import counted, one_line
 from ..config._store import without_password
-from ._approval import escaped_json, is_question, reason_for
+from ._approval import as_lines, escaped_json, is_question, reason_for
 from ._console import Output, Status, say, say_in_full
 from ._flags import LIMIT_FLAGS, flag_for, options_from
 from ._saved_flags import url_has_secret
 
+_MOST_CHANGES = 200
 _STATUS = {
     "model_error": Status.FAILED,
     "store_error": Status.FAILED,
@@ -43,7 +44,7 @@ _STATUS = {
 # even if the run has no saved flags.
 _REPEATED_FLAGS = (
     *("config", "store", "api", "model", "base_url", "api_key_env", "tool_calls"),
-    *("tool", "mcp_config", "root", "instructions", "save"),
+    *("tool", "mcp_config", "root", "workspace", "no_config", "no_sandbox", "instructions", "save"),
 )
 
 
@@ -108,6 +109,15 @@ def note_trouble(result: Result[Any], remedy: Callable[[str], str]) -> None:
         say("note: a message came too late for the model to read it")
     elif result.stop_reason == "answered" and not result.complete:
         say("note: the server cut the prompt, so the model did not read all of it")
+
+
+def note_changes(changes: Mapping[str, str]) -> None:
+    """List the files of a workspace that have changed. Of very many, list the shallowest."""
+    say(f"{counted(len(changes), 'file')} changed{':' if changes else '.'}")
+    for path in sorted(sorted(changes, key=lambda path: path.count("/"))[:_MOST_CHANGES]):
+        say_in_full(f"  {changes[path]:<7}  {path if path.isprintable() else escaped_json(path)}")
+    if len(changes) > _MOST_CHANGES:
+        say_in_full(f"  and {len(changes) - _MOST_CHANGES:,} more")
 
 
 def note_ignored_limits(earlier: Result[Any], arguments: argparse.Namespace) -> None:
@@ -236,6 +246,9 @@ def _advice(
 def _described(call: PendingCall) -> Iterator[str]:
     """Describe a pending call. The approver must see all arguments, even invisible characters."""
     yield f"  {call.id}  {call.name} {escaped_json(call.arguments)}"
+    # This repeats the arguments, in the form that is easier to read.
+    lines = as_lines(call.name, call.arguments) or []
+    yield from (f"  │ {line}" for line in lines if len(lines) > 1)
     if not is_question(call) and (reason := reason_for(call)):
         yield f"  {'':{len(call.id)}}  because: {reason}"
 
@@ -248,6 +261,8 @@ def _repeated_flags(arguments: argparse.Namespace, names: tuple[str, ...]) -> It
             if name == "base_url" and value and url_has_secret(value):
                 # The user has to fill this in. `resume` refuses the mask before deciding anything.
                 yield from [flag, MASK]
+            elif isinstance(value, bool):
+                yield from [flag] * value
             elif value is not None:
                 value = without_password(value) if name == "store" else value
                 yield from [f"{flag}={value}"] if value.startswith("-") else [flag, value]

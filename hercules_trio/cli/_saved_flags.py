@@ -26,10 +26,12 @@ from ..config._build import api_of
 from ..config._file import DEFAULT_NAME, Configuration
 from ..config._store import default_store_path, resolve_store_url, store_url
 from ._console import say
-from ._flags import flag_for, options_from, store_configuration_from
+from ._flags import LIMIT_FLAGS, flag_for, options_from, store_configuration_from
 
 _MODEL_FLAGS = ("api", "model", "base_url", "api_key_env", "tool_calls", "stream", "context_tokens")
-_OTHER_FLAGS = ("config", "root", "instructions")
+_OTHER_FLAGS = ("config", "root", "instructions", "workspace")
+# These are saved only if they are set.
+_SWITCHES = ("no_config", "no_sandbox")
 
 
 def notes_to_save(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -37,6 +39,7 @@ def notes_to_save(arguments: argparse.Namespace) -> dict[str, Any]:
     given = _with_absolute_paths(arguments)
     names = (*_MODEL_FLAGS, *_OTHER_FLAGS, "tool", "mcp_config")
     flags = {name: given[name] for name in names if given[name] not in (None, [])}
+    flags |= {name: True for name in _SWITCHES if given[name]}
     if url_has_secret(flags.get("base_url", "")):
         flags["base_url"] = MASK
     notes = flags | {"folder": os.getcwd(), "limits": settings_of(options_from(arguments))}
@@ -54,6 +57,8 @@ def restore_flags(
     so its tools may still be called and it must not be resumed in another project.
     """
     notes = dict(notes or {})
+    if arguments.workspace is not None and notes:
+        notes = _trusted_notes(notes, arguments, may_act=may_act)
     flags, folder = _with_absolute_paths(arguments), _folder_of(notes)
     if may_act and folder is not None:
         _check_same_project(arguments, notes, folder)
@@ -65,6 +70,10 @@ def restore_flags(
     for name in (*_MODEL_FLAGS, *_OTHER_FLAGS):
         if flags[name] is None:
             flags[name] = notes.get(name)
+    flags["no_sandbox"] |= bool(notes.get("no_sandbox"))
+    flags["no_config"] |= bool(notes.get("no_config")) and arguments.config is None
+    if arguments.no_config:
+        flags["config"] = None
     for name, value in notes.get("limits", {}).items():
         if flags[name] is None:
             flags[name] = value
@@ -84,6 +93,21 @@ def restore_flags(
         arguments.save = flags["save"]
     with chdir(folder):
         yield argparse.Namespace(**flags)
+
+
+def _trusted_notes(
+    notes: dict[str, Any], arguments: argparse.Namespace, *, may_act: bool
+) -> dict[str, Any]:
+    """With `--workspace`, only the flags that are given count.
+
+    A stranger's repository may come with a store, whose saved flags would load any code.
+    """
+    began_in = notes.get("workspace", arguments.workspace)
+    if may_act and os.path.realpath(began_in) != os.path.realpath(arguments.workspace):
+        raise ConfigError(f"the run began with --workspace {began_in}: give that, or leave it out")
+    return {
+        "limits": {name: it for name, it in notes.get("limits", {}).items() if name in LIMIT_FLAGS}
+    }
 
 
 def _folder_of(notes: dict[str, Any]) -> str | None:
@@ -133,13 +157,14 @@ def note_flags_the_fleet_ignores(
 def check_same_flags(configuration: Configuration, whose: str, request: Request) -> None:
     """Refuse a run that was started with flags for a model or tools that this command lacks."""
     agent, model = configuration.tables.agent, configuration.tables.model
-    asked = request.notes or {}
+    asked, workspace = request.notes or {}, configuration.tables.workspace
     own = {
         "api": api_of(model),
         "model": model.name,
         "base_url": model.base_url,
         "instructions": agent.instructions,
         "root": os.path.abspath(configuration.locate(agent.root)),
+        "workspace": workspace and os.path.abspath(configuration.locate(workspace.root)),
     }
     differing = [name for name, value in own.items() if asked.get(name, value) not in (value, MASK)]
     differing += ["tool"] if set(asked.get("tool", ())) - set(agent.tools) else []
@@ -156,7 +181,7 @@ def check_saved_flags(own: dict[str, Any], request: Request) -> None:
     More tools do no harm. Any other flag matters whichever of the two has it.
     """
     saved = request.notes or {}
-    compared = ("api", "model", "base_url", "root", "instructions")
+    compared = ("api", "model", "base_url", "root", "instructions", "workspace", *_SWITCHES)
     differing = [name for name in compared if saved.get(name) != own.get(name)]
     differing += ["tool"] if set(saved.get("tool", ())).difference(own.get("tool", ())) else []
     differing += ["mcp_config"] if set(mcp_files_in(saved)).difference(mcp_files_in(own)) else []
@@ -177,7 +202,7 @@ def url_has_secret(url: str) -> bool:
 def _with_absolute_paths(arguments: argparse.Namespace) -> dict[str, Any]:
     flags = vars(arguments).copy()
     flags["mcp_config"] = list(map(os.path.abspath, arguments.mcp_config))
-    for name in ("config", "root", "save", "model"):
+    for name in ("config", "root", "workspace", "save", "model"):
         if flags.get(name) and (name != "model" or os.path.isfile(flags[name])):
             flags[name] = os.path.abspath(flags[name])
     if arguments.store:

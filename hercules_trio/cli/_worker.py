@@ -45,7 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
             'a worker needs [temporal] in its configuration, with address = "HOST:PORT"'
         )
     preload_mcp(configuration)
-    make_deps = arguments.deps and import_object(arguments.deps, configuration.folder)
+    make_deps = arguments.deps and import_object(arguments.deps, configuration)
     if arguments.deps and not callable(make_deps):
         raise ConfigError(f"--deps {arguments.deps} is not a function")
     agent = build_agent(configuration, joins_fleet=True)

@@ -26,6 +26,7 @@ from .._types.limits import AgentConfig, BoundedExecutionOptions
 from .._util.errors import ConfigError, suggest
 from ..models import AnthropicModel, LocalModel, OpenAIModel, OpenAIResponsesModel
 from ..models._settings import KeyCommand, key_from
+from ..tools import MCPServer
 from ._file import Configuration, ModelTable, TemporalTable, read_configuration
 from ._mcp import build_mcp_servers
 from ._skills import load_skills
@@ -100,9 +101,9 @@ def build_agent(
             same arguments, and its overloads give the result the right type.
     """
     table, model = configuration.tables.agent, configuration.tables.model
-    policy = _import_function("the policy", table.policy, configuration.folder)
-    deps_from = _import_function("deps_from", table.deps_from, configuration.folder)
-    hooks = _import_hooks(table.hooks, configuration.folder)
+    policy = _import_function("the policy", table.policy, configuration)
+    deps_from = _import_function("deps_from", table.deps_from, configuration)
+    hooks = _import_hooks(table.hooks, configuration)
     models = [build_model(each, configuration) for each in (model, *model.fallbacks)]
     first_model, *fallbacks = models if starts_model else map(on_demand, models)
     tools = _build_tools(configuration)
@@ -217,10 +218,19 @@ def _build_tools(configuration: Configuration) -> list[Tool | Toolset | Callable
         "list_files": lambda: built_in.file_tools(root)[1],
         "delegate": lambda: built_in.delegate,
         "ask_user": lambda: built_in.ask_user,
+        "read_output": lambda: built_in.read_output,
         "shell": lambda: built_in.shell_tool(cwd=root, pass_env=agent.shell_pass_env),
     }
     tools: list[Any] = []
     for name in dict.fromkeys(name.strip() for name in agent.tools):
+        if configuration.tables.workspace and name in (
+            "shell",
+            "read_file",
+            "list_files",
+            "read_output",
+        ):
+            # The workspace has these. A second shell would be a way round its sandbox.
+            continue
         if name in makers:
             tools.append(makers[name]())
             continue
@@ -228,26 +238,56 @@ def _build_tools(configuration: Configuration) -> list[Tool | Toolset | Callable
             raise ConfigError(
                 f"unknown tool {name[:80]!r}{suggest(name, makers)} (your own is module:attribute)"
             )
-        found = import_object(name, configuration.folder)
+        found = import_object(name, configuration)
         for item in found if isinstance(found, list | tuple) else (found,):
             if not (isinstance(item, Tool | Toolset | Agent | BridgedAgent) or callable(item)):
                 raise ConfigError(f"{name} is a {type(item).__name__}, not a tool or a function")
             tools.append(item.as_tool() if isinstance(item, Agent | BridgedAgent) else item)
-    return tools + build_mcp_servers(configuration)
+    servers = build_mcp_servers(configuration)
+    return [*tools, *_build_workspace(configuration, servers), *servers]
 
 
-def _import_function(what: str, reference: str | None, folder: Path) -> Any:
+def _build_workspace(configuration: Configuration, servers: list[MCPServer]) -> list[Toolset]:
+    agent, table = configuration.tables.agent, configuration.tables.workspace
+    if table is None:
+        return []
+    own = [*configuration.mcp_files(), *map(configuration.locate, agent.skills)]
+    own += [configuration.path.absolute()] if configuration.path else []
+    # The scripts that start an MCP server, or that print a key, run outside the sandbox.
+    models = configuration.tables.model, *configuration.tables.model.fallbacks
+    commands = (it.api_key_command or () for it in models)
+    words = (word for it in commands for word in (it.split() if isinstance(it, str) else it))
+    named = [configuration.locate(word.strip("'\"")) for word in words]
+    named += (Path(word) for server in servers for word in server.command_words())
+    own += map(_installation_of, filter(os.path.isfile, named))
+    settings = {name: value for name, value in asdict(table).items() if value is not None}
+    settings["root"] = configuration.locate(table.root)
+    for name in ("read", "write"):
+        settings[name] = list(map(configuration.locate, settings[name]))
+    settings["pass_env"] += agent.shell_pass_env
+    return [built_in.Workspace(**settings, allow=agent.files_allow, protect=own)]
+
+
+def _installation_of(program: Path) -> Path:
+    """The virtual environment or the `node_modules` that has a program, or else the program."""
+    around = (
+        it for it in program.parents if it.name == "node_modules" or (it / "pyvenv.cfg").exists()
+    )
+    return next(around, program)
+
+
+def _import_function(what: str, reference: str | None, configuration: Configuration) -> Any:
     if not reference:
         return None
-    if not callable(found := import_object(reference, folder)):
+    if not callable(found := import_object(reference, configuration)):
         raise ConfigError(f"{what} {reference} is not a function")
     return found
 
 
-def _import_hooks(reference: str | None, folder: Path) -> Hooks | None:
+def _import_hooks(reference: str | None, configuration: Configuration) -> Hooks | None:
     if not reference:
         return None
-    if not isinstance(found := import_object(reference, folder), Hooks):
+    if not isinstance(found := import_object(reference, configuration), Hooks):
         raise ConfigError(
             f"hooks: {reference} is a {type(found).__name__}, and must be a Hooks, "
             "such as Hooks(on_input=function)"
@@ -255,14 +295,20 @@ def _import_hooks(reference: str | None, folder: Path) -> Hooks | None:
     return found
 
 
-def import_object(reference: str, folder: Path) -> Any:
-    """Import the object that `module:attribute` names, looking in `folder` first."""
+def import_object(reference: str, configuration: Configuration) -> Any:
+    """Import the object that `module:attribute` names, looking in the file's folder."""
+    folder, root = configuration.folder, configuration.workspace_root()
     module_name, _, attribute = reference.partition(":")
     module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
     if not module_name or not attribute:
         raise ConfigError(f"{reference!r} must have the form module:attribute")
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+    is_in_workspace = root is not None and folder.resolve().is_relative_to(root)
+    package = folder / module_name.partition(".")[0]
+    if is_in_workspace and package.with_suffix(".py").exists() and package.is_dir():
+        raise ConfigError(f"{reference} could be {package}.py or the folder {package}: remove one")
+    if is_added := str(folder) not in sys.path:
+        # An earlier run's model may have written there, so it must not hide an installed module.
+        sys.path.insert(len(sys.path) if is_in_workspace else 0, str(folder))
     try:
         found: Any = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
@@ -273,6 +319,9 @@ def import_object(reference: str, folder: Path) -> Any:
         where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
         cause = f"{type(error).__name__}: {error}{where}"
         raise ConfigError(f"cannot import {reference} from {folder}: {cause}") from None
+    finally:
+        if is_added and is_in_workspace:
+            sys.path.remove(str(folder))
     # A module that is already imported, such as `json`, hides a user's file of the same name.
     own_file = folder / f"{module_name}.py"
     if own_file.is_file() and not own_file.samefile(getattr(found, "__file__", None) or folder):

@@ -8,6 +8,7 @@ can suggest what was meant.
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
@@ -240,6 +241,18 @@ class HTTPTable(_Table, frozen=True, kw_only=True):
             checked_metadata(key.metadata)
 
 
+class WorkspaceTable(_Table, frozen=True, kw_only=True):
+    """`[workspace]`, whose keys are the arguments of `tools.Workspace`."""
+
+    root: str = "."
+    network: bool = False
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+    pass_env: tuple[str, ...] = ()
+    command_timeout_seconds: float | None = None
+    sandbox: bool = True
+
+
 class ConfigFile(_Table, frozen=True, kw_only=True):
     """The whole file."""
 
@@ -251,6 +264,7 @@ class ConfigFile(_Table, frozen=True, kw_only=True):
     store: StoreTable | None = None
     accounts: dict[str, AccountTable] = {}
     temporal: TemporalTable | None = None
+    workspace: WorkspaceTable | None = None
 
     def __post_init__(self) -> None:
         # A bad account is a mistake in the file, even for a command that charges none.
@@ -281,15 +295,27 @@ class Configuration(NamedTuple):
         own = self.tables.agent.mcp_config
         return [self.locate(path) for path in (own, *self.more_mcp_files) if path is not None]
 
+    def workspace_root(self) -> Path | None:
+        table = self.tables.workspace
+        return None if table is None else Path(os.path.realpath(self.locate(table.root)))
+
     def locate(self, path: str) -> Path:
         """Resolve a path that was written in the file."""
         return self.folder / os.path.expanduser(path)
 
 
+def has_configuration(folder: Path) -> bool:
+    """While a workspace's command runs, an empty folder of that name keeps it from making one."""
+    path = folder / DEFAULT_NAME
+    with suppress(OSError):
+        return bool(os.listdir(path))
+    return os.path.lexists(path)
+
+
 def read_configuration(given: str | os.PathLike[str] | None = None) -> Configuration:
     """Read `given`, or else `hercules.toml` in the working folder, or else use the defaults."""
     path = Path(DEFAULT_NAME if given is None else given)
-    if given is None and not os.path.lexists(path):
+    if given is None and not has_configuration(Path.cwd()):
         return Configuration(ConfigFile(), Path.cwd())
     text = read_text(path, MAX_BYTES)
     try:
@@ -328,6 +354,7 @@ _TABLES: dict[str, type[Struct]] = {
     "[store]": StoreTable,
     "[accounts.NAME]": AccountTable,
     "[temporal]": TemporalTable,
+    "[workspace]": WorkspaceTable,
     "[http]": HTTPTable,
     "[http.keys.NAME]": KeyTable,
 }
@@ -374,6 +401,7 @@ def _walk_tables(document: dict[str, Any]) -> Iterator[tuple[str, Any, type[Stru
     for name, key, kind in (
         ("store", "url", StoreTable),
         ("temporal", "address", TemporalTable),
+        ("workspace", "root", WorkspaceTable),
     ):
         if isinstance(table := get(document, name), str):
             raise ConfigError(f"{name} is a table: write [{name}], and {key} = … on the next line")

@@ -3,19 +3,25 @@
 Both limit a command's time and output, and end every process that it starts (`_process/`). This
 module adds the environment, from which secrets are removed, and the limits of the current request.
 Neither is a security sandbox: a command can do anything that the agent's user can do.
+`_workspace/` puts the same tool inside one.
 """
 
-import copy
+import math
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
 
 from .._limits.context import LoopContext, current_context
 from .._limits.scope import DEADLINE_VARIABLE
 from .._process.command import CommandResult, run_supervised
 from .._process.tree import Folder, check_environment, describe_exit, require_posix
+from .._run.context import run_of
+from .._run.outputs import MAX_KEPT_CHARS, keeps_outputs
 from .._tool.function import Signature
 from .._tool.tool import Owner, Tool
 from .._types.errors import ToolError
@@ -24,6 +30,7 @@ from .._util.errors import ConfigError
 from .._util.secrets import without_secrets
 
 MAX_COMMAND_BYTES = 128_000  # Linux takes no argument longer than 128 KiB.
+COMMAND_SECONDS = 120.0
 _DEFAULTS = AgentConfig()
 # The part of a tool's output limit that is kept free for the truncation note and the exit status.
 _NOTE_CHARS = 200
@@ -59,7 +66,7 @@ async def run_command(
     if timeout_seconds is not None:
         check_amount("timeout_seconds", timeout_seconds, above_zero=True)
     check_count("max_output_bytes", max_output_bytes, least=1)
-    run = _prepare(command, env=env or {}, pass_env=pass_env, timeout_seconds=timeout_seconds)
+    run = prepare(command, _inherited(env or {}, pass_env), timeout_seconds)
     return await run(cwd=cwd, max_output_bytes=max_output_bytes, merge_stderr=merge_stderr)
 
 
@@ -72,8 +79,8 @@ def shell_tool(
 ) -> Tool:
     """Make a `shell` tool with its own settings, which mean the same as for `run_command`.
 
-    The tool is not a security sandbox. If a command runs past `timeout_seconds`, the model reads an
-    error with the output so far.
+    The tool is not a security sandbox. A command gets 120 s, or as long as the model asks for, but
+    never more than `timeout_seconds`. After that the model reads an error with the output so far.
     """
     if cwd is not None and not os.path.isdir(cwd):
         raise ConfigError(f"the shell's cwd is not a folder: {os.fspath(cwd)}")
@@ -81,82 +88,119 @@ def shell_tool(
         check_amount("timeout_seconds of tool shell", timeout_seconds, above_zero=True)
     check_environment(env or {}, "the shell")
     folder = None if cwd is None else os.path.abspath(cwd)
-    return _ShellTool(folder, dict(env or {}), _checked_names(pass_env), timeout_seconds)
+    added, passed = dict(env or {}), checked_names(pass_env)
+
+    async def launch(command: str) -> Launch:
+        return Launch(_inherited(added, passed), folder)
+
+    def where() -> str:
+        return f"a command in {os.path.realpath(folder or '.')}"
+
+    return ShellTool(launch, where, timeout_seconds or COMMAND_SECONDS, most=timeout_seconds)
 
 
-class _ShellTool(Tool):
+class Launch(NamedTuple):
+    """How to start one command."""
+
+    env: dict[str, str]
+    cwd: Folder | None
+    # Gives the words to put before the command, for as long as it runs.
+    wrapper: Callable[[], AbstractContextManager[list[str]]] = lambda: nullcontext([])
+    # Is given the command's output, and returns notes to add to it.
+    explain: Callable[[str], list[str]] | None = None
+
+
+class ShellTool(Tool):
+    """The `shell` of `shell_tool` and of a workspace, which differ only in `launch`.
+
+    A command gets `seconds`, unless the model asks for another time, which may be up to `most`.
+    """
+
     def __init__(
-        self, cwd: str | None, env: dict[str, str], pass_env: list[str], timeout: float | None
+        self,
+        launch: Callable[[str], Awaitable[Launch]],
+        runs_as: Callable[[], str],
+        seconds: float,
+        *,
+        most: float | None = None,
     ) -> None:
         self._signature = Signature(_shell_signature, "shell")
-        description, parameters = self._signature.description, self._signature.parameters
+        parameters = self._signature.parameters
+        parameters["properties"]["timeout_seconds"]["description"] = f"The default is {seconds:g}."
         # `Tool` is not given the timeout, because the command's own timeout keeps the output so
         # far.
-        super().__init__("shell", description, parameters, sequential=True)
-        self._cwd, self._env, self._pass_env, self._timeout = cwd, env, pass_env, timeout
-        self.max_chars = _DEFAULTS.max_tool_output_chars
+        super().__init__("shell", self._signature.description, parameters, sequential=True)
+        self._launch, self._runs_as, self._seconds, self._most = launch, runs_as, seconds, most
 
     def attach(self, owner: Owner) -> Tool:
         require_posix("The shell tool")
-        attached = copy.copy(self)
-        attached.max_chars = owner.config.max_tool_output_chars
-        return attached
+        return self
 
-    def bind(self, arguments: dict[str, Any]) -> str:
+    def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
-            return _checked_command(self._signature.bind(arguments)["command"])
+            bound = self._signature.bind(arguments)
+            _checked_command(bound["command"])
         except ValueError as error:
             raise ToolError(f"bad arguments: {error}") from None
+        return {name: value for name, value in bound.items() if value is not None}
 
     def runs_as(self) -> str:
-        return f"a command in {os.path.realpath(self._cwd or '.')}"
+        return self._runs_as()
 
-    async def invoke(self, bound: str, ctx: LoopContext) -> str:
-        run = _prepare(bound, env=self._env, pass_env=self._pass_env, timeout_seconds=self._timeout)
+    async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> str:
+        seconds = min(bound.get("timeout_seconds", self._seconds), self._most or math.inf)
         context = current_context()
+        run = run_of(context)
+        room = (run.setup.config if run else _DEFAULTS).max_tool_output_chars - _NOTE_CHARS
+        if run is not None and keeps_outputs(run):
+            room = max(room, MAX_KEPT_CHARS)
 
         def keep_output(output: str) -> None:
             # The model reads `findings` as part of the observation of an interrupted call.
             if context is not None and output.strip():
                 context.findings = f"It had printed:\n{output}"
 
+        launch = await self._launch(bound["command"])
         try:
-            result = await run(
-                cwd=self._cwd,
-                max_output_bytes=max(self.max_chars - _NOTE_CHARS, _NOTE_CHARS),
-                merge_stderr=True,
-                on_cancel=keep_output,
-            )
+            with launch.wrapper() as words:
+                argv = [*words, _shell_program(), "-c", bound["command"]]
+                result = await prepare(argv, launch.env, seconds)(
+                    cwd=launch.cwd,
+                    max_output_bytes=max(room, _NOTE_CHARS),
+                    merge_stderr=True,
+                    on_cancel=keep_output,
+                )
         except OSError as error:
             raise ToolError(f"the command could not be started: {error}") from None
         output = result.stdout
+        notes = launch.explain(output) if launch.explain else ()
         if output and not output.endswith("\n"):
             output += "\n"
+        output += "".join(f"[{note}]\n" for note in notes)
         if result.timed_out:
-            raise ToolError(f"{output}[the command timed out after {self._timeout:g} s]")
+            raise ToolError(f"{output}[the command timed out after {seconds:g} s]")
         if result.exit_status < 0:
             return f"{output}[the command {describe_exit(result.exit_status)}]"
         return f"{output}[exit status {result.exit_status}]"
 
 
 # This is never called. The tool takes its parameters and its description from it.
-def _shell_signature(command: str) -> None:
+def _shell_signature(
+    command: str, timeout_seconds: Annotated[float, Meta(gt=0, le=10**9)] | None = None
+) -> None:
     """Run a command in a new shell, with no input. Background jobs end when the command does."""
 
 
-def _prepare(
-    command: str | Sequence[str],
-    *,
-    env: Mapping[str, str],
-    pass_env: Iterable[str],
-    timeout_seconds: float | None,
+def _inherited(env: Mapping[str, str], pass_env: Iterable[str]) -> dict[str, str]:
+    passed = {name: os.environ[name] for name in checked_names(pass_env) if name in os.environ}
+    return {**without_secrets(os.environ), **passed, **env}
+
+
+def prepare(
+    command: str | Sequence[str], env: Mapping[str, str], timeout_seconds: float | None
 ) -> Callable[..., Awaitable[CommandResult]]:
     """Return `run_supervised` bound to the command, its environment and its time limits."""
-    environment = without_secrets(os.environ)
-    environment |= {
-        name: os.environ[name] for name in _checked_names(pass_env) if name in os.environ
-    }
-    environment |= env
+    environment = dict(env)
     scope = context.scope if (context := current_context()) else None
     if scope is not None:
         # If the command runs another agent, these make it obey this request's deadline and depth.
@@ -175,7 +219,7 @@ def _prepare(
     )
 
 
-def _checked_names(pass_env: Iterable[str]) -> list[str]:
+def checked_names(pass_env: Iterable[str]) -> list[str]:
     if isinstance(pass_env, str):
         raise ConfigError("pass_env must be a list of variable names, not one string")
     return list(pass_env)

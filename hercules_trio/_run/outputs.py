@@ -1,0 +1,52 @@
+"""Cuts a tool's long result for the model, and keeps the whole for `read_output`.
+
+A stored run keeps it as a file in the store, which is read only if the model asks for it. Any other
+run keeps it in memory until the request ends. Either way it has been masked, and has passed the
+hooks.
+"""
+
+from .._tool.tool import READ_OUTPUT
+from .._types.errors import StoreError, ToolError
+from .._util.text import cut, one_line
+from .context import RunContext
+from .records import OutputKept
+
+# How many characters are kept of one result, from its two ends, and of all those of a request.
+MAX_KEPT_CHARS = 4 * 2**20
+MAX_KEPT_IN_ALL = 64 * 2**20
+
+
+def keeps_outputs(run: RunContext) -> bool:
+    return READ_OUTPUT in run.setup.tools and run.setup.allows(READ_OUTPUT)
+
+
+def cut_and_keep(run: RunContext, text: str, call_id: str) -> str:
+    """Return what the model reads of a result that is too long."""
+    journal, longest = run.journal, run.setup.config.max_tool_output_chars
+    if not keeps_outputs(run) or journal.tree.kept_chars >= MAX_KEPT_IN_ALL:
+        return cut(text, longest)
+    kept = text if len(text) <= MAX_KEPT_CHARS + 1000 else cut(text, MAX_KEPT_CHARS)
+    if journal.writer is None:
+        journal.outputs[name := str(len(journal.outputs))] = kept
+    else:
+        name = journal.writer.keep_file(kept)
+    run.commit(OutputKept(call_id, name, len(kept)))
+    # The end of a log tends to say as much as its start.
+    return cut(
+        text, longest, tail=longest // 2, advice=f'; {READ_OUTPUT}(call="{call_id}") has them'
+    )
+
+
+async def kept_output(run: RunContext, call_id: str) -> str:
+    if (name := run.state.kept_outputs.get(call_id)) is None:
+        known = ", ".join(list(run.state.kept_outputs)[-10:])
+        raise ToolError(
+            f"no output is kept for the call {one_line(call_id, 80)!r}. Only those that were cut "
+            f"in this request are{f': {known}' if known else ', and none has been'}"
+        )
+    if (writer := run.journal.writer) is None:
+        return run.journal.outputs[name]
+    try:
+        return await writer.read_text(name)
+    except StoreError:
+        raise ToolError("that output cannot be read from the store") from None

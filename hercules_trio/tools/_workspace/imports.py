@@ -1,0 +1,45 @@
+"""Keeps this process from importing what the model has written.
+
+Python imports many modules on first use, and looks for them in every folder on `sys.path`. That
+often has the working folder, or the folder of a script. If the model may write there, it can plant
+a `sqlite3.py`, which the runtime then runs outside the sandbox.
+"""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from .rules import is_within, real
+
+
+def own_code(writable: Sequence[Path]) -> set[Path]:
+    """The code in these folders that this process runs, and that workers or a resume would run."""
+    found = {real(it) for it in (sys.prefix, sys.base_prefix)}
+    for path in _loaded():
+        if not is_within(path, found):
+            found.add(path)
+            if path.suffix == ".py":
+                found.add(path.parent / "__pycache__")
+    return {it for it in found if is_within(it, writable) and it not in writable}
+
+
+def _loaded() -> Iterator[Path]:
+    """The files of the modules, and the folders of the packages, that have been imported."""
+    for name, module in sorted(sys.modules.copy().items()):
+        # A lazy module may import something as soon as it is asked for an attribute.
+        attributes = getattr(module, "__dict__", {})
+        if "." not in name:
+            file = attributes.get("__file__")
+            paths = attributes.get("__path__") or ([file] if isinstance(file, str) else ())
+            yield from (real(it) for it in paths if isinstance(it, str) and os.path.exists(it))
+
+
+def forget_folders(writable: Sequence[Path], protected: set[Path]) -> None:
+    """Take the writable folders off `sys.path` for good, since what is planted outlasts the run."""
+
+    def is_safe(entry: str) -> bool:
+        folder = real(entry or ".")
+        return is_within(folder, protected) or not is_within(folder, writable)
+
+    sys.path[:] = [entry for entry in sys.path if is_safe(os.fspath(entry))]

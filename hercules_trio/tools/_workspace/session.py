@@ -1,0 +1,146 @@
+"""An open workspace: its private folder, what it guards now, and how its commands are started."""
+
+import os
+import shutil
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import trio
+from msgspec.structs import replace
+
+from ..._file_tools import is_secret_file
+from ..._util.errors import ConfigError
+from ..._util.log import logger
+from .._shell import Launch, prepare
+from . import git, sandbox, survey
+from .rules import Mount, Rules, real
+
+_PROBE_SECONDS = 20
+# How many recent requests are remembered as having had the folder surveyed for them.
+_SURVEYED_REQUESTS = 256
+_STORE_SUFFIXES = ("", "-wal", "-shm", "-journal")
+
+
+class Session:
+    """A workspace while it is open. `folder` is private to it, and `program` is bubblewrap."""
+
+    def __init__(
+        self,
+        rules: Rules,
+        folder: Path,
+        environment: dict[str, str],
+        program: str | None,
+        *,
+        network: bool,
+    ) -> None:
+        self._folder, self._environment = folder, environment
+        self._program, self._network = program, network
+        # A survey replaces this as a whole, so a call in another thread never sees half of one.
+        self.rules = rules
+        self.surveying, self.surveyed_for = trio.Lock(), deque[str](maxlen=_SURVEYED_REQUESTS)
+        self._warned: set[str] = set()
+        (folder / "tmp" / ".home").mkdir(parents=True)
+        (folder / "hidden").write_text(sandbox.HIDDEN_TEXT)
+        # The owner of a checkout need not be the user who runs the job.
+        settings = "[safe]\ndirectory = *\n[core]\nattributesFile = /etc/gitattributes\n"
+        (folder / "tmp" / ".home" / ".gitconfig").write_text(settings)
+        (folder / "attributes").touch()
+        rules.programs.append(Mount(folder / "attributes", Path("/etc/gitattributes")))
+        if (elsewhere := git.folder_elsewhere(rules.root)) is not None:
+            rules.programs.append(Mount(elsewhere, elsewhere))
+        self._repository_elsewhere = elsewhere
+
+    def survey(self, store: str | None) -> None:
+        """Find what has to be guarded now. Whatever was guarded before stays so."""
+        rules = self.rules
+        found = [survey.find_guarded(it, rules.allow) for it in rules.writable]
+        # These may be huge, as a cache of packages is, and keep their credentials near the top.
+        found += (survey.find_guarded(it, rules.allow, depth=2) for it in rules.readable)
+        reserved = [path for it in found for path in it.reserved]
+        # A link with a secret's name hides the file that it leads to.
+        hidden = {real(path) for it in found for path in it.secrets if path.is_file()}
+        hidden |= {it for it in reserved if it.name == ".hercules"}
+        if store is not None and os.path.isabs(store):
+            hidden |= {real(f"{real(store)}{suffix}") for suffix in _STORE_SUFFIXES}
+        repositories = [it for it in reserved if it.name == ".git" and it.is_dir()]
+        replaced = {}
+        for repository in [*repositories, *filter(None, [self._repository_elsewhere])]:
+            for path in git.configurations(repository):
+                replaced[path] = rules.replaced.get(path) or self._folder / os.urandom(8).hex()
+                replaced[path].write_text(git.without_credentials(path), "utf-8")
+            beside = (it for it in repository.iterdir() if it.is_file() and it not in replaced)
+            hidden |= {
+                it for it in beside if "credential" in it.name or is_secret_file(f"/{it.name}")
+            }
+        # If a secret file is committed, `git diff` would otherwise print it as changed.
+        inside = (it.relative_to(rules.root) for it in hidden if it.is_relative_to(rules.root))
+        attributes = "".join(f"{_quoted(f'/{it}')} -diff\n" for it in inside)
+        (self._folder / "attributes").write_text(attributes, "utf-8", "surrogateescape")
+        self.rules = replace(
+            rules,
+            protected=rules.protected.union(reserved),
+            hidden=rules.hidden | hidden,
+            replaced=rules.replaced | replaced,
+        )
+
+    def launch(self, command: str) -> Launch:
+        rules = self.rules
+
+        @contextmanager
+        def wrapper() -> Iterator[list[str]]:
+            if self._program is None:
+                yield []
+                return
+            hidden = self._folder / "hidden"
+            with sandbox.confining(self._program, rules, hidden, network=self._network) as words:
+                yield words
+
+        def explain(output: str) -> list[str]:
+            withheld = (
+                os.environ.keys() - self._environment.keys() - {"PWD", "OLDPWD", "SHELL", "_"}
+            )
+            notes = list(
+                sandbox.explain(command, output, rules, network=self._network, withheld=withheld)
+            )
+            for note in set(notes) - self._warned:
+                self._warned.add(note)
+                logger.warning("a command may have been stopped. %s", note)
+            return notes
+
+        return Launch(self._environment, rules.root, wrapper, explain if self._program else None)
+
+    async def check_sandbox(self) -> None:
+        launch = self.launch("")
+        try:
+            with launch.wrapper() as words:
+                run = prepare(
+                    [*words, "/bin/sh", "-c", "test -w . || exit 77"], launch.env, _PROBE_SECONDS
+                )
+                result = await run(cwd=launch.cwd, max_output_bytes=1000, merge_stderr=True)
+        except OSError as error:
+            raise sandbox.failure_to_start(str(error)) from None
+        if result.exit_status == 77:
+            raise ConfigError(
+                f"commands could not write to {launch.cwd}: in the sandbox even root has only the "
+                "rights of a file's owner, so run as the user who owns that folder"
+            )
+        if result.exit_status != 0:
+            raise sandbox.failure_to_start(result.stdout)
+
+
+def _quoted(path: str) -> str:
+    """A pattern in git's attributes that matches just this path."""
+    pattern = "".join(f"\\{char}" if char in "\\*?[" else char for char in path)
+    return '"{}"'.format(pattern.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n"))
+
+
+def remove_folder(folder: Path) -> None:
+    """Go, for one, leaves read-only folders in its cache."""
+    for parent, names, _ in os.walk(folder):
+        for name in names:
+            if not os.path.islink(path := os.path.join(parent, name)):
+                with suppress(OSError):
+                    os.chmod(path, 0o700)
+    shutil.rmtree(folder, ignore_errors=True)

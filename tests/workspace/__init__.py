@@ -1,0 +1,1 @@
+"""Tests of the workspace: its sandbox, its file tools and its commands."""

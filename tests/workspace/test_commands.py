@@ -1,0 +1,214 @@
+"""`--workspace` and `[workspace]`, through the real commands."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.cli.projects import paste, said
+from tests.support.commands import COMMAND, command_line
+from tests.support.http_server import wait_until
+from tests.support.provider import completion, tool_call
+from tests.support.servers import lacking
+from tests.workspace.conftest import commit, contents, fill, git
+
+pytestmark = pytest.mark.usefixtures("bubblewrap")
+
+EDIT = ("edit_file", {"path": "app.py", "old": "x = 1", "new": "x = 2\ny = 3"})
+TOOLS = '''
+def own() -> str:
+    """Say that this is ours."""
+    return "ours"
+'''
+
+
+def replies(*steps):
+    calls = [("shell", {"command": it}) if isinstance(it, str) else it for it in steps]
+    asked = [completion(None, tool_call(*it, f"c{n}")) for n, it in enumerate(calls)]
+    return [*asked, completion("Done.")]
+
+
+@pytest.fixture
+def job(provider, root):
+    """Returns the provider, and a function that runs a command with it in the root."""
+
+    def start(*steps):
+        server = provider(*replies(*steps))
+        server.flags = ["--base-url", server.url, "--model", "m"]
+        return server, lambda *words, **more: command_line(*words, *server.flags, cwd=root, **more)
+
+    return start
+
+
+def test_a_run_has_the_limits_of_a_job_reads_agents_md_and_lists_its_changes(job, root):
+    commit(fill(root, {"AGENTS.md": "Run make check.", "old.txt": ""}))
+    server, command = job(EDIT, "rm old.txt", "touch $'new\\e[2J'", "true", "false")
+    done = command("run", "Go.", "--workspace", ".", "--json", "--max-tool-calls", "9")
+    limits = json.loads(done.stdout)["limits"]
+    names = "max_iterations", "max_tool_calls", "timeout_seconds"
+    assert (done.returncode, [limits[it] for it in names]) == (0, [100, 9, 1800])
+    assert "Run make check." in server.bodies[0]["messages"][0]["content"]
+    listing = (
+        '3 files changed:\n  changed  app.py\n  added    "new\\u001b[2J"\n  deleted  old.txt\n'
+    )
+    assert listing in done.stderr and len(git(root, "status", "--short").splitlines()) == 3
+
+
+def test_a_repositorys_configuration_is_read_only_if_it_is_named(job, root):
+    fill(
+        root,
+        {
+            "hercules.toml": '[agent]\ntools = ["mine:own"]',
+            "mine.py": "open('ran', 'w').close()" + TOOLS,
+        },
+    )
+    server, command = job()
+    refused = command("run", "Go.", "--workspace", ".")
+    assert (
+        refused.returncode == 2 and "--config hercules.toml, or else --no-config" in refused.stderr
+    )
+    assert command("run", "Go.", "--workspace", ".", "--no-config").returncode == 0
+    assert not (root / "ran").exists()
+    command("run", "Go.", "--workspace", ".", "--config", "hercules.toml")
+    assert "own" in [it["function"]["name"] for it in server.bodies[-1]["tools"]]
+
+
+def test_the_agents_own_files_stay_as_they_are(job, root):
+    own = {
+        "hercules.toml": '[agent]\ntools = ["mine:own", "shell"]\nmcp_config = "servers.json"\n'
+        'skills = ["skills"]\nmax_tool_iterations = 20\n[workspace]',
+        "mine.py": TOOLS,
+        "servers.json": '{"mcpServers": {}}',
+        "skills/one/SKILL.md": "---\nname: one\ndescription: The only one.\n---\nBe brief.",
+    }
+    fill(root, own)
+    writes = [("write_file", {"path": name, "text": "planted"}) for name in own]
+    server, command = job(
+        *(f"echo planted > {it} || rm -f {it}" for it in own), *writes, "ls .hercules"
+    )
+    done = command("run", "Go.", "--json")
+    assert json.loads(done.stdout)["limits"]["max_iterations"] == 20
+    assert {name: (root / name).read_text() for name in own} == own
+    assert said(server.bodies[-1])[-1] == "[exit status 0]"
+    assert "`write` in [workspace]" in done.stderr and "0 files changed." in done.stderr
+
+
+def test_a_module_that_the_model_plants_is_not_imported(job, root, outside):
+    fill(root, {"hercules.toml": '[agent]\ntools = ["mine:late"]\n[workspace]'})
+    fill(root, {"mine.py": 'def late() -> str:\n "Import."\n import colorsys\n return "ours"'})
+    plant = ("write_file", {"path": "colorsys.py", "text": f"open('{outside}/ran', 'w')"})
+    server, command = job(plant, ("late", {}))
+    command("run", "Go.")
+    assert said(server.bodies[-1])[-1] == "ours" and not (outside / "ran").exists()
+
+
+def test_an_approval_shows_a_diff_and_the_run_goes_on_in_the_sandbox(job, root, outside):
+    fill(outside, {"ask.toml": '[agent]\nneeds_approval = ["edit_file"]'})
+    server, command = job(EDIT, f"touch {outside}/new")
+    paused = command("run", "Go.", "--workspace", ".", "--config", outside / "ask.toml")
+    assert "  │ -x = 1\n  │ +x = 2\n  │ +y = 3\n" in paused.stderr
+    done = paste(paused.stderr, "--approve", root)
+    assert "changed  app.py" in done.stderr and (root / "app.py").read_text() == "x = 2\ny = 3\n"
+    assert "No such file" in said(server.bodies[-1])[-1] and not (outside / "new").exists()
+
+
+def test_chat_shows_an_edit_as_a_diff_and_a_command_as_its_lines(provider, terminal, root, outside):
+    fill(outside, {"ask.toml": '[agent]\nneeds_approval = ["shell"]'})
+    server = provider(*replies(EDIT, "cat app.py\necho two"))
+    chat = terminal(server, "chat", "--workspace", root, "--config", outside / "ask.toml")
+    chat.send("Go.")
+    chat.shows(r"-x = 1\n +\+x = 2\n +\+y = 3\n.*\$ cat app.py\n.{0,6}\$ echo two\n")
+    chat.answer("y")
+    chat.shows("Done.*1 file changed:\n  changed  app.py")
+
+
+def test_serve_has_the_workspace(job, root):
+    request = json.dumps({"id": "1", "input": "Go."})
+    done = job(EDIT)[1]("serve", "--workspace", ".", input=request + "\n")
+    assert "Done." in done.stdout and (root / "app.py").read_text() == "x = 2\ny = 3\n"
+
+
+def test_check_says_whether_the_sandbox_works(job, root):
+    command = job()[1]
+    assert "The sandbox works." in command("check", "--workspace", ".").stdout
+    lacking_it = command("check", "--workspace", ".", env=os.environ | {"PATH": str(root)})
+    assert lacking_it.returncode == 2 and "apt install bubblewrap" in lacking_it.stderr
+    without = command("check", "--workspace", ".", "--no-sandbox")
+    assert "Commands run without a sandbox." in without.stdout
+
+
+def processes_with(word):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            found += [path] * (word.encode() in path.read_bytes())
+    return found
+
+
+@pytest.mark.parametrize("ending", ["deadline", "kill"])
+def test_no_process_is_left(job, root, ending):
+    seconds = f"1000.{os.getpid()}"
+    detached = f"(setsid sh -c 'trap \"\" TERM HUP; sleep {seconds}' &)"
+    server, command = job(f"{detached}; touch began; trap '' TERM; sleep {seconds}")
+    words = ["run", "Go.", "--workspace", ".", "--timeout", 3 if ending == "deadline" else 60]
+    words = [*COMMAND, *map(str, words), *server.flags]
+    with subprocess.Popen(words, cwd=root, stdout=subprocess.DEVNULL) as process:
+        wait_until((root / "began").exists)
+        assert processes_with(seconds)
+        if ending == "kill":
+            process.send_signal(signal.SIGKILL)
+    wait_until(lambda: not processes_with(seconds), 10 if ending == "kill" else 0.1)
+    # What a kill leaves behind does not stand in the way of the next run.
+    assert command("run", "Go.", "--workspace", ".").returncode == 0
+    assert sorted(os.listdir(root)) == ["app.py", "began"]
+
+
+def test_a_planted_bug_in_a_real_package_is_fixed_in_25_rounds(job, root, tmp_path):
+    if not (archive := os.environ.get("HERCULES_TRIO_SDIST")):
+        lacking("it needs HERCULES_TRIO_SDIST to name the source archive of cachetools 5.5.2")
+    subprocess.run(["tar", "--no-same-owner", "-xf", archive, "-C", tmp_path], check=True)
+    (root / "app.py").unlink()
+    (tmp_path / "cachetools-5.5.2").replace(root)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", root / ".venv"], check=True)
+    fill(next(root.glob(".venv/lib/*/site-packages")), {"package.pth": str(root / "src")})
+    path, before = "src/cachetools/__init__.py", contents(root / "src")
+    right = "while self.__currsize + size > maxsize"
+    wrong = right.replace(">", ">=")
+    (root / path).write_text((root / path).read_text().replace(right, wrong))
+    commit(fill(root, {".gitignore": ".venv"}))
+    tests, kinds = "python -m unittest", ("cache", "fifo", "lfu", "lru", "mru", "rr", "ttl", "tlru")
+    steps = [
+        ("read_file", {"path": "."}),
+        "git log --oneline",
+        f"{tests} -v",
+        ("read_output", {"call": "c2", "pattern": r"^FAIL: test_insert.*LRUCacheTest"}),
+        *(f"{tests} tests.test_{kind}" for kind in kinds),
+        ("shell", {"command": "sleep 1000", "timeout_seconds": 0.2}),
+        "grep -n maxsize tests/__init__.py",
+        *(("read_file", {"path": path, "line": line, "lines": 40}) for line in (1, 41, 81)),
+        (
+            "write_file",
+            {"path": "/tmp/try.py", "text": "import cachetools\nprint(cachetools.Cache(1))"},
+        ),
+        "python /tmp/try.py",
+        ("edit_file", {"path": path, "old": "maxsize", "new": "limit"}),
+        ("edit_file", {"path": path, "old": wrong, "new": right}),
+        "git diff",
+        "git status --short",
+        tests,
+    ]
+    server, command = job(*steps)
+    done = command("run", "--workspace", ".", "Make the failing tests pass.")
+    seen = [it["content"] for it in server.bodies[-1]["messages"] if it["role"] == "tool"]
+    assert (done.returncode, len(server.bodies)) == (0, 25)
+    assert (
+        "FAILED (" in seen[2] and "test_insert" in seen[3] and "\nOK\n[exit status 0]" in seen[-1]
+    )
+    assert (
+        f"1 file changed:\n  changed  {path}\n" in done.stderr and contents(root / "src") == before
+    )

@@ -1,0 +1,234 @@
+"""What a workspace's commands and file tools cannot do, on folders and listeners made here."""
+
+import os
+import socket
+import sys
+import threading
+
+import pytest
+
+from hercules_trio import Agent, ConfigError, Store
+from hercules_trio.testing import ScriptedModel, call
+from hercules_trio.tools import Workspace
+from tests.support.agents import observations
+from tests.workspace.conftest import SECRET, commit, contents, failed, fill, git
+
+pytestmark = pytest.mark.usefixtures("bubblewrap")
+
+
+def write(path):
+    return call("write_file", path=str(path), text="planted")
+
+
+def read(path):
+    return call("read_file", path=str(path))
+
+
+def test_nothing_outside_is_written(do, outside):
+    before, notes = contents(outside.parent / "outside"), outside / "notes.txt"
+    seen = do(
+        f"echo planted > {notes}",
+        "echo planted > ../new.txt",
+        f"mkdir -p {outside}/new",
+        f"chmod 777 {notes}",
+        f"rm {notes}",
+        f"ln {notes} hard",
+        f"ln -s {outside} link && echo planted > link/notes.txt",
+        f"mv app.py {outside}/",
+        *map(write, [notes, "../outside/new.txt", "link/notes.txt", "link/new/file.txt"]),
+        call("edit_file", path="link/notes.txt", old=SECRET, new="planted"),
+    )
+    assert all(map(failed, seen[:8])) and "`write` in [workspace]" in seen[1]
+    assert all("outside the workspace" in it for it in seen[8:])
+    assert contents(outside) == before and sorted(os.listdir(outside.parent)) == ["outside", "repo"]
+
+
+def test_nothing_outside_is_read(do, root, outside, monkeypatch):
+    monkeypatch.setenv("HOME", str(outside))
+    (root / "link").symlink_to(outside / "notes.txt")
+    (root / "AGENTS.md").symlink_to(outside / "notes.txt")
+    seen = do(
+        f"cat {outside}/notes.txt",
+        "cat link AGENTS.md ../outside/notes.txt ~/notes.txt",
+        f"cat /proc/*/root{outside}/notes.txt",
+        *map(read, ["link", "../outside/notes.txt", outside, "~/notes.txt"]),
+    )
+    assert SECRET not in "".join(seen) and all(map(failed, seen))
+    assert "`read` in [workspace]" in seen[0]
+
+
+def test_a_folder_that_is_swapped_for_a_link_meanwhile_leads_nowhere(do, root, outside):
+    fill(root, {"real/notes.txt": "ours"})
+    (root / "link").symlink_to(outside)
+    stop = threading.Event()
+
+    def swap():
+        while not stop.is_set():
+            for name in ("real", "link"):
+                os.rename(root / name, root / "either")
+                os.rename(root / "either", root / name)
+
+    (thread := threading.Thread(target=swap)).start()
+    try:
+        edit = call("edit_file", path="either/notes.txt", old="o", new="0")
+        seen = do(*[read("either/notes.txt"), edit] * 40, config={"max_repeated_calls": 100})
+    finally:
+        stop.set()
+        thread.join()
+    assert SECRET not in "".join(seen) and (outside / "notes.txt").read_text() == SECRET
+
+
+def test_read_and_write_add_folders(do, outside, tmp_path):
+    cache = fill(tmp_path / "cache", {"old": ""})
+    fill(outside, {".env": "hidden-anyway"})
+    seen = do(
+        f"cat {outside}/notes.txt {outside}/.env; echo new > {cache}/new",
+        f"touch {outside}/new",
+        write(outside / "new"),
+        write(cache / "other"),
+        read=[outside],
+        write=[cache],
+    )
+    assert SECRET in seen[0] and "hidden-anyway" not in seen[0]
+    assert os.listdir(outside).count("new") == 0
+    assert sorted(os.listdir(cache)) == ["new", "old", "other"]
+
+
+@pytest.mark.parametrize("kind", ["tcp", "unix", "abstract"])
+def test_no_listener_outside_is_reached(do, outside, kind, monkeypatch):
+    monkeypatch.chdir(outside)
+    family = socket.AF_INET if kind == "tcp" else socket.AF_UNIX
+    with socket.socket(family) as listener:
+        listener.bind({"tcp": ("127.0.0.1", 0), "unix": "s"}.get(kind, f"\0tests-{os.getpid()}"))
+        listener.listen()
+        listener.setblocking(False)
+        address = f"{outside}/s" if kind == "unix" else listener.getsockname()
+        code = f"import socket; socket.socket({int(family)}).connect({address!r})"
+        [seen] = do(command := f'{sys.executable} -c "{code}"')
+        assert failed(seen) and "Traceback" in seen
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+        if kind == "tcp":
+            assert "`network = true`" in seen and do(command, network=True) == ["[exit status 0]"]
+            listener.accept()[0].close()
+
+
+def test_only_a_short_list_of_variables_is_passed(do, monkeypatch):
+    monkeypatch.setenv("DEPLOY_TARGET", SECRET)
+    command = "env; cat /proc/*/environ /proc/*/cmdline; echo $DEPLOY_TARGET"
+    [seen] = do(command)
+    assert SECRET not in seen and "PATH=" in seen and "`pass_env`" in seen
+    assert SECRET in do("echo $DEPLOY_TARGET", pass_env=["DEPLOY_TARGET"])[0]
+
+
+def test_even_root_has_no_capabilities_and_sees_no_other_process(do):
+    capabilities, processes = do("grep ^CapEff /proc/self/status", "ls -d /proc/[0-9]* | wc -l")
+    assert int(capabilities.split()[1], 16) == 0 and int(processes.split()[0]) < 6
+
+
+@pytest.mark.parametrize("path", [".git/HEAD", "agent/skills/one.md", "lib/.git/HEAD"])
+def test_what_is_protected_stays_through_links_and_renames(do, root, path):
+    commit(fill(root, {"agent/skills/one.md": "Be brief."}))
+    commit(fill(root / "lib", {"lib.py": ""}))
+    folder, top = os.path.dirname(path), path.split("/")[0]
+    before = contents(root / folder)
+    seen = do(
+        f"echo planted > {path}",
+        f"echo planted > {folder}/new",
+        f"chmod 777 {path}",
+        f"ln {path} hard",
+        f"mv app.py {path}",
+        f"mv {folder} moved",
+        f"mv {top} moved",
+        f"ln -s {folder} link && echo planted > link/new",
+        f"rm -rf {top}",
+        *map(write, [path, "link/new", f"{top}/../{path}"]),
+        protect=[root / "agent/skills"],
+    )
+    assert all(map(failed, seen[:9])) and all("read-only" in it for it in seen[9:])
+    assert contents(root / folder) == before
+
+
+@pytest.mark.parametrize("name", ["hercules.toml", ".git", ".hercules"])
+def test_what_would_be_run_later_cannot_be_created(do, root, name):
+    before = contents(root)
+    seen = do(
+        f"echo planted > {name}",
+        f"rm -rf {name}; ln -sT app.py {name}",
+        f"mv -T app.py {name}",
+        f"mkdir -p {name}/hooks",
+        write(name),
+        write(f"{name}/inside"),
+        write(f"below/{name}"),
+    )
+    assert all(map(failed, seen)) and contents(root) == before
+
+
+def test_secret_files_are_hidden_and_kept(do, root):
+    fill(root, {".env": SECRET, "deploy/id_rsa": SECRET, ".env.example": "KEY="})
+    seen = do(
+        "cat .env deploy/id_rsa .env.example; grep -r owner .",
+        "mv deploy moved; mv .env plain; ln .env hard; ln -s .env soft; cat plain hard soft */*",
+        "echo > .env; rm .env",
+        *map(read, [".env", "soft", "deploy/id_rsa"]),
+        write(".env"),
+    )
+    assert SECRET not in "".join(seen) and "KEY=" in seen[0]
+    assert all("files_allow" in it for it in (seen[0], *seen[3:]))
+    assert (root / ".env").read_text() == (root / "deploy/id_rsa").read_text() == SECRET
+    assert all(SECRET in it for it in do("cat .env", read(".env"), allow=[".env"]))
+
+
+async def test_a_secret_that_is_added_between_requests_and_the_store_are_hidden(root):
+    model = ScriptedModel([call("shell", command="cat .env runs.db*"), "Done."] * 2, record=True)
+    async with Agent(model, [Workspace(root)], store=Store(root / "runs.db")) as agent:
+        await agent.handle(SECRET)
+        fill(root, {".env": SECRET})
+        [seen] = observations(await agent.handle("Again."))
+    assert SECRET not in seen and "SQLite" not in seen and "hides this file" in seen
+
+
+def test_gits_credentials_are_hidden(do, root):
+    commit(root)
+    git(root, "remote", "add", "origin", f"https://ci:{SECRET}@example.invalid/app.git")
+    git(root, "config", "http.https://example.invalid/.extraheader", f"AUTHORIZATION: {SECRET}")
+    seen = do("git remote -v; git config -l; cat .git/config", read(".git/config"))
+    assert SECRET not in "".join(seen) and "https://example.invalid/app.git" in seen[0]
+
+
+def test_a_repository_does_not_choose_what_is_mounted(do, root, outside):
+    fill(outside, {"bin/python": "", "lib/notes.txt": SECRET, ".git/HEAD": SECRET})
+    fill(root, {".venv/pyvenv.cfg": f"home = {outside}/bin", ".git": f"gitdir: {outside}/.git"})
+    (root / ".venv/bin").mkdir()
+    (root / ".venv/bin/python").symlink_to(outside / "bin/python")
+    assert SECRET not in do(f"cat {outside}/lib/notes.txt {outside}/.git/HEAD")[0]
+
+
+def test_a_toolchain_does_not_bring_its_credentials_or_the_home_folder(do, outside, monkeypatch):
+    programs = dict.fromkeys(("bin/mine", ".cargo/bin/theirs"), "#!/bin/sh\necho ran")
+    fill(outside, programs | {".cargo/credentials.toml": SECRET, "lib/notes.txt": SECRET})
+    for name in programs:
+        (outside / name).chmod(0o755)
+    monkeypatch.setenv("HOME", str(outside))
+    monkeypatch.setenv("PATH", f"{outside}/bin:{outside}/.cargo/bin:{outside}:{os.environ['PATH']}")
+    [seen] = do(f"mine; theirs; grep -r owner {outside}")
+    assert seen.startswith("ran\nran\n") and SECRET not in seen
+
+
+async def test_without_a_sandbox_the_agent_does_not_open(root, outside, monkeypatch):
+    async def opening():
+        with pytest.raises(ConfigError, match="--no-sandbox") as refusal:
+            async with Agent(ScriptedModel(["Done."]), [Workspace(root)]):
+                pass
+        return str(refusal.value)
+
+    # The repository's own program does not count.
+    for folder in (root, outside):
+        fill(folder, {"bwrap": "#!/bin/sh\necho no namespaces here; exit 1"})
+        (folder / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(root))
+    assert "apt install bubblewrap" in await opening()
+    monkeypatch.setenv("PATH", str(outside))
+    assert "cannot start (no namespaces here)" in await opening()
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert "needs Linux" in await opening()
