@@ -91,7 +91,11 @@ def _file_system(rules: Rules, hidden_file: Path) -> Iterator[str | Path]:
     for folder in blank:
         yield from ("--tmpfs", folder)
     for source, target, is_writable in mounts:
-        yield from ("--bind" if is_writable else "--ro-bind-try", source, target)
+        # A link, as from /bin to /usr/bin, takes less time than a mount.
+        if source != target and source.is_relative_to("/usr") and len(target.parts) == 2:
+            yield from ("--symlink", source, target)
+        else:
+            yield from ("--bind" if is_writable else "--ro-bind-try", source, target)
         for folder in NOT_OF_THE_SYSTEM if target == Path("/usr") else ():
             if folder.is_dir() and not folder.is_symlink() and folder not in targets:
                 blank.add(folder)

@@ -14,7 +14,7 @@ from ..._file_tools import is_secret_file
 from ..._util.errors import ConfigError
 from ..._util.log import logger
 from .._shell import Launch, prepare
-from . import git, sandbox, survey
+from . import git, sandbox, survey, toolchains
 from .rules import Mount, Rules, real
 
 _PROBE_SECONDS = 20
@@ -46,8 +46,10 @@ class Session:
         # The owner of a checkout need not be the user who runs the job.
         settings = "[safe]\ndirectory = *\n[core]\nattributesFile = /etc/gitattributes\n"
         (folder / "tmp" / ".home" / ".gitconfig").write_text(settings)
-        (folder / "attributes").touch()
-        rules.programs.append(Mount(folder / "attributes", Path("/etc/gitattributes")))
+        (folder / "etc").mkdir()
+        if program is not None:
+            toolchains.copy_settings(folder / "etc")
+            rules.programs.append(Mount(folder / "etc", Path("/etc")))
         if (elsewhere := git.folder_elsewhere(rules.root)) is not None:
             rules.programs.append(Mount(elsewhere, elsewhere))
         self._repository_elsewhere = elsewhere
@@ -77,7 +79,7 @@ class Session:
         # If a secret file is committed, `git diff` would otherwise print it as changed.
         inside = (it.relative_to(rules.root) for it in hidden if it.is_relative_to(rules.root))
         attributes = "".join(f"{_quoted(f'/{it}')} -diff\n" for it in inside)
-        (self._folder / "attributes").write_text(attributes, "utf-8", "surrogateescape")
+        (self._folder / "etc" / "gitattributes").write_text(attributes, "utf-8", "surrogateescape")
         self.rules = replace(
             rules,
             protected=rules.protected.union(reserved),

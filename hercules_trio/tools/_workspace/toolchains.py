@@ -8,7 +8,8 @@ folders that hold code, because its settings and credentials often lie beside th
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -65,27 +66,40 @@ def environment(path: Sequence[Path]) -> dict[str, str]:
     }
 
 
+def copy_settings(etc: Path) -> None:
+    """Copy the harmless part of /etc. One mount is much faster than one for each of these."""
+    for path in (found for name in _IN_ETC for found in Path("/etc").glob(name)):
+        copy = etc / path.relative_to("/etc")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):
+            if path.is_dir():
+                shutil.copytree(
+                    path, copy, symlinks=True, ignore=shutil.ignore_patterns("*.password")
+                )
+            elif real(path).is_relative_to("/usr"):
+                # Programs find the name of the time zone in the link `localtime`.
+                copy.symlink_to(real(path))
+            else:
+                shutil.copy(path, copy)
+
+
 def program_mounts(path: Sequence[Path], writable: Sequence[Path]) -> list[Mount]:
     """What to mount read-only. Each mount is at the path that programs use, and at its real one."""
-    system = [Path(it) for it in _SYSTEM if os.path.exists(it)]
-    wanted = [found for name in _IN_ETC for found in Path("/etc").glob(name) if found.exists()]
-    mounts = [Mount(real(it), it) for it in (*system, *wanted)]
-
-    def is_new(it: Path) -> bool:
-        return not is_within(it, [*writable, *(mount.target for mount in mounts)])
-
+    wanted = set(map(Path, _SYSTEM))
     for folder in path:
         if is_within(folder, writable) or is_within(real(folder), writable):
-            needed: Iterable[Path] = _interpreter_of(folder)
+            wanted.update(_interpreter_of(folder))
         else:
-            needed = _needed_by(folder)
-        for it in needed:
-            # A link in a writable folder can be made to lead anywhere.
-            if it.exists() and not (holds_a_home(real(it)) or is_within(it, writable)):
-                mounts += (
-                    Mount(real(it), at) for at in dict.fromkeys((it, real(it))) if is_new(at)
-                )
-    return mounts
+            wanted.update(_needed_by(folder))
+    # A link in a writable folder can be made to lead anywhere.
+    found = {it: real(it) for it in wanted if it.exists() and not is_within(it, writable)}
+    found = {it: source for it, source in found.items() if not holds_a_home(source)}
+    mounts: dict[Path, Mount] = {}
+    # A folder comes before what is inside it, which then needs no mount of its own.
+    for at, source in [*sorted((it, it) for it in found.values()), *sorted(found.items())]:
+        if not is_within(at, [*writable, *mounts]):
+            mounts[at] = Mount(source, at)
+    return list(mounts.values())
 
 
 def _needed_by(folder: Path) -> Iterator[Path]:
@@ -96,12 +110,11 @@ def _needed_by(folder: Path) -> Iterator[Path]:
         for entry, _ in zip(entries, range(_MOST_PROGRAMS), strict=False):
             if entry.is_symlink() and os.access(entry, os.X_OK) and entry.is_file():
                 elsewhere |= dict.fromkeys(_hops(Path(entry.path)))
-    for program in elsewhere:
-        if program.parent.name != "bin":
-            yield program
-        elif program.parent != folder:
-            yield from _installation(program.parent)
-            yield from _interpreter_of(program.parent)
+    files = (it for it in elsewhere if it.parent.name != "bin")
+    yield from (it for it in files if not str(it).startswith(("/usr/", "/etc/")))
+    for other in {it.parent for it in elsewhere if it.parent.name == "bin"} - {folder}:
+        yield from _installation(other)
+        yield from _interpreter_of(other)
     if (folder / "rustup").exists():
         yield from (_rustup_home() / name for name in ("toolchains", "settings.toml"))
 

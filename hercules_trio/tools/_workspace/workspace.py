@@ -207,6 +207,7 @@ class Workspace(Toolset):
             temporary=folder / "tmp",
             allow=self._allow,
             protected={*own_code, *self._protected, *reserved},
+            hidden={place / ".hercules" for place in places},
         )
         environment = toolchains.environment(path) | {"HOME": os.path.expanduser("~")}
         if self._network or program is None:
