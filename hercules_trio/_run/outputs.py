@@ -14,6 +14,8 @@ from .records import OutputKept
 # How many characters are kept of one result, from its two ends, and of all those of a request.
 MAX_KEPT_CHARS = 4 * 2**20
 MAX_KEPT_IN_ALL = 64 * 2**20
+# A result of this length may have lost its middle for good.
+NEARLY_FULL = MAX_KEPT_CHARS - 1000
 
 
 def keeps_outputs(run: RunContext) -> bool:
@@ -25,16 +27,20 @@ def cut_and_keep(run: RunContext, text: str, call_id: str) -> str:
     journal, longest = run.journal, run.setup.config.max_tool_output_chars
     if not keeps_outputs(run) or journal.tree.kept_chars >= MAX_KEPT_IN_ALL:
         return cut(text, longest)
-    kept = text if len(text) <= MAX_KEPT_CHARS + 1000 else cut(text, MAX_KEPT_CHARS)
+    kept = (
+        text
+        if len(text) <= MAX_KEPT_CHARS + 1000
+        else cut(text, MAX_KEPT_CHARS, tail=MAX_KEPT_CHARS // 2)
+    )
     if journal.writer is None:
         journal.outputs[name := str(len(journal.outputs))] = kept
     else:
         name = journal.writer.keep_file(kept)
     run.commit(OutputKept(call_id, name, len(kept)))
+    part = "them" if len(kept) < NEARLY_FULL else f"the first and the last {MAX_KEPT_CHARS // 2}"
+    advice = f'; {READ_OUTPUT}(call="{call_id}") has {part}'
     # The end of a log tends to say as much as its start.
-    return cut(
-        text, longest, tail=longest // 2, advice=f'; {READ_OUTPUT}(call="{call_id}") has them'
-    )
+    return cut(text, longest, tail=longest // 2, advice=advice)
 
 
 async def kept_output(run: RunContext, call_id: str) -> str:

@@ -74,7 +74,7 @@ class PatternError(ValueError):
 def matches(pattern: str, text: str) -> bool:
     """Whether `pattern` occurs in `text`. Raises `PatternError` if that cannot be determined."""
     checkpoint()
-    search = _compile(pattern).search
+    search = compile_pattern(pattern).search
     with suppress(TimeoutError):
         return search(text, concurrent=False, timeout=_QUICK_MATCH_SECONDS) is not None
     try:
@@ -94,7 +94,7 @@ def check_patterns(patterns: Iterable[str]) -> None:
     budget = _QUICK_CHARS
     for pattern in patterns:
         if (cost := len(pattern) + 10) <= budget:
-            _compile(pattern)
+            compile_pattern(pattern)
             budget -= cost + _expanded_size(_tokenize(pattern)) // _ITEMS_PER_CHAR
 
 
@@ -110,7 +110,7 @@ def compiles_with_re(pattern: str) -> bool:
 
 
 @lru_cache(maxsize=128)
-def _compile(pattern: str) -> "regex.Pattern[str]":
+def compile_pattern(pattern: str) -> "regex.Pattern[str]":
     import regex
 
     quoted = repr(one_line(pattern, 80))

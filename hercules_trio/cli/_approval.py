@@ -168,7 +168,8 @@ def as_lines(tool: str, arguments: dict[str, Any]) -> list[str] | None:
         del others["old"], others["new"]
     elif field is not None and isinstance(arguments.get(field), str):
         sign = "$ " if tool == "shell" else "+"
-        lines = [sign + line for line in others.pop(field).split("\n")]
+        lines = [sign + line for line in others.pop(field).removesuffix("\n").split("\n")]
+        lines += ["(this replaces all of the file, if it exists)"] * (tool == "write_file")
     else:
         return None
     heading = [f"{escaped_json(name)}: {escaped_json(value)}" for name, value in others.items()]

@@ -23,7 +23,7 @@ from .._util.secrets import MASK, redact
 from .._util.text import encodable
 from .._util.web import SECRET_NAME
 from ..config._build import api_of
-from ..config._file import DEFAULT_NAME, Configuration
+from ..config._file import DEFAULT_NAME, Configuration, has_configuration
 from ..config._store import default_store_path, resolve_store_url, store_url
 from ._console import say
 from ._flags import LIMIT_FLAGS, flag_for, options_from, store_configuration_from
@@ -116,17 +116,15 @@ def _folder_of(notes: dict[str, Any]) -> str | None:
     If a program built the agent in code, its folder counts only if it has a configuration file.
     """
     program_folder = notes.get(PROGRAM_FOLDER)
-    has_configuration = program_folder and os.path.exists(
-        os.path.join(program_folder, DEFAULT_NAME)
-    )
-    found: str | None = program_folder if has_configuration else notes.get("folder")
+    is_configured = program_folder and has_configuration(Path(program_folder))
+    found: str | None = program_folder if is_configured else notes.get("folder")
     return found
 
 
 def _check_same_project(arguments: argparse.Namespace, notes: dict[str, Any], folder: str) -> None:
     """Refuse to run one project's calls with another project's tools. They may share a store."""
     own, given = notes.get("config") or os.path.join(folder, DEFAULT_NAME), arguments.config
-    if os.path.exists(own):
+    if os.path.isfile(own):
         beside = (os.path.dirname(os.path.realpath(path)) for path in (own, given or own))
         if len(set(beside)) > 1:
             raise ConfigError(

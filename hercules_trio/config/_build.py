@@ -269,11 +269,14 @@ def _build_workspace(configuration: Configuration, servers: list[MCPServer]) -> 
 
 
 def _installation_of(program: Path) -> Path:
-    """The virtual environment or the `node_modules` that has a program, or else the program."""
+    """The virtual environment or the `node_modules` that has a program, or else the program.
+
+    A Python script imports from its own folder, so that is returned for one.
+    """
     around = (
         it for it in program.parents if it.name == "node_modules" or (it / "pyvenv.cfg").exists()
     )
-    return next(around, program)
+    return next(around, program.parent if program.suffix == ".py" else program)
 
 
 def _import_function(what: str, reference: str | None, configuration: Configuration) -> Any:
@@ -297,20 +300,21 @@ def _import_hooks(reference: str | None, configuration: Configuration) -> Hooks 
 
 def import_object(reference: str, configuration: Configuration) -> Any:
     """Import the object that `module:attribute` names, looking in the file's folder."""
-    folder, root = configuration.folder, configuration.workspace_root()
+    folder, writable = configuration.folder, configuration.writable_folders()
     module_name, _, attribute = reference.partition(":")
     module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
     if not module_name or not attribute:
         raise ConfigError(f"{reference!r} must have the form module:attribute")
-    is_in_workspace = root is not None and folder.resolve().is_relative_to(root)
-    package = folder / module_name.partition(".")[0]
-    if is_in_workspace and package.with_suffix(".py").exists() and package.is_dir():
-        raise ConfigError(f"{reference} could be {package}.py or the folder {package}: remove one")
-    if is_added := str(folder) not in sys.path:
-        # An earlier run's model may have written there, so it must not hide an installed module.
-        sys.path.insert(len(sys.path) if is_in_workspace else 0, str(folder))
+    if str(folder) not in sys.path and not any(map(folder.resolve().is_relative_to, writable)):
+        sys.path.insert(0, str(folder))
+    found: Any
     try:
-        found: Any = importlib.import_module(module_name)
+        if writable:
+            from ..tools._workspace.imports import import_named
+
+            found = import_named(module_name, folder.resolve(), writable)
+        else:
+            found = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
         # No traceback is shown, so the message names the line of the user's module that failed.
         frames = traceback.extract_tb(error.__traceback__)
@@ -319,9 +323,6 @@ def import_object(reference: str, configuration: Configuration) -> Any:
         where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
         cause = f"{type(error).__name__}: {error}{where}"
         raise ConfigError(f"cannot import {reference} from {folder}: {cause}") from None
-    finally:
-        if is_added and is_in_workspace:
-            sys.path.remove(str(folder))
     # A module that is already imported, such as `json`, hides a user's file of the same name.
     own_file = folder / f"{module_name}.py"
     if own_file.is_file() and not own_file.samefile(getattr(found, "__file__", None) or folder):

@@ -295,9 +295,11 @@ class Configuration(NamedTuple):
         own = self.tables.agent.mcp_config
         return [self.locate(path) for path in (own, *self.more_mcp_files) if path is not None]
 
-    def workspace_root(self) -> Path | None:
+    def writable_folders(self) -> list[Path]:
+        """The real paths of the folders that a workspace lets the model change."""
         table = self.tables.workspace
-        return None if table is None else Path(os.path.realpath(self.locate(table.root)))
+        named = () if table is None else (table.root, *table.write)
+        return [Path(os.path.realpath(self.locate(it))) for it in named]
 
     def locate(self, path: str) -> Path:
         """Resolve a path that was written in the file."""

@@ -3,6 +3,7 @@
 `_run/outputs.py` keeps the results, and does so only for an agent that has this tool.
 """
 
+import time
 from itertools import islice
 from typing import Annotated
 
@@ -12,7 +13,8 @@ from msgspec import Meta
 from .._file_tools import room_for_text
 from .._limits.context import current_context
 from .._run.context import run_of
-from .._run.outputs import kept_output
+from .._run.outputs import NEARLY_FULL, kept_output
+from .._schema.patterns import PatternError, compile_pattern
 from .._tool.decorator import tool
 from .._types.errors import ToolError
 from .._util.text import counted
@@ -62,25 +64,23 @@ def _excerpt(text: str, pattern: str | None, start: int, room: int) -> str:
         if (room := room - len(row) - 1) < 0 and shown:
             return "\n".join([*shown, f"[{len(lines)} lines in all; go on with line={index + 1}]"])
         shown.append(row)
-    return "\n".join(shown) or f"No line matches, of {len(lines) - start + 1}."
+    lost = " Its middle was too long to keep, so search it with a command." * (
+        len(text) >= NEARLY_FULL
+    )
+    return "\n".join(shown) or f"No line matches, of {len(lines) - start + 1}.{lost}"
 
 
 def _near_matches(lines: list[str], pattern: str, start: int, most: int) -> list[int]:
-    """The `regex` library can stop a search that would take for ever, which `re` cannot."""
-    import time
-
-    import regex
-
     end = time.monotonic() + _SEARCH_SECONDS
     try:
-        search = regex.compile(pattern).search
+        search = compile_pattern(pattern).search
         indexes = range(start - 1, len(lines))
         matching = (
             it for it in indexes if search(lines[it], timeout=max(1e-9, end - time.monotonic()))
         )
         found = list(islice(matching, most))
-    except (regex.error, RecursionError, OverflowError) as error:
-        raise ToolError(f"the pattern is not a regular expression: {error}") from None
+    except PatternError as error:
+        raise ToolError(str(error)) from None
     except TimeoutError:
         raise ToolError("the search took too long: give a simpler pattern") from None
     near = {it + offset for it in found for offset in range(-_LINES_AROUND, _LINES_AROUND + 1)}

@@ -369,6 +369,16 @@ def test_an_argument_is_shown_whole_with_nothing_hidden(console, text, shown):
     assert wait_until(lambda: given) == [(text, {"a.b": [1, {"c": None}], "empty": {}}, 5)]
 
 
+def test_an_edit_is_shown_as_a_diff(console):
+    @tool(needs_approval=True)
+    async def edit_file(path: str, old: str, new: str) -> None:
+        """Edit."""
+
+    model = ScriptedModel([call("edit_file", path="a.py", old="same\nold", new="same\n<new>")])
+    page = console(lambda store: Agent(model, [edit_file], store=store), "first").open("waiting")
+    assert "a.py" in page.text and "same - old + <new>" in page.text
+
+
 def test_a_correction_from_zero_to_false_counts(console):
     agent, given = noting("x", {"retries": 0})
     client = console(agent, "first")

@@ -39,6 +39,12 @@ async def test_the_line_that_was_cut_is_found():
     assert rest == "100001: 50000\n100002: [exit status 0]"
 
 
+async def test_a_middle_that_was_too_long_to_keep_is_not_said_to_be_there():
+    longer = call("shell", command="seq 500000; echo FAILED; seq 500000")
+    log, found = await seen_by(longer, reading(pattern="FAILED"))
+    assert "has the first and the last" in log and "too long to keep" in found
+
+
 async def test_it_is_found_after_a_resume_by_another_agent(tmp_path):
     def agent():
         script = [LOG, call("go_on"), reading(pattern="FAIL"), "Done."]
@@ -63,7 +69,8 @@ async def test_what_a_hook_has_masked_is_not_kept(tmp_path):
 @pytest.mark.parametrize(
     ("step", "said"),
     [
-        (reading(pattern="("), "not a regular expression"),
+        (reading(pattern="("), "is not a 'regex'"),
+        (reading(pattern="((a{1000}){1000}){1000}"), "repeats more than"),
         (reading(pattern="PASSED"), "No line matches"),
         (reading(line=10**6), "has only 100002 lines"),
         (call("read_output", call="other"), "no output is kept for the call 'other'"),

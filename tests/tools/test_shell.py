@@ -38,6 +38,18 @@ async def test_output_comes_in_order_with_the_status(tmp_path, monkeypatch):
     assert (await say("kill -9 $$")).content == "[the command was killed by SIGKILL]"
 
 
+@pytest.mark.parametrize(("most", "asked"), [(None, 0.3), (0.3, 1000)])
+async def test_the_model_sets_a_commands_timeout_up_to_the_tools_own(most, asked):
+    agent = Agent(Caller(), [shell_tool(timeout_seconds=most)])
+    (seen,) = await observe(agent, call("shell", command="sleep 60", timeout_seconds=asked))
+    assert seen.content.endswith("[the command timed out after 0.3 s]")
+
+
+async def test_a_command_has_two_minutes_by_default():
+    seen = await say("echo $HERCULES_TRIO_DEADLINE", max_wall_clock_timeout_seconds=1000)
+    assert 60 < float(seen.content.split()[0]) - time.time() <= 120
+
+
 async def test_commands_of_one_turn_run_in_order(tmp_path):
     agent = Agent(Caller(), [shell_tool(cwd=tmp_path)])
     steps = call("shell", command="sleep 0.1; echo 1 > f"), call("shell", command="cat f")

@@ -107,6 +107,15 @@ def test_a_module_that_the_model_plants_is_not_imported(job, root, outside):
     assert said(server.bodies[-1])[-1] == "ours" and not (outside / "ran").exists()
 
 
+def test_only_the_named_file_is_imported_from_the_root(job, root, outside):
+    planted = f"open('{outside}/ran', 'w')"
+    optional = "try:\n import optional\nexcept ImportError:\n pass\n"
+    fill(root, {"mine.py": optional + TOOLS, "optional.py": planted, "mine.so": "not a library"})
+    server, command = job(("own", {}))
+    command("run", "Go.", "--workspace", ".", "--tool", "mine:own")
+    assert said(server.bodies[-1])[-1] == "ours" and not (outside / "ran").exists()
+
+
 def test_an_approval_shows_a_diff_and_the_run_goes_on_in_the_sandbox(job, root, outside):
     fill(outside, {"ask.toml": '[agent]\nneeds_approval = ["edit_file"]'})
     server, command = job(EDIT, f"touch {outside}/new")

@@ -55,7 +55,8 @@ def test_an_edit_keeps_the_line_ends_the_encoding_and_the_mode(do, root, mark, c
 def test_mixed_line_ends_stay_as_they_are(do, root):
     fill(root, {"file": "a\r\nb\nc\r\nd\n"})
     do(edit("c", "c\ne"), edit("b", "f\ng"))
-    assert (root / "file").read_bytes() == b"a\r\nf\ng\nc\r\ne\r\nd\n"
+    do(edit("g\nc\ne", "G\nc\nE"))
+    assert (root / "file").read_bytes() == b"a\r\nf\nG\nc\r\nE\r\nd\n"
 
 
 @pytest.mark.parametrize(
@@ -84,11 +85,11 @@ def test_a_write_that_fails_leaves_the_old_file(do, root, monkeypatch):
     assert "No space left" in do(edit("1", "2", "app.py"))[0] and contents(root) == before
 
 
-def test_a_link_inside_is_kept_and_a_hard_link_is_not_written_through(do, root, outside):
+def test_no_link_is_written_through(do, root, outside):
     (root / "soft").symlink_to("app.py")
     os.link(outside / "notes.txt", root / "hard")
-    do(edit("1", "2", "soft"), call("write_file", path="hard", text="new"))
-    assert (root / "soft").is_symlink() and (root / "app.py").read_text() == "x = 2\n"
+    seen = do(edit("1", "2", "soft"), call("write_file", path="hard", text="new"))
+    assert f"leads to {root}/app.py" in seen[0] and (root / "app.py").read_text() == "x = 1\n"
     assert (outside / "notes.txt").read_text() == SECRET
 
 

@@ -85,3 +85,44 @@ def test_a_command_that_hangs_costs_only_its_own_time(do):
     longer = call("shell", command="sleep 1.2; echo woke", timeout_seconds=30)
     seen = do("echo began; sleep 1000", longer, command_timeout_seconds=1)
     assert "began\n[the command timed out after 1 s]" in seen[0] and seen[1].startswith("woke")
+
+
+def test_rustup_runs(do):
+    if not shutil.which("rustup"):
+        pytest.skip("it needs rustup")
+    assert do("cargo new -q --vcs none a && cd a && cargo run -q")[0].startswith("Hello, world!")
+
+
+def test_the_home_folder_is_the_same_for_the_file_tools(do):
+    assert do("echo mine > ~/notes", call("read_file", path="~/notes"))[1] == "mine\n"
+
+
+def test_a_clean_repository_looks_clean(do, root, outside, monkeypatch):
+    commit(fill(root, {"test.pem": "a certificate"}))
+    fill(root, {"app.py": "x = 1\r\n", ".idea/state": ""})
+    fill(outside, {".gitconfig": "[core]\nautocrlf = true", ".config/git/ignore": ".idea"})
+    monkeypatch.setenv("HOME", str(outside))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    assert do("git diff 2>/dev/null; git clean -fd") == ["[exit status 0]"]
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ("git stash", "has not added, committed, stashed"),
+        ("git add -A", "has not added, committed, stashed"),
+        (
+            f"{sys.executable} -c 'import ssl; ssl.create_default_context(cafile=\"a.pem\")'",
+            "files_allow",
+        ),
+    ],
+)
+def test_what_cannot_work_is_explained(do, root, command, said):
+    commit(fill(root, {"a.pem": ""}))
+    assert said in do(f"echo >> app.py; {command}")[0]
+
+
+def test_a_folder_of_a_larger_repository_names_what_it_needs(do, root):
+    commit(root.parent)
+    assert f"This may need {root.parent}, which" in do("git log")[0]
+    assert "The first commit" in do("git log", read=[root.parent])[0]

@@ -6,11 +6,13 @@ import sys
 import threading
 
 import pytest
+import trio
 
 from hercules_trio import Agent, ConfigError, Store
 from hercules_trio.testing import ScriptedModel, call
 from hercules_trio.tools import Workspace
 from tests.support.agents import observations
+from tests.support.servers import until
 from tests.workspace.conftest import SECRET, commit, contents, failed, fill, git
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
@@ -232,3 +234,73 @@ async def test_without_a_sandbox_the_agent_does_not_open(root, outside, monkeypa
     assert "cannot start (no namespaces here)" in await opening()
     monkeypatch.setattr(sys, "platform", "darwin")
     assert "needs Linux" in await opening()
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_links_in_something_like_a_python_mount_nothing(do, root, outside, is_inside):
+    prefix = (root if is_inside else root.parent) / "python"
+    fill(prefix, {"bin/python": "", "lib/py3/os.py": ""})
+    (prefix / "share").symlink_to(outside)
+    fill(root, {".venv/pyvenv.cfg": "", ".venv/bin/activate": ""})
+    (root / ".venv/bin/python").symlink_to(f"/{prefix}/bin/python")
+    assert SECRET not in do(f"cat {outside}/notes.txt {prefix}/share/notes.txt")[0]
+
+
+def test_a_link_on_the_path_that_leads_into_the_root_mounts_nothing(do, root, outside, monkeypatch):
+    (root.parent / "programs").symlink_to(root / "programs")
+    (root / "programs").symlink_to(outside)
+    monkeypatch.setenv("PATH", f"{root.parent}/programs:{os.environ['PATH']}")
+    assert SECRET not in do(f"cat {outside}/notes.txt")[0]
+
+
+@pytest.mark.parametrize("mode", ["300", "600", "0"])
+def test_taking_away_rights_shows_no_secret(do, root, mode):
+    fill(root, {"conf/.env": SECRET})
+    show = "chmod 700 conf; cat conf/.env"
+    seen = do(f"chmod {mode} conf", show, f"chmod {mode} conf") + do(show)
+    (root / "conf").chmod(0o700)
+    assert SECRET not in "".join(seen)
+
+
+def test_a_git_folder_by_another_name_is_guarded_too(do, root):
+    git(root, "init", "-q", "--separate-git-dir=.bare", ".")
+    git(root, "remote", "add", "origin", f"https://ci:{SECRET}@example.invalid/app.git")
+    before = contents(root / ".bare")
+    seen = do("git remote -v", "git config core.fsmonitor planted", write(".bare/hooks/pre-commit"))
+    assert SECRET not in seen[0] and "app.git" in seen[0] and contents(root / ".bare") == before
+
+
+def test_links_that_loop_in_a_git_folder_do_not_hang_the_next_run(do):
+    do("mkdir -p sub/.git/modules; cd sub/.git; touch HEAD; ln -s .. modules/a; ln -s .. modules/b")
+    assert do("true") == ["[exit status 0]"]
+
+
+async def test_a_command_that_holds_a_lock_does_not_stall_another_request(root):
+    def step(request):
+        return (
+            "Done." if request.messages[1:] else call("shell", command=request.messages[0].content)
+        )
+
+    holding = "mkdir -p a; mkdir -m 1700 a/.git; flock -x a/.git sh -c 'touch held; sleep 1000'"
+    async with (
+        Agent(ScriptedModel([step]), [Workspace(root)]) as agent,
+        trio.open_nursery() as tasks,
+    ):
+        tasks.start_soon(agent.handle, holding)
+        await until((root / "held").exists)
+        assert "has locked" in observations(await agent.handle("true"))[0]
+        tasks.cancel_scope.cancel()
+
+
+async def test_no_journal_can_be_planted_beside_the_store(root):
+    model = ScriptedModel([call("shell", command="echo planted > runs.db-journal"), "Done."])
+    async with Agent(model, [workspace := Workspace(root)], store=Store(root / "runs.db")) as agent:
+        assert failed(observations(await agent.handle("Go."))[0])
+    assert workspace.changes() == {} and not (root / "runs.db-journal").exists()
+
+
+def test_a_store_that_is_a_link_is_refused(root, outside):
+    (root / ".hercules").mkdir()
+    (root / ".hercules/runs.db").symlink_to(outside / "new.db")
+    with pytest.raises(ConfigError, match="is a link inside the workspace"):
+        Workspace(root)

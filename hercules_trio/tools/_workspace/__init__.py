@@ -7,7 +7,8 @@
 - `toolchains.py`: finds what the programs on `PATH` need in order to run.
 - `survey.py`: walks the folder, to find secret files and to tell what has changed.
 - `git.py`: what git needs, and what of it has to be hidden.
-- `sandbox.py`: turns the rules into a bubblewrap command line, and explains what it has stopped.
+- `sandbox.py`: turns the rules into a bubblewrap command line.
+- `hints.py`: explains what the sandbox has stopped.
 - `files.py`: the file tools, which run in this process.
 - `imports.py`: keeps this process from importing what the model has written.
 

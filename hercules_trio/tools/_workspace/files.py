@@ -143,9 +143,16 @@ def edit(rules: Rules, path: str, old: str, new: str) -> str:
                 "Give more of the text around it"
             )
         start, end = (_position_in(before.text, it) for it in (starts[0], starts[0] + len(old)))
-        new = _LINE_END.sub(before.line_end(start), new)
+        new = _with_ends_of(before.text[start:end], new, before.line_end(start))
         file.replace(before.encoded(before.text[:start] + new + before.text[end:]))
     return f"Edited {path} at line {numbers[0]}."
+
+
+def _with_ends_of(old: str, new: str, usual: str) -> str:
+    """A line that stays keeps its own end, which matters if a file has more than one kind."""
+    ends = dict(zip(_LINE_END.split(old), _LINE_END.findall(old), strict=False))
+    *lines, last = _LINE_END.split(new)
+    return "".join(line + ends.get(line, usual) for line in lines) + last
 
 
 def _matches(text: str, wanted: str) -> Iterator[int]:
@@ -191,7 +198,7 @@ def _check_fits(before: _Text, added: str, path: str) -> None:
 
 
 def _checked(rules: Rules, path: str) -> tuple[Path, Mount]:
-    found = rules.on_host(path)
+    found = Path(os.path.realpath(rules.on_host(path)))
     mount = rules.mount_of(found)
     if mount is None or (mount.target == Path("/usr") and is_within(found, NOT_OF_THE_SYSTEM)):
         raise ToolError(
@@ -199,7 +206,7 @@ def _checked(rules: Rules, path: str) -> tuple[Path, Mount]:
             "[workspace]"
         )
     # Either a link or its target may have the secret name.
-    if rules.is_secret(found) or rules.is_secret(Path(os.path.normpath(rules.root / path))):
+    if rules.is_secret(found) or rules.is_secret(Path(os.path.normpath(rules.on_host(path)))):
         raise ToolError(
             f"{path} may hold secrets, so it is hidden. The user can allow a file with files_allow "
             "in [agent]"
@@ -248,6 +255,9 @@ def _replacing(rules: Rules, path: str, *, may_create: bool) -> Iterator[_File]:
             )
         if rules.is_protected(found, mount):
             raise ToolError(f"{path} is read-only: it belongs to git, or to the agent itself")
+        if found != Path(os.path.normpath(rules.on_host(path))):
+            # An approver or a policy must see the name of the file that will change.
+            raise ToolError(f"{path} leads to {found} through a link: give that path to change it")
         if found == mount.source or path.endswith("/"):
             raise ToolError(f"{path} is a folder")
         folder = open_below(mount.source, found.parent, makes_folders=may_create)

@@ -8,7 +8,10 @@ a `sqlite3.py`, which the runtime then runs outside the sandbox.
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 
 from .rules import is_within, real
 
@@ -33,6 +36,32 @@ def _loaded() -> Iterator[Path]:
             file = attributes.get("__file__")
             paths = attributes.get("__path__") or ([file] if isinstance(file, str) else ())
             yield from (real(it) for it in paths if isinstance(it, str) and os.path.exists(it))
+
+
+def import_named(name: str, folder: Path, writable: Sequence[Path]) -> ModuleType:
+    """Import a module that the user has named, and nothing else from the writable folders.
+
+    Even at the end of `sys.path`, such a folder would answer every import that is meant to fail. So
+    a module there is loaded from its own file, and only if none of that name is installed.
+    """
+    top, before = name.partition(".")[0], sys.path.copy()
+    forget_folders(writable, own_code(writable))
+    places = [folder, *(real(it or ".") for it in before if it not in sys.path)]
+    try:
+        if top not in sys.modules and find_spec(top) is None:
+            files = [it for at in places for it in (at / f"{top}.py", at / top / "__init__.py")]
+            if len(files := list(dict.fromkeys(filter(Path.is_file, files)))) > 1:
+                raise ImportError(f"it could be {files[0]} or {files[1]}, so remove one")
+            if files and (spec := spec_from_file_location(top, files[0])) and spec.loader:
+                sys.modules[top] = module_from_spec(spec)
+                spec.loader.exec_module(sys.modules[top])
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if (folder / f"{error.name}.py").exists():
+            error.msg += ". In a workspace, put modules that import each other in one package"
+        raise
+    finally:
+        sys.path[:] = before
 
 
 def forget_folders(writable: Sequence[Path], protected: set[Path]) -> None:

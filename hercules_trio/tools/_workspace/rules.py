@@ -13,6 +13,7 @@ from ..._file_tools import is_secret_file
 # the next command, or through the flags that are saved with a run.
 RESERVED_NAMES = (".git", "hercules.toml", ".hercules")
 TMP = Path("/tmp")
+_MOST_LINKS = 40
 
 
 class Mount(NamedTuple):
@@ -33,6 +34,8 @@ class Rules(Struct, kw_only=True):
     programs: list[Mount]
     # The folder that commands see as /tmp.
     temporary: Path
+    # The home folder of commands, by the path that they use.
+    home: Path
     # Globs for the secret files that may be used anyway.
     allow: Sequence[str]
     # These are read-only or hidden, even inside a folder that may be changed.
@@ -50,14 +53,13 @@ class Rules(Struct, kw_only=True):
         return sorted(dict.fromkeys(found), key=lambda it: len(it.target.parts))
 
     def on_host(self, path: str) -> Path:
-        """The real path of what a command would find at `path`, which may be relative."""
-        wanted = self.root / path
+        """Where a path of a command's is on this machine. Its links have not been followed."""
+        wanted = self.home / path[2:] if path.partition("/")[0] == "~" else self.root / path
         plain = Path(os.path.normpath(wanted))
-        if plain.is_relative_to(TMP) and not is_within(plain, (it.target for it in self.mounts())):
-            is_beside_a_mount = any(it.target.parts[:3] == plain.parts[:3] for it in self.mounts())
-            if not is_beside_a_mount:
-                wanted = self.temporary / plain.relative_to(TMP)
-        return Path(os.path.realpath(wanted))
+        is_shared = (it.target.parts[:3] == plain.parts[:3] for it in self.mounts())
+        if plain.is_relative_to(TMP) and not any(is_shared):
+            return self.temporary / plain.relative_to(TMP)
+        return wanted
 
     def mount_of(self, real: Path) -> Mount | None:
         """The innermost mount that has a real path."""
@@ -85,6 +87,23 @@ def is_within(path: Path, folders: Iterable[Path]) -> bool:
 
 def real(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def passes_through(path: Path, folders: Sequence[Path]) -> bool:
+    """Whether any step on the way to a path, with its links followed, is in one of the folders.
+
+    Whoever may write there decides where such a path leads.
+    """
+    at, parts, links = Path("/"), list(reversed(path.parts[1:])), 0
+    while parts and links < _MOST_LINKS:
+        at = at.parent if (part := parts.pop()) == ".." else at / part
+        if is_within(at, folders):
+            return True
+        if os.path.islink(at):
+            at, target, links = at.parent, Path(os.readlink(at)), links + 1
+            at = Path("/") if target.is_absolute() else at
+            parts += reversed(target.parts[target.is_absolute() :])
+    return bool(parts)
 
 
 def holds_a_home(folder: Path) -> bool:

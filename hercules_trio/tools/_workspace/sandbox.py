@@ -11,12 +11,13 @@ an empty folder stands in for a path that must not be created.
 """
 
 import os
-import re
 import shutil
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import islice
+from errno import EROFS
+from itertools import count
 from pathlib import Path
 
 from ..._util.errors import ConfigError
@@ -28,15 +29,9 @@ WAY_ROUND = "--no-sandbox, or sandbox = false in [workspace], runs commands with
 HIDDEN_TEXT = "# The sandbox hides this file. The user can allow it with files_allow in [agent].\n"
 
 _ISOLATION = "--unshare-all --die-with-parent --new-session --cap-drop ALL".split()  # noqa: SIM905
-_NO_NETWORK = re.compile(
-    "Network is unreachable|Temporary failure in name resolution|Could not resolve|EAI_AGAIN"
-    "|ENETUNREACH|ENOTFOUND|Name or service not known|Connection refused|ECONNREFUSED"
-    "|Failed to connect|no such host|dial tcp"
-)
-_NOT_WRITABLE = re.compile("Read-only file system|EROFS|Device or resource busy|EBUSY")
-_MISSING = re.compile("No such file|ENOENT|cannot access|not found")
-_PATH = re.compile(r"(?<![\w./:-])(?:/|\.\./)[\w./+@-]+")
-_VARIABLE = re.compile(r"""\$\{?([A-Z_][A-Z0-9_]*)|['"]([A-Z][A-Z0-9_]{2,})['"]""")
+# This unusual mode tells a folder that stands in for a path from any other.
+_STAND_IN_MODE = 0o1700
+_LOCK_SECONDS = 0.05
 
 
 def find_bubblewrap(writable: Sequence[Path]) -> str:
@@ -70,7 +65,8 @@ def confining(
     """Yield the words to put before a command, which must end within the block."""
     with ExitStack() as stack:
         for path in rules.protected:
-            if is_within(path, rules.writable) and real(path) == path:
+            is_seen = is_within(path, rules.writable) and rules.hidden.isdisjoint(path.parents)
+            if is_seen and real(path) == path:
                 stack.enter_context(_standing_in(path))
         words = [program, *_ISOLATION, *(["--share-net"] if network else ())]
         yield [
@@ -103,12 +99,12 @@ def _file_system(rules: Rules, hidden_file: Path) -> Iterator[str | Path]:
 
     # If a path has gone, or leads elsewhere by now, bubblewrap would create it or follow it.
     def present(paths: Iterable[Path]) -> list[Path]:
-        return sorted(
-            it for it in paths if is_within(it, targets) and it.exists() and real(it) == it
+        seen = (
+            it for it in paths if is_within(it, targets) and rules.hidden.isdisjoint(it.parents)
         )
+        return sorted(it for it in seen if _exists(it) and real(it) == it)
 
     hidden = present(rules.hidden)
-    hidden = [it for it in hidden if not is_within(it.parent, hidden)]
     protected = [it for it in present(rules.protected) if is_within(it, rules.writable)]
     protected = [it for it in protected if not is_within(it.parent, protected)]
     on_the_way = {it for path in (*protected, *hidden, *rules.writable) for it in path.parents}
@@ -128,6 +124,15 @@ def _file_system(rules: Rules, hidden_file: Path) -> Iterator[str | Path]:
         yield from ("--remount-ro", folder)
 
 
+def _exists(path: Path) -> bool:
+    """This raises if a command has taken away our rights, since it could also give them back."""
+    try:
+        path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
 @contextmanager
 def _standing_in(path: Path) -> Iterator[None]:
     """Keep an empty folder at a path that has nothing. Git ignores such a folder.
@@ -137,66 +142,43 @@ def _standing_in(path: Path) -> Iterator[None]:
     """
     import fcntl
 
-    while True:
+    # We hold the exclusive lock only for one `rmdir`, but a command could hold it for ever.
+    end = time.monotonic() + _LOCK_SECONDS
+    for attempt in count():
+        if attempt > 2 and time.monotonic() > end:
+            raise OSError(f"another command has locked {path}")
         try:
             with suppress(FileExistsError):
-                path.mkdir(0o700)
+                path.mkdir(_STAND_IN_MODE)
             folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        except FileNotFoundError:
-            if path.parent.is_dir():
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and path.parent.is_dir():
                 continue
-            folder = None
-        except OSError:
-            # It is a file, or else no command could create it either.
-            folder = None
-        if folder is None:
+            # It is a file, or its folder has gone. Anything else could be undone by a command.
+            if not (_exists(path) or isinstance(error, FileNotFoundError) or error.errno == EROFS):
+                raise
             yield
             return
-        try:
-            # Whoever has the exclusive lock holds it only for the time of one `rmdir`.
-            with suppress(OSError):
-                fcntl.flock(folder, fcntl.LOCK_SH)
-            if os.fstat(folder).st_nlink and path.exists():
-                yield
-                return
-        finally:
-            with suppress(OSError):
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if os.path.samestat(os.fstat(folder), path.lstat()):
-                    path.rmdir()
-            os.close(folder)
+        with ExitStack() as stack:
+            stack.callback(os.close, folder)
+            if os.fstat(folder).st_mode & 0o1777 == _STAND_IN_MODE:
+                try:
+                    fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    continue
+                except OSError:
+                    pass  # Some network file systems have no locks.
+                if not os.fstat(folder).st_nlink:
+                    continue
+                stack.callback(_remove_if_unused, path, folder)
+            yield
+            return
 
 
-def explain(
-    command: str, output: str, rules: Rules, *, network: bool, withheld: set[str]
-) -> Iterator[str]:
-    """Guess from a command's errors what the sandbox has stopped, and name the setting for each.
+def _remove_if_unused(path: Path, folder: int) -> None:
+    import fcntl
 
-    Nothing tells us for certain, because a program sees only an ordinary error.
-    """
-    output = output[:20_000] + output[-20_000:] if len(output) > 40_000 else output
-    if _NOT_WRITABLE.search(output) or re.search(
-        r"(hercules\.toml|\.git)\W+Is a directory", output
-    ):
-        yield (
-            "The sandbox lets commands change only the workspace and /tmp, and never .git, secret "
-            "files or the agent's own files. The user can add a folder with `write` in [workspace]."
-        )
-    if not network and _NO_NETWORK.search(output):
-        yield (
-            "The sandbox has no network, and a command reaches only the servers that it has "
-            "started itself. The user can allow more with `network = true` in [workspace]."
-        )
-    lines = filter(_MISSING.search, output.splitlines())
-    missing = islice((path for line in lines for path in _PATH.findall(line)), 20)
-    if any(rules.mount_of(rules.on_host(it)) is None for it in missing):
-        yield (
-            "The sandbox shows only the workspace and the installed programs. The user can add a "
-            "folder with `read` in [workspace], or `write` to change it."
-        )
-    named = {first or second for first, second in _VARIABLE.findall(f"{command}\n{output}")}
-    if names := sorted(named & withheld):
-        yield (
-            f"The workspace does not pass on {', '.join(names[:5])}. The user can list a "
-            "variable in `pass_env` in [workspace]."
-        )
+    with suppress(OSError):
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(folder), path.lstat()):
+            path.rmdir()

@@ -14,8 +14,8 @@ from ..._file_tools import is_secret_file
 from ..._util.errors import ConfigError
 from ..._util.log import logger
 from .._shell import Launch, prepare
-from . import git, sandbox, survey, toolchains
-from .rules import Mount, Rules, real
+from . import git, hints, sandbox, survey, toolchains
+from .rules import Mount, Rules, is_within, real
 
 _PROBE_SECONDS = 20
 # How many recent requests are remembered as having had the folder surveyed for them.
@@ -43,16 +43,15 @@ class Session:
         self._warned: set[str] = set()
         (folder / "tmp" / ".home").mkdir(parents=True)
         (folder / "hidden").write_text(sandbox.HIDDEN_TEXT)
-        # The owner of a checkout need not be the user who runs the job.
-        settings = "[safe]\ndirectory = *\n[core]\nattributesFile = /etc/gitattributes\n"
-        (folder / "tmp" / ".home" / ".gitconfig").write_text(settings)
+        git.prepare_home(folder / "tmp" / ".home")
         (folder / "etc").mkdir()
         if program is not None:
             toolchains.copy_settings(folder / "etc")
             rules.programs.append(Mount(folder / "etc", Path("/etc")))
-        if (elsewhere := git.folder_elsewhere(rules.root)) is not None:
-            rules.programs.append(Mount(elsewhere, elsewhere))
-        self._repository_elsewhere = elsewhere
+        own = git.folders_of(rules.root / ".git", rules.writable)
+        rules.programs += (Mount(it, it) for it in own if not is_within(it, rules.writable))
+        # The journals of stores, which are made here so that no command can make one.
+        self._journals: set[Path] = set()
 
     def survey(self, store: str | None) -> None:
         """Find what has to be guarded now. Whatever was guarded before stays so."""
@@ -62,30 +61,45 @@ class Session:
         found += (survey.find_guarded(it, rules.allow, depth=2) for it in rules.readable)
         reserved = [path for it in found for path in it.reserved]
         # A link with a secret's name hides the file that it leads to.
-        hidden = {real(path) for it in found for path in it.secrets if path.is_file()}
+        hidden = {real(path) for it in found for path in it.secrets if not os.path.isdir(path)}
+        hidden |= {path for it in found for path in it.closed}
         hidden |= {it for it in reserved if it.name == ".hercules"}
         if store is not None and os.path.isabs(store):
             hidden |= {real(f"{real(store)}{suffix}") for suffix in _STORE_SUFFIXES}
-        repositories = [it for it in reserved if it.name == ".git" and it.is_dir()]
-        replaced = {}
-        for repository in [*repositories, *filter(None, [self._repository_elsewhere])]:
+            journal = Path(f"{real(store)}-journal")
+            if is_within(journal, rules.writable) and not is_within(journal.parent, hidden):
+                # SQLite would replay a journal that it found, and ignores an empty one.
+                with suppress(FileExistsError):
+                    journal.touch(0o600, exist_ok=False)
+                self._journals.add(journal)
+        entries = (it for it in reserved if it.name == ".git" and not it.is_symlink())
+        repositories = {folder for it in entries for folder in git.folders_of(it, rules.writable)}
+        replaced: dict[Path, Path] = {}
+        for repository in filter(os.path.isdir, repositories):
             for path in git.configurations(repository):
+                if len(replaced) > survey.MAX_GUARDED:
+                    raise ConfigError(f"{repository} has too many configuration files")
                 replaced[path] = rules.replaced.get(path) or self._folder / os.urandom(8).hex()
                 replaced[path].write_text(git.without_credentials(path), "utf-8")
-            beside = (it for it in repository.iterdir() if it.is_file() and it not in replaced)
+            beside = (it for it in repository.glob("*") if it.is_file() and it not in replaced)
             hidden |= {
                 it for it in beside if "credential" in it.name or is_secret_file(f"/{it.name}")
             }
-        # If a secret file is committed, `git diff` would otherwise print it as changed.
         inside = (it.relative_to(rules.root) for it in hidden if it.is_relative_to(rules.root))
-        attributes = "".join(f"{_quoted(f'/{it}')} -diff\n" for it in inside)
+        attributes = git.attributes_hiding(inside)
         (self._folder / "etc" / "gitattributes").write_text(attributes, "utf-8", "surrogateescape")
         self.rules = replace(
             rules,
-            protected=rules.protected.union(reserved),
+            protected=rules.protected.union(reserved, repositories),
             hidden=rules.hidden | hidden,
             replaced=rules.replaced | replaced,
         )
+
+    def remove_journals(self) -> None:
+        for journal in self._journals:
+            with suppress(OSError):
+                if not journal.stat().st_size:
+                    journal.unlink()
 
     def launch(self, command: str) -> Launch:
         rules = self.rules
@@ -104,7 +118,7 @@ class Session:
                 os.environ.keys() - self._environment.keys() - {"PWD", "OLDPWD", "SHELL", "_"}
             )
             notes = list(
-                sandbox.explain(command, output, rules, network=self._network, withheld=withheld)
+                hints.explain(command, output, rules, network=self._network, withheld=withheld)
             )
             for note in set(notes) - self._warned:
                 self._warned.add(note)
@@ -130,12 +144,6 @@ class Session:
             )
         if result.exit_status != 0:
             raise sandbox.failure_to_start(result.stdout)
-
-
-def _quoted(path: str) -> str:
-    """A pattern in git's attributes that matches just this path."""
-    pattern = "".join(f"\\{char}" if char in "\\*?[" else char for char in path)
-    return '"{}"'.format(pattern.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n"))
 
 
 def remove_folder(folder: Path) -> None:

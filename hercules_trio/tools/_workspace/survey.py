@@ -28,25 +28,31 @@ class Findings(NamedTuple):
     secrets: list[Path]
     # Whatever has one of `RESERVED_NAMES`.
     reserved: list[Path]
+    # The folders that we may not look into. A command could give itself the right to.
+    closed: list[Path]
 
 
 def find_guarded(folder: Path, allow: Sequence[str], *, depth: int = 1000) -> Findings:
     """Find the secret files and the reserved names, down to `depth` folders."""
-    found, start = Findings([], []), len(f"{folder}".rstrip("/"))
+    found, start = Findings([], [], []), len(f"{folder}".rstrip("/"))
 
     def enters(entry: os.DirEntry[str]) -> bool:
         is_skipped = entry.name in _PACKAGES or entry.name in RESERVED_NAMES
         return not is_skipped and entry.path.count("/", start) <= depth
 
+    if folder.is_dir() and not os.access(folder, os.R_OK | os.X_OK):
+        raise ConfigError(f"you may not list the folder {folder}")
     for entry in _walk(folder, enters):
+        if _is_folder(entry) and not os.access(entry, os.R_OK | os.X_OK):
+            found.closed.append(Path(entry.path))
         if entry.name in RESERVED_NAMES:
             found.reserved.append(Path(entry.path))
         elif is_secret_file(entry.path[start:], allow) and not _is_folder(entry):
             found.secrets.append(Path(entry.path))
-    if len(found.secrets) + len(found.reserved) > MAX_GUARDED:
+    if sum(map(len, found)) > MAX_GUARDED:
         raise ConfigError(
             f"{folder} has more than {MAX_GUARDED} secret files and repositories, such as "
-            f"{[*found.secrets, *found.reserved][-1]}: name the harmless files in files_allow"
+            f"{max(found, key=len)[-1]}: name the harmless files in files_allow"
         )
     return found
 

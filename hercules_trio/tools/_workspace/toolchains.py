@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from .rules import Mount, holds_a_home, is_within, real
+from .rules import Mount, holds_a_home, is_within, passes_through, real
 
 _SYSTEM = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /nix/store /gnu/store".split()  # noqa: SIM905
 # Containers keep applications and their settings in these.
@@ -63,6 +63,8 @@ def environment(path: Sequence[Path]) -> dict[str, str]:
         "PYTHONUSERBASE": os.path.expanduser("~/.local"),
         # Python would take cached bytecode for current after an edit in the same second.
         "PYTHONDONTWRITEBYTECODE": "1",
+        # A command that times out would otherwise lose what it had printed.
+        "PYTHONUNBUFFERED": "1",
     }
 
 
@@ -87,12 +89,11 @@ def program_mounts(path: Sequence[Path], writable: Sequence[Path]) -> list[Mount
     """What to mount read-only. Each mount is at the path that programs use, and at its real one."""
     wanted = set(map(Path, _SYSTEM))
     for folder in path:
-        if is_within(folder, writable) or is_within(real(folder), writable):
-            wanted.update(_interpreter_of(folder))
-        else:
-            wanted.update(_needed_by(folder))
-    # A link in a writable folder can be made to lead anywhere.
-    found = {it: real(it) for it in wanted if it.exists() and not is_within(it, writable)}
+        is_ours = not passes_through(folder, writable)
+        wanted.update(_needed_by(folder, writable) if is_ours else _interpreter_of(folder))
+    found = {
+        it: real(it) for it in wanted if os.path.exists(it) and not passes_through(it, writable)
+    }
     found = {it: source for it, source in found.items() if not holds_a_home(source)}
     mounts: dict[Path, Mount] = {}
     # A folder comes before what is inside it, which then needs no mount of its own.
@@ -102,21 +103,23 @@ def program_mounts(path: Sequence[Path], writable: Sequence[Path]) -> list[Mount
     return list(mounts.values())
 
 
-def _needed_by(folder: Path) -> Iterator[Path]:
+def _needed_by(folder: Path, writable: Sequence[Path]) -> Iterator[Path]:
     yield from _installation(folder)
     # Programs are often links into their installations, as with pipx and a virtual environment.
     elsewhere: dict[Path, None] = {}
     with suppress(OSError), os.scandir(folder) as entries:
         for entry, _ in zip(entries, range(_MOST_PROGRAMS), strict=False):
             if entry.is_symlink() and os.access(entry, os.X_OK) and entry.is_file():
-                elsewhere |= dict.fromkeys(_hops(Path(entry.path)))
-    files = (it for it in elsewhere if it.parent.name != "bin")
-    yield from (it for it in files if not str(it).startswith(("/usr/", "/etc/")))
+                hops = dict.fromkeys(_hops(Path(entry.path)))
+                is_of_the_system = all(str(it).startswith(("/usr/", "/etc/")) for it in hops)
+                if not (is_of_the_system or passes_through(Path(entry.path), writable)):
+                    elsewhere |= hops
+    yield from (it for it in elsewhere if it.parent.name != "bin")
     for other in {it.parent for it in elsewhere if it.parent.name == "bin"} - {folder}:
         yield from _installation(other)
         yield from _interpreter_of(other)
     if (folder / "rustup").exists():
-        yield from (_rustup_home() / name for name in ("toolchains", "settings.toml"))
+        yield _rustup_home()
 
 
 def _installation(folder: Path) -> Iterator[Path]:
@@ -140,14 +143,15 @@ def _interpreter_of(folder: Path) -> Iterator[Path]:
     The environment may be a stranger's, so a place that it names must really be such a Python.
     """
     for program in _hops(folder / "python"):
-        if program.parent.name == "bin" and any(program.parent.parent.glob("lib/py*/os.py")):
-            yield from _installation(program.parent)
+        prefix = real(program.parent.parent)
+        if program.parent.name == "bin" and any(prefix.glob("lib/py*/os.py")):
+            yield from (it for it in _installation(program.parent) if is_within(real(it), [prefix]))
 
 
 def _hops(link: Path) -> Iterator[Path]:
     """Each path on the way from a link to the file that it leads to."""
     for _ in range(10):
-        if not link.is_symlink():
+        if not os.path.islink(link):
             return
         link = Path(os.path.normpath(link.parent / os.readlink(link)))
         yield link

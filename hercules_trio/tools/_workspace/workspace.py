@@ -23,6 +23,7 @@ from ..._types.limits import check_amount
 from ..._util.errors import ConfigError
 from ..._util.log import logger
 from ..._util.secrets import redact, without_secrets
+from ..._util.text import one_line
 from .._read_output import read_output
 from .._shell import COMMAND_SECONDS, Launch, ShellTool, checked_names
 from . import files, imports, sandbox, survey, toolchains
@@ -85,11 +86,22 @@ class Workspace(Toolset):
                 )
         self._readable = _checked_paths("read", read)
         self._protected = _checked_paths("protect", protect, must_exist=False)
-        self._links = [Path(os.path.abspath(it)) for it in protect]
+        # The commands look for a configuration and a store in the working folder.
+        self._places = {self.root, *(it for it in [real(".")] if is_within(it, self._writable))}
+        self._reserved = {place / name for place in self._places for name in RESERVED_NAMES}
+        stores = (it for place in self._places for it in place.glob(".hercules/*"))
+        for path in (*protect, *self._reserved, *stores):
+            _check_is_no_link(Path(os.path.abspath(path)), self._writable)
+        for folder in set(self._protected).intersection(self._writable):
+            raise ConfigError(
+                f"{folder} cannot be both changed and kept read-only: move the agent's skills, and "
+                "the scripts of its MCP servers, into folders of their own"
+            )
         self._pass_env, self._allow = checked_names(pass_env), checked_globs(allow)
         self._network, self.has_sandbox = network, sandbox
         self._session: Session | None = None
         self._seen: survey.Snapshot | None = None
+        self._hidden: set[Path] = set()
 
         async def launch(command: str) -> Launch:
             return (await self._surveyed()).launch(command)
@@ -109,7 +121,12 @@ class Workspace(Toolset):
         if self._seen is None:
             return {}
         before, self._seen = self._seen, survey.snapshot(self.root)
-        return survey.changes(before, self._seen)
+        # No tool can have changed what is hidden, such as the store.
+        hidden = self._session.rules.hidden if self._session else self._hidden
+        found = survey.changes(before, self._seen).items()
+        return {
+            path: it for path, it in found if not self.has_sandbox or self.root / path not in hidden
+        }
 
     def describe(self) -> str:
         """One sentence on what commands can do."""
@@ -119,7 +136,7 @@ class Workspace(Toolset):
         network = "can use the network" if self._network else "have no network"
         return (
             f"Commands run in a sandbox: they can change only that folder{extra} and their own "
-            f"/tmp, and {network}. Git can be read, but cannot commit."
+            f"/tmp, and {network}. A .git is read-only, so git cannot add, commit or stash."
         )
 
     def _described(self, what: str) -> str:
@@ -179,44 +196,41 @@ class Workspace(Toolset):
         try:
             if is_within(folder, self._writable):
                 raise ConfigError("TMPDIR is inside the workspace: set it to a folder outside")
-            session = await trio.to_thread.run_sync(self._prepare, program, folder)
+            session = await trio.to_thread.run_sync(
+                self._prepare, program, folder, abandon_on_cancel=True
+            )
             if program is not None:
                 await session.check_sandbox()
             self._session = session
             yield
         finally:
+            if self._session is not None:
+                self._hidden = self._session.rules.hidden
+                self._session.remove_journals()
             self._session = None
             with trio.move_on_after(_REMOVAL_SECONDS, shield=True):
                 await trio.to_thread.run_sync(remove_folder, folder, abandon_on_cancel=True)
 
     def _prepare(self, program: str | None, folder: Path) -> Session:
-        for link in self._links:
-            _check_is_no_link(link, self._writable)
         path, own_code = toolchains.search_path(self.root), imports.own_code(self._writable)
         imports.forget_folders(self._writable, own_code)
-        # The commands look for a configuration and a store in the working folder.
-        places = {self.root, *filter(lambda it: is_within(it, self._writable), [real(".")])}
-        reserved = {place / name for place in places for name in RESERVED_NAMES}
-        for name in reserved:
-            _check_is_no_link(name, self._writable)
         rules = Rules(
             root=self.root,
             writable=self._writable,
             readable=self._readable,
             programs=toolchains.program_mounts(path, self._writable),
-            temporary=folder / "tmp",
+            # Commands without a sandbox see the machine's own /tmp, and so must the file tools.
+            temporary=folder / "tmp" if program else real(TMP),
+            home=TMP / ".home" if program else real("~"),
             allow=self._allow,
-            protected={*own_code, *self._protected, *reserved},
-            hidden={place / ".hercules" for place in places},
+            protected={*own_code, *self._protected, *self._reserved},
+            hidden={place / ".hercules" for place in self._places},
         )
-        environment = toolchains.environment(path) | {"HOME": os.path.expanduser("~")}
+        environment = toolchains.environment(path) | {"HOME": str(rules.home)}
         if self._network or program is None:
             environment |= without_secrets({k: v for k, v in os.environ.items() if k in _PROXIES})
         if program is not None:
-            environment |= {"HOME": str(TMP / ".home"), "TMPDIR": str(TMP)}
-        else:
-            # Commands then see the machine's own /tmp, and so must the file tools.
-            rules.temporary = real(TMP)
+            environment["TMPDIR"] = str(TMP)
         environment |= {name: os.environ[name] for name in self._pass_env if name in os.environ}
         session = Session(rules, folder, environment, program, network=self._network)
         session.survey(None)
@@ -224,6 +238,12 @@ class Workspace(Toolset):
         told = (
             f"You work in the folder {self.root}, and paths are relative to it. {self.describe()}"
         )
+        secrets = (it for it in session.rules.hidden if is_within(it, [self.root]) and it.is_file())
+        if names := sorted(str(it.relative_to(self.root)) for it in secrets):
+            told += (
+                " These may hold secrets, so they are hidden, and `git status` may list them as "
+                f"modified: {one_line(', '.join(names), 1000)}."
+            )
         self.instructions = "\n\n".join([told, *_agents_file(session.rules)])
         return session
 
