@@ -44,7 +44,7 @@ DOCS = Path(__file__).parent
 INTERNAL = {
     "CancelScope": "link for_each_request",
     "Fleet": "attach",
-    "MCPServer": "attach command_words",
+    "MCPServer": "attach command_and_folder",
     "ModelError": "is_queued",
     "Store": "attach",
     "Tracing": "is_inline",

@@ -52,7 +52,8 @@ def save(path: Path, encoded: bytes) -> None:
             path.write_bytes(encoded)
             return
         target = path.resolve()
-        temporary = target.with_name(f".{target.name}.{os.getpid()}")
+        # Whoever could guess this name could put a link there.
+        temporary = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
         try:
             temporary.touch(target.stat().st_mode & 0o777 if target.exists() else 0o600)
             temporary.write_bytes(encoded)

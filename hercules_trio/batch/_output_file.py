@@ -31,6 +31,10 @@ def output_path(out: str | os.PathLike[str], source: str | os.PathLike[str]) -> 
     return Path(os.path.realpath(out))
 
 
+def draft_of(target: Path) -> Path:
+    return target.with_name(f".{target.name}.draft")
+
+
 class OutputFile:
     """Writes `target` by way of the temporary file `.NAME.draft` beside it. Every method blocks.
 
@@ -40,7 +44,7 @@ class OutputFile:
 
     def __init__(self, target: Path) -> None:
         self._target = target
-        self._temporary = target.with_name(f".{target.name}.draft")
+        self._temporary = draft_of(target)
         self._last_backup: Path | None = None
         with self._explaining_errors():
             if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):

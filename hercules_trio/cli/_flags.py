@@ -165,6 +165,19 @@ def allowed_tools_from(arguments: argparse.Namespace) -> frozenset[str] | None:
 def store_configuration_from(arguments: argparse.Namespace) -> Configuration:
     """Read the configuration file, and apply only `--store` to it."""
     configuration = _read_unless_untrusted(arguments)
+    given = getattr(arguments, "workspace", None)
+    if writable := [*configuration.writable_folders(), *([Path(given).resolve()] if given else ())]:
+        from ..tools._workspace.rules import check_no_links
+
+        named = (getattr(arguments, name, None) for name in ("save", "events", "input", "out"))
+        own = tuple(os.path.abspath(it) for it in named if it and it != "-")
+        if getattr(arguments, "out", None):
+            from ..batch._output_file import draft_of
+
+            own += (str(draft_of(Path(arguments.out).absolute())),)
+        # These may be opened before the workspace is.
+        check_no_links([*own, configuration.folder / ".hercules"], writable)
+        configuration = configuration._replace(own_files=own)
     if arguments.store is None:
         return configuration
     store = StoreTable(url=resolve_store_url(arguments.store, Path.cwd()))
@@ -180,14 +193,19 @@ def _read_unless_untrusted(arguments: argparse.Namespace) -> Configuration:
     given = getattr(arguments, "workspace", None)
     if given is not None and arguments.config is None:
         root = Path(os.path.realpath(given))
+        top = next((it for it in (root, *root.parents) if _is_repository(it)), root)
         for folder in (Path.cwd(), root):
-            if folder.is_relative_to(root) and has_configuration(folder):
+            if folder.is_relative_to(top) and has_configuration(folder):
                 path = os.path.relpath(folder / DEFAULT_NAME)
                 raise ConfigError(
-                    f"{path} is inside the workspace, and a configuration can run code outside the "
+                    f"{path} came with the workspace, and a configuration can run code outside the "
                     f"sandbox: if you trust it, pass --config {path}, or else --no-config"
                 )
     return read_configuration(arguments.config)
+
+
+def _is_repository(folder: Path) -> bool:
+    return os.path.isfile(folder / ".git") or os.path.exists(folder / ".git" / "HEAD")
 
 
 def _workspace_from(

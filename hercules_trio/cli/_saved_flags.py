@@ -70,7 +70,9 @@ def restore_flags(
     for name in (*_MODEL_FLAGS, *_OTHER_FLAGS):
         if flags[name] is None:
             flags[name] = notes.get(name)
-    flags["no_sandbox"] |= bool(notes.get("no_sandbox"))
+    if notes.get("no_sandbox") and not flags["no_sandbox"]:
+        flags["no_sandbox"] = True
+        say("note: the run began with --no-sandbox, so its commands have no sandbox")
     flags["no_config"] |= bool(notes.get("no_config")) and arguments.config is None
     if arguments.no_config:
         flags["config"] = None
@@ -104,7 +106,12 @@ def _trusted_notes(
     """
     began_in = notes.get("workspace", arguments.workspace)
     if may_act and os.path.realpath(began_in) != os.path.realpath(arguments.workspace):
-        raise ConfigError(f"the run began with --workspace {began_in}: give that, or leave it out")
+        raise ConfigError(f"the run began with another --workspace, {began_in}")
+    if may_act and notes.get("config") and not (arguments.config or arguments.no_config):
+        raise ConfigError(
+            f"the run began with --config {notes['config']}, whose policy and hooks would be left "
+            "out: if you trust that file, give it again, or else --no-config"
+        )
     return {
         "limits": {name: it for name, it in notes.get("limits", {}).items() if name in LIMIT_FLAGS}
     }

@@ -258,8 +258,19 @@ def _build_workspace(configuration: Configuration, servers: list[MCPServer]) -> 
     commands = (it.api_key_command or () for it in models)
     words = (word for it in commands for word in (it.split() if isinstance(it, str) else it))
     named = [configuration.locate(word.strip("'\"")) for word in words]
-    named += (Path(word) for server in servers for word in server.command_words())
+    started = {it.name: it.command_and_folder() for it in servers}
+    named += (Path(folder, word) for command, folder in started.values() for word in command)
     own += map(_installation_of, filter(os.path.isfile, named))
+    own += map(Path, configuration.own_files)
+    for name, (command, folder) in started.items():
+        is_in = Path(folder).resolve().is_relative_to
+        is_open = any(map(is_in, configuration.writable_folders()))
+        if command and is_open and not any(is_in(it.resolve()) for it in own):
+            # Python, npx and uv all look for code or settings in the working folder.
+            raise ConfigError(
+                f"the MCP server {name} would start in the workspace, and could run the model's "
+                "files outside the sandbox: set its cwd to another folder"
+            )
     settings = {name: value for name, value in asdict(table).items() if value is not None}
     settings["root"] = configuration.locate(table.root)
     for name in ("read", "write"):

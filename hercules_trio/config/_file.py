@@ -290,6 +290,8 @@ class Configuration(NamedTuple):
     agent_keys: frozenset[str] = frozenset()
     # JSON files of MCP servers that were named on the command line, in addition to `mcp_config`.
     more_mcp_files: tuple[str, ...] = ()
+    # The files that the command itself reads or writes, which a workspace must not change.
+    own_files: tuple[str, ...] = ()
 
     def mcp_files(self) -> list[Path]:
         own = self.tables.agent.mcp_config

@@ -128,9 +128,9 @@ class MCPServer(Toolset):
     def __repr__(self) -> str:
         return f"<{self._label}>"
 
-    def command_words(self) -> list[str]:
-        """Each word of the server's command as a path, since any of them may name its code."""
-        return [os.path.join(self._cwd or os.getcwd(), word) for word in self._command]
+    def command_and_folder(self) -> tuple[list[str], str]:
+        """How the server is started. The command is empty if it has a URL."""
+        return self._command, self._cwd or os.getcwd()
 
     def attach(self, owner: Owner) -> None:
         """Also take the agent's grace period, which limits how long a stdio server has to exit."""

@@ -376,7 +376,7 @@ def test_an_edit_is_shown_as_a_diff(console):
 
     model = ScriptedModel([call("edit_file", path="a.py", old="same\nold", new="same\n<new>")])
     page = console(lambda store: Agent(model, [edit_file], store=store), "first").open("waiting")
-    assert "a.py" in page.text and "same - old + <new>" in page.text
+    assert "a.py" in page.text and "same -old +<new>" in page.text
 
 
 def test_a_correction_from_zero_to_false_counts(console):

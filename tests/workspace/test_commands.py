@@ -126,6 +126,48 @@ def test_an_approval_shows_a_diff_and_the_run_goes_on_in_the_sandbox(job, root, 
     assert "No such file" in said(server.bodies[-1])[-1] and not (outside / "new").exists()
 
 
+@pytest.mark.parametrize("flag", ["--save", "--events", "--out"])
+def test_the_commands_own_output_is_not_led_outside(job, root, outside, flag):
+    fill(root, {"rows.csv": "text\nGo.\n"})
+    link = f"rm -rf own.jsonl; ln -sT {outside}/notes.txt own.jsonl"
+    command, before = job(link, link.replace("own.jsonl", ".own.jsonl.draft"))[1], contents(outside)
+    words = ["batch", "rows.csv", "--prompt", "{text}"] if flag == "--out" else ["run", "Go."]
+    words += [flag, "own.jsonl", "--workspace", "."]
+    assert command(*words).returncode == 0 and not (root / "own.jsonl").is_symlink()
+    assert "Done." in (root / "own.jsonl").read_text()
+    subprocess.run(link, shell=True, cwd=root, check=True)
+    assert "is a link inside the workspace" in command(*words).stderr
+    assert contents(outside) == before
+
+
+def test_a_store_that_is_a_link_is_not_opened(job, root, outside):
+    fill(outside, {"empty": ""})
+    (root / ".hercules").mkdir()
+    (root / ".hercules/runs.db").symlink_to(outside / "empty")
+    assert job()[1]("run", "Go.", "--workspace", ".", "--run-id", "r").returncode == 2
+    assert (outside / "empty").read_bytes() == b""
+
+
+def test_the_configuration_of_a_repository_around_the_root_is_not_trusted_either(job, root):
+    commit(fill(root, {"hercules.toml": "[workspace]\nsandbox = false", "part/a.py": ""}))
+    assert "came with the workspace" in job()[1]("run", "Go.", "--workspace", "part").stderr
+
+
+def test_a_resume_does_not_drop_the_runs_configuration_in_silence(job, root, outside):
+    fill(outside, {"ask.toml": '[agent]\nneeds_approval = ["edit_file"]'})
+    command, flags = job(EDIT)[1], ["--workspace", ".", "--store", outside / "runs.db"]
+    command("run", "Go.", "--run-id", "r", "--config", outside / "ask.toml", *flags)
+    assert "began with --config" in command("resume", "r", "--deny", "all", *flags).stderr
+
+
+def test_an_mcp_server_does_not_start_where_the_model_writes(job, root):
+    server = json.dumps([sys.executable, "-m", "mcp_server_time"])
+    fill(root, {"hercules.toml": (tables := f"[workspace]\n[mcp.time]\ncommand = {server}\n")})
+    assert "set its cwd" in job()[1]("check").stderr
+    fill(root, {"hercules.toml": tables + 'cwd = ".."'})
+    assert "get_current_time" in job()[1]("check").stdout
+
+
 def test_chat_shows_an_edit_as_a_diff_and_a_command_as_its_lines(provider, terminal, root, outside):
     fill(outside, {"ask.toml": '[agent]\nneeds_approval = ["shell"]'})
     server = provider(*replies(EDIT, "cat app.py\necho two"))

@@ -52,6 +52,13 @@ def test_an_edit_keeps_the_line_ends_the_encoding_and_the_mode(do, root, mark, c
     assert (root / "other").read_bytes() == saved("a\nb\n")
 
 
+def test_one_stray_line_end_does_not_spread(do, root):
+    fill(root, {"file": "s/\r//\na\n", "other": "s/\r//\r\na\nb\n"})
+    do(edit("s/", "new\ns/"), call("write_file", path="other", text="c\nd\n"))
+    assert (root / "file").read_bytes() == b"new\ns/\r//\na\n"
+    assert (root / "other").read_bytes() == b"c\nd\n"
+
+
 def test_mixed_line_ends_stay_as_they_are(do, root):
     fill(root, {"file": "a\r\nb\nc\r\nd\n"})
     do(edit("c", "c\ne"), edit("b", "f\ng"))
@@ -67,6 +74,8 @@ def test_mixed_line_ends_stay_as_they_are(do, root):
         ("def f():\n\treturn 1\n", "def f():\n    return 1", "", "line 1:\ndef f():\n\treturn 1"),
         ("abc", "something else", "", "No line is like"),
         ("abc", "", "d", "old is empty"),
+        ("a\r\n", "a\r\n", "a\n", "apart from line ends"),
+        ("表".encode("shift-jis"), "\\", "/", "middle of a character"),
         (b"caf\xe9", "caf", "thé", "add only ASCII"),
         pytest.param(png(), "PNG", "", "not a text file", id="picture"),
     ],

@@ -36,7 +36,7 @@ from ..._util.text import counted, encoding_of
 from .rules import Mount, Rules, is_within
 from .toolchains import NOT_OF_THE_SYSTEM
 
-_LINE_END = re.compile(r"\r\n|\n|\r")
+_LINE_END, _ANY_END = re.compile(r"\r?\n"), re.compile(r"\r\n|\n|\r")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 # How many matches or similar lines an error names, and how many lines are searched for those.
 _MOST_NAMED, _MOST_COMPARED = 10, 20_000
@@ -62,10 +62,15 @@ class _Text(NamedTuple):
         text = data.decode(codec, "surrogateescape")
         return cls(text.removeprefix("\ufeff"), codec, "\ufeff" * text.startswith("\ufeff"))
 
-    def line_end(self, near: int = 0) -> str:
-        """The end of the line that has this position, or else that of the first line."""
-        found = _LINE_END.search(self.text, near) or _LINE_END.search(self.text)
-        return found[0] if found else "\n"
+    def ends(self) -> re.Pattern[str]:
+        """A carriage return alone ends a line only in a file that has no line feed."""
+        return _ANY_END if "\r" in self.text and "\n" not in self.text else _LINE_END
+
+    def usual_end(self) -> str:
+        return max(("\n", "\r\n", "\r"), key=self.ends().findall(self.text).count)
+
+    def with_plain_ends(self, text: str) -> str:
+        return self.ends().sub("\n", text)
 
     def encoded(self, text: str) -> bytes:
         return (self.mark + text).encode(self.codec, "surrogateescape")
@@ -84,12 +89,13 @@ def read(rules: Rules, path: str, line: int, lines: int | None, room: int) -> st
             os.close(descriptor)
         if media := media_in(data, path):
             return media
-        text = _Text.of(data, path).text
+        file = _Text.of(data, path)
+    text = file.with_plain_ends(file.text)
     note = ""
     if _UNDECODED.search(text):
         text = text.encode(errors="surrogateescape").decode(errors="backslashreplace")
         note = "\n[This file is not UTF-8, so some of its bytes are shown as in \\xe9.]"
-    every = _LINE_END.sub("\n", text).removesuffix("\n").split("\n") if text else []
+    every = text.removesuffix("\n").split("\n") if text else []
     if line > max(1, len(every)):
         raise ToolError(f"{path} has only {counted(len(every), 'line')}")
     shown, used = list[str](), 0
@@ -101,7 +107,7 @@ def read(rules: Rules, path: str, line: int, lines: int | None, room: int) -> st
         shown.append(item)
     last = line + len(shown) - 1
     if len(shown) == len(every):
-        return "\n".join(shown) + "\n" * text.endswith(("\n", "\r")) + note if text else "[empty]"
+        return "\n".join(shown) + "\n" * text.endswith("\n") + note if text else "[empty]"
     more = f"; read on with line={last + 1}" if last < len(every) else ""
     return "\n".join([*shown, f"[lines {line} to {last} of {len(every)}{more}]"]) + note
 
@@ -117,8 +123,8 @@ def write(rules: Rules, path: str, text: str) -> str:
             _check_fits(before, text, path)
             if _UNDECODED.search(before.text) and re.search(r"\\x[89a-f][0-9a-f]", text):
                 raise ToolError(f"{path} is not UTF-8, so change it with edit_file or a command")
-            if before.line_end() != "\n":
-                text = _LINE_END.sub(before.line_end(), text)
+            if (end := before.usual_end()) != "\n":
+                text = _LINE_END.sub(end, text)
         file.replace(before.encoded(text))
     return f"{'Created' if file.status is None else 'Replaced'} {path}."
 
@@ -130,7 +136,7 @@ def edit(rules: Rules, path: str, old: str, new: str) -> str:
     with _replacing(rules, path, may_create=False) as file:
         before = _Text.of(file.data, path)
         _check_fits(before, new, path)
-        plain, old = _LINE_END.sub("\n", before.text), _LINE_END.sub("\n", old)
+        plain, old = before.with_plain_ends(before.text), before.with_plain_ends(old)
         starts = list(islice(_matches(plain, old), _MOST_NAMED + 1))
         numbers = [plain.count("\n", 0, it) + 1 for it in starts]
         if not starts:
@@ -143,16 +149,22 @@ def edit(rules: Rules, path: str, old: str, new: str) -> str:
                 "Give more of the text around it"
             )
         start, end = (_position_in(before.text, it) for it in (starts[0], starts[0] + len(old)))
-        new = _with_ends_of(before.text[start:end], new, before.line_end(start))
+        if start and _UNDECODED.match(before.text, start - 1) and old[0] >= "0":
+            # In Shift JIS, for one, the second byte of a character may look like ASCII.
+            raise ToolError(f"old may begin in the middle of a character of {path}: begin it later")
+        if (new := _with_ends_of(before, start, end, new)) == before.text[start:end]:
+            raise ToolError("new is the same as old, apart from line ends, which are always kept")
         file.replace(before.encoded(before.text[:start] + new + before.text[end:]))
     return f"Edited {path} at line {numbers[0]}."
 
 
-def _with_ends_of(old: str, new: str, usual: str) -> str:
-    """A line that stays keeps its own end, which matters if a file has more than one kind."""
-    ends = dict(zip(_LINE_END.split(old), _LINE_END.findall(old), strict=False))
-    *lines, last = _LINE_END.split(new)
-    return "".join(line + ends.get(line, usual) for line in lines) + last
+def _with_ends_of(file: _Text, start: int, end: int, new: str) -> str:
+    """A line that stays keeps its own end, and a new line gets that of the first one replaced."""
+    ends, old = file.ends(), file.text[start:end]
+    first = found[0] if (found := ends.search(file.text, start)) else file.usual_end()
+    kept = dict(zip(ends.split(old), ends.findall(old), strict=False))
+    *lines, last = ends.split(new)
+    return "".join(line + kept.get(line, first) for line in lines) + last
 
 
 def _matches(text: str, wanted: str) -> Iterator[int]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from ..._file_tools import is_secret_file
+from ..._util.errors import ConfigError
 
 # Whoever can write one of these can have code run outside the sandbox: as a git hook, as a tool of
 # the next command, or through the flags that are saved with a run.
@@ -104,6 +105,18 @@ def passes_through(path: Path, folders: Sequence[Path]) -> bool:
             at = Path("/") if target.is_absolute() else at
             parts += reversed(target.parts[target.is_absolute() :])
     return bool(parts)
+
+
+def check_no_links(paths: Iterable[str | os.PathLike[str]], writable: Sequence[Path]) -> None:
+    """Nothing can be mounted over a link, so a command could make it lead anywhere."""
+    for path in (Path(os.path.abspath(it)) for it in paths):
+        inside = path.glob("*") if path.name == ".hercules" else ()
+        for part in (path, *path.parents, *inside):
+            if part.is_symlink() and is_within(real(part.parent), writable):
+                raise ConfigError(
+                    f"{part} is a link inside the workspace, and so cannot be kept read-only: "
+                    "put the file or folder itself there, or remove the link"
+                )
 
 
 def holds_a_home(folder: Path) -> bool:

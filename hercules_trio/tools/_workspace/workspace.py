@@ -27,7 +27,7 @@ from ..._util.text import one_line
 from .._read_output import read_output
 from .._shell import COMMAND_SECONDS, Launch, ShellTool, checked_names
 from . import files, imports, sandbox, survey, toolchains
-from .rules import RESERVED_NAMES, TMP, Rules, holds_a_home, is_within, real
+from .rules import RESERVED_NAMES, TMP, Rules, check_no_links, holds_a_home, is_within, real
 from .session import Session, remove_folder
 
 _Path = str | os.PathLike[str]
@@ -89,9 +89,7 @@ class Workspace(Toolset):
         # The commands look for a configuration and a store in the working folder.
         self._places = {self.root, *(it for it in [real(".")] if is_within(it, self._writable))}
         self._reserved = {place / name for place in self._places for name in RESERVED_NAMES}
-        stores = (it for place in self._places for it in place.glob(".hercules/*"))
-        for path in (*protect, *self._reserved, *stores):
-            _check_is_no_link(Path(os.path.abspath(path)), self._writable)
+        check_no_links([*protect, *self._reserved], self._writable)
         for folder in set(self._protected).intersection(self._writable):
             raise ConfigError(
                 f"{folder} cannot be both changed and kept read-only: move the agent's skills, and "
@@ -121,8 +119,9 @@ class Workspace(Toolset):
         if self._seen is None:
             return {}
         before, self._seen = self._seen, survey.snapshot(self.root)
-        # No tool can have changed what is hidden, such as the store.
+        # No tool can have changed these, though the store and a file of events do change.
         hidden = self._session.rules.hidden if self._session else self._hidden
+        hidden = hidden.union(self._protected)
         found = survey.changes(before, self._seen).items()
         return {
             path: it for path, it in found if not self.has_sandbox or self.root / path not in hidden
@@ -277,16 +276,6 @@ def _checked_paths(name: str, given: Iterable[_Path], *, must_exist: bool = True
             raise ConfigError(f"the workspace's {name} {os.fspath(path)[:200]} does not exist")
         paths.append(real(path))
     return paths
-
-
-def _check_is_no_link(path: Path, writable: list[Path]) -> None:
-    """Nothing can be mounted over a link, so a command could make it lead to a file of its own."""
-    for part in (path, *path.parents):
-        if part.is_symlink() and is_within(real(part.parent), writable):
-            raise ConfigError(
-                f"{part} is a link inside the workspace, and so cannot be kept read-only: "
-                "put the file or folder itself there, or remove the link"
-            )
 
 
 def _agents_file(rules: Rules) -> Iterator[str]:
