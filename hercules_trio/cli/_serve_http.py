@@ -148,7 +148,7 @@ class _Protocol(HttpToolsProtocol):
         super().connection_made(transport)
         self._close_after(_HEAD_SECONDS)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._head_bytes += len(data)
         super().data_received(data)
         if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
