@@ -3,6 +3,7 @@
 import functools
 import os
 import subprocess
+import sys
 
 import pytest
 import trio
@@ -26,9 +27,11 @@ def why_no_sandbox():
 
 
 @pytest.fixture
-def bubblewrap():
+def bubblewrap(monkeypatch):
     if why := why_no_sandbox():
         lacking(f"it needs bubblewrap: {why}")
+    # Commands see this Python only if it is on the path.
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
 
 
 @pytest.fixture
