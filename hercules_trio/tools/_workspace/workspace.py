@@ -237,7 +237,8 @@ class Workspace(Toolset):
         told = (
             f"You work in the folder {self.root}, and paths are relative to it. {self.describe()}"
         )
-        secrets = (it for it in session.rules.hidden if is_within(it, [self.root]) and it.is_file())
+        inside = (it for it in session.rules.hidden if is_within(it, [self.root]))
+        secrets = filter(os.path.isfile, inside)
         if names := sorted(str(it.relative_to(self.root)) for it in secrets):
             told += (
                 " These may hold secrets, so they are hidden, and `git status` may list them as "
