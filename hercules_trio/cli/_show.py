@@ -36,7 +36,7 @@ from ._approval import escaped_json
 from ._console import Output, say
 from ._flags import check_overwrites_no_input, store_configuration_from
 from ._stores import existing_store
-from ._timeline import MOST_STEPS, Shown, StepText, drawn, write_svg
+from ._timeline import MOST_STEPS, ShownRun, StepText, drawn, write_svg
 
 _NOT_SAVED = "(not saved by the release that stored this run)"
 
@@ -51,16 +51,16 @@ def main(arguments: argparse.Namespace) -> int:
     if is_file:
         if arguments.svg:
             check_is_other_file(arguments.svg, source, "the result")
-        found: Shown | Prompt = _read_file(Path(source))
+        found: ShownRun | Prompt = _read_file(Path(source))
     else:
         found = _read_stored(source, arguments)
 
     output = Output()
-    if isinstance(found, Shown) and arguments.svg:
+    if isinstance(found, ShownRun) and arguments.svg:
         write_svg(found, arguments.svg)
     if arguments.json:
         whole = found if isinstance(found, Prompt) else found.result
-        value = found.transcript if isinstance(found, Shown) and arguments.transcript else whole
+        value = found.transcript if isinstance(found, ShownRun) and arguments.transcript else whole
         output.json(redact(msgspec.json.encode(value).decode()).encode())
     elif isinstance(found, Prompt):
         output.text("\n".join(_prompt_lines(found)))
@@ -71,12 +71,12 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _read_stored(run_id: str, arguments: argparse.Namespace) -> Shown | Prompt:
+def _read_stored(run_id: str, arguments: argparse.Namespace) -> ShownRun | Prompt:
     configuration = store_configuration_from(arguments)
     check_overwrites_no_input(arguments.svg, arguments, configuration)
     is_found = False
 
-    async def read(store: Store) -> Shown | Prompt:
+    async def read(store: Store) -> ShownRun | Prompt:
         nonlocal is_found
         async with store:
             is_found = bool(await store.info(run_id))
@@ -92,7 +92,7 @@ def _read_stored(run_id: str, arguments: argparse.Namespace) -> Shown | Prompt:
         raise ConfigError(f"{one_line(run_id)}: No such file, and {error}") from None
 
 
-async def _read_run(store: Store, run_id: str) -> Shown:
+async def _read_run(store: Store, run_id: str) -> ShownRun:
     result = await StoreInspection(store).result_so_far(run_id)
     details = await store.details(run_id, steps=slice(MOST_STEPS))
     if details.info.status == "interrupted":
@@ -100,7 +100,7 @@ async def _read_run(store: Store, run_id: str) -> Shown:
     texts = {it.step.id: StepText(it.arguments, it.output) for it in details.steps}
     is_cut_off = (details.info.status, result.stop_reason) == ("interrupted", "cancelled")
     decisions = list(map(_described, details.decisions))
-    return Shown(result, details.messages, texts, decisions, is_cut_off)
+    return ShownRun(result, details.messages, texts, decisions, is_cut_off)
 
 
 def _described(paused: PausedCall) -> str:
@@ -111,7 +111,7 @@ def _described(paused: PausedCall) -> str:
     return f"{(paused.verdict or 'undecided').capitalize()}{who}: {call}{changed}{said}"
 
 
-def _read_file(path: Path) -> Shown:
+def _read_file(path: Path) -> ShownRun:
     text = read_text(path, MAX_SAVED_BYTES)
     try:
         check_version(text)
@@ -120,7 +120,7 @@ def _read_file(path: Path) -> Shown:
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise ConfigError(f"{path}: not a saved result: {error}") from None
     result = replace(result, messages=with_notes_marked(map(_with_status, result.messages)))
-    return Shown(result, result.messages, _texts_in(result), [])
+    return ShownRun(result, result.messages, _texts_in(result), [])
 
 
 def _with_status(message: Message) -> Message:

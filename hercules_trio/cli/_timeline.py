@@ -85,7 +85,7 @@ class StepText(NamedTuple):
     output: str = ""
 
 
-class Shown(NamedTuple):
+class ShownRun(NamedTuple):
     """A result, with what its store or its transcript adds to it."""
 
     result: Result[Any]
@@ -98,7 +98,7 @@ class Shown(NamedTuple):
     is_cut_off: bool = False
 
 
-def drawn(shown: Shown, *, is_terminal: bool) -> str:
+def drawn(shown: ShownRun, *, is_terminal: bool) -> str:
     width = max(_LEAST_WIDTH, min(120, shutil.get_terminal_size((_SVG_COLUMNS, 24)).columns))
     console = Console(file=(text := io.StringIO()), force_terminal=is_terminal, width=width)
     for line in _timeline(shown, width):
@@ -106,7 +106,7 @@ def drawn(shown: Shown, *, is_terminal: bool) -> str:
     return text.getvalue()
 
 
-def write_svg(shown: Shown, path: str) -> None:
+def write_svg(shown: ShownRun, path: str) -> None:
     picture = Console(file=io.StringIO(), record=True, width=_SVG_COLUMNS, no_color=False)
     for line in _timeline(shown, _SVG_COLUMNS):
         picture.print(line)
@@ -117,7 +117,7 @@ def write_svg(shown: Shown, path: str) -> None:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _timeline(shown: Shown, width: int) -> Iterator[Text]:
+def _timeline(shown: ShownRun, width: int) -> Iterator[Text]:
     """Yield a row for each step, break, compaction and waiting call, and then the summary."""
     result = shown.result
     models = (step.id for step in result.steps if step.kind == "model")

@@ -34,7 +34,7 @@ _MASK = "[redacted]"
 _VERDICTS = {"approve": "approved", "correct": "approved", "deny": "denied", "answer": "answered"}
 
 
-class Rejected(Exception):
+class ActionRejected(Exception):
     """An action was not taken. Its page is shown again, with what the operator had typed."""
 
     def __init__(self, run_id: str, message: str, status: int) -> None:
@@ -100,16 +100,18 @@ async def decide(runs: Runs, caller: Caller, form: Form) -> str:
     saved = next((it for it in after.decisions if it.call.id == call_id), None)
     if saved is None or saved.verdict is None:
         if after.info.status == "finished":
-            raise Rejected(run_id, "The run has ended, so this call can no longer be decided.", 409)
-        raise failure or Rejected(run_id, "The run has no such call.", 404)
+            raise ActionRejected(
+                run_id, "The run has ended, so this call can no longer be decided.", 409
+            )
+        raise failure or ActionRejected(run_id, "The run has no such call.", 404)
     if saved.verdict == "expired":
-        raise Rejected(run_id, "The call had expired, so your decision was not used.", 409)
+        raise ActionRejected(run_id, "The call had expired, so your decision was not used.", 409)
     is_repeat = call is None and _is_repeat_of(saved, form)
     is_ours = saved.decided_by == caller.name and (is_repeat or (call and not failure))
     if not is_ours:
         who = f" by {saved.decided_by}" if saved.decided_by else ""
         message = f"This call had already been {saved.verdict}{who}. Your decision was not used."
-        raise Rejected(run_id, message, 409)
+        raise ActionRejected(run_id, message, 409)
     if len(before.pending) > 1:
         with anyio.move_on_after(_SETTLING_SECONDS):
             await runs.agent.wait_for(run_id)
@@ -134,7 +136,7 @@ async def _decision_in(form: Form, agent: AsyncAgent, call: PendingCall) -> Deci
         return Deny(text) if text else False
     if form["action"] == "answer":
         if not text:
-            raise Rejected(form["run"], "The answer is empty.", 400)
+            raise ActionRejected(form["run"], "The answer is empty.", 400)
         return Answer(text)
     if not (changes := _changes_in(form, call)):
         return True
@@ -143,7 +145,7 @@ async def _decision_in(form: Form, agent: AsyncAgent, call: PendingCall) -> Deci
         if listed.id == call.id:
             return listed.arguments | changes
     if _MASK in json.dumps(call.arguments):
-        raise Rejected(form["run"], "The run is not paused now, so nothing was decided.", 409)
+        raise ActionRejected(form["run"], "The run is not paused now, so nothing was decided.", 409)
     return call.arguments | changes
 
 
@@ -157,14 +159,14 @@ def _changes_in(form: Form, call: PendingCall) -> dict[str, Any]:
             continue
         if _MASK in text and _MASK in field.text:
             message = f"{field.name} holds a masked API key, and so cannot be changed here."
-            raise Rejected(form["run"], message, 400)
+            raise ActionRejected(form["run"], message, 400)
         try:
             kind = _TYPES.get(field.kind, Any)
             is_text = field.kind == "text"
             changes[field.name] = text if is_text else msgspec.json.decode(text, type=kind)
         except (msgspec.DecodeError, RecursionError):
             message = f"{field.name} must be {_ADVICE[field.kind]}."
-            raise Rejected(form["run"], message, 400) from None
+            raise ActionRejected(form["run"], message, 400) from None
     return changes
 
 
@@ -175,7 +177,7 @@ def _text_in(form: Form, name: str) -> str:
 
 async def _try_resuming(
     runs: Runs, caller: Caller, run_id: str, decisions: dict[str, Decision]
-) -> Rejected | None:
+) -> ActionRejected | None:
     """Resume a run in the background, or else return why that could not be done."""
     try:
         await check_resume(runs.agent, run_id)
@@ -184,18 +186,18 @@ async def _try_resuming(
         raise
     except RunInUse:
         message = "The run is busy with another call, so nothing was decided. Try again shortly."
-        return Rejected(run_id, message, 409)
+        return ActionRejected(run_id, message, 409)
     except Refusal as refusal:
-        return Rejected(run_id, f"Nothing was done: {refusal.message}.", refusal.status)
+        return ActionRejected(run_id, f"Nothing was done: {refusal.message}.", refusal.status)
     except ConfigError as error:
-        return Rejected(run_id, f"Nothing was done: {str(error).rstrip('.')}.", 400)
+        return ActionRejected(run_id, f"Nothing was done: {str(error).rstrip('.')}.", 400)
     return None
 
 
 async def cancel(runs: Runs, caller: Caller, form: Form) -> str:
     run_id = (await read_run(runs.agent, form.get("run", ""))).info.run_id
     if await runs.agent.store.cancel(run_id) == "finished":
-        raise Rejected(run_id, "The run had already finished.", 409)
+        raise ActionRejected(run_id, "The run had already finished.", 409)
     logger.info("%r has cancelled the run %r in the console", caller.name, run_id)
     return address("run", id=run_id)
 

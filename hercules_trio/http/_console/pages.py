@@ -17,7 +17,7 @@ from starlette.responses import Response
 from ... import Account, ConfigError, PausedCall, RunDetails, RunInfo, StopReason, StoreError
 from .._access import Refusal, bad_request
 from .._stored import ASK_USER, AsyncAgent
-from .actions import Field, Form, Rejected, check_resume, fields_of, read_run
+from .actions import ActionRejected, Field, Form, check_resume, fields_of, read_run
 from .display import address
 
 # How many of each thing a page has.
@@ -40,7 +40,7 @@ class Page(NamedTuple):
     status: int = 200
 
 
-class Card(NamedTuple):
+class PendingCallCard(NamedTuple):
     """A pending call, with what it takes to decide it."""
 
     paused: PausedCall
@@ -174,7 +174,7 @@ class Pages:
         }
         return Page("run", values)
 
-    async def rejected(self, rejected: Rejected, form: Form) -> Page:
+    async def rejected(self, rejected: ActionRejected, form: Form) -> Page:
         query = QueryParams(id=rejected.run_id, call=form.get("call", ""))
         page = await (self.call if query["call"] else self.run)(query)
         values = page.values | {"problem": str(rejected), "typed": form}
@@ -246,13 +246,13 @@ class Pages:
         cards = [self._card(run.info.run_id, paused) for paused in pending]
         return {"info": run.info, "run": run, "cards": cards, "obstacle": obstacle, "typed": {}}
 
-    def _card(self, run_id: str, paused: PausedCall) -> Card:
+    def _card(self, run_id: str, paused: PausedCall) -> PendingCallCard:
         call = paused.call
         expires_at = min(
             paused.expires_at, paused.asked_at + self._agent.config.pause_timeout_seconds
         )
         yes = ("--approve", call.id) if call.kind == "approval" else ("--answer", f"{call.id}=TEXT")
-        return Card(
+        return PendingCallCard(
             paused,
             fields := fields_of(call.arguments),
             is_large=sum(len(it.name) + len(it.text) for it in fields) > _LARGE_CALL_CHARS,

@@ -15,7 +15,7 @@ from .._access import Caller, Refusal, bad_request, refusal_for
 from .._connection import Connections
 from .._runs import Runs
 from . import actions, sessions
-from .actions import Form, Rejected
+from .actions import ActionRejected, Form
 from .display import render
 from .pages import Page, Pages
 from .sessions import MAX_KEY_CHARS, Cookies, Session
@@ -157,7 +157,7 @@ class Console:
     async def _act(self, name: str, caller: Caller, form: Form) -> Page | Response:
         try:
             return RedirectResponse(await _ACTIONS[name](self._runs, caller, form), 303)
-        except Rejected as rejected:
+        except ActionRejected as rejected:
             return await self._pages.rejected(rejected, form)
 
     async def _read_form(self, request: Request, most: int | None = None) -> Form:

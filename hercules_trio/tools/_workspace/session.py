@@ -23,7 +23,7 @@ _SURVEYED_REQUESTS = 256
 _STORE_SUFFIXES = ("", "-wal", "-shm", "-journal")
 
 
-class Session:
+class OpenWorkspace:
     """A workspace while it is open. `folder` is private to it, and `program` is bubblewrap."""
 
     def __init__(

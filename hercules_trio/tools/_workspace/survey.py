@@ -24,7 +24,7 @@ Change = Literal["added", "changed", "deleted"]
 Snapshot = dict[str, tuple[int, ...]]
 
 
-class Findings(NamedTuple):
+class GuardedPaths(NamedTuple):
     secrets: list[Path]
     # Whatever has one of `RESERVED_NAMES`.
     reserved: list[Path]
@@ -32,9 +32,9 @@ class Findings(NamedTuple):
     closed: list[Path]
 
 
-def find_guarded(folder: Path, allow: Sequence[str], *, depth: int = 1000) -> Findings:
+def find_guarded(folder: Path, allow: Sequence[str], *, depth: int = 1000) -> GuardedPaths:
     """Find the secret files and the reserved names, down to `depth` folders."""
-    found, start = Findings([], [], []), len(f"{folder}".rstrip("/"))
+    found, start = GuardedPaths([], [], []), len(f"{folder}".rstrip("/"))
 
     def enters(entry: os.DirEntry[str]) -> bool:
         is_skipped = entry.name in _PACKAGES or entry.name in RESERVED_NAMES

@@ -28,7 +28,7 @@ from .._read_output import read_output
 from .._shell import COMMAND_SECONDS, Launch, ShellTool, checked_names
 from . import files, imports, sandbox, survey, toolchains
 from .rules import RESERVED_NAMES, TMP, Rules, check_no_links, holds_a_home, is_within, real
-from .session import Session, remove_folder
+from .session import OpenWorkspace, remove_folder
 
 _Path = str | os.PathLike[str]
 
@@ -97,7 +97,7 @@ class Workspace(Toolset):
             )
         self._pass_env, self._allow = checked_names(pass_env), checked_globs(allow)
         self._network, self.has_sandbox = network, sandbox
-        self._session: Session | None = None
+        self._session: OpenWorkspace | None = None
         self._seen: survey.Snapshot | None = None
         self._hidden: set[Path] = set()
 
@@ -173,7 +173,7 @@ class Workspace(Toolset):
         for function in (read_file, write_file, edit_file):
             yield _FileTool(function, self._surveyed, self._described("a file tool"))
 
-    async def _surveyed(self) -> Session:
+    async def _surveyed(self) -> OpenWorkspace:
         """Survey the folder at each request's first call, since others may have added secrets."""
         session, run = self._session, run_of(current_context())
         if session is None:
@@ -210,7 +210,7 @@ class Workspace(Toolset):
             with trio.move_on_after(_REMOVAL_SECONDS, shield=True):
                 await trio.to_thread.run_sync(remove_folder, folder, abandon_on_cancel=True)
 
-    def _prepare(self, program: str | None, folder: Path) -> Session:
+    def _prepare(self, program: str | None, folder: Path) -> OpenWorkspace:
         path, own_code = toolchains.search_path(self.root), imports.own_code(self._writable)
         imports.forget_folders(self._writable, own_code)
         rules = Rules(
@@ -231,7 +231,7 @@ class Workspace(Toolset):
         if program is not None:
             environment["TMPDIR"] = str(TMP)
         environment |= {name: os.environ[name] for name in self._pass_env if name in os.environ}
-        session = Session(rules, folder, environment, program, network=self._network)
+        session = OpenWorkspace(rules, folder, environment, program, network=self._network)
         session.survey(None)
         self._seen = survey.snapshot(self.root)
         told = (
