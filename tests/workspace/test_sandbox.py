@@ -82,9 +82,9 @@ def test_a_folder_that_is_swapped_for_a_link_meanwhile_leads_nowhere(do, root, o
 
 def test_read_and_write_add_folders(do, outside, tmp_path):
     cache = fill(tmp_path / "cache", {"old": ""})
-    fill(outside, {".env": "hidden-anyway"})
+    fill(outside, {".env": "hidden-anyway", "a/b/c/.env": "hidden-anyway"})
     seen = do(
-        f"cat {outside}/notes.txt {outside}/.env; echo new > {cache}/new",
+        f"cat {outside}/notes.txt {outside}/.env {outside}/a/b/c/.env; echo new > {cache}/new",
         f"touch {outside}/new",
         write(outside / "new"),
         write(cache / "other"),

@@ -56,9 +56,7 @@ class OpenWorkspace:
     def survey(self, store: str | None) -> None:
         """Find what has to be guarded now. Whatever was guarded before stays so."""
         rules = self.rules
-        found = [survey.find_guarded(it, rules.allow) for it in rules.writable]
-        # These may be huge, as a cache of packages is, and keep their credentials near the top.
-        found += (survey.find_guarded(it, rules.allow, depth=2) for it in rules.readable)
+        found = [survey.find_guarded(it, rules.allow) for it in (*rules.writable, *rules.readable)]
         reserved = [path for it in found for path in it.reserved]
         # A link with a secret's name hides the file that it leads to.
         hidden = {real(path) for it in found for path in it.secrets if not os.path.isdir(path)}

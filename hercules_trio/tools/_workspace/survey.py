@@ -32,13 +32,12 @@ class GuardedPaths(NamedTuple):
     closed: list[Path]
 
 
-def find_guarded(folder: Path, allow: Sequence[str], *, depth: int = 1000) -> GuardedPaths:
-    """Find the secret files and the reserved names, down to `depth` folders."""
+def find_guarded(folder: Path, allow: Sequence[str]) -> GuardedPaths:
+    """Find the secret files and the reserved names."""
     found, start = GuardedPaths([], [], []), len(f"{folder}".rstrip("/"))
 
     def enters(entry: os.DirEntry[str]) -> bool:
-        is_skipped = entry.name in _PACKAGES or entry.name in RESERVED_NAMES
-        return not is_skipped and entry.path.count("/", start) <= depth
+        return entry.name not in _PACKAGES and entry.name not in RESERVED_NAMES
 
     if folder.is_dir() and not os.access(folder, os.R_OK | os.X_OK):
         raise ConfigError(f"you may not list the folder {folder}")
