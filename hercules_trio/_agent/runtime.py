@@ -29,7 +29,16 @@ from .._run.relocation import notes_of_program
 from .._run.state import Request, RunState
 from .._skills import Evaluate, LoadedSkill, Skill, SkillSet
 from .._tool.decorator import tool_from
-from .._tool.tool import Hooks, Owner, Policy, SubAgentTool, Tool, Toolset, with_toolsets
+from .._tool.tool import (
+    Hooks,
+    Owner,
+    Policy,
+    ScriptTool,
+    SubAgentTool,
+    Tool,
+    Toolset,
+    with_toolsets,
+)
 from .._types.account import Account, checked_accounts
 from .._types.limits import AgentConfig, BoundedExecutionOptions, limits_of
 from .._types.result import Result
@@ -247,14 +256,14 @@ class AgentRuntime:
         )
 
     def tool_at(self, route: Sequence[str], extra: Sequence[Tool] = ()) -> Tool | None:
-        """The last tool named in `route`, reached through the sub-agents named before it.
+        """The last tool named in `route`, reached through the sub-agents and scripts before it.
 
         `extra` are the tools that were given to one request.
         """
         found = (self._own_tools() | by_name(extra)).get(route[0])
-        if len(route) == 1 or not isinstance(found, SubAgentTool):
+        if len(route) == 1 or not isinstance(found, SubAgentTool | ScriptTool):
             return found if len(route) == 1 else None
-        sub_agent = found.sub_agent()
+        sub_agent = found.sub_agent() if isinstance(found, SubAgentTool) else None
         return sub_agent.tool_at(route[1:]) if sub_agent else self.tool_at(route[1:], extra)
 
     def hooks_at(self, route: Sequence[str]) -> tuple[Hooks, ...]:

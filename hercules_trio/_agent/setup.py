@@ -14,7 +14,7 @@ from .._output import output_format
 from .._run.context import Setup, run_of
 from .._run.state import Request
 from .._skills import LoadedSkill
-from .._tool.tool import ExternalTool, Tool
+from .._tool.tool import RUN_SCRIPT, ExternalTool, ScriptTool, Tool
 from .._types.account import Account, with_caps_of, with_later_caps, with_lowest_caps
 from .._types.limits import Limits, capped, lower_of, overridden
 from .._util.errors import ConfigError
@@ -77,6 +77,9 @@ def resolve(
     specs = base.specs
     if tools is not base.tools or allowed is not None or callers is not None or disallowed:
         specs = tuple(t.spec() for t in tools.values() if base.allows(t.name))
+    if isinstance(script := tools.get(RUN_SCRIPT), ScriptTool):
+        others = [t for t in tools.values() if t is not script and base.allows(t.name)]
+        specs = tuple(script.spec_among(others) if it.name == RUN_SCRIPT else it for it in specs)
 
     # A resumed run keeps the limits that it began with. Only a ceiling can lower them.
     ceiling = lower_of(lower_of(base.ceiling, arguments.ceiling), above.ceiling if above else None)

@@ -30,7 +30,7 @@ from .._store.decisions import (
 from .._store.ownership import status_of
 from .._store.saved import SavedRun, queued_result
 from .._store.session import StoreSession
-from .._tool.tool import ASK_USER, Decision, Deny
+from .._tool.tool import ASK_USER, RUN_SCRIPT, Decision, Deny
 from .._types.attachment import checked_attachments
 from .._types.errors import RunInUse
 from .._types.labels import check_run_id
@@ -150,6 +150,7 @@ async def _checked_decisions(
     """Treat the text in each decision as a tool's output is: hooks first, and then a cut.
 
     A reply to `ask_user` is also the user's own text, so it passes `on_input` and is kept whole.
+    So is any answer that goes to a script.
     """
     longest = runtime.preview().config.max_tool_output_chars
     with_text = {
@@ -180,7 +181,8 @@ async def _checked_decisions(
             decisions[name] = Decided("denied", f"the {field} was blocked: {text.reason}")
         elif field == "answer":
             answer = redact(text)
-            decisions[name] = replace(decided, answer=answer if is_reply else cut(answer, longest))
+            is_whole = is_reply or route[-2:-1] == (RUN_SCRIPT,)
+            decisions[name] = replace(decided, answer=answer if is_whole else cut(answer, longest))
         else:
             decisions[name] = replace(decided, reason=redact(text))
     return decisions
@@ -230,7 +232,7 @@ async def _have_tools_returned(session: StoreSession, run_id: str) -> bool:
     with trio.move_on_after(_TOOL_SECONDS):
         while True:
             saved = await read_run(session, run_id)
-            calls = (call for run in saved.tree.runs for call in run.round)
+            calls = (call for run in saved.tree.runs for call in run.calls())
             if not any(call.is_answered and call.stage == "running" for call in calls):
                 return True
             if await session.transact(partial(status_of, row=saved.row), writes=False) != "running":

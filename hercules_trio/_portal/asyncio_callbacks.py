@@ -95,6 +95,9 @@ class _LoopTool(Tool):
     def spec(self) -> ToolSpec:
         return self._inner.spec()
 
+    def result_schema(self) -> dict[str, Any] | None:
+        return self._inner.result_schema()
+
     def attach(self, owner: Owner) -> Tool:
         attached = self._inner.attach(owner)
         return self if attached is self._inner else _LoopTool(attached)

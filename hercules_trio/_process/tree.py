@@ -4,7 +4,8 @@ A process tree is a command and every process that it starts. The runtime never 
 processes itself. It asks the supervisor to, over a socket, and knows that the tree is gone when the
 socket closes. `supervisor.py` describes the design and the messages.
 
-Shell commands, the workers of process tools and stdio MCP servers all start through `open_tree`.
+Shell commands, the workers of process tools, the host of scripts and stdio MCP servers all start
+through `open_tree`.
 """
 
 import marshal
@@ -246,9 +247,7 @@ def _spawn(
                 stdout=stdout,
                 stderr=stderr,
                 cwd=cwd,
-                env={
-                    name: os.environ[name] for name in _INTERPRETER_VARIABLES if name in os.environ
-                },
+                env=python_environment(),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
@@ -257,6 +256,11 @@ def _spawn(
             raise
     control.setblocking(False)
     return ProcessTree(program, guard, control)
+
+
+def python_environment() -> dict[str, str]:
+    """The few variables that another Python may need in order to start."""
+    return {name: os.environ[name] for name in _INTERPRETER_VARIABLES if name in os.environ}
 
 
 def require_posix(what: str) -> None:

@@ -108,7 +108,7 @@ async def _ask_policies(run: RunContext, call: ActiveCall, values: dict[str, Any
 
     if obstacle := _obstacle(run, call):
         return obstacle
-    if call.slot is not None and run.state.round[call.slot].policy_attempts >= _MOST_ASKS:
+    if call.slot is not None and run.state.call(call.slot).policy_attempts >= _MOST_ASKS:
         return "denied: the run was cut off each time the policy was asked"
     result, start = StepResult(), call.start_record(run, "approval")
     if not await begin_step(run, start):
@@ -144,7 +144,7 @@ async def _reason_to_ask_again(
 ) -> str | None:
     """For a call that a person has approved, say why the approval no longer covers it, if so."""
     assert call.slot is not None
-    state = run.state.round[call.slot]
+    state = run.state.call(call.slot)
     assert state.approval and state.approval.decided
     if change:
         return _joined(run, (change, *call.pause_reasons))

@@ -18,7 +18,7 @@ from msgspec import Struct, field
 from .._context.overflow import TruncationDetector
 from .._context.tokens import Window
 from .._limits.budget import Budget
-from .._limits.context import CallContext
+from .._limits.context import CallContext, current_context
 from .._limits.room import Headroom
 from .._limits.scope import RunScope
 from .._model import ModelEntry, ToolSpec
@@ -189,9 +189,9 @@ class RunContext(Struct, eq=False, kw_only=True):
     def is_resumable_call(self, step: int | None) -> bool:
         """Whether a run nested in `step` could continue from its records after a restart.
 
-        That is so only if the model called a `resumable` tool, such as a sub-agent, in a run that
-        is itself resumable. Any other nested run is awaited by a user's function, and a Python
-        stack cannot be restored.
+        That is so only if the model or a script called a `resumable` tool, such as a sub-agent, in
+        a run that is itself resumable. Any other nested run is awaited by a user's function, and a
+        Python stack cannot be restored.
         """
         opened = self.journal.tree.open_steps.get(step) if step else None
         if opened is None or opened.call is None or not self.is_resumable:
@@ -302,6 +302,14 @@ class RunContext(Struct, eq=False, kw_only=True):
                 "this request runs in another trio.run: reach it with trio.from_thread.run"
             )
         return await self.call_directly(self, under, name, arguments)
+
+
+def is_called_by_a_script() -> bool:
+    """Whether the tool that is running now gives its result to a script, and not to a model."""
+    context = current_context()
+    run = run_of(context)
+    opened = run.journal.tree.open_steps.get(context.step or 0) if run and context else None
+    return opened is not None and opened.call is not None and opened.call.script is not None
 
 
 def run_of(context: CallContext | None) -> RunContext | None:

@@ -3,7 +3,7 @@
 Nobody knows whether a call that was cut off had its effect. A request that is *draining* therefore
 starts no more steps, and is cancelled only once those in flight have ended. A call that is in
 flight keeps all that it needs in order to finish, including the calls and requests that it makes.
-A sub-agent's call is no such call, because it can be resumed from its records.
+The call of a sub-agent or a script is no such call, because it can be resumed from its records.
 """
 
 from typing import NoReturn

@@ -142,7 +142,7 @@ class EventEmitter(Struct, eq=False, kw_only=True):
         if isinstance(record, ModelCalled):
             provider = record.provider
         elif record.slot is not None:
-            call = self.run.round[record.slot].request
+            call = self.run.call(record.slot).request
         elif isinstance(record, WorkBegan):
             call = record.direct_call
         self._emit(

@@ -71,7 +71,7 @@ class Journal:
         self.relocation: Relocation | None = None
         # The long results of a request that has no store. See `outputs.py`.
         self.outputs: dict[str, str] = {}
-        # These two are for `draining.py`. The steps are those whose nested runs can be resumed.
+        # These two are for `draining.py`. The steps are sub-agents and scripts that can be resumed.
         self.is_draining = False
         self.resumable_steps: set[int] = set()
         self._key = writer.key() if writer else ""

@@ -283,7 +283,8 @@ class Run(Struct, eq=False):
     async def _act(self, nursery: trio.Nursery) -> None:
         """Run the calls in the model's reply."""
         run = self.context
-        self._round = Round(run)
+        under = CallContext(run.scope, run, run.state.step)
+        self._round = Round(run, range(len(run.state.round)), under, run.scope.depth)
         await self._round.execute(nursery)
         if run.scope.interruption():
             await run.checkpoint()

@@ -16,10 +16,23 @@ MAX_KEPT_CHARS = 4 * 2**20
 MAX_KEPT_IN_ALL = 64 * 2**20
 # A result of this length may have lost its middle for good.
 NEARLY_FULL = MAX_KEPT_CHARS - 1000
+# A script's results are not cut. These are the most characters in one result, and in the arguments
+# and results of all the scripts in a request.
+MAX_SCRIPT_RESULT_CHARS = 8 * 2**20
+MAX_SCRIPT_CHARS = 128 * 2**20
 
 
 def keeps_outputs(run: RunContext) -> bool:
     return READ_OUTPUT in run.setup.tools and run.setup.allows(READ_OUTPUT)
+
+
+def too_long_for_a_script(run: RunContext, text: str) -> str | None:
+    """Why a script cannot be given this result, if it cannot."""
+    if len(text) > MAX_SCRIPT_RESULT_CHARS:
+        return f"a script takes at most {MAX_SCRIPT_RESULT_CHARS} characters from one call"
+    if run.journal.tree.script_chars + len(text) > MAX_SCRIPT_CHARS:
+        return f"the scripts of a request take at most {MAX_SCRIPT_CHARS} characters in all"
+    return None
 
 
 def cut_and_keep(run: RunContext, text: str, call_id: str) -> str:

@@ -62,6 +62,7 @@ from .state import (
     ReplyEnd,
     Request,
     RunState,
+    ScriptRound,
     TreeState,
     UsageCounts,
 )
@@ -270,7 +271,7 @@ class TurnBegan(BaseRecord, frozen=True):
     def apply(self, run: RunState, tree: TreeState) -> None:
         if run.round:
             run.messages += run.observations(self.note)
-            run.round = []
+            run.round, run.script_calls = [], []
         if run.unread and run.can_read_messages():
             run.messages += run.unread
             run.unread = ()
@@ -411,7 +412,7 @@ class RunForgotten(BaseRecord, frozen=True):
         run.request = replace(run.request, text=None, history=[], attachments=(), last_view=None)
         run.history, run.view = NO_HISTORY, WHOLE
         run.ending = replace(run.ending, answer="")
-        run.messages, run.round, run.reply, run.draft = [], [], "", ""
+        run.messages, run.round, run.script_calls, run.reply, run.draft = [], [], [], "", ""
         run.repeats.forget()
 
 
@@ -747,7 +748,7 @@ class PromptWasCut(BaseRecord, frozen=True):
 
 
 # Tool calls, and the steps that run user code. "Work" means a tool, a policy or a skill's handler.
-# A `slot` is the index of a call in `RunState.round`. A call made with `ctx.call_tool` has none.
+# A `slot` is what `RunState.call` finds a call by. A call made with `ctx.call_tool` has none.
 
 
 class CalledDirectly(BaseRecord, frozen=True):
@@ -766,8 +767,8 @@ class CallApproved(BaseRecord, frozen=True):
     runs_as: str | None = None
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        run.round[self.slot].stage = "approved"
-        run.round[self.slot].pin_values(self.values, self.runs_as)
+        run.call(self.slot).stage = "approved"
+        run.call(self.slot).pin_values(self.values, self.runs_as)
 
 
 class CallRefused(BaseRecord, frozen=True):
@@ -777,7 +778,7 @@ class CallRefused(BaseRecord, frozen=True):
     observation: str
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        run.round[self.slot].settle_without_running(self.observation)
+        run.call(self.slot).settle_without_running(self.observation)
 
 
 class WorkBegan(BaseRecord, frozen=True, kw_only=True):
@@ -808,14 +809,14 @@ class WorkBegan(BaseRecord, frozen=True, kw_only=True):
             start=self.time,
             end=self.time,
             outcome="running",
-            call_id=None if self.slot is None else run.round[self.slot].request.id,
+            call_id=None if self.slot is None else run.call(self.slot).request.id,
         )
         call = None
         if self.kind == "tool":
             for charged in (run, *run.enclosing):
                 charged.counts.tool_calls += 1
             if self.slot is not None:
-                call = run.round[self.slot]
+                call = run.call(self.slot)
                 # Until `WorkEnded` says otherwise, the model would be told that the call was
                 # interrupted.
                 call.stage, call.step, call.observation = "running", self.step, INTERRUPTED
@@ -824,7 +825,7 @@ class WorkBegan(BaseRecord, frozen=True, kw_only=True):
                     call.was_repeatable = self.is_repeatable
                 call.starts += 1
         elif self.slot is not None:
-            run.round[self.slot].policy_attempts += 1
+            run.call(self.slot).policy_attempts += 1
         elif self.kind == "handler":
             run.handler_has_started = True
         if self.depth > run.depth:
@@ -853,12 +854,18 @@ class WorkEnded(BaseRecord, frozen=True):
     has_timed_out: bool = False
     # This is not a record of its own, so that a crash cannot separate the two.
     waiting: Waiting | None = None
+    # These are as in `CallState`, for a call that a script has made.
+    whole: str | None = None
+    is_json: bool = False
 
     def apply(self, run: RunState, tree: TreeState) -> None:
         if call := tree.close_step(self.step, self.time, self.outcome).call:
             call.stage = _UNFINISHED.get(self.outcome, "settled")
             call.observation, call.failed = self.output, self.failed
             call.attachments = self.attachments
+            if call.script is not None:
+                call.whole, call.is_json = self.whole, self.is_json
+                tree.script_chars += len(self.whole or self.output)
             is_cut_off = self.outcome in ("timeout", "cancelled") and not self.has_timed_out
             call.status = "interrupted" if is_cut_off else None
             if (wait := self.waiting) is not None:
@@ -917,19 +924,53 @@ class WorkLost(BaseRecord, frozen=True):
 
 
 class WorkResumed(BaseRecord, frozen=True):
-    """An unfinished call of a sub-agent continues in its old step, and is not charged again."""
+    """An unfinished sub-agent or script continues in its old step, and is not charged again."""
 
     time: float
     step: int
     slot: int
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        step, call = tree.step(self.step), run.round[self.slot]
+        step, call = tree.step(self.step), run.call(self.slot)
         step.outcome = call.stage = "running"
         step.stop_reason, call.observation, call.status = None, INTERRUPTED, "interrupted"
         call.idle += self.time - step.end
         tree.open_steps[self.step] = OpenStep(step, run, call)
         tree.time = self.time
+
+
+# Scripts. `script.py` describes how a script continues from these records.
+
+
+class ScriptRoundBegan(BaseRecord, frozen=True):
+    """The script in `step` waits for these calls, which now get slots. With none, it sleeps."""
+
+    step: int
+    clock: float
+    calls: tuple[ToolCall, ...]
+    # The size of their arguments.
+    chars: int
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        caller = tree.open_steps[self.step].call
+        assert caller is not None
+        first, code = len(run.round) + len(run.script_calls), caller.request.arguments["code"]
+        run.script_calls += (CallState(call, script=code) for call in self.calls)
+        rounds = caller.script_rounds = caller.script_rounds or []
+        rounds.append(ScriptRound(self.clock, self.calls, range(first, first + len(self.calls))))
+        tree.script_chars += self.chars
+
+
+class ScriptPaused(BaseRecord, frozen=True):
+    """The script in `step` has to wait for a decision, or for room in an account."""
+
+    step: int
+    reason: StopReason
+
+    def apply(self, run: RunState, tree: TreeState) -> None:
+        opened = tree.open_steps[self.step]
+        opened.step.stop_reason = self.reason
+        opened.waits_for_account = self.reason == "account_exhausted"
 
 
 # Decisions on pending calls. `approval.py` describes how an approval survives a restart.
@@ -953,7 +994,7 @@ class CallPaused(BaseRecord, frozen=True):
     runs_as: str | None = None
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        call = run.round[self.slot]
+        call = run.call(self.slot)
         call.approval = tree.approvals[self.id] = ApprovalRequest(
             self.id, self.reason, self.asked_at
         )
@@ -978,7 +1019,7 @@ class CallDecided(BaseRecord, frozen=True):
     at: float | None = None
 
     def apply(self, run: RunState, tree: TreeState) -> None:
-        call, decided = run.round[self.slot], self.decided
+        call, decided = run.call(self.slot), self.decided
         assert call.approval is not None
         call.approval.decided = decided
         if decided.verdict != "approved":
@@ -1026,13 +1067,13 @@ class CallAnswered(BaseRecord, frozen=True):
         asked.answers += (decided,)
         asked.decided, asked.route = asked.decided or decided, self.route
         text = decided.answer if is_answer else f"error: {decided.reason or 'no answer was given'}"
-        call = next((it for it in run.round if it.request.id == self.call_id), None)
+        call = next((it for it in run.calls() if it.request.id == self.call_id), None)
         if call is None or call.stage == "settled" or call.is_answered:
             note = f"[A late outcome of the call of {self.route[-1]}: {text}]"
             tree.runs[0].unread += (UserMessage(note, is_note=True),)
             return
         call.observation, call.failed, call.status = text, not is_answer, None
-        call.is_answered = True
+        call.is_answered, call.whole, call.is_json = True, None, decided.is_json
         # A call that a crash has left running is settled by `WorkLost`, which closes its step.
         if call.stage != "running":
             call.stage = "settled"
@@ -1086,6 +1127,8 @@ Record = (
     | OutputKept
     | WorkLost
     | WorkResumed
+    | ScriptRoundBegan
+    | ScriptPaused
 )
 
 # A record, with the number of the run that it happened to. A store saves a list of these.

@@ -104,7 +104,7 @@ class EventReplay:
         self._emitters.append(emitter)
 
     def _add_decision(self, run: RunState, record: CallDecided) -> None:
-        approval, decided = run.round[record.slot].approval, record.decided
+        approval, decided = run.call(record.slot).approval, record.decided
         assert approval is not None and decided.verdict != "answered"
         where = run.number + 1, None, run.depth, self.tree.time
         what = approval.id, decided.verdict, decided.arguments, record.by

@@ -15,6 +15,7 @@ stored request was paused, queued or crashed, so a resumed run has the time that
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
@@ -49,6 +50,7 @@ from .._types.result import (
     Usage,
 )
 from .._types.view import NOTHING_WITHHELD, Compaction, LastView, View, Withheld
+from .script_report import report_of
 
 # The model is told when it repeats a cycle of up to this many rounds, even if no limit counts it.
 _LONGEST_REPORTED_CYCLE = 4
@@ -65,7 +67,7 @@ Stage = Literal["skill", "observe", "plan", "judge", "act", "recover"]
 # - "approved": it has passed its review, and has not started.
 # - "running": it has started.
 # - "lost": a crash or a cancellation interrupted it.
-# - "paused": it is a call of a sub-agent, and a call in that sub-agent's run is pending.
+# - "paused": it is a call of a sub-agent or a script, and a call that this has made is pending.
 # - "settled": it has its final observation, whether or not it ran.
 CallStage = Literal["asked", "pending", "approved", "running", "lost", "paused", "settled"]
 
@@ -96,6 +98,8 @@ class TreeState(Struct):
     direct_calls: int = 0
     # The size of all the results that have been kept for `read_output`.
     kept_chars: int = 0
+    # The size of the arguments and the results of all the calls that scripts have made.
+    script_chars: int = 0
     # Every request for an approval or an answer by its id, including those that have been decided.
     approvals: dict[str, ApprovalRequest] = field(default_factory=dict)
     breaks: list[Break] = field(default_factory=list)
@@ -156,6 +160,8 @@ class RunState(Struct, kw_only=True):
     view: View = WHOLE
     # The open round: the calls in the latest reply, until their observations join the transcript.
     round: list[CallState] = field(default_factory=list)
+    # The calls that the scripts in the open round have made. Their slots follow the round's.
+    script_calls: list[CallState] = field(default_factory=list)
     iterations: int = 0
     # The limits that have run out, and so make this turn the last.
     exhausted: tuple[StopReason, ...] = ()
@@ -179,6 +185,15 @@ class RunState(Struct, kw_only=True):
     # The name under which each long result has been kept, by the id of its call.
     kept_outputs: dict[str, str] = field(default_factory=dict)
     ending: Ending | None = None
+
+    def call(self, slot: int) -> CallState:
+        """Look up a call of the open round, or of one of its scripts."""
+        own = len(self.round)
+        return self.round[slot] if slot < own else self.script_calls[slot - own]
+
+    def calls(self) -> Iterator[CallState]:
+        """All the calls that have a slot, in the order of their slots."""
+        return chain(self.round, self.script_calls)
 
     def usage(self) -> Usage:
         counts = self.counts
@@ -225,6 +240,9 @@ class RunState(Struct, kw_only=True):
         for call in self.round:
             request, own_note = call.request, note if call is self.round[-1] else ""
             content = call.preface + call.observation
+            if call.script_rounds:
+                made = [self.call(slot) for it in call.script_rounds for slot in it.slots]
+                content += report_of(made, has_ended_early=call.failed)
             messages.append(
                 ToolMessage(
                     content,
@@ -359,7 +377,7 @@ class Ending(Struct, frozen=True, gc=False):
 
 
 class CallState(Struct):
-    """One tool call of the open round.
+    """One tool call of the open round, or of a script in that round.
 
     At every stage, `observation` is what the model should be told if the run stopped right now:
     first that the call was not run, then that it was interrupted, and at last its output. No
@@ -376,8 +394,8 @@ class CallState(Struct):
     # How many times the tool has started, and the step of the latest start.
     starts: int = 0
     step: int | None = None
-    # For a sub-agent, the running time that passed while its step was paused. Its timeout leaves
-    # that out.
+    # For a sub-agent or a script, the running time that passed while its step was paused. Its
+    # timeout leaves that out.
     idle: float = 0.0
     observation: str = NOT_RUN
     status: CallStatus | None = "not_run"
@@ -393,6 +411,13 @@ class CallState(Struct):
     was_repeatable: bool | None = None
     # Whether an answer has become its observation.
     is_answered: bool = False
+    # For a call of `run_script`, all that the script has asked for so far.
+    script_rounds: list[ScriptRound] | None = None
+    # These three are for a call that a script has made: the script's code, all of the result if
+    # `observation` is cut, and whether the result is the JSON of a value that is not text.
+    script: str | None = None
+    whole: str | None = None
+    is_json: bool = False
 
     def shown_arguments(self) -> dict[str, Any]:
         return self.request.arguments if self.values is None else self.values
@@ -430,6 +455,16 @@ class CallState(Struct):
         self.stage = "settled"
 
 
+class ScriptRound(NamedTuple):
+    """The calls that a script has waited for together. A sleep is a round without calls."""
+
+    # The Unix time that the script's clock showed on its way to these calls.
+    clock: float
+    # The calls as the script made them. An approver may since have corrected those in `slots`.
+    calls: tuple[ToolCall, ...]
+    slots: range
+
+
 class ApprovalRequest(Struct):
     """A request for a decision on one call: its approval, or the answer that it waits for."""
 
@@ -454,6 +489,8 @@ class Decided(Struct, frozen=True):
     reason: str = ""
     arguments: dict[str, Any] | None = None
     answer: str = ""
+    # Whether `answer` is the JSON of a value that is not text. A script gets that value back.
+    is_json: bool = False
 
 
 class OpenStep(Struct):
@@ -461,7 +498,7 @@ class OpenStep(Struct):
 
     step: Step
     run: RunState
-    # For a tool call that the model made, its entry in the run's round.
+    # For a tool call that the model or a script made, its state.
     call: CallState | None = None
     # These three are for charging a model call whose reply is lost in a crash: the model's prices,
     # the size of a summary's prompt, and what the call has reserved under the limits.
@@ -631,31 +668,33 @@ class WaitingCall(NamedTuple):
     slot: int
     call: CallState
     approval: ApprovalRequest
-    # The names of the sub-agent tools that lead to the call, and then its own.
+    # The names of the sub-agent tools and scripts that lead to the call, and then its own.
     route: tuple[str, ...]
 
 
 def open_calls(
-    run: RunState, tree: TreeState, route: tuple[str, ...] = ()
+    run: RunState, tree: TreeState, route: tuple[str, ...] = (), slots: range | None = None
 ) -> Iterator[tuple[RunState, int, tuple[str, ...]]]:
-    """Find the unsettled calls of `run` and of its sub-agents, as their runs, slots and routes.
+    """Find the unsettled calls of `run` and of all below it, as their runs, slots and routes.
 
-    A run that is nested in a settled call can never continue, so its calls are left out.
+    A run or a script whose own call is settled can never continue, so its calls are left out.
     """
-    for slot, call in enumerate(run.round):
-        here = (*route, call.request.name)
-        if call.stage != "settled":
-            yield run, slot, here
-        if call.stage in ("running", "lost", "paused"):
+    for slot in range(len(run.round)) if slots is None else slots:
+        if (call := run.call(slot)).stage == "settled":
+            continue
+        yield run, slot, (here := (*route, call.request.name))
+        if call.script_rounds:
+            yield from open_calls(run, tree, here, call.script_rounds[-1].slots)
+        elif call.stage in ("running", "lost", "paused"):
             for nested in tree.runs[run.number + 1 :]:
                 if nested.step == call.step and not (nested.ending and nested.ending.is_final):
                     yield from open_calls(nested, tree, here)
 
 
 def waiting_calls(run: RunState, tree: TreeState) -> Iterator[WaitingCall]:
-    """Find the pending calls of `run` and of its sub-agents, in the order of the calls."""
+    """Find the pending calls of `run` and of all below it, in the order of the calls."""
     for owner, slot, route in open_calls(run, tree):
-        if (call := owner.round[slot]).stage == "pending" and call.approval:
+        if (call := owner.call(slot)).stage == "pending" and call.approval:
             yield WaitingCall(owner, slot, call, call.approval, route)
 
 
@@ -697,6 +736,7 @@ def pending_calls(run: RunState, tree: TreeState) -> list[PendingCall]:
             reason=waiting.approval.reason,
             depth=waiting.run.depth,
             kind=waiting.approval.kind,
+            script=waiting.call.script,
         )
         for waiting in waiting_calls(run, tree)
     ]

@@ -4,9 +4,11 @@ A call is first *admitted*: validated, put to the policies and the approver (`ap
 taken from the budget. A call that fails any of that is refused at no charge. An admitted call then
 runs as a step of user code (`user_code.py`).
 
-`Round` does this for all the calls in one reply, and `call_directly` for a `ctx.call_tool`.
+`Round` does this for all the calls in one reply, or for those that a script waits for together.
+`call_directly` does it for a `ctx.call_tool`.
 """
 
+import math
 from collections.abc import Awaitable
 from functools import partial
 from typing import Any
@@ -35,7 +37,7 @@ _CALLS_AT_A_STRETCH = 4
 
 
 class Round(Struct, eq=False):
-    """Runs the calls of one reply concurrently.
+    """Runs the calls in `_slots` concurrently, at `_depth` and in child scopes of `_under`.
 
     All the calls are admitted, in order, before any of them starts. No race therefore decides which
     calls get the last of the budget. Each call is taken from whatever stage its `CallState` is at,
@@ -43,15 +45,20 @@ class Round(Struct, eq=False):
     """
 
     _run: RunContext
+    _slots: range
+    _under: CallContext
+    _depth: int
     _admitted: list[ActiveCall] = field(default_factory=list)
     # Calls that wait for approval, and the sequential calls behind them. They keep their share of
     # the budget, so that later calls cannot use it up.
     _held: list[ActiveCall] = field(default_factory=list)
+    # The first slot whose call is sequential and has begun to wait. Those after it wait too.
+    _first_to_wait: float = math.inf
     _running: int = 0
     _finished: trio.Event = field(default_factory=trio.Event)
 
     async def execute(self, nursery: trio.Nursery) -> None:
-        """Run the calls as tasks in the request's nursery, and wait for all of them."""
+        """Run the calls as tasks in `nursery`, and wait for all of them."""
         if self._run.setup.policies:
             await as_task(nursery, self._admit_all)
         else:
@@ -59,7 +66,7 @@ class Round(Struct, eq=False):
         last_in_sequence = None
         for call in self._admitted:
             after = done = None
-            if call.is_reserved and call.tool.sequential:
+            if self._is_sequential(call.slot):
                 after, done = last_in_sequence, trio.Event()
                 last_in_sequence = done
             self._running += 1
@@ -70,7 +77,7 @@ class Round(Struct, eq=False):
 
     def reason_to_wait(self) -> StopReason | None:
         """Why a stored run must stop now and finish this round later, if it must."""
-        calls, tree = self._run.state.round, self._run.journal.tree
+        calls, tree = list(map(self._run.state.call, self._slots)), self._run.journal.tree
         if any(call.stage in ("pending", "paused") for call in calls):
             return "paused"
         # A sub-agent that stopped at an account's cap continues once the account has room.
@@ -82,7 +89,7 @@ class Round(Struct, eq=False):
     def has_polled(self) -> bool:
         """Whether a tool ran that is meant to be called repeatedly with the same arguments."""
         tools = self._run.setup.tools
-        for call in self._run.state.round:
+        for call in self._run.state.calls():
             if call.step and (tool := tools.get(call.request.name)) and tool.polling:
                 return True
         return False
@@ -94,15 +101,17 @@ class Round(Struct, eq=False):
 
     async def _admit_all(self) -> None:
         run = self._run
-        under = CallContext(run.scope, run, run.state.step)
         is_used_up = False
-        for slot, state in enumerate(run.state.round):
-            if state.stage == "settled" or state.waits_for_input():
+        for slot in self._slots:
+            if (state := run.state.call(slot)).stage == "settled":
+                continue
+            if state.waits_for_input():
+                self._note_wait(slot)
                 continue
             if slot and slot % _CALLS_AT_A_STRETCH == 0:
                 await trio.lowlevel.checkpoint()
             key = CallKey(f"{run.journal.key()}\n{run.state.number}\n{state.request.id}")
-            call = ActiveCall(state.request, under, run.scope.depth, slot, key)
+            call = ActiveCall(state.request, self._under, self._depth, slot, key)
             if state.starts and not _may_repeat(run, state):
                 # It was cut off earlier. It is not reserved, so it goes to `_settle_or_resume`.
                 self._admitted.append(call)
@@ -123,21 +132,28 @@ class Round(Struct, eq=False):
         assert call.slot is not None
         if after is not None:
             await after.wait()
-        if not call.is_reserved and (earlier_step := self._run.state.round[call.slot].step):
-            await _settle_or_resume(self._run, call, earlier_step)
-        elif not (call.tool.sequential and self._is_behind_a_wait(call.slot)):
+        state = self._run.state.call(call.slot)
+        if not call.is_reserved and state.step:
+            await _settle_or_resume(self._run, call, state.step)
+        elif not (call.tool.sequential and self._first_to_wait < call.slot):
             await _start(self._run, call)
+        if state.stage != "settled":
+            self._note_wait(call.slot)
         if done is not None:
             done.set()
         self._running -= 1
         if not self._running:
             self._finished.set()
 
-    def _is_behind_a_wait(self, slot: int) -> bool:
-        """A sequential call that has returned `Wait` is unfinished, so those after it wait too."""
-        tools = self._run.setup.tools
-        waiting = (it for it in self._run.state.round[:slot] if it.waits_for_input())
-        return any((tool := tools.get(it.request.name)) and tool.sequential for it in waiting)
+    def _note_wait(self, slot: int) -> None:
+        """Note an unfinished call: one that has returned `Wait`, or a script that has paused."""
+        if self._is_sequential(slot):
+            self._first_to_wait = min(self._first_to_wait, slot)
+
+    def _is_sequential(self, slot: int | None) -> bool:
+        assert slot is not None
+        tool = self._run.setup.tools.get(self._run.state.call(slot).request.name)
+        return tool is not None and tool.sequential
 
 
 async def call_directly(
@@ -173,9 +189,11 @@ async def _admit(run: RunContext, call: ActiveCall, *, is_used_up: bool = False)
     """Validate, review and reserve a call. Return `False` if it has been refused."""
     if not await _validate(run, call):
         return False
+    if call.depth > (most := call.under.scope.max_depth):
+        return _refuse(run, call, f"max_recursion_depth = {most} is reached")
     if is_used_up:
         return _refuse(run, call, CALLS_USED_UP)
-    state = None if call.slot is None else run.state.round[call.slot]
+    state = None if call.slot is None else run.state.call(call.slot)
     # A call that was reviewed before a restart is checked again, even if this agent would not ask.
     needs_review = run.setup.policies or call.tool.name in run.setup.gated
     if (needs_review or (state and state.runs_as)) and (denial := await review(run, call, state)):

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from .._limits.context import CallContext, CallKey, LoopContext
 from .._limits.scope import NEVER, Scope
-from .._tool.observation import Observed, as_tool_error, observed
+from .._tool.observation import Observed, as_tool_error, is_rendered_as_json, observed
 from .._tool.tool import ASK_USER, Deny, Tool, Wait
 from .._types.attachment import Attachment
 from .._types.errors import ToolError
@@ -25,7 +25,7 @@ from .._util.secrets import redact
 from .._util.text import cut, encodable
 from .context import RunContext
 from .draining import wait_until_stopped
-from .outputs import cut_and_keep
+from .outputs import cut_and_keep, too_long_for_a_script
 from .records import (
     Blocked,
     Flagged,
@@ -60,7 +60,7 @@ class ActiveCall(StepResult, eq=False):
     request: ToolCall
     under: CallContext
     depth: int
-    # Its index in the run's open round, or `None` if a tool made it with `ctx.call_tool`.
+    # What `RunState.call` finds it by, or `None` if a tool made it with `ctx.call_tool`.
     slot: int | None
     key: CallKey
     # The tool and its validated arguments. Validation sets them.
@@ -158,6 +158,9 @@ async def run_step(
     text: str | None = None
     attachments: tuple[Attachment, ...] = ()
     waiting: Waiting | None = None
+    # A script gets all of a result, a model gets it cut, and `ctx.call_tool` gets the object.
+    is_for_script = opened.call is not None and opened.call.script is not None
+    is_for_model = opened.call is not None and not is_for_script
     try:
         with context:
             try:
@@ -172,6 +175,8 @@ async def run_step(
                         reason = await _checked_question(run, reason)
                     text = _WAITING
                     waiting = Waiting(run.pending_id(context), reason, time.time())
+                elif is_for_script and (limit := too_long_for_a_script(run, text)):
+                    raise ToolError(f"{step.name} ran, but its result is too long: {limit}")
                 result.failed = False
             except BaseException as error:
                 # `as_tool_error` raises a cancellation again, which leaves `text` as `None`.
@@ -192,7 +197,7 @@ async def run_step(
         elif outcome == "error" and step.stop_reason == "paused":
             outcome, text = "paused", _PAUSED
         elif outcome == "error" and opened.waits_for_account:
-            outcome, text = "cancelled", f"{INTERRUPTED}. {opened.findings}"
+            outcome, text = "cancelled", f"{INTERRUPTED}. {opened.findings}".rstrip()
         if has_timed_out := is_late and deadline == own_deadline:
             result.error = ToolError(f"{step.name} timed out after {seconds:g} s: {text}")
             text, result.failed = f"error: {result.error}", True
@@ -218,22 +223,23 @@ async def run_step(
                     )
                     text, outcome = f"error: {result.error}", "error"
         finally:
-            is_kept = len(text) > longest and opened.call is not None
+            is_kept = len(text) > longest and is_for_model
             result.text = cut_and_keep(run, text, call_id or "") if is_kept else cut(text, longest)
             # A tool's thread may call `request_cancellation`, but only a Trio task may commit.
             if scope.is_flagged() and not journal.tree.flagged:
                 run.commit(Flagged())
+            has_value = is_for_script and not result.failed and waiting is None
             ended = WorkEnded(
                 time=journal.time(),
                 step=step.id,
                 outcome=outcome,
                 output=result.text,
                 failed=result.failed or waiting is not None,
-                # With `ctx.call_tool` the caller gets the value itself, so nothing goes to the
-                # model.
-                attachments=attachments if opened.call else (),
+                attachments=attachments if is_for_model else (),
                 has_timed_out=has_timed_out,
                 waiting=waiting,
+                whole=text if has_value and len(text) > longest else None,
+                is_json=has_value and not attachments and is_rendered_as_json(result.value),
             )
             run.commit(ended)
             # If no other step is open, the loop is about to save this with the start of the next.

@@ -42,7 +42,7 @@ from .._run.state import (
     waiting_calls,
 )
 from .._schema.types import as_arguments
-from .._tool.observation import observed
+from .._tool.observation import is_rendered_as_json, observed
 from .._tool.tool import Answer, Decision, Deny, Tool
 from .._types.errors import ToolError
 from .._types.messages import ToolCall
@@ -87,7 +87,8 @@ def _read_decision(name: str, decision: Decision) -> Decided:
             raise ConfigError(f"the answer to {name} cannot be used: {error}") from None
         if attachments:
             raise ConfigError(f"the answer to {name} cannot have attachments")
-        decided = Decided("answered", answer=redact(text))
+        is_json = is_rendered_as_json(decision.value)
+        decided = Decided("answered", answer=redact(text), is_json=is_json)
     elif isinstance(decision, dict):
         try:
             call = storable(ToolCall("", "", as_arguments(decision)))
@@ -116,7 +117,7 @@ def started_calls(tree: TreeState, key: str) -> dict[str, StartedCall]:
     return {
         pending_id_of(key, run, call): StartedCall(run.number, call, route)
         for run, slot, route in open_calls(tree.runs[0], tree)
-        if (call := run.round[slot]).waits_for_input() or call.stage in ("running", "lost")
+        if (call := run.call(slot)).waits_for_input() or call.stage in ("running", "lost")
     }
 
 

@@ -95,6 +95,8 @@ class RunReplay:
         self._latest_call: dict[int, _ModelCall] = {}
         self._saved_for_turns: dict[int, PromptSaved] = {}
         self._paused: dict[str, PausedCall] = {}
+        # The slot of each step's call.
+        self._slots: dict[int, int] = {}
 
     def add(self, entries: Iterable[Entry]) -> None:
         tree = self.tree
@@ -130,7 +132,8 @@ class RunReplay:
     def note_work(self, run: RunState, record: WorkBegan) -> None:
         details = self._add_step(run, record.step)
         if record.slot is not None:
-            details.arguments = run.round[record.slot].shown_arguments()
+            self._slots[record.step] = record.slot
+            details.arguments = run.call(record.slot).shown_arguments()
         elif record.direct_call is not None:
             details.arguments = record.direct_call.arguments
 
@@ -144,24 +147,22 @@ class RunReplay:
         if isinstance(record, ModelCallEnded):
             details.tokens = record.tokens
         elif isinstance(record, WorkEnded):
-            self.size += sum(len(item.data) for item in record.attachments)
+            self.size += len(record.whole or "") + sum(len(it.data) for it in record.attachments)
             if record.waiting is not None:
-                for call in run.round:
-                    if call.step == record.step:
-                        self._add_paused(run, call)
+                self._add_paused(run, run.call(self._slots[record.step]))
 
     def note_pause(self, run: RunState, record: CallPaused) -> None:
-        self._add_paused(run, run.round[record.slot])
+        self._add_paused(run, run.call(record.slot))
 
     def note_decision(self, run: RunState, record: CallDecided) -> None:
-        approval = run.round[record.slot].approval
+        approval = run.call(record.slot).approval
         assert approval is not None
         self._paused[approval.id] = _decided(self._paused[approval.id], record)
 
     def note_answer(self, run: RunState, record: CallAnswered) -> None:
         # An answer may come before its call has paused.
         if record.id not in self._paused:
-            found = (it.shown_arguments() for it in run.round if it.request.id == record.call_id)
+            found = (it.shown_arguments() for it in run.calls() if it.request.id == record.call_id)
             call = PendingCall(
                 record.id, record.route[-1], next(found, {}), "", run.depth, kind="input"
             )
@@ -184,7 +185,13 @@ class RunReplay:
         assert asked is not None
         self._paused[asked.id] = PausedCall(
             call=PendingCall(
-                asked.id, name, call.shown_arguments(), asked.reason, run.depth, kind=asked.kind
+                asked.id,
+                name,
+                call.shown_arguments(),
+                asked.reason,
+                run.depth,
+                asked.kind,
+                call.script,
             ),
             agent=run.request.agent,
             asked_at=asked.asked_at,
@@ -349,7 +356,8 @@ def _step_at(details: StepDetails, now: float, is_running: bool) -> StepDetails:
 
 
 def _masked_call(call: PendingCall) -> PendingCall:
-    return replace(call, arguments=redact_json(call.arguments), reason=redact(call.reason))
+    arguments, script = redact_json(call.arguments), call.script and redact(call.script)
+    return replace(call, arguments=arguments, reason=redact(call.reason), script=script)
 
 
 def _masked_pause(paused: PausedCall) -> PausedCall:

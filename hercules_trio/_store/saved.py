@@ -21,7 +21,7 @@ from .._context.history import History
 from .._run.records import Entry, Record, RunBegan, RunEnded, WorkEnded, fold
 from .._run.recovery import close_lost_steps
 from .._run.result import QUEUED_ANSWER, STOPPED_BECAUSE, result_of, stop_detail
-from .._run.state import Decided, Ending, Request, TreeState
+from .._run.state import CallState, Decided, Ending, Request, TreeState, open_calls
 from .._types.messages import Message
 from .._types.result import Result
 from .._util.secrets import MASK, has_reversible_mask, registry_version
@@ -52,6 +52,9 @@ class SavedRun(NamedTuple):
     def request(self) -> Request:
         return self.tree.runs[0].request
 
+    def _open_calls(self) -> list[CallState]:
+        return [run.call(slot) for run, slot, _ in open_calls(self.tree.runs[0], self.tree)]
+
     def tools_approved(self, also: Container[str]) -> set[str]:
         """The tools of the approved calls that have not started yet.
 
@@ -61,9 +64,8 @@ class SavedRun(NamedTuple):
             return set()
         return {
             call.request.name
-            for run in self.tree.runs
-            for call in run.round
-            if call.approval and call.stage != "settled" and not call.starts
+            for call in self._open_calls()
+            if call.approval and not call.starts
             if call.is_approved_by_a_person() or call.approval.id in also
         }
 
@@ -72,10 +74,10 @@ class SavedRun(NamedTuple):
 
         Loading restores the keys that this process knows, so a remaining mask is an unknown key.
         """
-        for call in (call for run in self.tree.runs for call in run.round):
+        for call in self._open_calls():
             decided = decisions.get(call.approval.id) if call.approval else None
             may_run = decided == Decided("approved") if call.stage == "pending" else True
-            if may_run and call.stage != "settled":
+            if may_run:
                 arguments = msgspec.json.encode((call.request.arguments, call.values))
                 if has_reversible_mask(arguments.decode()):
                     return call.request.name

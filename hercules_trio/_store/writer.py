@@ -42,6 +42,7 @@ from .._run.records import (
     Record,
     RunBegan,
     RunEnded,
+    ScriptRoundBegan,
 )
 from .._run.reservation import shortfall
 from .._run.result import is_complete
@@ -61,7 +62,7 @@ from .thread import NO_ANSWER
 
 # These records contain the arguments of tool calls. A resumed call must run with its real
 # arguments, so API keys in them are masked reversibly. Other records lose the keys for good.
-_WITH_ARGUMENTS = ModelReplied | CallPaused | CallApproved | CallDecided
+_WITH_ARGUMENTS = ModelReplied | ScriptRoundBegan | CallPaused | CallApproved | CallDecided
 
 
 class StoreWriter:

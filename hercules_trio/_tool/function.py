@@ -18,7 +18,8 @@ import msgspec
 from .._limits.context import LoopContext
 from .._schema.adapter import Parameter, Unenforceable
 from .._schema.json_values import as_json
-from .._schema.types import adapter_for_parameters
+from .._schema.types import adapter_for, adapter_for_parameters
+from .._types.attachment import Attachment
 from .._types.errors import ToolError
 from .._types.limits import check_count
 from .._util.errors import ConfigError
@@ -82,6 +83,9 @@ class FunctionTool(Tool, Generic[P, R]):
     def runs_as(self) -> str:
         return "a function"
 
+    def result_schema(self) -> dict[str, Any] | None:
+        return None if self.waits else self.signature.result_schema
+
     async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> Any:
         if parameter := self.signature.context_parameter:
             bound[parameter] = ctx
@@ -129,6 +133,7 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         source = _underlying_function(function)
+        self._source = source
         self.description, descriptions = _read_docstring(_docstring_of(function, source))
         # The parameter that receives the `LoopContext`, if there is one.
         self.context_parameter: str | None = None
@@ -159,6 +164,23 @@ class Signature:
             self._keys[field.name] = key
             if field.name in descriptions:
                 schema.setdefault("description", descriptions[field.name])
+
+    @functools.cached_property
+    def result_schema(self) -> dict[str, Any] | None:
+        """The schema of the return annotation, or `None` if that is missing or has no JSON form."""
+        original = inspect.unwrap(self._source)
+        try:
+            holder = types.SimpleNamespace(
+                __annotations__={"it": original.__annotations__["return"]}
+            )
+            hint = typing.get_type_hints(holder, getattr(original, "__globals__", {}))["it"]
+            # A script gets bytes as text, and only the label of an attachment.
+            parts = typing.get_args(hint) if isinstance(hint, types.UnionType) else (hint,)
+            if all(it in (str, bytes, Attachment) for it in parts):
+                return {"type": "string"}
+            return adapter_for(hint).schema
+        except Exception:
+            return None
 
     def by_schema_keys(self, bound: dict[str, Any]) -> dict[str, Any]:
         """Return the result of `bind` with the keys that the model knows, in the schema's order."""

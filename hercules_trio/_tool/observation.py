@@ -74,6 +74,11 @@ def render(value: Any) -> str:
     return _NESTED_ATTACHMENT.sub(_NOT_SHOWN, text) if '","media_type":"' in text else text
 
 
+def is_rendered_as_json(value: Any) -> bool:
+    """Whether `render` tries to give JSON, which would otherwise look just like a text of JSON."""
+    return not isinstance(value, (str, bytes, bytearray))
+
+
 def bounded_list(items: Iterable[Any]) -> list[Any]:
     """Read a lazy value into a list. It may be endless, so a long one is cut short with a note."""
     found = list(islice(items, _MAX_ITEMS + 1))

@@ -43,6 +43,8 @@ _INVALID_CHARACTER = "[^A-Za-z0-9_-]"
 ASK_USER = "ask_user"
 # The built-in tool for whose sake long results are kept.
 READ_OUTPUT = "read_output"
+# The built-in tool that calls the others from a script.
+RUN_SCRIPT = "run_script"
 
 _TASK_SCHEMA = {
     "type": "object",
@@ -107,6 +109,13 @@ class Tool(ABC):
     def spec(self) -> ToolSpec:
         """Return the name, description and parameters that are sent to the model."""
         return ToolSpec(self.name, self.description, self.parameters)
+
+    def result_schema(self) -> dict[str, Any] | None:
+        """Return the JSON Schema of what `invoke` returns, if it is known.
+
+        It is shown to a model that writes scripts, and is never enforced.
+        """
+        return None
 
     def renamed(self, name: str) -> Self:
         """Return a copy of this tool with another name."""
@@ -193,6 +202,19 @@ class ExternalTool(SchemaTool):
 
     async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> "Wait":
         return Wait("the client has to run this tool")
+
+
+class ScriptTool(Tool):
+    """What the agent must know of `run_script`, which `tools/_script/` implements."""
+
+    resumable = True
+
+    @abstractmethod
+    def spec_among(self, others: Sequence[Tool]) -> ToolSpec:
+        """Return its spec for a run in which a script can call `others`."""
+
+    def renamed(self, name: str) -> Self:
+        raise ConfigError(f"{RUN_SCRIPT} cannot be renamed")
 
 
 class Toolset(Resource):
@@ -300,6 +322,9 @@ class SubAgentTool(Tool):
 
     def runs_as(self) -> str:
         return "a sub-agent"
+
+    def result_schema(self) -> dict[str, Any]:
+        return {"type": "string"}
 
 
 class TaskTool(SubAgentTool):

@@ -34,12 +34,12 @@ class Step(Struct, gc=False, omit_defaults=True):
         start: When it began, in seconds since the outermost request began.
         end: When it ended, on the same clock.
         outcome: How it ended. `"overran"` means that it could not be interrupted and finished after
-            its deadline. `"paused"` means that it is a sub-agent which has a pending call.
+            its deadline. `"paused"` means that it is a sub-agent or a script with a pending call.
         stop_reason: Why a run nested in this step, such as a sub-agent's, stopped short of an
             answer, if it did.
         exhausted: The limits that such nested runs used up, even if they then answered.
         is_summary: Whether it is a model call that summarized older messages, and not a turn.
-        call_id: For a tool call that the model made, or the check of one, the `ToolCall.id`.
+        call_id: For a call by the model or a script, or the check of one, the `ToolCall.id`.
         input_tokens: All the input of a model call, including `cached_input_tokens`.
         cost_usd: What a model call cost, if that is known. A sub-agent's calls are steps of their
             own, so its tool step has no tokens and no cost.
@@ -130,6 +130,8 @@ class PendingCall(Struct, frozen=True):
     Attributes:
         kind: `"approval"` if the call has yet to run, or `"input"` if its tool has returned `Wait`
             and needs an `Answer`.
+        depth: How many levels of sub-agents are above the call.
+        script: The code of the script that made the call, if one did.
     """
 
     id: str
@@ -138,6 +140,7 @@ class PendingCall(Struct, frozen=True):
     reason: str
     depth: int
     kind: PendingKind = "approval"
+    script: str | None = None
 
     def diff(self) -> list[str] | None:
         """If this is an edit of a file, each line of it after a space, a `-` or a `+`."""

@@ -17,7 +17,7 @@ from typing import Any
 
 import trio
 
-from .._tool.tool import Answer, Decision, Deny
+from .._tool.tool import RUN_SCRIPT, Answer, Decision, Deny
 from .._types.result import PendingCall, Result, diff_of_edit
 from .._util.secrets import redact
 from .._util.text import one_line, printable
@@ -40,6 +40,8 @@ _INVISIBLE = re.compile(
 # Matches JSON text up to and including an escaped line end.
 _LINE = re.compile(r"(?:[^\\]++|\\[^n])*+(?:\\n\"?)?")
 _GUTTER = "│ "
+# For some built-in tools, the argument that is shown line by line, and the sign before each line.
+_LAID_OUT = {"shell": ("command", "$ "), "write_file": ("text", "+"), RUN_SCRIPT: ("code", "> ")}
 
 
 def local_user() -> str | None:
@@ -119,6 +121,9 @@ class Approvals:
         rows = _argument_rows(call, columns, height - _OTHER_ROWS)
         asker = "A sub-agent's call of " if call.depth else ""
         lines = ["", f"{asker}{call.name} needs approval{position}:", *rows]
+        # The script comes first, so that a long one cannot push the arguments off the screen.
+        if script := script_lines(call.script):
+            lines[:0] = ["", "This script has made the call below:", *_wrapped(script, columns)]
         if len(rows) > height - _OTHER_ROWS:
             lines.append(f"These are {len(rows):,} rows. Scroll up to read them all.")
         # A tool's child process can write to the terminal directly, and may have left it in a mode
@@ -159,21 +164,25 @@ def escaped_json(value: object) -> str:
 
 
 def as_lines(tool: str, arguments: dict[str, Any]) -> list[str] | None:
-    """Lay out an edit as a diff, and a command or a new file as its lines. Else return `None`.
+    """Lay out an edit as a diff, and a command, a script or a file as lines. Else return `None`.
 
     Each line of the model's text has a sign before it, so that none can pass for an argument.
     """
-    others, field = dict(arguments), {"shell": "command", "write_file": "text"}.get(tool)
+    others, (field, sign) = dict(arguments), _LAID_OUT.get(tool, (None, ""))
     if (lines := diff_of_edit(tool, arguments)) is not None:
         del others["old"], others["new"]
     elif field is not None and isinstance(arguments.get(field), str):
-        sign = "$ " if tool == "shell" else "+"
         lines = [sign + line for line in others.pop(field).removesuffix("\n").split("\n")]
         lines += ["(this replaces all of the file, if it exists)"] * (tool == "write_file")
     else:
         return None
     heading = [f"{escaped_json(name)}: {escaped_json(value)}" for name, value in others.items()]
     return heading + [_visible(redact(line)) for line in lines]
+
+
+def script_lines(script: str | None) -> list[str]:
+    """The lines of the script that made a pending call, if one did."""
+    return (as_lines(RUN_SCRIPT, {"code": script}) or []) if script else []
 
 
 def _visible(text: str) -> str:

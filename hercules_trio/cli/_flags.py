@@ -93,8 +93,8 @@ def add_agent_flags(parser: argparse.ArgumentParser, *, shows_limits: bool = Tru
         action="append",
         default=[],
         metavar="NAME",
-        help="add calculator, read_file, list_files, delegate, ask_user, shell, read_output or "
-        "module:attribute",
+        help="add calculator, read_file, list_files, delegate, ask_user, shell, read_output, "
+        "run_script or module:attribute",
     )
     add(
         "--mcp-config",

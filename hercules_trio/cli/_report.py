@@ -10,6 +10,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from .._util.files import check_is_other_file, save
 from .._util.secrets import MASK, redact
 from .._util.text import counted, one_line
 from ..config._store import without_password
-from ._approval import as_lines, escaped_json, is_question, reason_for
+from ._approval import as_lines, escaped_json, is_question, reason_for, script_lines
 from ._console import Output, Status, say, say_in_full
 from ._flags import LIMIT_FLAGS, flag_for, options_from
 from ._saved_flags import url_has_secret
@@ -214,8 +215,12 @@ def _advice(
         ):
             if calls := [call for call in result.pending if call.kind == kind]:
                 yield f"The run {run_id!r} waits for {awaited} {counted(len(calls), 'call')}:"
-                for call in calls:
-                    yield from _described(call)
+                for script, made in groupby(calls, lambda call: call.script):
+                    if script:
+                        yield "  From this script:"
+                        yield from (f"  │ {line}" for line in script_lines(script))
+                    for call in made:
+                        yield from _described(call)
                 yield f"To {how}, from this folder:"
                 yield resume(*(word for call in calls for word in (flag, call.id + suffix)))
                 yield resume(*(word for call in calls for word in ("--deny", call.id)))

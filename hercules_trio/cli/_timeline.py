@@ -9,6 +9,7 @@ import io
 import shutil
 from collections import Counter
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ from .._types.view import Compaction
 from .._util.errors import ConfigError
 from .._util.secrets import redact
 from .._util.text import counted, one_line
-from ._approval import escaped_json
+from ._approval import escaped_json, script_lines
 from ._flags import LIMIT_FLAGS
 
 MOST_STEPS = 500
@@ -150,16 +151,20 @@ def _timeline(shown: ShownRun, width: int) -> Iterator[Text]:
         line = _row(f"tool {one_line(name)}", axis.bar(None))
         state = "unanswered" if kind == "input" else "pending"
         yield line.append(f" {counted(number, 'call'):>8} ◀ {state}", _WAITING)
-    pending_here = Counter(call.name for call in result.pending if not call.depth)
+    pending_here = Counter(it.name for it in result.pending if not (it.depth or it.script))
     not_run = Counter[str]() if result.stop_reason == "queued" else _calls_not_run(result)
     for name, number in (not_run - pending_here).items():
         line = _row(f"tool {one_line(name)}", axis.bar(None))
         yield line.append(f" {counted(number, 'call'):>8} ◀ not run", "bold red")
     yield Text()
     yield from _summary(result, is_cut_off=shown.is_cut_off)
-    for call in result.pending[:MOST_STEPS]:
-        what = f"{call.id} {one_line(call.name)} {escaped_json(call.arguments)}"
-        yield Text(f"Waiting{' in a sub-agent' if call.depth else ''}: {what}")
+    for script, calls in groupby(result.pending[:MOST_STEPS], lambda call: call.script):
+        for call in calls:
+            what = f"{call.id} {one_line(call.name)} {escaped_json(call.arguments)}"
+            yield Text(f"Waiting{' in a sub-agent' if call.depth else ''}: {what}")
+        if script:
+            yield Text("From this script:")
+            yield from (Text(line, "dim") for line in script_lines(script))
     yield from (Text(one_line(text, 1000)) for text in shown.decisions[-MOST_STEPS:])
 
 

@@ -219,6 +219,7 @@ def _build_tools(configuration: Configuration) -> list[Tool | Toolset | Callable
         "delegate": lambda: built_in.delegate,
         "ask_user": lambda: built_in.ask_user,
         "read_output": lambda: built_in.read_output,
+        "run_script": lambda: built_in.run_script,
         "shell": lambda: built_in.shell_tool(cwd=root, pass_env=agent.shell_pass_env),
     }
     tools: list[Any] = []

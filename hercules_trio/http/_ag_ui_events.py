@@ -150,6 +150,7 @@ class EventRenderer(Renderer):
         found: dict[str, Any] = {"id": call.id, "message": message}
         if call.kind == "approval":
             found |= {"reason": "tool_call", "toolCallId": call.id}
+            found |= {"metadata": {"script": call.script}} if call.script else {}
             return found | {"responseSchema": _APPROVAL_SCHEMA} if call.may_decide else found
         if call.may_decide:
             return found | {"reason": "input_required", "responseSchema": {"type": "string"}}

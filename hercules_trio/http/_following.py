@@ -65,6 +65,8 @@ class ShownCall(Struct):
     arguments: dict[str, Any]
     reason: str
     may_decide: bool
+    # A script shows the agent's other calls, so only a caller who is shown those gets it.
+    script: str | None = None
 
 
 class FinishedCall(Struct):
@@ -324,6 +326,7 @@ class Follower:
             arguments=call.arguments if is_open else {},
             reason=call.reason if is_open else "",
             may_decide=is_theirs,
+            script=call.script if self._shows_tools else None,
         )
 
     def _tokens(self, usage: Usage) -> Tokens:

@@ -447,6 +447,7 @@ class ResponseRenderer(Renderer):
         if call.kind == "approval":
             item = self._item_of_agent("mcp_approval_request", call.id, call.name, call.arguments)
             item |= {"reason": call.reason} if call.reason else {}
+            item |= {"script": call.script} if call.script else {}
             self._send_item("added", item)
         else:
             item = {"type": "function_call", "id": self._item_id("fc"), "call_id": call.id}

@@ -1,4 +1,4 @@
-"""The built-in tools: a calculator, file tools, a shell, delegation, questions and MCP servers.
+"""The built-in tools: a calculator, file tools, a shell, scripts, delegation, MCP servers and more.
 
 Pass any of them to `Agent(tools=[...])`. `read_file` and `list_files` are confined to the working
 folder, and `file_tools` makes a pair for another folder. A `Workspace` has a sandboxed shell and
@@ -15,6 +15,7 @@ from ._calculator import calculator
 from ._delegate import delegate
 from ._mcp import MCPServer
 from ._read_output import read_output
+from ._script.tool import run_script
 from ._shell import run_command, shell, shell_tool
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ __all__ = [
     "read_file",
     "read_output",
     "run_command",
+    "run_script",
     "shell",
     "shell_tool",
 ]

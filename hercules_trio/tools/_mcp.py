@@ -24,6 +24,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from .._limits.context import LoopContext
 from .._process.tree import Folder, check_environment
+from .._run.context import is_called_by_a_script
 from .._tool.tool import TOOL_NAME, Owner, SchemaTool, Tool, Toolset
 from .._types.errors import ToolError
 from .._types.limits import AgentConfig, check_amount
@@ -216,12 +217,10 @@ class MCPServer(Toolset):
         text = cut(encodable(redact(instructions)), MAX_INSTRUCTION_CHARS)
         return f"The MCP server {self.name} says this about its tools:\n{text}"
 
-    async def _call(self, remote_name: str, arguments: dict[str, Any]) -> object:
-        from ._mcp_content import observation_of
-
+    async def _call(self, remote_name: str, arguments: dict[str, Any]) -> mcp.types.CallToolResult:
         if self._client is None:
             raise ToolError(f"MCP server {self.name} is not open")
-        return await paced(observation_of, await self._client.call(remote_name, arguments))
+        return await self._client.call(remote_name, arguments)
 
 
 class _MCPTool(SchemaTool):
@@ -232,7 +231,7 @@ class _MCPTool(SchemaTool):
         name: str,
         entry: mcp.types.Tool,
         server_label: str,
-        call: Callable[[str, dict[str, Any]], Awaitable[object]],
+        call: Callable[[str, dict[str, Any]], Awaitable[mcp.types.CallToolResult]],
         timeout_seconds: float | None,
     ) -> None:
         if entry.execution and entry.execution.task_support == "required":
@@ -246,12 +245,30 @@ class _MCPTool(SchemaTool):
         self._server_label = server_label
         self._call = call
         self._remote_name = entry.name
+        # The protocol wants an object, so servers put any other value under the one key `result`.
+        members = (entry.output_schema or {}).get("properties")
+        self._is_wrapped = isinstance(members, dict) and list(members) == ["result"]
+        self._output_schema = entry.output_schema
+
+    def result_schema(self) -> dict[str, Any]:
+        schema = self._output_schema or {"type": "string"}
+        return schema | {"$ref": "#/properties/result"} if self._is_wrapped else schema
 
     def runs_as(self) -> str:
         return f"a tool of the {self._server_label}"
 
     async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> object:
-        return await self._call(self._remote_name, bound)
+        from ._mcp_content import observation_of
+
+        result = await self._call(self._remote_name, bound)
+        value = result.structured_content
+        if (
+            value is None
+            or result.is_error
+            or not (self._output_schema and is_called_by_a_script())
+        ):
+            return await paced(observation_of, result)
+        return value.get("result") if self._is_wrapped and isinstance(value, dict) else value
 
 
 class _ToolPatterns:

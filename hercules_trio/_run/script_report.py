@@ -1,0 +1,78 @@
+"""Tells the model which calls a script has made, when the script's own output cannot.
+
+A script that ends early may have acted already, and a model that did not know would run it all
+again. The report is made from the state of the calls, so it is also true after a crash, a timeout
+or a cancellation, when no code of the script's tool runs.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from .._util.secrets import redact
+from .._util.text import cut, encodable, one_line
+
+if TYPE_CHECKING:
+    from .state import CallState
+
+# The most characters in a list of calls, in the arguments of one call, and in its result.
+_LIST_CHARS, _ARGUMENT_CHARS, _RESULT_CHARS = 10_000, 200, 120
+
+
+def report_of(calls: Sequence[CallState], *, has_ended_early: bool) -> str:
+    """The text that follows a script's observation. It is empty if there is nothing to add."""
+    corrected = [_described(call) for call in calls if call.preface]
+    report = ""
+    if corrected:
+        listed = cut("; ".join(corrected), _LIST_CHARS)
+        report += f"\n[The approver changed the arguments of these calls, to: {listed}]"
+    if has_ended_early and calls:
+        report += (
+            f"\n[The script had made these calls. Do not repeat those that ran.\n{_listed(calls)}]"
+        )
+    return report
+
+
+def _listed(calls: Sequence[CallState]) -> str:
+    """A long list loses the results first, and then its middle. The counts are always complete."""
+    # Each line has at least ten characters, so a list this long is cut whatever is in it.
+    half = _LIST_CHARS // 20
+    numbered = list(enumerate(calls, 1))
+    shown = numbered if len(calls) <= 2 * half else numbered[:half] + numbered[-half:]
+    lines = [(f"{number}. {_described(call)}: {_fate(call)}", call) for number, call in shown]
+    text = "\n".join(line + _result(call) for line, call in lines)
+    if len(text) <= _LIST_CHARS:
+        return text
+    counts = Counter((call.request.name, _fate(call)) for call in calls)
+    totals = "; ".join(f"{count} of {name}: {fate}" for (name, fate), count in counts.items())
+    text = cut("\n".join(line for line, _ in lines), _LIST_CHARS, tail=_LIST_CHARS // 2)
+    return f"{text}\nIn all, {one_line(totals, 2000)}."
+
+
+def _described(call: CallState) -> str:
+    arguments = msgspec.json.encode(call.request.arguments).decode()
+    return f"{call.request.name}({_start_of(arguments, _ARGUMENT_CHARS)})"
+
+
+def _fate(call: CallState) -> str:
+    if not call.starts:
+        return "not run"
+    if call.status == "interrupted" or call.stage == "paused":
+        return "started, and its outcome is unknown"
+    if call.waits_for_input():
+        return "ran, and had no answer"
+    return "failed" if call.failed else "ran"
+
+
+def _result(call: CallState) -> str:
+    has_news = call.stage == "settled" and call.status != "interrupted"
+    return f" ({_start_of(call.observation, _RESULT_CHARS)})" if has_news else ""
+
+
+def _start_of(text: str, limit: int) -> str:
+    """Keys are masked before the cut, since half a key would not be."""
+    return one_line(encodable(redact(text[: limit + 8192])), limit)
