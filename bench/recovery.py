@@ -1,7 +1,8 @@
 """Trials of runs that continue in another process, for the `bounds` section.
 
 Two trials kill a process and resume its run: one checks a limit on tool calls, and the other checks
-that a side effect is not repeated. The third trial approves one paused call three times.
+that a side effect is not repeated. The third trial approves one paused call three times, and the
+fourth approves a call in the middle of a script.
 `bench.worker.durable` is the code that runs in the contestant's processes.
 """
 
@@ -153,6 +154,22 @@ def approval_result(overlapping: int, ran: int, errors: list[str | None]) -> Tri
     causes = " and ".join(cause for cause, happened in repeats.items() if happened)
     cell = f"**no**: ran again on {causes} approval" if causes else "yes: ran once"
     return TrialResult(not causes, cell, {"overlapping": overlapping, "ran": ran, "errors": errors})
+
+
+def approval_inside_a_script(contestant: Contestant, model: ModelServer) -> TrialResult:
+    with _set_up("script", contestant, model, 2) as (setup, (asker, approver)):
+        errors = [setup.complete(asker, "use await pay(number=0)\nawait refund(number=1)")]
+        if (before := setup.log.payments()) != [0]:
+            raise asker.failure(f"did not stop between the script's calls: {before}, {errors}")
+        observations = model.last_observations()
+        asker.finish()
+        errors.append(setup.complete(approver))
+        payments = setup.log.payments()
+    held = payments == [0, 1]
+    cell = "yes: each ran once" if held else "**no**: pays, then fails"
+    if payments.count(0) > 1:
+        cell = "**no**: pays twice"
+    return TrialResult(held, cell, {"ran": payments, "errors": errors, "told": observations})
 
 
 def _times(count: int) -> str:

@@ -122,6 +122,7 @@ DURABLE_PEERS = (
     _variant("pydantic-ai", "durable", _DBOS),
     _variant("pydantic-ai-harness", "durable", _DBOS),
 )
+HARNESS_SCRIPTS = _variant("pydantic-ai-harness", "scripts", "pydantic-monty==1.7.0")
 
 
 def _as_installed(name: str) -> str:

@@ -14,6 +14,7 @@ from ..roster import (
     AGNO_HTTP,
     DURABLE_PEERS,
     HARNESS,
+    HARNESS_SCRIPTS,
     PEERS,
     PYDANTIC_AI_HTTP,
     STORED_PEERS,
@@ -35,6 +36,7 @@ from . import (
     loop,
     memory,
     release,
+    scripts,
     serve,
     service,
     stalls,
@@ -57,6 +59,7 @@ SECTIONS: dict[str, Callable[[Plan], Section]] = {
     "http": http.measure,
     "console": console.measure,
     "workspace": workspace.measure,
+    "scripts": scripts.measure,
     "batch": batch.measure,
     "cap": cap.measure,
     "asyncio": aio.measure,
@@ -70,6 +73,7 @@ SEPARATE: dict[str, tuple[Contestant, ...]] = {
     "http": (AGNO_HTTP, PYDANTIC_AI_HTTP),
     "console": (),
     "workspace": (),
+    "scripts": (HARNESS_SCRIPTS,),
     "batch": (),
     "cap": (HARNESS,),
     "stalls": (),
@@ -93,5 +97,5 @@ def whole_run(*, quick: bool) -> list[str]:
 
 def peers_of(sections: list[str]) -> tuple[Contestant, ...]:
     """The peers that must be installed to run these sections."""
-    own = SEPARATE | {"bounds": (*PEERS, *DURABLE_PEERS), "release": ()}
+    own = SEPARATE | {"bounds": (*PEERS, *DURABLE_PEERS, HARNESS_SCRIPTS), "release": ()}
     return tuple(dict.fromkeys(peer for name in sections for peer in own.get(name, PEERS)))

@@ -16,7 +16,7 @@ from ..plan import Plan
 from ..processes import worker
 from ..recovery import TrialResult
 from ..report import Section, Table
-from ..roster import DURABLE_PEERS, OURS, OURS_CAPPED, OURS_DURABLE, Contestant
+from ..roster import DURABLE_PEERS, HARNESS_SCRIPTS, OURS, OURS_CAPPED, OURS_DURABLE, Contestant
 from ..worker import trace
 from ..worker.hazards import CALL_LIMIT, DEPTH_LIMIT, LIMIT_SECONDS, TREE_ROLES, tree_command
 from . import cap
@@ -40,6 +40,7 @@ _COUNTED = ("fan", "recursion")
 _LIMIT = f"a limit of {CALL_LIMIT} calls, after a crash"
 _EFFECT = "a side effect, after a crash"
 _APPROVAL = "an approval across processes"
+_SCRIPT = "an approval inside a script"
 _CAP = "a shared cap, under concurrency"
 _TRIALS = {
     _LIMIT: recovery.limit_after_crash,
@@ -72,7 +73,10 @@ def method(plan: Plan) -> str:
         "that the model wants. The side-effect trial crashes inside a tool that has already "
         "acted, and *told* means that the model then saw something other than a normal result. In "
         "the approval trial, one process pauses, a second approves, and a third approves again "
-        f"during the call (*overlapping*) and after the run. The cap is ${cap.SMALL_CAP} for "
+        f"during the call (*overlapping*) and after the run. The script makes a payment and then "
+        "a call that needs approval, which a second process gives. agno's scripts, which have no "
+        "sandbox, were not tried. "
+        f"The cap is ${cap.SMALL_CAP} for "
         f"{cap.sizes(plan)[0]} runs, and a range goes from one run at a time to all at once."
     )
 
@@ -91,6 +95,10 @@ def measure(plan: Plan) -> Section:
             for contestant in (OURS_DURABLE, *(DURABLE_PEERS if plan.peers else ())):
                 plan.progress(f"{label}: {contestant.name}")
                 trials[label][contestant.name] = trial(contestant, server)
+        scripters = (OURS_DURABLE, *[HARNESS_SCRIPTS] * bool(plan.peers))
+        trials[_SCRIPT] = {
+            it.name: recovery.approval_inside_a_script(it, server) for it in scripters
+        }
     sharers = [OURS_CAPPED, *filter(cap.can_share, plan.peers)]
     trials[_CAP] = {each.name: _shared_cap(plan, each) for each in sharers}
     return summarise(plan, seen, trials)
@@ -190,6 +198,7 @@ def summarise(plan: Plan, seen: dict[str, dict[str, Observation]], trials: Trial
     ]
     for label, by in trials.items():
         absent = {name: "" if name == ISOLATED else UNSUPPORTED for name in seen}
+        absent |= {"agno": "not tried"} if label == _SCRIPT else {}
         rows.append([label, *(by[name].cell if name in by else absent[name] for name in seen)])
     for hazard in ("model", "coroutine"):
         cells = (_what_comes_back(hazard, by.get(hazard)) for by in seen.values())

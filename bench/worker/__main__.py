@@ -13,9 +13,9 @@ import resource
 import sys
 from typing import Any
 
-from . import durable, jobs, service, spending, storage
+from . import durable, jobs, scripts, service, spending, storage
 
-_SHARED = (durable, jobs, service, spending, storage)
+_SHARED = (durable, jobs, scripts, service, spending, storage)
 
 
 def main() -> None:

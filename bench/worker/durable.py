@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from .hazards import FAULT_SECONDS, caught
 from .loops import Loop
 
-Trial = Literal["limit", "effect", "approval"]
+Trial = Literal["limit", "effect", "approval", "script"]
 Pay = Callable[[int], Awaitable[str]]
 
 RUN_ID = "the-run"
