@@ -123,6 +123,21 @@ def test_a_session_ends_with_its_key_or_on_signing_out(paused, operator, monkeyp
     assert (refused.status, "nothing was done" in refused.text, server.effects) == (401, True, [])
 
 
+@pytest.mark.parametrize("leaving", ["sign-out", "sign-in"])
+def test_a_copy_of_the_cookie_ends_with_its_session(paused, operator, leaving):
+    server = paused(REFUND)
+    owner, copier, elsewhere = operator(server), operator(server, None), operator(server)
+    copier.cookies.update(owner.cookies)
+    page = copier.open("waiting")
+    assert page.status == 200
+    owner.post(leaving, data=page.form("sign-out")[1] | {"key": "oncall"})
+    assert (copier.open("runs").status, copier.submit(page, "approve").status) == (401, 401)
+    assert (server.effects, elsewhere.open("runs").status) == ([], 200)
+    # A later sign-out does not make the server forget this one.
+    elsewhere.submit(elsewhere.open("waiting"), "sign-out")
+    assert (copier.open("runs").status, operator(server).open("runs").status) == (401, 200)
+
+
 @pytest.mark.parametrize("action", ["approve", "cancel"])
 @pytest.mark.parametrize(
     ("headers", "typed"),

@@ -87,7 +87,9 @@ class Console:
         if is_post:
             sessions.check_same_origin(request)
         if self._cookies is None:
-            self._cookies = Cookies(await self._runs.agent.store.secret())
+            secret = await self._runs.agent.store.secret()
+            # Another request may have made them meanwhile, and ended a session in them.
+            self._cookies = self._cookies or Cookies(secret)
         cookies = self._cookies
         if is_post and name == "sign-in":
             return await self._sign_in(request, cookies, shared)

@@ -1,14 +1,17 @@
 """Keeps an operator signed in, and refuses forms that come from other sites.
 
 The cookie holds the operator's key, encrypted with a secret from the store. Each request is
-authenticated with that key, so a key that is withdrawn stops working at once. No replica has to
-remember anything, and someone who can read the store still cannot make a cookie.
+authenticated with that key, so a key that is withdrawn stops working at once. Every replica can
+read the cookie, and someone who can read the store still cannot make one.
+
+The store has no place for sessions, so only the process that ends a session knows that it has.
 """
 
 import base64
 import hashlib
 import hmac
 import secrets
+import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -23,6 +26,8 @@ from .._access import Refusal
 SESSION_SECONDS = 12 * 3600
 # A browser keeps a cookie of up to 4,096 bytes, and encrypting makes a key a third longer.
 MAX_KEY_CHARS = 2000
+# Fernet accepts a cookie that is dated up to a minute ahead.
+_CLOCK_SKEW_SECONDS = 61
 
 
 class Session(Struct, frozen=True):
@@ -39,15 +44,26 @@ class Cookies:
         self._fernet = Fernet(base64.urlsafe_b64encode(digest[:32]))
         # Browsers share cookies between the ports of a host, so each store has a name of its own.
         self._name = f"hercules_{digest[32:36].hex()}"
+        # The token of each session that has ended, with a time by which its cookie has expired.
+        self._ended: dict[str, float] = {}
 
     def read(self, request: Request) -> Session | None:
         with suppress(InvalidToken, ValueError):
             data = self._fernet.decrypt(request.cookies.get(self._name, ""), SESSION_SECONDS)
-            return msgspec.json.decode(data, type=Session)
+            session = msgspec.json.decode(data, type=Session)
+            return None if session.token in self._ended else session
         return None
 
     def write(self, request: Request, response: Response, session: Session | None) -> None:
-        """Set or remove the cookie. Without a path, it holds for the console's folder alone."""
+        """Set or remove the cookie, and end the session that the request had, with any copies.
+
+        Without a path, the cookie holds for the console's folder alone.
+        """
+        if (earlier := self.read(request)) is not None:
+            now = time.time()
+            self._ended = {token: until for token, until in self._ended.items() if until > now}
+            # A cookie's age is counted in whole seconds, on the clock of the replica that made it.
+            self._ended[earlier.token] = now + SESSION_SECONDS + _CLOCK_SKEW_SECONDS
         value = self._fernet.encrypt(msgspec.json.encode(session)).decode() if session else ""
         # Behind a proxy, only the browser's own header shows whether it uses TLS.
         is_secure = request.headers.get("origin", str(request.url)).startswith("https:")
