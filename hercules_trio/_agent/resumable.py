@@ -5,11 +5,15 @@ call would fail and its approval would be used up. `stored.py` makes these check
 run, and `Agent.check_resume` makes them before a person is asked to decide.
 """
 
+from collections.abc import Iterable
+
 import msgspec
 
+from .._run.context import Setup
 from .._run.relocation import other_origin
 from .._run.state import Request, waiting_calls
 from .._store.database import Database, Row
+from .._tool.tool import Toolset
 from .._types.labels import check_run_id
 from .._util.errors import ConfigError
 from .._util.secrets import has_reversible_mask, redact
@@ -82,6 +86,20 @@ def check_has_deps_and_tools(
             f"the run {run_id!r} was given the tool {lacking[0]!r}, so it can go on only with it: "
             "resume it from the program that began it, and give its `tools` again"
         )
+
+
+def has_plain_shell(toolsets: Iterable[Toolset], setup: Setup) -> bool:
+    """Whether a run could call a `shell` that is not a workspace's."""
+    has_shell = "shell" in setup.tools and setup.allows("shell")
+    return has_shell and not any(hasattr(it, "has_sandbox") for it in toolsets)
+
+
+def sandbox_is_missing(run_id: str, workspace: str) -> ConfigError:
+    """What the model has read in a workspace may be a stranger's, and stays in the history."""
+    return ConfigError(
+        f"this goes on from the run {run_id!r}, whose conversation has had a sandbox, and its "
+        f"shell would have none: pass --workspace {workspace[:1000]}, or leave out the shell"
+    )
 
 
 def key_is_missing(run_id: str, tool: str) -> ConfigError:

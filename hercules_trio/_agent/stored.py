@@ -45,7 +45,7 @@ from .._run.relocation import relocation
 from .._run.state import Decided, RunState, TreeState
 from .._store import ownership
 from .._store.accounts import look_up
-from .._store.conversations import Previous, load_after, load_latest
+from .._store.conversations import Previous, load_after, load_latest, sandbox_of
 from .._store.database import Database, Row
 from .._store.decisions import (
     check_against_earlier,
@@ -72,7 +72,13 @@ from .inputs import (
     prepared,
     without_input,
 )
-from .resumable import check_has_deps_and_tools, check_same_agent, key_is_missing
+from .resumable import (
+    check_has_deps_and_tools,
+    check_same_agent,
+    has_plain_shell,
+    key_is_missing,
+    sandbox_is_missing,
+)
 from .runtime import AgentRuntime
 
 T = TypeVar("T")
@@ -311,6 +317,7 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
         if previous := in_conversation or await self._load_after():
             arguments = self._following(previous)
             setup = self.runtime.setup_for(arguments)
+            await self._check_keeps_sandbox(previous.latest.row.run_id, setup)
         else:
             # A `Result` carries its own messages, so it serves as history even if it came from
             # another store.
@@ -335,6 +342,13 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
             return None
         journal = self._new_journal(key, refers_to_history=after is not None)
         return await self._launch_new(arguments, setup, journal)
+
+    async def _check_keeps_sandbox(self, earlier_id: str, setup: Setup) -> None:
+        if has_plain_shell(self.runtime.toolsets, setup):
+            known = self.session.runs_without_sandbox
+            read = partial(sandbox_of, run_id=earlier_id, known_without=known)
+            if workspace := await self._ask(read, writes=False, by=self.placeholder.deadline):
+                raise sandbox_is_missing(earlier_id, workspace)
 
     def _following(self, previous: Previous) -> Arguments:
         """The arguments, with all that the new run takes over from `previous`."""

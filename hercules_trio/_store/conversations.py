@@ -6,6 +6,7 @@ is still the one that was read here.
 """
 
 import time
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,9 +18,9 @@ from .._types.errors import RunInUse
 from .._types.labels import inherited_metadata
 from .._types.messages import is_request
 from .._types.result import Result
-from .database import Database, Row, metadata_in
+from .database import Database, Row, RunFilter, metadata_in
 from .ownership import damaged, latest_in
-from .saved import SavedRun, load_to_continue
+from .saved import SavedRun, load_to_continue, read_request
 from .transcripts import TranscriptCache
 
 _LEFT_OUT = "[A file was left out, because the model refused it.]"
@@ -82,6 +83,36 @@ def load_latest(
     before = _before(database, row, transcripts)._replace(latest=latest)
     # The sent messages stay, and no stored run has them without the turn that is left out.
     return before._replace(run=None, history=indexed([*history, *sent])) if sent else before
+
+
+def sandbox_of(database: Database, run_id: str, known_without: deque[str]) -> str | None:
+    """The `--workspace` that a run had, or else the nearest run before it, if that had a sandbox.
+
+    `known_without` has the keys of runs for which there is none. It saves each turn from reading
+    the whole conversation again.
+    """
+    row = first = database.row(run_id)
+    while row is not None and row.batches and row.key not in known_without:
+        notes = read_request(database, row).notes or {}
+        if "workspace" in notes:
+            return None if notes.get("no_sandbox") else str(notes["workspace"])
+        row = _row_before(database, row)
+    if first is not None and first.batches and first is not row:
+        known_without.append(first.key)
+    return None
+
+
+def _row_before(database: Database, row: Row) -> Row | None:
+    if row.after is not None:
+        earlier = database.row(row.after)
+        return earlier if earlier and earlier.number < row.number else None
+    if row.conversation is None:
+        return None
+    # The turn after one that `is_refused` may have its own copy of the history.
+    matching = RunFilter(conversation=row.conversation)
+    return next(
+        iter(database.rows(None, owned=False, before=row, limit=1, matching=matching)), None
+    )
 
 
 def is_refused(turn: Result[Any], sent: int = 0) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -36,7 +36,7 @@ from .thread import (
     Job,
     Waiter,
 )
-from .transcripts import TranscriptCache
+from .transcripts import MAX_TRANSCRIPTS, TranscriptCache
 
 T = TypeVar("T")
 
@@ -51,9 +51,10 @@ class StoreSession:
 
     def __init__(self, database: Database, *, is_in_memory: bool) -> None:
         self.is_in_memory = is_in_memory
-        # Use these two only inside a transaction.
+        # Use these three only inside a transaction.
         self.transcripts = TranscriptCache()
         self.replays = ReplayCache(self.transcripts)
+        self.runs_without_sandbox = deque[str](maxlen=MAX_TRANSCRIPTS)
         # Calls of `Store.delete` hold this for each of their transactions.
         self.deleting = trio.Lock()
         self._is_closed = False

@@ -5,6 +5,7 @@ commands and `batch` need a little more than the public methods, and use `StoreI
 """
 
 import os
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
@@ -27,6 +28,7 @@ from .._util.log import logger
 from .._util.secrets import redact, redact_json
 from .._util.text import one_line
 from . import accounts, deletion, ownership
+from .conversations import sandbox_of
 from .database import (
     ANY_RUN,
     MIGRATION_SECONDS,
@@ -398,6 +400,11 @@ class StoreInspection:
     async def peek(self, run_id: str) -> SavedRun:
         """Load as much of a run as has been saved, even if it is in use."""
         return await self._store._saved(run_id, peek)
+
+    async def sandbox_of(self, run_id: str) -> str | None:
+        """The sandboxed workspace of a run's conversation, if the store has such a run."""
+        read = partial(sandbox_of, run_id=run_id, known_without=deque[str]())
+        return await self._store._transact(read, writes=False)
 
     async def result_so_far(self, run_id: str) -> Result[Any]:
         """A run's result. If the run is in use, its stop reason is `queued`."""

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._agent.agent import inspect_agent
 from .._agent.arguments import MAX_TEXT_CHARS
+from .._agent.runtime import AgentInspection
 from .._types.attachment import MAX_ATTACHMENT_BYTES, Attachment, attachment_of, checked_attachments
 from .._types.errors import RunInUse
 from .._types.labels import check_conversation
@@ -101,6 +102,8 @@ def main(arguments: argparse.Namespace) -> int:
             skill = conversation.skill_in_force(text, inspection.skills)
         # Reject an unknown skill now, because the model can be slow to start.
         inspection.skills.choose(skill, "")
+        if conversation.run_id is not None and earlier is None:
+            _check_history_keeps_sandbox(conversation.run_id, inspection, configuration, arguments)
         inspection.notes = notes_to_save(flags) | {"skill": skill}
         start = partial(
             agent.handle,
@@ -173,6 +176,22 @@ def _check_has_same_instructions(
             f"the run {run_id!r} is of another request, with other --instructions: "
             "give this one its own id"
         )
+
+
+def _check_history_keeps_sandbox(
+    run_id: str,
+    inspection: AgentInspection,
+    configuration: Configuration,
+    arguments: argparse.Namespace,
+) -> None:
+    """The agent is given only the messages of `--history`, and cannot tell whose they are."""
+    from .._agent.resumable import has_plain_shell
+    from ._stores import check_keeps_sandbox
+
+    allowed = allowed_tools_from(arguments)
+    is_allowed = allowed is None or "shell" in allowed
+    if is_allowed and has_plain_shell(inspection.toolsets, inspection.preview()):
+        check_keeps_sandbox(configuration, run_id)
 
 
 def _store_for_pausing(configuration: Configuration) -> "Store | None":

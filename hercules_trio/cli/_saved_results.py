@@ -46,6 +46,8 @@ class Conversation(NamedTuple):
     saved: _Skills = _Skills()
     # The whole result, if it has a `view`, which records how its context was compacted.
     result: Result[Any] | None = None
+    # The stored run that a file was saved from.
+    run_id: str | None = None
 
     @classmethod
     def of_run(cls, result: Result[Any], notes: dict[str, Any]) -> "Conversation":
@@ -92,8 +94,10 @@ def read_conversation(path: Path) -> Conversation:
         return Conversation(messages)  # A bare list of messages names no skill.
     with suppress(msgspec.ValidationError):
         if header.view is not None:
-            return Conversation(messages, skills, msgspec.json.decode(text, type=Result))
-    return Conversation(messages, skills)
+            return Conversation(
+                messages, skills, msgspec.json.decode(text, type=Result), header.run_id
+            )
+    return Conversation(messages, skills, run_id=header.run_id)
 
 
 @contextmanager

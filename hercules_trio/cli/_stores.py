@@ -1,6 +1,6 @@
 """Finds and reads the configured store, for commands that must not create one by accident.
 
-Importing this module imports sqlite3, so `run` imports it only when it is given `--run-id`.
+Importing this module imports sqlite3, so `run` imports it only when it has a stored run to read.
 """
 
 from collections.abc import AsyncGenerator
@@ -9,6 +9,7 @@ from typing import Any
 
 import trio
 
+from .._agent.resumable import sandbox_is_missing
 from .._store.saved import SavedRun
 from .._store.store import Store, StoreInspection
 from .._types.details import RunInfo
@@ -57,6 +58,14 @@ def find_run(
         raise
     except ConfigError:
         return None
+
+
+def check_keeps_sandbox(configuration: Configuration, run_id: str) -> None:
+    """Refuse a plain shell after a run that had a sandbox, as the agent does for `after`."""
+    if run_id.isprintable() and not is_store_missing(configuration):
+        inspection = StoreInspection(build_store(configuration))
+        if workspace := trio.run(inspection.sandbox_of, run_id):
+            raise sandbox_is_missing(run_id, workspace)
 
 
 async def pages_of(

@@ -10,7 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from hercules_trio import Agent, ConfigError, Store
+from hercules_trio.testing import ScriptedModel
+from hercules_trio.tools import calculator, shell
 from tests.cli.projects import paste, said
+from tests.support.agents import echo
 from tests.support.commands import COMMAND, command_line
 from tests.support.http_server import wait_until
 from tests.support.provider import completion, tool_call
@@ -158,6 +162,34 @@ def test_a_resume_does_not_drop_the_runs_configuration_in_silence(job, root, out
     command, flags = job(EDIT)[1], ["--workspace", ".", "--store", outside / "runs.db"]
     command("run", "Go.", "--run-id", "r", "--config", outside / "ask.toml", *flags)
     assert "began with --config" in command("resume", "r", "--deny", "all", *flags).stderr
+
+
+@pytest.mark.parametrize("way", ["--conversation", "--history"])
+def test_a_later_turn_does_not_get_a_shell_without_the_sandbox(job, root, outside, way):
+    server, command = job()
+    saved = outside / "saved.json"
+    command("run", "Go.", "--workspace", ".", "--conversation", "c", "--save", saved)
+    later = ["run", "More.", way, "c" if way == "--conversation" else saved]
+    # A turn that cannot run commands needs no sandbox, and does not make the next one forget it.
+    assert command(*later).returncode == 0
+    refused = command(*later, "--tool", "shell")
+    assert (refused.returncode, len(server.bodies)) == (2, 2)
+    assert f"pass --workspace {root}" in refused.stderr
+    assert command(*later, "--tool", "shell", "--workspace", ".").returncode == 0
+
+
+async def test_a_program_does_not_go_on_from_a_sandboxed_run_with_a_plain_shell(job, root):
+    job()[1]("run", "Go.", "--workspace", ".", "--run-id", "r")
+    store = Store(root / ".hercules/runs.db")
+    async with Agent(ScriptedModel([echo]), [shell, calculator], store=store) as agent:
+        second = await agent.handle("More.", after="r", allowed_tools=["calculator"])
+        for earlier in ("r", second):
+            with pytest.raises(ConfigError, match="pass --workspace"):
+                await agent.handle("More.", after=earlier)
+        other = await agent.handle("Something else.")
+        for _ in range(2):
+            other = await agent.handle("More.", after=other)
+        assert other.complete
 
 
 def test_an_mcp_server_does_not_start_where_the_model_writes(job, root):
