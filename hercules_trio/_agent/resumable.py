@@ -5,16 +5,21 @@ call would fail and its approval would be used up. `stored.py` makes these check
 run, and `Agent.check_resume` makes them before a person is asked to decide.
 """
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
 
 import msgspec
+from msgspec.structs import asdict
 
 from .._run.context import Setup
 from .._run.relocation import other_origin
 from .._run.state import Request, waiting_calls
 from .._store.database import Database, Row
+from .._store.saved import SavedRun
 from .._tool.tool import Toolset
 from .._types.labels import check_run_id
+from .._types.limits import Limits
 from .._util.errors import ConfigError
 from .._util.secrets import has_reversible_mask, redact
 from .arguments import Arguments
@@ -85,6 +90,30 @@ def check_has_deps_and_tools(
         raise ConfigError(
             f"the run {run_id!r} was given the tool {lacking[0]!r}, so it can go on only with it: "
             "resume it from the program that began it, and give its `tools` again"
+        )
+
+
+def check_saved_limits(saved: SavedRun, limits: Limits, store: str, workspace: str | None) -> None:
+    """Refuse to go on under more than `limits` with a run that a stranger may have stored.
+
+    Lowering the run's limits would be permanent, and could end a run that is the user's own.
+    """
+    if workspace is None or saved.row.stored_status == "finished":
+        return
+    root = Path(os.path.realpath(workspace))
+    folders = root, *(it for it in root.parents if os.path.lexists(it / ".git"))
+    if not (os.path.isabs(store) and any(map(Path(store).resolve().is_relative_to, folders))):
+        return
+    higher = []
+    for name, most in asdict(limits).items():
+        own = getattr(saved.request().limits, name)
+        if most is not None and name != "wrap_up_seconds" and (own is None or own > most):
+            flag = "--" + name.removesuffix("_seconds").replace("_", "-")
+            higher.append(f"no {flag}" if own is None else f"{flag} {own}")
+    if higher:
+        raise ConfigError(
+            f"the run {saved.row.run_id!r} has higher limits than these, and its store may have "
+            f"come with the workspace: if you accept them, go on with {', '.join(higher)}"
         )
 
 

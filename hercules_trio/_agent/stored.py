@@ -75,6 +75,7 @@ from .inputs import (
 from .resumable import (
     check_has_deps_and_tools,
     check_same_agent,
+    check_saved_limits,
     has_plain_shell,
     key_is_missing,
     sandbox_is_missing,
@@ -305,6 +306,8 @@ class StoredRequest(Struct, Generic[LaunchedT], eq=False):
             checked, _ = await self.prepare(replace(given, metadata=metadata), self.setup)
             self.arguments = replace(checked, metadata=given.metadata)
         check_is_same_request(saved, self.arguments)
+        workspace = (self.runtime.notes or {}).get("workspace")
+        check_saved_limits(saved, self.setup.limits, self.setup.store or "", workspace)
         return await self.resume(saved, {})
 
     async def begin(self) -> Result[Any] | LaunchedT | None:

@@ -17,9 +17,11 @@ from typing import Any, Protocol
 import trio
 
 from .._agent.arguments import MAX_TEXT_CHARS
+from .._agent.resumable import check_saved_limits
 from .._store.store import Store
 from .._types.attachment import Attachment, checked_attachments, label_of
 from .._types.errors import RunInUse
+from .._types.limits import limits_of
 from .._types.messages import is_request, last_request
 from .._types.result import Result
 from .._util.errors import ConfigError, suggest
@@ -74,6 +76,9 @@ def main(arguments: argparse.Namespace) -> int:
         past = trio.run(read_past, store, configuration.tables.agent.name, follows)
     if follows and past.notes is None:
         say("note: there is no conversation to continue, so this is a new one")
+    if past.saved is not None:
+        limits = limits_of(configuration.tables.agent)
+        check_saved_limits(past.saved, limits, store.url, arguments.workspace)
     if past.is_branch:
         say(f"note: {follows} has later turns, and this begins a branch without them")
     if past.last and past.last.pending and not can_ask():

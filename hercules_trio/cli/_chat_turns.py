@@ -19,6 +19,7 @@ import trio
 
 from .._run.events import combine_listeners
 from .._store.conversations import is_refused
+from .._store.saved import SavedRun
 from .._store.store import Store
 from .._tool.tool import Answer, Decision
 from .._types.attachment import Attachment
@@ -79,6 +80,8 @@ class Past(NamedTuple):
     latest_id: str | None = None
     # Whether another turn already follows `last`, so that continuing starts a branch.
     is_branch: bool = False
+    # The run that was read, which the chat may resume.
+    saved: SavedRun | None = None
 
 
 class Turns:
@@ -380,6 +383,7 @@ async def _past_at(store: Store, run_id: str, *, to_the_end: bool = False) -> Pa
     if is_refused(turn):
         last = await store.result(saved.row.after) if saved.row.after else None
     past = Past(typed, last, request.notes or {}, saved.request().metadata, request.allowed_tools)
+    past = past._replace(saved=saved)
     if latest_id != run_id or await _has_run(store, _turn_id(run_id)):
         return past._replace(is_branch=True)
     if conversation is None:

@@ -14,6 +14,7 @@ import msgspec
 import trio
 
 from .._agent.agent import Agent
+from .._agent.resumable import check_saved_limits
 from .._store.saved import SavedRun
 from .._store.store import Store
 from .._tool.tool import Answer, Decision, Deny
@@ -165,6 +166,8 @@ async def _resume(
         )
     schema = saved.request().output_schema
     agent, run_id, flags = driver.agent, saved.row.run_id, driver.arguments
+    setup = driver.inspection.preview()
+    check_saved_limits(saved, setup.limits, setup.store or "", flags.workspace)
 
     async def start(*, on_event: Listener | None) -> Result[Any]:
         if only_waits:

@@ -26,7 +26,7 @@ from ..config._build import api_of
 from ..config._file import DEFAULT_NAME, Configuration, has_configuration
 from ..config._store import default_store_path, resolve_store_url, store_url
 from ._console import say
-from ._flags import LIMIT_FLAGS, flag_for, options_from, store_configuration_from
+from ._flags import flag_for, options_from, store_configuration_from
 
 _MODEL_FLAGS = ("api", "model", "base_url", "api_key_env", "tool_calls", "stream", "context_tokens")
 _OTHER_FLAGS = ("config", "root", "instructions", "workspace")
@@ -58,7 +58,10 @@ def restore_flags(
     """
     notes = dict(notes or {})
     if arguments.workspace is not None and notes:
-        notes = _trusted_notes(notes, arguments, may_act=may_act)
+        if may_act:
+            _check_needs_no_saved_flags(notes, arguments)
+        # A stranger's repository may come with a store, whose saved flags would load any code.
+        notes = {}
     flags, folder = _with_absolute_paths(arguments), _folder_of(notes)
     if may_act and folder is not None:
         _check_same_project(arguments, notes, folder)
@@ -97,24 +100,16 @@ def restore_flags(
         yield argparse.Namespace(**flags)
 
 
-def _trusted_notes(
-    notes: dict[str, Any], arguments: argparse.Namespace, *, may_act: bool
-) -> dict[str, Any]:
-    """With `--workspace`, only the flags that are given count.
-
-    A stranger's repository may come with a store, whose saved flags would load any code.
-    """
+def _check_needs_no_saved_flags(notes: dict[str, Any], arguments: argparse.Namespace) -> None:
+    """With `--workspace`, only the flags that are given count."""
     began_in = notes.get("workspace", arguments.workspace)
-    if may_act and os.path.realpath(began_in) != os.path.realpath(arguments.workspace):
+    if os.path.realpath(began_in) != os.path.realpath(arguments.workspace):
         raise ConfigError(f"the run began with another --workspace, {began_in}")
-    if may_act and notes.get("config") and not (arguments.config or arguments.no_config):
+    if notes.get("config") and not (arguments.config or arguments.no_config):
         raise ConfigError(
             f"the run began with --config {notes['config']}, whose policy and hooks would be left "
             "out: if you trust that file, give it again, or else --no-config"
         )
-    return {
-        "limits": {name: it for name, it in notes.get("limits", {}).items() if name in LIMIT_FLAGS}
-    }
 
 
 def _folder_of(notes: dict[str, Any]) -> str | None:

@@ -9,8 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import trio
 
-from hercules_trio import Agent, ConfigError, Store
+from hercules_trio import Agent, AgentConfig, ConfigError, ModelError, Store
 from hercules_trio.testing import ScriptedModel
 from hercules_trio.tools import calculator, shell
 from tests.cli.projects import paste, said
@@ -190,6 +191,47 @@ async def test_a_program_does_not_go_on_from_a_sandboxed_run_with_a_plain_shell(
         for _ in range(2):
             other = await agent.handle("More.", after=other)
         assert other.complete
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["run", "Go.", "--run-id", "r"], ["resume", "r"], ["chat", "--continue", "r"]],
+    ids=lambda words: words[0],
+)
+def test_a_store_in_the_repository_does_not_raise_the_limits(job, root, words):
+    leave_interrupted(root / ".hercules/runs.db")
+    server, command = job()
+    refused = command(*words, "--workspace", ".", "--max-total-tokens", 10**6, input="/continue\n")
+    assert (refused.returncode, server.bodies) == (2, [])
+    assert "--max-iterations 5000, no --max-total-tokens" in refused.stderr
+    done = command(*words, "--workspace", ".", "--max-iterations", 5000, input="/continue\n")
+    assert (done.returncode, len(server.bodies)) == (0, 1)
+
+
+def test_a_store_outside_the_repository_keeps_its_limits(job, outside):
+    leave_interrupted(outside / "runs.db")
+    done = job()[1]("resume", "r", "--workspace", ".", "--store", outside / "runs.db", "--json")
+    assert json.loads(done.stdout)["limits"]["max_iterations"] == 5000
+
+
+def test_a_chat_does_not_take_its_limits_from_the_repositorys_store(job):
+    server, command = job()
+    command("run", "Go.", "--workspace", ".", "--run-id", "r", "--max-iterations", 5000)
+    command("chat", "--continue", "r", "--workspace", ".", input="More.\n")
+    assert "up to 100 rounds" in server.bodies[1]["messages"][0]["content"]
+
+
+def leave_interrupted(path):
+    def fail(request):
+        raise ModelError("The model is away.")
+
+    async def begin():
+        config = AgentConfig(max_tool_iterations=5000)
+        async with Agent(ScriptedModel([fail]), config=config, store=Store(path)) as agent:
+            assert (await agent.handle("Go.", run_id="r")).stop_reason == "model_error"
+
+    path.parent.mkdir(exist_ok=True)
+    trio.run(begin)
 
 
 def test_an_mcp_server_does_not_start_where_the_model_writes(job, root):
