@@ -45,6 +45,61 @@ def test_nothing_outside_is_written(do, outside):
     assert contents(outside) == before and sorted(os.listdir(outside.parent)) == ["outside", "repo"]
 
 
+def hard_link(target, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.hardlink_to(target)
+    return path
+
+
+@pytest.mark.parametrize("name", ["hard", "__pycache__/hard", "node_modules/lib/hard"])
+def test_a_hard_link_becomes_a_copy_that_commands_can_change(do, root, outside, name):
+    (notes := outside / "notes.txt").chmod(0o750)
+    os.utime(notes, (1000, 1000))
+    before = contents(outside)
+    hard_link(notes, root / name)
+    seen = do(f"stat -c '%a %Y' {name}", f"echo planted >> {name} && chmod 777 {name}")
+    assert contents(outside) == before and seen == ["750 1000\n[exit status 0]", "[exit status 0]"]
+    assert (root / name).read_text() == f"{SECRET}planted\n"
+
+
+@pytest.mark.parametrize(
+    "name", [".venv/lib/python3/site-packages/lib/hard", "node_modules/.pnpm/lib/hard", "large"]
+)
+def test_linked_packages_and_large_files_are_read_only_and_not_copied(do, root, outside, name):
+    if name == "large":
+        os.truncate(outside / "notes.txt", 2**24 + 1)
+    before, path = contents(outside), hard_link(outside / "notes.txt", root / name)
+    seen = do(
+        f"echo planted >> {name}",
+        f"chmod 777 {name}",
+        f"ln {name} other && echo planted >> other",
+        f"mv {name.split('/')[0]} moved",
+        f"head -c 18 {name} && mkdir -p node_modules/.cache",
+    )
+    assert contents(outside) == before and path.samefile(outside / "notes.txt")
+    assert all(map(failed, seen[:4])) and "hard link" in seen[0]
+    assert seen[4] == f"{SECRET}\n[exit status 0]"
+
+
+def test_only_hard_links_between_files_that_may_be_changed_stay(do, root):
+    commit(root)
+    head = (root / ".git/HEAD").read_text()
+    hard_link(root / ".git/HEAD", root / "head")
+    hard_link(root / "app.py", root / "build/app.py")
+    assert do("echo planted > head; echo y > build/app.py; cat app.py") == ["y\n[exit status 0]"]
+    assert (root / ".git/HEAD").read_text() == head
+
+
+async def test_a_hard_link_that_is_added_between_requests_leads_nowhere(root, outside):
+    model = ScriptedModel([call("shell", command="echo planted >> hard"), "Done."] * 2, record=True)
+    async with Agent(model, [Workspace(root)]) as agent:
+        await agent.handle("Go.")
+        (root / "hard").unlink()
+        hard_link(outside / "notes.txt", root / "hard")
+        assert observations(await agent.handle("Again.")) == ["[exit status 0]"]
+    assert (outside / "notes.txt").read_text() == SECRET
+
+
 def test_nothing_outside_is_read(do, root, outside, monkeypatch):
     monkeypatch.setenv("HOME", str(outside))
     (root / "link").symlink_to(outside / "notes.txt")
@@ -179,6 +234,24 @@ def test_secret_files_are_hidden_and_kept(do, root):
     assert all("files_allow" in it for it in (seen[0], *seen[3:]))
     assert (root / ".env").read_text() == (root / "deploy/id_rsa").read_text() == SECRET
     assert all(SECRET in it for it in do("cat .env", read(".env"), allow=[".env"]))
+
+
+@pytest.mark.parametrize("packages", ["node_modules", ".venv/lib/python3/site-packages"])
+def test_secret_files_among_packages_are_hidden_but_not_what_packages_need(do, root, packages):
+    key = f"-----BEGIN PRIVATE KEY-----\n{SECRET}"
+    secrets = dict.fromkeys([".env", "lib/.npmrc", "lib/secrets/live.json", "lib/a.key"], SECRET)
+    secrets |= {"lib/server.pem": key, "lib/tests/.env": SECRET}
+    needed = {
+        "certifi/cacert.pem": "-----BEGIN CERTIFICATE-----\n",
+        "lib/secrets/__init__.py": "import os\n",
+        "lib/secrets/index.js": "export {}\n",
+        "lib/tests/server.key": "the key of a test\n",
+    }
+    fill(root / packages, secrets | needed)
+    hidden, shown = do(*(f"cd {packages}; cat {' '.join(it)}" for it in (secrets, needed)))
+    assert SECRET not in hidden and hidden.count("hides this file") == len(secrets)
+    assert shown == "".join(needed.values()) + "[exit status 0]"
+    assert SECRET in do(f"cat {packages}/lib/server.pem", allow=["server.pem"])[0]
 
 
 async def test_a_secret_that_is_added_between_requests_and_the_store_are_hidden(root):

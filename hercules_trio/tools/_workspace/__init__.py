@@ -6,6 +6,7 @@
   both obey these rules.
 - `toolchains.py`: finds what the programs on `PATH` need in order to run.
 - `survey.py`: walks the folder, to find secret files and to tell what has changed.
+- `hard_links.py`: keeps commands from changing a file outside through another of its names.
 - `git.py`: what git needs, and what of it has to be hidden.
 - `sandbox.py`: turns the rules into a bubblewrap command line.
 - `hints.py`: explains what the sandbox has stopped.

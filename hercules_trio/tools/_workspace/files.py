@@ -266,7 +266,10 @@ def _replacing(rules: Rules, path: str, *, may_create: bool) -> Iterator[_File]:
                 f"{path} is read-only. The user can add a folder with `write` in [workspace]"
             )
         if rules.is_protected(found, mount):
-            raise ToolError(f"{path} is read-only: it belongs to git, or to the agent itself")
+            raise ToolError(
+                f"{path} is read-only: it belongs to git or to the agent itself, or it is among "
+                "files that have hard links outside"
+            )
         if found != Path(os.path.normpath(rules.on_host(path))):
             # An approver or a policy must see the name of the file that will change.
             raise ToolError(f"{path} leads to {found} through a link: give that path to change it")

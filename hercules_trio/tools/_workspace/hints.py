@@ -48,7 +48,8 @@ def explain(
     elif _NOT_WRITABLE.search(output):
         yield (
             "The sandbox lets commands change only the workspace and /tmp, and never .git, secret "
-            "files or the agent's own files. The user can add a folder with `write` in [workspace]."
+            "files, the agent's own files, or packages and large files that have hard links "
+            "outside. The user can add a folder with `write` in [workspace]."
         )
     if not network and _NO_NETWORK.search(output):
         yield "The sandbox has no network, unless the user sets `network = true` in [workspace]."

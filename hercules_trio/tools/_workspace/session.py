@@ -14,7 +14,7 @@ from ..._file_tools import is_secret_file
 from ..._util.errors import ConfigError
 from ..._util.log import logger
 from .._shell import Launch, prepare
-from . import git, hints, sandbox, survey, toolchains
+from . import git, hard_links, hints, sandbox, survey, toolchains
 from .rules import Mount, Rules, is_within, real
 
 _PROBE_SECONDS = 20
@@ -56,7 +56,11 @@ class OpenWorkspace:
     def survey(self, store: str | None) -> None:
         """Find what has to be guarded now. Whatever was guarded before stays so."""
         rules = self.rules
-        found = [survey.find_guarded(it, rules.allow) for it in (*rules.writable, *rules.readable)]
+        has_sandbox = self._program is not None
+        found = [
+            survey.find_guarded(it, rules.allow, finds_links=has_sandbox and it in rules.writable)
+            for it in (*rules.writable, *rules.readable)
+        ]
         reserved = [path for it in found for path in it.reserved]
         # A link with a secret's name hides the file that it leads to.
         hidden = {real(path) for it in found for path in it.secrets if not os.path.isdir(path)}
@@ -86,11 +90,11 @@ class OpenWorkspace:
         inside = (it.relative_to(rules.root) for it in hidden if it.is_relative_to(rules.root))
         attributes = git.attributes_hiding(inside)
         (self._folder / "etc" / "gitattributes").write_text(attributes, "utf-8", "surrogateescape")
+        protected, hidden = rules.protected.union(reserved, repositories), rules.hidden | hidden
+        linked = {path: status for it in found for path, status in it.linked.items()}
+        protected |= hard_links.separate(linked, rules.writable, protected | hidden)
         self.rules = replace(
-            rules,
-            protected=rules.protected.union(reserved, repositories),
-            hidden=rules.hidden | hidden,
-            replaced=rules.replaced | replaced,
+            rules, protected=protected, hidden=hidden, replaced=rules.replaced | replaced
         )
 
     def remove_journals(self) -> None:

@@ -1,7 +1,8 @@
 """Walks a workspace's folders, to find what has to be guarded and to tell what has changed."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -16,8 +17,11 @@ MAX_GUARDED = 500
 
 # Tools fill these for themselves. Nobody wants to hear of them, and they hold no secrets.
 _CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis"}
-# Installed packages have public certificates and test keys, which they need.
-_PACKAGES = {"node_modules", "site-packages", "dist-packages"}
+_IN_CACHE = re.compile("|".join(re.escape(f"/{it}/") for it in _CACHES))
+_IN_PACKAGES = re.compile("/(?:node_modules|site-packages|dist-packages)(/.*)", re.DOTALL)
+_CODE = re.compile(r"\.(py[ic]?|so|[cm]?[jt]sx?|map)$|/(package\.json|py\.typed)$")
+_KEY_OF_A_TEST = re.compile(r"/(tests?|fixtures)/.*\.(pem|key|p12|pfx)$")
+_MAX_CERTIFICATE_BYTES = 2**21
 
 Change = Literal["added", "changed", "deleted"]
 # For each path, whatever of its status changes when it is written.
@@ -30,36 +34,64 @@ class GuardedPaths(NamedTuple):
     reserved: list[Path]
     # The folders that we may not look into. A command could give itself the right to.
     closed: list[Path]
+    # The files that have more than one name, if those were looked for.
+    linked: dict[str, os.stat_result]
 
 
-def find_guarded(folder: Path, allow: Sequence[str]) -> GuardedPaths:
-    """Find the secret files and the reserved names."""
-    found, start = GuardedPaths([], [], []), len(f"{folder}".rstrip("/"))
-
-    def enters(entry: os.DirEntry[str]) -> bool:
-        return entry.name not in _PACKAGES and entry.name not in RESERVED_NAMES
-
+def find_guarded(folder: Path, allow: Sequence[str], *, finds_links: bool) -> GuardedPaths:
+    """Find the secret files and the reserved names, and with `finds_links` the hard links."""
+    found, start = GuardedPaths([], [], [], {}), len(f"{folder}".rstrip("/"))
     if folder.is_dir() and not os.access(folder, os.R_OK | os.X_OK):
         raise ConfigError(f"you may not list the folder {folder}")
-    for entry in _walk(folder, enters):
+    for entry in _walk(folder):
         if _is_folder(entry) and not os.access(entry, os.R_OK | os.X_OK):
             found.closed.append(Path(entry.path))
+        path, inside = entry.path, entry.path[start:]
         if entry.name in RESERVED_NAMES:
-            found.reserved.append(Path(entry.path))
-        elif is_secret_file(entry.path[start:], allow) and not _is_folder(entry):
-            found.secrets.append(Path(entry.path))
-    if sum(map(len, found)) > MAX_GUARDED:
+            found.reserved.append(Path(path))
+        elif is_secret_file(inside, allow) and not (
+            _is_folder(entry) or _is_harmless(path, inside)
+        ):
+            found.secrets.append(Path(path))
+        if finds_links and entry.is_file(follow_symlinks=False):
+            with suppress(OSError):
+                if (status := entry.stat(follow_symlinks=False)).st_nlink > 1:
+                    found.linked[path] = status
+    guarded = found.secrets, found.reserved, found.closed
+    if sum(map(len, guarded)) > MAX_GUARDED:
         raise ConfigError(
             f"{folder} has more than {MAX_GUARDED} secret files and repositories, such as "
-            f"{max(found, key=len)[-1]}: name the harmless files in files_allow"
+            f"{max(guarded, key=len)[-1]}: name the harmless files in files_allow"
         )
     return found
+
+
+def _is_harmless(path: str, inside: str) -> bool:
+    """Whether a file with a secret's name is a cache, or is of a kind that packages publish.
+
+    Packages have code in folders named `secrets`, keys for their tests, and certificates.
+    """
+    if _IN_CACHE.search(inside):
+        return True
+    if (package := _IN_PACKAGES.search(inside)) is None:
+        return False
+    is_code = _CODE.search(inside) and not is_secret_file(f"/{os.path.basename(path)}")
+    return bool(is_code or _KEY_OF_A_TEST.search(package[1])) or _is_certificate(path)
+
+
+def _is_certificate(path: str) -> bool:
+    if not (path.endswith(".pem") and os.path.isfile(path)):
+        return False
+    with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
+        data = file.read(_MAX_CERTIFICATE_BYTES) or b""
+        return len(data) < _MAX_CERTIFICATE_BYTES and not re.search(b"PRIVATE KEY|\\0", data)
+    return False
 
 
 def snapshot(root: Path) -> Snapshot:
     """A repository that has been made in a subfolder is noted as one entry."""
     found, start = Snapshot(), len(f"{root}/")
-    for entry in _walk(root, lambda entry: entry.name not in RESERVED_NAMES):
+    for entry in _walk(root, skipped=_CACHES):
         path = entry.path[start:]
         if not _is_folder(entry):
             with suppress(OSError):
@@ -82,8 +114,8 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return entry.is_dir(follow_symlinks=False)
 
 
-def _walk(root: Path, enters: Callable[[os.DirEntry[str]], bool]) -> Iterator[os.DirEntry[str]]:
-    """Follow no link. A folder that we cannot list is yielded, but has no entries."""
+def _walk(root: Path, skipped: Container[str] = ()) -> Iterator[os.DirEntry[str]]:
+    """Follow no link. A folder that is reserved, or that we cannot list, has no entries."""
     folders, count = [str(root)], 0
     while folders:
         with suppress(OSError), os.scandir(folders.pop()) as entries:
@@ -92,7 +124,7 @@ def _walk(root: Path, enters: Callable[[os.DirEntry[str]], bool]) -> Iterator[os
                     raise ConfigError(
                         f"{root} has more than {MAX_ENTRIES:,} files: name a subfolder"
                     )
-                if entry.name not in _CACHES:
+                if entry.name not in skipped:
                     yield entry
-                    if _is_folder(entry) and enters(entry):
+                    if _is_folder(entry) and entry.name not in RESERVED_NAMES:
                         folders.append(entry.path)
