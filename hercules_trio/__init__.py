@@ -5,6 +5,10 @@ models are in `hercules_trio.models` and the built-in tools in `hercules_trio.to
 do not use Trio have their own `Agent` in `hercules_trio.aio` and `hercules_trio.sync`.
 """
 
+# This decides where the imports below may be found, so it has to come first.
+from ._util import import_path as _import_path  # noqa: F401
+
+# isort: split
 from typing import TYPE_CHECKING
 
 from ._agent.agent import Agent

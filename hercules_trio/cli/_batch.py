@@ -37,7 +37,7 @@ from ._flags import (
     options_from,
     read_schema,
 )
-from ._imports import preload_mcp
+from ._imports import preload_mcp, restore_import_path
 from ._report import advise
 from ._saved_flags import notes_to_save
 from ._signals import on_interrupt
@@ -66,6 +66,7 @@ def main(arguments: argparse.Namespace) -> int:
     schema = None if arguments.schema is None else read_schema(Path(arguments.schema))
     in_fleet = has_fleet(configuration, arguments)
     preload_mcp(configuration)
+    restore_import_path(configuration)
     agent = build_agent(
         configuration,
         store=build_store(configuration),

@@ -36,7 +36,7 @@ from ._chat_turns import Past, Turns, View, can_continue, note_pending, read_pas
 from ._console import Output, Status, log_to_stderr, say, say_in_full, title_of
 from ._driver import Driver
 from ._flags import configuration_from
-from ._imports import preload_mcp
+from ._imports import preload_mcp, restore_import_path
 from ._report import advise, status_of
 from ._saved_flags import notes_to_save, restore_flags
 from ._saved_results import Conversation
@@ -98,6 +98,7 @@ def _note_waiting(turn: Result[Any]) -> None:
 def _chat(arguments: argparse.Namespace, store: Store, past: Past, output: Output) -> int:
     configuration = configuration_from(arguments)
     preload_mcp(configuration)
+    restore_import_path(configuration)
     agent = build_agent(configuration, store=store)
     driver = Driver(agent, arguments, output)
     skills = driver.inspection.skills

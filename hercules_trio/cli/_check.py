@@ -41,7 +41,7 @@ from ..tools import Workspace
 from ._console import Output, log_to_stderr, say
 from ._flags import LIMIT_FLAGS, configuration_from, options_from
 from ._http_keys import NEEDS_THE_EXTRA, has_http_extra, keys_by_name, require_prices_for_caps
-from ._imports import preload_mcp
+from ._imports import preload_mcp, restore_import_path
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -49,6 +49,7 @@ def main(arguments: argparse.Namespace) -> int:
     output = Output()
     configuration = configuration_from(arguments)
     preload_mcp(configuration)
+    restore_import_path(configuration)
     http = configuration.tables.http
     # `serve --http` always has a store.
     store = None if http == HTTPTable() else build_store(configuration)

@@ -1,4 +1,4 @@
-"""Keeps the garbage collector away from the large libraries that a command imports.
+"""Prepares a command's imports: where they are found, and what the garbage collector does.
 
 A library's classes live until exit, but the collector scans them repeatedly during the import, and
 again when the interpreter shuts down. For the MCP SDK that is a third of a short command's CPU.
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 
+from .._util import import_path
 from ..config._file import Configuration
 
 
@@ -32,3 +33,11 @@ def preload_mcp(configuration: Configuration) -> None:
         # If the SDK is missing, opening the server will say how to install it.
         with frozen_imports(), suppress(ImportError):
             import_module("mcp")
+
+
+def restore_import_path(configuration: Configuration) -> None:
+    """Let the user's code import from the project, apart from the folders that the model changes.
+
+    Call this with the configuration that the agent is about to be built from.
+    """
+    import_path.restore(list(map(str, configuration.writable_folders())))

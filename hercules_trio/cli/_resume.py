@@ -31,7 +31,7 @@ from ._console import Output, Status, log_to_stderr, say
 from ._driver import Driver, may_call_model
 from ._events_file import events_file
 from ._flags import check_overwrites_no_input, configuration_from, has_fleet, pairs_from
-from ._imports import preload_mcp
+from ._imports import preload_mcp, restore_import_path
 from ._report import check_report_flags
 from ._saved_flags import note_flags_the_fleet_ignores, restore_flags
 from ._stores import existing_store, pages_of, read_run, store_to_list
@@ -145,6 +145,7 @@ def _agent_for(
         in_fleet = has_fleet(configuration, arguments)
         if in_fleet:
             note_flags_the_fleet_ignores(restored, notes)
+        restore_import_path(configuration)
         yield build_agent(
             configuration,
             store=store,

@@ -39,7 +39,7 @@ from ._flags import (
     options_from,
     read_schema,
 )
-from ._imports import preload_mcp
+from ._imports import preload_mcp, restore_import_path
 from ._report import advise_on_busy_conversation, check_report_flags
 from ._saved_flags import note_flags_the_fleet_ignores, notes_to_save, restore_flags
 from ._saved_results import Conversation, read_conversation, sole_writer
@@ -90,6 +90,7 @@ def main(arguments: argparse.Namespace) -> int:
                     configuration = configuration_from(flags)
         spare = _store_for_pausing(configuration)
         preload_mcp(configuration)
+        restore_import_path(configuration)
         agent = build_agent(
             configuration,
             store=store,

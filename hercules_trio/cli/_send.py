@@ -16,7 +16,7 @@ from ..config._build import build_agent
 from ._console import Output, Status, log_to_stderr, say
 from ._driver import Driver
 from ._flags import configuration_from
-from ._imports import preload_mcp
+from ._imports import preload_mcp, restore_import_path
 from ._saved_flags import restore_flags
 from ._signals import unless_stopped
 from ._stores import existing_store, read_run
@@ -33,6 +33,7 @@ def main(arguments: argparse.Namespace) -> int:
     with restore_flags(arguments, saved.request().notes, may_act=True) as restored:
         configuration = configuration_from(restored)
         preload_mcp(configuration)
+        restore_import_path(configuration)
         agent = build_agent(configuration, store=store, starts_model=False)
         driver = Driver(agent, arguments, output)
         return driver.drive(partial(_send, driver, store, output))

@@ -25,7 +25,7 @@ from ..server._stdio import Inbox, Outbox, take_input, unblock_stderr
 from ._console import Output, Status, log_to_stderr, say
 from ._flags import configuration_from, flag_for
 from ._http_keys import NEEDS_THE_EXTRA, has_http_extra
-from ._imports import frozen_imports, preload_mcp
+from ._imports import frozen_imports, preload_mcp, restore_import_path
 from ._saved_flags import notes_to_save
 from ._signals import on_interrupt
 from ._tracing import tracing_from_environment
@@ -59,6 +59,7 @@ def main(arguments: argparse.Namespace) -> int:
     configuration = configuration_from(arguments)
     settings = _settings(configuration.tables.serve, arguments)
     preload_mcp(configuration)
+    restore_import_path(configuration)
     agent = build_agent(configuration, settings.ceiling)
     inspect_agent(agent).notes = notes_to_save(arguments)
     if is_interactive and not arguments.mcp:

@@ -31,7 +31,7 @@ from ..config._file import Configuration, KeyTable, ServeTable
 from ..config._store import build_store
 from ._console import Status, say
 from ._http_keys import digest_of_key, keys_by_name, require_prices_for_caps
-from ._imports import preload_mcp
+from ._imports import preload_mcp, restore_import_path
 from ._saved_flags import check_saved_flags, notes_to_save
 from ._signals import ignore_sigterm_in_teardown, interrupt_handler
 from ._tracing import tracing_from_environment
@@ -54,6 +54,7 @@ def serve_http(
     callers = {digest_of_key(key): _caller(name, table.keys[name]) for name, key in keys.items()}
     with _bound_socket(arguments.http) as listener, tracing_from_environment() as tracing:
         preload_mcp(configuration)
+        restore_import_path(configuration)
         agent = build_agent(
             configuration,
             settings.ceiling,

@@ -28,7 +28,7 @@ from ..config._store import store_url, without_password
 from ._console import Output, log_to_stderr, say
 from ._driver import Driver
 from ._flags import configuration_from
-from ._imports import preload_mcp
+from ._imports import preload_mcp, restore_import_path
 from ._saved_flags import check_same_flags
 from ._signals import ignore_sigterm_in_teardown, unless_stopped
 
@@ -45,6 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
             'a worker needs [temporal] in its configuration, with address = "HOST:PORT"'
         )
     preload_mcp(configuration)
+    restore_import_path(configuration)
     make_deps = arguments.deps and import_object(arguments.deps, configuration)
     if arguments.deps and not callable(make_deps):
         raise ConfigError(f"--deps {arguments.deps} is not a function")

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import site
 import subprocess
 import sys
 from contextlib import suppress
@@ -18,6 +19,7 @@ from tests.cli.projects import paste, said
 from tests.support.agents import echo
 from tests.support.commands import COMMAND, command_line
 from tests.support.http_server import wait_until
+from tests.support.paths import ROOT
 from tests.support.provider import completion, tool_call
 from tests.support.servers import lacking
 from tests.workspace.conftest import commit, contents, fill, git
@@ -110,6 +112,36 @@ def test_a_module_that_the_model_plants_is_not_imported(job, root, outside):
     server, command = job(plant, ("late", {}))
     command("run", "Go.")
     assert said(server.bodies[-1])[-1] == "ours" and not (outside / "ran").exists()
+
+
+def test_python_m_does_not_import_what_an_earlier_run_has_planted(job, root, outside):
+    planted = f"open('{outside}/ran', 'w')"
+    fill(root, dict.fromkeys(["trio.py", "argparse.py", "sqlite3.py", "msvcrt.py"], planted))
+    done = job()[1]("run", "Go.", "--workspace", ".", "--run-id", "r")
+    assert not (outside / "ran").exists() and done.returncode == 0
+
+
+def test_the_projects_own_environment_does_not_import_what_the_model_writes(job, root, outside):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", root / ".venv"], check=True)
+    # These are the runtime's installation, and an editable one of the project.
+    paths = [*site.getsitepackages(), str(ROOT), str(root / "src")]
+    fill(next(root.glob(".venv/lib/*/site-packages")), {"all.pth": "\n".join(paths)})
+    fill(root, {".venv/bin/hercules-trio": "from hercules_trio.cli import main\nmain()"})
+    fill(root, {"src/mine.py": TOOLS, "src/helper.py": "", "src/other.py": "import helper" + TOOLS})
+    # Python tries the first two as it starts, and `subprocess` tries the third.
+    names = "sitecustomize.py sitecustomize/__init__.py msvcrt.py"
+    plant = f"cd src; mkdir sitecustomize; echo \"open('{outside}/ran', 'w')\" | tee {names}"
+    server = job(plant, ("own", {}))[0]
+
+    def run(*words):
+        program = [root / ".venv/bin/python", root / ".venv/bin/hercules-trio"]
+        return subprocess.run([*program, *words, *server.flags], cwd=root, capture_output=True)
+
+    assert run("check", "--tool", "other:own").returncode == 0
+    assert run("run", "Go.", "--workspace", ".", "--tool", "mine:own").returncode == 0
+    assert said(server.bodies[-1])[-1] == "ours" and (root / "src/msvcrt.py").exists()
+    assert run("run", "Go.", "--workspace", ".", "--run-id", "r").returncode == 0
+    assert not (outside / "ran").exists()
 
 
 def test_only_the_named_file_is_imported_from_the_root(job, root, outside):

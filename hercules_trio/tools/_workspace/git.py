@@ -70,7 +70,7 @@ def prepare_home(home: Path) -> None:
     settings = "".join(map(without_credentials, paths))
     ignore_file = [own / "ignore", *re.findall(r"(?i)\texcludesfile = (.*)", settings)][-1]
     # `git clean` would fail on the folders that stand in for these.
-    ignored = "/hercules.toml/\n.hercules/\n"
+    ignored = "/hercules.toml/\n.hercules/\nsitecustomize*/\nusercustomize*/\n"
     with suppress(OSError, ValueError):
         ignored += _read(real(ignore_file))
     (home / ".gitignore").write_text(ignored, "utf-8")

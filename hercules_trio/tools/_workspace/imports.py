@@ -6,13 +6,16 @@ a `sqlite3.py`, which the runtime then runs outside the sandbox.
 """
 
 import os
+import site
 import sys
 from collections.abc import Iterator, Sequence
 from importlib import import_module
+from importlib.machinery import all_suffixes
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
+from ..._util import import_path
 from .rules import is_within, real
 
 
@@ -25,6 +28,18 @@ def own_code(writable: Sequence[Path]) -> set[Path]:
             if path.suffix == ".py":
                 found.add(path.parent / "__pycache__")
     return {it for it in found if is_within(it, writable) and it not in writable}
+
+
+def start_up_files(writable: Sequence[Path], protected: set[Path]) -> set[Path]:
+    """The paths in these folders from which Python would run a module as it next starts.
+
+    It does that before any of our code runs, so the model must not be able to create them.
+    """
+    names = ["sitecustomize", *["usercustomize"] * bool(site.ENABLE_USER_SITE)]
+    folders = (real(it) for it in import_path.SEARCHED_AT_START if os.path.isdir(it))
+    exposed = [it for it in folders if is_within(it, writable) and not is_within(it, protected)]
+    endings = "", *all_suffixes()
+    return {folder / f"{name}{end}" for folder in exposed for name in names for end in endings}
 
 
 def _loaded() -> Iterator[Path]:
@@ -46,7 +61,8 @@ def import_named(name: str, folder: Path, writable: Sequence[Path]) -> ModuleTyp
     """
     top, before = name.partition(".")[0], sys.path.copy()
     forget_folders(writable, own_code(writable))
-    places = [folder, *(real(it or ".") for it in before if it not in sys.path)]
+    entries = *before, *import_path.set_aside.values()
+    places = [folder, *(real(it or ".") for it in entries if it not in sys.path)]
     try:
         if top not in sys.modules and find_spec(top) is None:
             files = [it for at in places for it in (at / f"{top}.py", at / top / "__init__.py")]

@@ -213,6 +213,8 @@ class Workspace(Toolset):
     def _prepare(self, program: str | None, folder: Path) -> OpenWorkspace:
         path, own_code = toolchains.search_path(self.root), imports.own_code(self._writable)
         imports.forget_folders(self._writable, own_code)
+        start_up = imports.start_up_files(self._writable, own_code)
+        check_no_links(start_up, self._writable)
         rules = Rules(
             root=self.root,
             writable=self._writable,
@@ -222,7 +224,7 @@ class Workspace(Toolset):
             temporary=folder / "tmp" if program else real(TMP),
             home=TMP / ".home" if program else real("~"),
             allow=self._allow,
-            protected={*own_code, *self._protected, *self._reserved},
+            protected={*own_code, *start_up, *self._protected, *self._reserved},
             hidden={place / ".hercules" for place in self._places},
         )
         environment = toolchains.environment(path) | {"HOME": str(rules.home)}
