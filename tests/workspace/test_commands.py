@@ -128,20 +128,22 @@ def test_the_projects_own_environment_does_not_import_what_the_model_writes(job,
     fill(next(root.glob(".venv/lib/*/site-packages")), {"all.pth": "\n".join(paths)})
     fill(root, {".venv/bin/hercules-trio": "from hercules_trio.cli import main\nmain()"})
     fill(root, {"src/mine.py": TOOLS, "src/helper.py": "", "src/other.py": "import helper" + TOOLS})
-    # Python tries the first two as it starts, and `subprocess` tries the third.
-    names = "sitecustomize.py sitecustomize/__init__.py msvcrt.py"
+    # Python tries the first two as it starts, and its library tries the others.
+    names = "sitecustomize.py sitecustomize/__init__.py msvcrt.py nt.py"
     plant = f"cd src; mkdir sitecustomize; echo \"open('{outside}/ran', 'w')\" | tee {names}"
     server = job(plant, ("own", {}))[0]
 
-    def run(*words):
+    def run(*words, model=server.flags):
         program = [root / ".venv/bin/python", root / ".venv/bin/hercules-trio"]
-        return subprocess.run([*program, *words, *server.flags], cwd=root, capture_output=True)
+        return subprocess.run([*program, *words, *model], cwd=root, capture_output=True)
 
     assert run("check", "--tool", "other:own").returncode == 0
     assert run("run", "Go.", "--workspace", ".", "--tool", "mine:own").returncode == 0
     assert said(server.bodies[-1])[-1] == "ours" and (root / "src/msvcrt.py").exists()
     assert run("run", "Go.", "--workspace", ".", "--run-id", "r").returncode == 0
-    assert not (outside / "ran").exists()
+    # The local model has a Python process of its own.
+    local = run("run", "Go.", "--workspace", ".", model=["--model", "models/absent.gguf"])
+    assert not (outside / "ran").exists() and b"does not exist" in local.stderr
 
 
 def test_only_the_named_file_is_imported_from_the_root(job, root, outside):

@@ -28,7 +28,11 @@ from ..._util.lines import LineBuffer
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
 # The worker is imported as a top-level package, so that it loads nothing of `hercules_trio`.
-_BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from _llama_worker import main; main()"
+# It keeps only the folders that are on our path too, since a workspace takes its own off that.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = [it for it in sys.path if it in sys.argv[2:]] + [sys.argv[1]]; "
+    "from _llama_worker import main; main()"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +98,14 @@ async def _spawn(log: IO[bytes]) -> trio.Process:
         detached = {"start_new_session": True}
     try:
         return await trio.lowlevel.open_process(
-            [sys.executable, "-P", "-c", _BOOTSTRAP, os.path.dirname(__file__)],
+            [
+                sys.executable,
+                "-P",
+                "-c",
+                _BOOTSTRAP,
+                os.path.dirname(__file__),
+                *map(str, sys.path),
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
