@@ -167,12 +167,3 @@ def _spread(seconds: list[float]) -> dict[str, float]:
 def memory_mib(pid: int, field: str) -> float:
     status = Path(f"/proc/{pid}/status").read_text()
     return round(int(status.partition(f"{field}:")[2].split()[0]) / 1024, 1)
-
-
-def cpu_seconds(pid: int) -> float:
-    """The CPU time of another process, in all its threads.
-
-    /proc counts in ticks of 10 ms, which is too coarse for short requests. Python does not have
-    `clock_getcpuclockid`, so this builds the clock's id as Linux defines it.
-    """
-    return time.clock_gettime(~pid << 3 | 2)

@@ -54,7 +54,7 @@ PUBLIC = {
     ".otel": "Tracing",
     ".testing": "Cassette ScriptedModel call context",
     ".tools": """CommandResult ExternalTool MCPServer Workspace ask_user calculator delegate
-        file_tools list_files read_file read_output run_command shell shell_tool""",
+        file_tools list_files read_file read_output run_command run_script shell shell_tool""",
 }
 MEMBERS = {
     "Agent": """as_tool check_resume drain evaluate_skill handle has_hooks process_message

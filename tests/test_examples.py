@@ -50,6 +50,7 @@ def output_of(script):
         ("embedded_service", ["order 13 -> [timeout]", "I looked: shipped", "has no order 1"]),
         ("nested_budgets", ["answered after 2 tool calls", "max_tool_calls after 0 tool calls"]),
         ("process_tool", ["find timed out after 1 s", '["aaa!"]']),
+        ("late_orders", ["refund {'order': 7", "2 model calls", "Refunded [7, 12]"]),
         ("mcp_time", ["Asia/Tokyo"]),
     ],
 )

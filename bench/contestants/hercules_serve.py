@@ -13,11 +13,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from ..serve_load import cpu_seconds
 from ..worker.loops import ASYNCIO
 from ..worker.service import Client, OnText
 from ..worker.spending import INPUT_PRICE, OUTPUT_PRICE
-from ..worker.work import HTTP_CALLS, call_log, require
+from ..worker.work import HTTP_CALLS, call_log, cpu_seconds, require
 from .hercules import config_for
 from .hercules_service import ACCOUNT, API_KEY, Service, open_service
 

@@ -16,8 +16,7 @@ import msgspec
 
 from ..model_server import ModelServer
 from ..roster import BenchmarkError
-from ..serve_load import cpu_seconds
-from ..worker.work import HTTP_CALLS, spoken_deltas
+from ..worker.work import HTTP_CALLS, cpu_seconds, spoken_deltas
 from .protocols import Messages, Protocol
 from .servers import CLIENT_KEY, Server
 

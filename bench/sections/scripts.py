@@ -20,7 +20,7 @@ _WAYS = {
 
 def _sizes(plan: Plan) -> tuple[int, tuple[int, ...], int, int]:
     """The calls in the job, those before a pause, the requests in a sample, and the rounds."""
-    return plan.size((200, (200, 2000, 20_000), 5, 5), (10, (2, 20), 1, 1))
+    return plan.size((200, (100, 1000, 5000), 5, 5), (10, (2, 20), 1, 1))
 
 
 def method(plan: Plan) -> str:

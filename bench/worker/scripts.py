@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from types import ModuleType
 
-from .work import Request, check_answers, expected_answer
+from .work import Request, check_answers, cpu_seconds, expected_answer
 
 
 def script_for(calls: int, *, gathered: bool = False) -> str:
@@ -20,8 +20,7 @@ def tree_cpu_seconds() -> float:
     def below(pid: str) -> float:
         lists = Path("/proc", pid, "task").glob("*/children")
         found = [child for path in lists for child in path.read_text().split()]
-        # Linux makes the id of a process's CPU clock from its pid like this.
-        return sum(time.clock_gettime(~int(it) << 3 | 2) + below(it) for it in found)
+        return sum(cpu_seconds(int(it)) + below(it) for it in found)
 
     return time.process_time() + below("self")
 

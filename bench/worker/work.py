@@ -3,6 +3,7 @@
 The model calls `add(n, n)` in turn `n`, and then answers with the last result.
 """
 
+import time
 from collections.abc import Awaitable, Callable
 
 Request = Callable[[], Awaitable[str]]
@@ -43,6 +44,15 @@ class CallLog:
 
 
 call_log = CallLog()
+
+
+def cpu_seconds(pid: int) -> float:
+    """The CPU time of another process, in all its threads.
+
+    /proc counts in ticks of 10 ms, which is too coarse for short requests. Python does not have
+    `clock_getcpuclockid`, so this builds the clock's id as Linux defines it.
+    """
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def arguments(turn: int) -> dict[str, int]:

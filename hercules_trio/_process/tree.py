@@ -22,7 +22,7 @@ import trio
 
 from .._util.errors import ConfigError
 from .._util.log import logger
-from .._util.trio_helpers import PerRun
+from .._util.trio_helpers import PerRun, send_all
 from . import supervisor
 
 Folder = str | os.PathLike[str]
@@ -161,12 +161,9 @@ class ProcessTree:
 
     async def launch(self, message: bytes) -> None:
         """Send the supervisor its `Launch` message, which says what to run."""
-        unsent = memoryview(len(message).to_bytes(8, "big") + message)
         try:
-            while unsent:
-                await trio.lowlevel.wait_writable(self._control)
-                with suppress(BlockingIOError):
-                    unsent = unsent[self._control.send(unsent) :]
+            await trio.lowlevel.checkpoint()
+            await send_all(self._control, len(message).to_bytes(8, "big") + message)
         except ConnectionError:
             pass  # The supervisor has already died, which `wait_for_start` will detect.
         except BaseException:

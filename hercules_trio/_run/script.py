@@ -26,7 +26,6 @@ from .._limits.context import CallContext
 from .._types.errors import ToolError
 from .._types.messages import ToolCall
 from .._util.json_shape import is_same_json
-from .._util.trio_helpers import open_plain_nursery
 from .context import RunContext
 from .outputs import MAX_SCRIPT_CHARS
 from .records import ScriptPaused, ScriptRoundBegan
@@ -153,7 +152,7 @@ async def _settled(run: RunContext, context: CallContext, slots: range) -> list[
     if any(call.stage != "settled" for call in calls):
         this_round = Round(run, slots, context, context.scope.next_depth())
         try:
-            async with open_plain_nursery() as nursery:
+            async with trio.open_nursery() as nursery:
                 await this_round.execute(nursery)
         finally:
             this_round.release()

@@ -1,11 +1,12 @@
-"""Two additions to Trio, which the rest of the package uses.
+"""Additions to Trio, which the rest of the package uses.
 
-`open_plain_nursery` is a nursery that raises no exception groups, and `PerRun` holds a separate
-value for each `trio.run`.
+`open_plain_nursery` is a nursery that raises no exception groups, `PerRun` holds a separate value
+for each `trio.run`, and `send_all` writes to a plain socket.
 """
 
+import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Generic, TypeVar
 
 import trio
@@ -41,6 +42,17 @@ async def open_plain_nursery() -> AsyncIterator[trio.Nursery]:
         finally:
             # The traceback refers to this frame, so keeping the name would make a cycle.
             del failure
+
+
+async def send_all(channel: socket.socket, data: bytes) -> None:
+    """Write to a socket that does not block. This is a checkpoint only if it has to wait."""
+    unsent = memoryview(data)
+    while True:
+        with suppress(BlockingIOError):
+            unsent = unsent[channel.send(unsent) :]
+        if not unsent:
+            return
+        await trio.lowlevel.wait_writable(channel)
 
 
 class PerRun(Generic[T]):

@@ -203,6 +203,9 @@ def _advice(
             words.append("--stream" if stream else "--no-stream")
         if not getattr(arguments, "strict", True):
             words.append("--no-strict")
+        if getattr(arguments, "workspace", None) is not None:
+            limits = settings_of(options_from(arguments))
+            words += (f"{LIMIT_FLAGS[name][0]}={value}" for name, value in limits.items())
         return _command_for_run("resume", [run_id], words)
 
     reason = result.stop_reason

@@ -11,7 +11,7 @@ import sys
 from array import array
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
 
@@ -26,6 +26,7 @@ from ..._types.errors import ToolError
 from ..._util.errors import ConfigError
 from ..._util.lines import LineBuffer
 from ..._util.log import logger
+from ..._util.trio_helpers import send_all
 
 # How many of an agent's scripts run at once. Each depth has its own count, or the scripts of
 # sub-agents could wait for ever for the scripts that called them.
@@ -73,11 +74,12 @@ class Interpreters(Resource):
     async def running(self, script: Script, depth: int) -> AsyncIterator[Advance]:
         """Give a script an interpreter. Leaving the block kills that if it is still busy."""
         async with self._places[depth]:
-            ours, theirs = trio.socket.socketpair()
+            ours, theirs = socket.socketpair()
             with ours, theirs:
+                ours.setblocking(False)
                 control = self._started()
                 died = partial(self._forget_host, control)
-                connection = _Connection(trio.SocketStream(ours), _encode(script) + b"\n", died)
+                connection = _Connection(ours, _encode(script) + b"\n", died)
                 try:
                     async with self._sending:
                         passed = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [theirs.fileno()])
@@ -126,20 +128,22 @@ class _Connection:
     """One script's socket to the host. Each message is a line of JSON, and has one reply."""
 
     def __init__(
-        self, stream: trio.SocketStream, first_line: bytes, died: Callable[[], ToolError]
+        self, channel: socket.socket, first_line: bytes, died: Callable[[], ToolError]
     ) -> None:
         self._died = died
-        self._stream, self._unsent, self._lines = stream, first_line, LineBuffer()
+        self._channel, self._unsent, self._lines = channel, first_line, LineBuffer()
 
     async def advance(self, clock: float, results: list[CallResult]) -> Calls | Sleep | Ended:
         message, self._unsent = self._unsent + _encode((clock, results)) + b"\n", b""
-        try:
-            await self._stream.send_all(message)
-            while chunk := await self._stream.receive_some(2**18):
+        # Trio's own socket would yield twice more for each message, which adds a tenth to a call.
+        with suppress(ConnectionError):
+            await send_all(self._channel, message)
+            while True:
+                await trio.lowlevel.wait_readable(self._channel)
+                if not (chunk := self._channel.recv(2**16)):
+                    break
                 if lines := self._lines.feed(chunk):
                     return _decode(lines[0])
-        except trio.BrokenResourceError:
-            pass
         raise self._died()
 
 
