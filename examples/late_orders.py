@@ -60,9 +60,7 @@ async def main(store: Path) -> None:
         async with make_agent(store) as agent:
             result = await agent.resume("refunds", {pending.id: True})
     usage = result.usage
-    print(
-        f"{result.answer}, with {usage.tool_calls} tool calls and {usage.model_calls} model calls"
-    )
+    print(f"{result.answer}: {usage.tool_calls} tool calls, {usage.model_calls} model calls")
 
 
 with tempfile.TemporaryDirectory() as folder:
