@@ -167,18 +167,40 @@ def _batch(parser: argparse.ArgumentParser) -> None:
     Repeat the command to resume: finished rows cost nothing, and edited rows run again.
 
     exit status: 0 every row is complete, 1 stopped by a model or store error,
-    2 bad usage or configuration, 3 some row is not complete, 4 the only such rows
-    are paused, 5 another batch has the output, 130 interrupted
+    2 bad usage or configuration, 3 some row is not complete or the score is too
+    low, 4 the only such rows are paused, 5 another batch has the output,
+    130 interrupted
 
     examples:
       hercules-trio batch reviews.csv --prompt "Classify: {text}" --out labelled.csv
+      hercules-trio batch reviews.xlsx --prompt "Classify: {text}" --out labelled.xlsx --limit 20
       hercules-trio batch requests.jsonl --out answers.jsonl --total-cost-usd 5
     """
     add = parser.add_argument
-    add("input", metavar="INPUT", help="CSV or JSON lines, or - to read standard input")
-    add("--out", metavar="FILE", required=True, help="a .csv file, or else JSON lines")
+    add("input", metavar="INPUT", help=".xlsx, CSV or JSON lines, or - to read standard input")
+    add(
+        "--out",
+        action="append",
+        required=True,
+        metavar="FILE",
+        help="an .xlsx or .csv file, or else JSON lines; repeatable, and the first names the batch",
+    )
+    add("--sheet", metavar="NAME", help="the workbook's sheet (default: the one with the columns)")
     add("--prompt", metavar="TEMPLATE", help='each row\'s request, as in "Classify: {text}"')
     add("--schema", metavar="FILE", help="a JSON Schema for the answers, whose fields are columns")
+    add("--skill", metavar="NAME", help="use this skill for every row that names none")
+    add("--limit", type=int, metavar="N", help="run only the first N rows, as a pilot")
+    add(
+        "--retry-failed", action="store_true", help="run incomplete rows again, with today's limits"
+    )
+    add(
+        "--expect",
+        action="append",
+        default=[],
+        metavar="FIELD=COLUMN",
+        help="score a field of the typed answer, or `answer`, against a column; repeatable",
+    )
+    add("--min-score", type=float, metavar="X", help="exit with 3 below this fraction, as in 0.9")
     add("--concurrency", type=int, metavar="N", help="rows at once (default: the model's, or 8)")
     add("--total-cost-usd", type=float, metavar="N", help="US dollars for all rows and attempts")
     _add_metadata_flag(parser)
