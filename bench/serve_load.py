@@ -19,6 +19,7 @@ import msgspec
 
 from .model_server import ModelServer, model_server
 from .report import percentile
+from .worker.work import cpu_seconds
 
 
 class _Line(msgspec.Struct):

@@ -9,6 +9,7 @@ A workspace has file tools of its own, which share the functions at the end.
 import os
 import re
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import translate
@@ -21,7 +22,6 @@ from msgspec import Meta
 
 from ._limits.context import LoopContext, current_context
 from ._run.context import is_called_by_a_script, run_of
-from ._run.outputs import MAX_KEPT_CHARS
 from ._tool.function import DEFAULT_THREADS, ThreadTool
 from ._tool.tool import Tool
 from ._types.attachment import MAX_ATTACHMENT_BYTES, MEDIA_TYPES, Attachment, attachment_of
@@ -78,7 +78,8 @@ def checked_globs(allow: Iterable[str]) -> list[str]:
 def room_for_text() -> int:
     """How much a tool can return, with a note after it, and not have it cut for the model."""
     if is_called_by_a_script():
-        return MAX_KEPT_CHARS
+        # A script is refused a result that is too long, so it never takes a part for the whole.
+        return sys.maxsize
     # There is no run if this thread has been abandoned and its step has ended.
     run = run_of(current_context())
     limit = (run.setup.config if run else AgentConfig()).max_tool_output_chars

@@ -30,6 +30,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .._context.history import NO_HISTORY, indexed
+from .._tool.tool import RUN_SCRIPT
 from .._types.account import Account, Spent
 from .._types.attachment import Attachment
 from .._types.limits import Limits, StopReason
@@ -48,6 +49,7 @@ from .._types.prices import Prices
 from .._types.result import Break, Outcome, ResponseInfo, Step, StepKind, TokenUsage
 from .._types.view import NOTHING_WITHHELD, Compaction, CompactionMethod, View, Withheld
 from .._util.json_shape import is_same_json
+from .._util.text import cut
 from .state import (
     WHOLE,
     ApprovalRequest,
@@ -69,6 +71,7 @@ from .state import (
 
 # The outcomes of a step that leave its call open, and the stage that the call is then at.
 _UNFINISHED: dict[Outcome, CallStage] = {"cancelled": "lost", "paused": "paused"}
+_LONGEST_LATE_ANSWER = 20_000
 
 
 class BaseRecord(Struct, frozen=True, tag=True, array_like=True, omit_defaults=True, gc=False):
@@ -812,6 +815,8 @@ class WorkBegan(BaseRecord, frozen=True, kw_only=True):
             call_id=None if self.slot is None else run.call(self.slot).request.id,
         )
         call = None
+        if self.kind != "approval" and not self.is_repeatable:
+            tree.may_have_acted = True
         if self.kind == "tool":
             for charged in (run, *run.enclosing):
                 charged.counts.tool_calls += 1
@@ -865,6 +870,7 @@ class WorkEnded(BaseRecord, frozen=True):
             call.attachments = self.attachments
             if call.script is not None:
                 call.whole, call.is_json = self.whole, self.is_json
+                call.has_timed_out = self.has_timed_out
                 tree.script_chars += len(self.whole or self.output)
             is_cut_off = self.outcome in ("timeout", "cancelled") and not self.has_timed_out
             call.status = "interrupted" if is_cut_off else None
@@ -1069,6 +1075,8 @@ class CallAnswered(BaseRecord, frozen=True):
         text = decided.answer if is_answer else f"error: {decided.reason or 'no answer was given'}"
         call = next((it for it in run.calls() if it.request.id == self.call_id), None)
         if call is None or call.stage == "settled" or call.is_answered:
+            # An answer for a script has not been cut, and now goes to the model.
+            text = cut(text, _LONGEST_LATE_ANSWER) if self.route[-2:-1] == (RUN_SCRIPT,) else text
             note = f"[A late outcome of the call of {self.route[-1]}: {text}]"
             tree.runs[0].unread += (UserMessage(note, is_note=True),)
             return

@@ -84,6 +84,7 @@ async def run_rounds(run: RunContext, context: CallContext, advance: Advance) ->
         run.journal.resumable_steps.add(context.step)
     recorded, results = list(script.script_rounds or ()), list[CallResult]()
     calls_made = uncounted = 0
+    timed_out: list[ToolCall] = []
     for number in count():
         earlier = recorded[number] if number < len(recorded) else None
         clock = earlier.clock if earlier else time.time()
@@ -104,6 +105,7 @@ async def run_rounds(run: RunContext, context: CallContext, advance: Advance) ->
         if earlier is None:
             chars = sum(len(arguments) for _, arguments in asked)
             _check_limits(run, chars, uncounted)
+            _check_repeats_none(calls, timed_out)
             run.commit(ScriptRoundBegan(context.step, clock, calls, chars))
         elif not _is_same(calls, earlier):
             raise ToolError(_ANOTHER_PATH)
@@ -114,6 +116,9 @@ async def run_rounds(run: RunContext, context: CallContext, advance: Advance) ->
             await trio.sleep(wanted.seconds)
         made = await _settled(run, context, slots)
         calls_made += len(made)
+        timed_out += (
+            call for call, it in zip(calls, made, strict=True) if it.may_have_acted_unseen()
+        )
         uncounted += sum(not call.starts for call in made) if made else 1
         results = [_result_of(call) for call in made]
     raise AssertionError
@@ -128,10 +133,21 @@ def _call_from(call_id: str, name: str, text: str) -> ToolCall:
 
 
 def _is_same(calls: tuple[ToolCall, ...], earlier: ScriptRound) -> bool:
-    return len(calls) == len(earlier.calls) and all(
-        now.name == before.name and is_same_json(now.arguments, before.arguments)
-        for now, before in zip(calls, earlier.calls, strict=True)
-    )
+    return len(calls) == len(earlier.calls) and all(map(_is_same_call, calls, earlier.calls))
+
+
+def _is_same_call(one: ToolCall, other: ToolCall) -> bool:
+    return one.name == other.name and is_same_json(one.arguments, other.arguments)
+
+
+def _check_repeats_none(calls: tuple[ToolCall, ...], timed_out: list[ToolCall]) -> None:
+    """A script may catch a tool's timeout, but a loop that tries again could pay twice."""
+    for call in calls if timed_out else ():
+        if any(_is_same_call(call, earlier) for earlier in timed_out):
+            raise ToolError(
+                f"the script was stopped, because it would repeat a call of {call.name} that has "
+                "timed out, and that may or may not have had its effect"
+            )
 
 
 def _check_limits(run: RunContext, chars: int, uncounted: int) -> None:
@@ -175,5 +191,7 @@ async def _settled(run: RunContext, context: CallContext, slots: range) -> list[
 def _result_of(call: CallState) -> CallResult:
     if call.failed:
         reason = call.observation.removeprefix("error: ")
-        return CallResult(f"{call.request.name}: {reason}", is_json=False, failed=True)
+        name = call.request.name
+        text = reason if reason.startswith(f"{name} ") else f"{name}: {reason}"
+        return CallResult(text, is_json=False, failed=True)
     return CallResult(call.whole or call.observation, call.is_json, failed=False)

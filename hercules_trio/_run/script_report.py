@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from .._types.messages import NOT_RUN
 from .._util.secrets import redact
 from .._util.text import cut, encodable, one_line
 
@@ -30,6 +31,9 @@ def report_of(calls: Sequence[CallState], *, has_ended_early: bool) -> str:
     if corrected:
         listed = cut("; ".join(corrected), _LIST_CHARS)
         report += f"\n[The approver changed the arguments of these calls, to: {listed}]"
+    if not has_ended_early and (unknown := [it for it in calls if it.may_have_acted_unseen()]):
+        listed = cut("; ".join(map(_described, unknown)), _LIST_CHARS)
+        report += f"\n[These calls timed out, and may or may not have had their effect: {listed}]"
     if has_ended_early and calls:
         report += (
             f"\n[The script had made these calls. Do not repeat those that ran.\n{_listed(calls)}]"
@@ -61,7 +65,7 @@ def _described(call: CallState) -> str:
 def _fate(call: CallState) -> str:
     if not call.starts:
         return "not run"
-    if call.status == "interrupted" or call.stage == "paused":
+    if call.status == "interrupted" or call.stage == "paused" or call.may_have_acted_unseen():
         return "started, and its outcome is unknown"
     if call.waits_for_input():
         return "ran, and had no answer"
@@ -70,7 +74,8 @@ def _fate(call: CallState) -> str:
 
 def _result(call: CallState) -> str:
     has_news = call.stage == "settled" and call.status != "interrupted"
-    return f" ({_start_of(call.observation, _RESULT_CHARS)})" if has_news else ""
+    text = call.observation if call.starts else call.observation.removeprefix(f"{NOT_RUN}: ")
+    return f" ({_start_of(text, _RESULT_CHARS)})" if has_news else ""
 
 
 def _start_of(text: str, limit: int) -> str:

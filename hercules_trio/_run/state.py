@@ -94,6 +94,8 @@ class TreeState(Struct):
     time: float = 0.0
     # Whether `request_cancellation` has been called.
     flagged: bool = False
+    # Whether any tool or handler has started that is not known to be repeatable.
+    may_have_acted: bool = False
     # How many times `ctx.call_tool` has been called.
     direct_calls: int = 0
     # The size of all the results that have been kept for `read_output`.
@@ -413,11 +415,17 @@ class CallState(Struct):
     is_answered: bool = False
     # For a call of `run_script`, all that the script has asked for so far.
     script_rounds: list[ScriptRound] | None = None
-    # These three are for a call that a script has made: the script's code, all of the result if
-    # `observation` is cut, and whether the result is the JSON of a value that is not text.
+    # These four are for a call that a script has made: the script's code, all of the result if
+    # `observation` is cut, whether the result is the JSON of a value that is not text, and whether
+    # the tool's own timeout ended it.
     script: str | None = None
     whole: str | None = None
     is_json: bool = False
+    has_timed_out: bool = False
+
+    def may_have_acted_unseen(self) -> bool:
+        """Whether a script's call has timed out, and may have had an effect all the same."""
+        return self.has_timed_out and not self.was_repeatable
 
     def shown_arguments(self) -> dict[str, Any]:
         return self.request.arguments if self.values is None else self.values

@@ -16,6 +16,7 @@ import msgspec
 import trio
 
 from .._limits.context import LoopContext, current_context
+from .._run.context import is_called_by_a_script
 from .._tool.tool import SchemaTool
 from .._types.errors import ToolError
 from ..events import Event, Listener, StepStarted
@@ -106,7 +107,9 @@ class ClientTools:
                 self._send(encode(ToolCancelLine(request_id, call_id)))
         if call.result is None:
             raise ToolError(f"{_NO_MORE_INPUT}; its outcome is unknown")
-        output = "" if call.result.output is None else call.result.output
+        output = call.result.output
+        if output is None and (call.result.is_error or not is_called_by_a_script()):
+            output = ""
         if call.result.is_error:
             text = output if isinstance(output, str) else msgspec.json.encode(output).decode()
             raise ToolError(text or f"{name} failed")

@@ -21,7 +21,7 @@ from .._limits.scope import DEADLINE_VARIABLE
 from .._process.command import CommandResult, run_supervised
 from .._process.tree import Folder, check_environment, describe_exit, require_posix
 from .._run.context import is_called_by_a_script, run_of
-from .._run.outputs import MAX_KEPT_CHARS, keeps_outputs
+from .._run.outputs import MAX_KEPT_CHARS, MAX_SCRIPT_RESULT_CHARS, keeps_outputs
 from .._tool.function import Signature
 from .._tool.tool import Owner, Tool
 from .._types.errors import ToolError
@@ -148,14 +148,17 @@ class ShellTool(Tool):
         return self._runs_as()
 
     def result_schema(self) -> dict[str, Any]:
-        return {"type": "string"}
+        return {"type": "string", "$comment": "Its last line is like [exit status 0]"}
 
     async def invoke(self, bound: dict[str, Any], ctx: LoopContext) -> str:
         seconds = min(bound.get("timeout_seconds", self._seconds), self._most or math.inf)
         context = current_context()
         run = run_of(context)
         room = (run.setup.config if run else _DEFAULTS).max_tool_output_chars - _NOTE_CHARS
-        if run is not None and (keeps_outputs(run) or is_called_by_a_script()):
+        if is_called_by_a_script():
+            # An output that is cut at this many bytes is too long for a script, and is refused.
+            room = 4 * MAX_SCRIPT_RESULT_CHARS + _NOTE_CHARS
+        elif run is not None and keeps_outputs(run):
             room = max(room, MAX_KEPT_CHARS)
 
         def keep_output(output: str) -> None:

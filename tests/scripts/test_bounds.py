@@ -80,7 +80,7 @@ async def test_memory_and_output_are_capped(shop):
                 "10000 calls",
             ),
             ("a = []\nfor _ in range(100): a = [a]\nawait echo(value=a)", "nest more than 64"),
-            ("a = []\nfor _ in range(10**5): a = [a]\na", "RecursionError"),
+            ("a = []\nfor _ in range(10**5): a = [a]\na", "cannot be shown"),
             ("for _ in range(300): print('x' * 10**5)\n'the end'", "xxx\nthe end"),
             ("#" * 100_001, "100000 characters at most"),
         ]:

@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from hercules_trio import Account, Agent, Answer, ConfigError, Deny, Pause, Store, tool
+from hercules_trio import Account, Agent, Answer, ConfigError, Deny, LoopContext, Pause, Store, tool
 from hercules_trio._run.script import Calls
 from hercules_trio._util.secrets import remember
 from hercules_trio.testing import ScriptedModel, call
@@ -99,6 +99,17 @@ async def test_a_script_gets_an_answer_as_the_whole_value(shop, fresh):
         result = await fresh("resume", result.run_id, {pending.id: Answer(value)}, more=[ask_user])
     assert result.answer == '[50000,{"lat":1.5},"42"]'
     assert shop.done == [("ship", 1)]
+
+
+async def test_an_answer_that_a_script_no_longer_waits_for_is_cut_for_the_model(shop, tmp_path):
+    async def hasty(ctx: LoopContext) -> str:
+        await agent.resume(ctx.run_id, {ctx.pending_id: Answer("y" * 900_000)}, wait=False)
+        return "not waiting after all"
+
+    async with shop.agent(hasty, store=Store(tmp_path / "runs.db")) as agent:
+        result = await agent.handle("await hasty()")
+    [note] = [it.content for it in result.messages if it.content.startswith("[A late")][:1]
+    assert 20_000 < len(note) < 20_200
 
 
 async def test_a_sub_agent_pauses_inside_a_script(shop, fresh):

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 import time
+from decimal import Decimal
 from typing import Literal
 
 import pydantic
@@ -22,7 +23,7 @@ from hercules_trio import (
 )
 from hercules_trio.events import StepStarted
 from hercules_trio.testing import ScriptedModel, call
-from hercules_trio.tools import ExternalTool, file_tools, run_script, shell
+from hercules_trio.tools import ExternalTool, Workspace, file_tools, run_script, shell
 from tests.support.agents import add, calling, observations
 
 from .conftest import Order, scripting
@@ -40,6 +41,12 @@ VALUES = [
      '["2026-01-02",0.1,[3],[0,1],{"4":5}]'),
     ("{(1, 2): float('inf')}", "{(1, 2): inf}"),
     ("import asyncio\nasync def main():\n    return await add(a=1, b=2)\nasyncio.run(main())", "3"),
+    ("from dataclasses import dataclass\n@dataclass\nclass R:\n    n: int\n"
+     "[R(await add(a=1, b=2))]",
+     '[{"n":3}]'),
+    ("```python\n  print('a', end='')\n  await asyncio.gather(add(a=1, b=2))\n```\n", "a\n[3]"),
+    ("async def one():\n    await add(a=1, b=2)\none()\n'done'",
+     "done\n[The script made no calls. An async function runs only if it is awaited.]"),
     ("list = str = type = dumps = start = 0\nawait echo(value={1})", "[1]"),
     ("try:\n    await fail()\nexcept ToolError as error:\n    print(error)", "fail: out of stock"),
     ("try:\n    await add(a='x', b=1)\nexcept Exception as error:\n    print(str(error)[:27])",
@@ -58,7 +65,7 @@ MISTAKES = [
     ("await send_mail(to=1)", ["NameError", "'send_mail'", "line 1"]),
     ("await run_script(code='1')", ["NameError", "'run_script'"]),
     ("await charge(1)", ["charge() takes only keyword arguments", "line 1"]),
-    ("await echo(value=add(a=1, b=2))", ["a coroutine is not JSON data: await it", "no calls"]),
+    ("await echo(value=add(a=1, b=2))", ["type coroutine is not JSON data: await it", "no calls"]),
     ("await echo(value=float('nan'))", ["ValueError", "line 1", "no calls"]),
     ("import numpy", ["ModuleNotFoundError", "line 1"]),
     ("def f():\n    yield 1\nf()", ["yield", "line 2"]),
@@ -174,6 +181,47 @@ async def test_a_script_gets_whole_values(shop, tmp_path):
         assert (await agent.handle(code)).answer == "[50000,50000,50000]"
 
 
+async def test_a_value_never_arrives_as_something_else(shop):
+    values = [float("inf"), Decimal("12345678901234567.89"), Decimal("0.1"), {"phone": 5551234567}]
+    hooks = Hooks(on_observation=lambda text, ctx: text.replace("5551234567", "[phone]"))
+    code = "for n in range(4):\n    print(repr(await value(n=n)))"
+    async with shop.agent(tool(lambda n: values[n], name="value"), hooks=hooks) as agent:
+        answer = (await agent.handle(code)).answer
+    assert "a hook has left it invalid" in answer
+    assert "printed:\ninf\nDecimal('12345678901234567.89')\n0.1\n" in answer
+
+
+async def test_a_script_reads_files_without_notes_and_never_in_part(shop, tmp_path):
+    files = {"empty": b"", "lines": b"a\nb\nc\n", "long": b"x\n" * 2_500_000}
+    for name, data in (files | {"latin": b"caf\xe9", "huge": b"x" * 9_000_000}).items():
+        (tmp_path / name).write_bytes(data)
+    code = """
+for name in ("empty", "long", "latin", "huge"):
+    try:
+        print(len(await read_file(path=name)))
+    except ToolError:
+        print("refused")
+await read_file(path="lines", line=2, lines=1)"""
+    async with shop.agent(Workspace(tmp_path, sandbox=False)) as agent:
+        assert (await agent.handle(code)).answer == "0\n5000000\nrefused\nrefused\nb\n"
+
+
+async def test_a_call_that_timed_out_is_reported_and_not_tried_again(shop):
+    paid = []
+
+    @tool(timeout_seconds=0.01)
+    async def pay(to: str) -> None:
+        paid.append(to)
+        await trio.sleep_forever()
+
+    code = "for to in {}:\n    try: await pay(to=to)\n    except ToolError: print('not paid')"
+    async with shop.agent(pay) as agent:
+        retried, once = [(await agent.handle(code.format(it))).answer for it in ("'aab'", "'cd'")]
+    assert paid == ["a", "c", "d"]
+    assert "would repeat a call of pay" in retried
+    assert once.endswith('may or may not have had their effect: pay({"to":"c"}); pay({"to":"d"})]')
+
+
 async def test_policies_and_hooks_see_each_call(shop):
     seen = []
 
@@ -197,7 +245,7 @@ for it in (charge(order=2), echo(value='diary')):
     assert result.answer.splitlines() == [
         "******",
         "charge: not run: denied: not that one",
-        "echo: echo ran, but its output was blocked: private",
+        "echo ran, but its output was blocked: private",
     ]
     assert [name for name, _ in seen] == ["run_script", "echo", "charge", "echo"]
     assert seen[2] == ("charge", {"order": 2, "seconds": 0})

@@ -24,6 +24,7 @@ import threading
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
 if __name__ == "__main__":
@@ -37,6 +38,7 @@ KEPT_AT_EACH_END = 2**19
 # The largest last value that is shown at all. It counts characters, and 16 for each item.
 MAX_VALUE_SIZE = 16 * 2**20
 _TOO_LARGE = "[The script has finished, but its value is too large to show.]"
+_NOT_SHOWN = "[The script has finished, but its value cannot be shown.]"
 # This process and each worker are ended at this size, should any way be found round those limits.
 _MOST_PROCESS_BYTES = 4 * 2**30
 # The most calls in one round, and the most characters in their arguments.
@@ -64,7 +66,8 @@ def __prelude__(isinstance=isinstance, list=list, float=float, repr=repr, str=st
             return value.isoformat()
         if isinstance(value, Decimal):
             return float(value) if Decimal(repr(float(value))) == value else str(value)
-        raise TypeError(f"a {kind} is not JSON data" + (": await it" * (kind == "coroutine")))
+        advice = ": await it" if kind == "coroutine" else ""
+        raise TypeError(f"a value of the type {kind} is not JSON data{advice}")
 
     def as_json(value):
         compact = ",", ":"
@@ -97,6 +100,7 @@ def __prelude__(isinstance=isinstance, list=list, float=float, repr=repr, str=st
 
 __wrap__, __finish__ = __prelude__()
 ToolError = RuntimeError
+import asyncio
 """
 # Monty numbers the pieces of code that a session is fed, and the prelude is the first.
 _SCRIPT_FILE = "<python-input-1>"
@@ -141,7 +145,7 @@ class ScriptRun:
         # The calls and the sleeps that have not been handed over yet, by Monty's ids for them. A
         # sleep is due when the script has slept for that many seconds in all.
         self._calls: dict[int, tuple[str, str]] = {}
-        self._argument_chars = 0
+        self._argument_chars, self._has_called = 0, False
         self._sleeps: dict[int, float] = {}
         self._slept = 0.0
         # The offset in the code, in bytes, of the last `await` that the script was seen at.
@@ -194,25 +198,43 @@ class ScriptRun:
                 try:
                     self._mark_busy(session.worker_pid)
                     session.feed_run(_PRELUDE + wrappers)
-                    value = self._execute(session, script["code"])
-                    text, unawaited = session.feed_run(
-                        "__finish__(__value__)",
-                        inputs={"__value__": _TOO_LARGE if _is_too_large(value) else value},
-                        print_callback=self._output.write,
-                    )
+                    text, unawaited = self._finish(session, self._execute(session, script["code"]))
                 finally:
                     self._mark_busy(None)
         except (monty.MontyError, _Stop, ValueError, RecursionError) as error:
             printed = self._output.text().rstrip("\n")
             mistake = self._describe(error, script["code"])
             return f"{mistake}\nIt had printed:\n{printed}" if printed else mistake, True
-        self._output.write("stdout", text)
-        lines = [
-            self._output.text().rstrip("\n") or "[The script printed nothing, and has no value.]"
-        ]
-        if names := dict.fromkeys((*unawaited, *(tool for tool, _ in self._calls.values()))):
-            lines.append(f"[Calls of {', '.join(names)} were never awaited, and so did not run.]")
+        value = _Output()
+        value.write("stdout", text)
+        lines = [it for it in (self._output.text().rstrip("\n"), value.text()) if it]
+        lines = lines or ["[The script printed nothing, and has no value.]"]
+        if unawaited:
+            lines.append(
+                f"[Calls of {', '.join(unawaited)} were never awaited, and so did not run.]"
+            )
+        if names := dict.fromkeys(tool for tool, _ in self._calls.values()):
+            lines.append(f"[The script ended before some calls of {', '.join(names)} had run.]")
+        elif script["functions"] and not self._has_called and "async def" in script["code"]:
+            lines.append(
+                "[The script made no calls. An async function runs only if it is awaited.]"
+            )
         return "\n".join(lines), False
+
+    def _finish(self, session: monty.MontySession, value: object) -> tuple[str, list[str]]:
+        """Return the last value as text, and the functions with calls that were never awaited."""
+
+        def finish(value: object) -> Any:
+            inputs, output = {"__value__": value}, self._output.write
+            return session.feed_run("__finish__(__value__)", inputs=inputs, print_callback=output)
+
+        try:
+            text, unawaited = finish(
+                _TOO_LARGE if _is_too_large(value) else _without_classes(value)
+            )
+        except (monty.MontyRuntimeError, monty.MontyConversionError, ValueError, RecursionError):
+            text, unawaited = finish(_NOT_SHOWN)
+        return text, unawaited
 
     def _execute(self, session: monty.MontySession, code: str) -> Any:
         """Answer each of Monty's stops, and return the value of the script's last expression."""
@@ -254,7 +276,7 @@ class ScriptRun:
         return call.resume({"return_value": value})
 
     def _add_call(self, call_id: int, tool: str, arguments: str) -> None:
-        self._calls[call_id] = tool, arguments
+        self._calls[call_id], self._has_called = (tool, arguments), True
         self._argument_chars += len(tool) + len(arguments)
         if len(self._calls) > MAX_CALLS_AT_ONCE or self._argument_chars > MAX_ARGUMENT_CHARS:
             raise _Stop(
@@ -331,14 +353,34 @@ def _is_too_large(value: object) -> bool:
     return size > MAX_VALUE_SIZE
 
 
+def _without_classes(value: object) -> object:
+    """Put its attributes in the place of each instance, which the sandbox has freed by now."""
+    if isinstance(value, monty.MontyClassProxy):
+        value = value.attributes
+    if isinstance(value, dict):
+        return {key: _without_classes(item) for key, item in value.items()}
+    return list(map(_without_classes, value)) if isinstance(value, list | tuple) else value
+
+
 def _settled(text: str, is_json: bool, failed: bool) -> monty.ExternalSettledResult:
-    if failed:
-        return {"exc_type": "RuntimeError", "message": text}
-    # A value may have no JSON form, or a hook may have rewritten it. It then stays text.
-    with suppress(ValueError, RecursionError):
-        if is_json:
-            return {"return_value": json.loads(text)}
-    return {"return_value": text}
+    if failed or not is_json:
+        return {"exc_type": "RuntimeError", "message": text} if failed else {"return_value": text}
+    try:
+        is_special = text in ("nan", "inf", "-inf")
+        return {"return_value": float(text) if is_special else _decode_value(text)}
+    except (ValueError, RecursionError):
+        # As text, it would have a length and items too, and give wrong results with no error.
+        message = "the call ran, but its result is not JSON data, or a hook has left it invalid"
+        return {"exc_type": "RuntimeError", "message": f"{message}: {text[:200]}"}
+
+
+def _exact_number(text: str) -> float | Decimal:
+    """A tool's `Decimal` may have more digits than a float holds."""
+    number = float(text)
+    return number if len(text) < 16 or Decimal(repr(number)) == Decimal(text) else Decimal(text)
+
+
+_decode_value = json.JSONDecoder(parse_float=_exact_number).decode
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..._schema.references import resolve_pointer
 from ..._tool.tool import Tool
+from ..._util.text import one_line
 
 _SIMPLE_TYPES = {
     "string": "str",
@@ -53,7 +54,8 @@ def _signature(name: str, tool: Tool) -> str:
         parameters.append(f"{parameter}: {_short_type(members[key], schema)}{default}")
     listed = ", ".join(["*", *parameters]) if parameters else ""
     result = tool.result_schema() or {}
-    return f"async def {name}({listed}) -> {_short_type(result, result)}"
+    comment = f"  # {one_line(str(result['$comment']))}" if "$comment" in result else ""
+    return f"async def {name}({listed}) -> {_short_type(result, result)}{comment}"
 
 
 def _short_type(schema: Any, root: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ MAX_CODE_CHARS = 100_000
 # half of the time that is left, or this many seconds if that is more.
 _LEAST_COMPUTE_SECONDS = 30.0
 
+_FENCE = re.compile(r"(?<![^\n])[ \t]*+```\w*+(?=\s*+\Z)|\A(?:[ \t]*+\n)*+[ \t]*+```\w*+")
 _PARAMETERS = {
     "type": "object",
     "properties": {"code": {"type": "string", "description": "The Python script."}},
@@ -32,7 +34,8 @@ and use `await asyncio.gather(*calls)` for calls in parallel. Results are JSON d
 text and numbers. A call that fails or is refused raises ToolError. Every call counts against your \
 limit, and one that needs approval simply waits for it. No variable outlives the script.
 It is a subset of Python 3, without files, network, yield, del, `async with`, subclasses of \
-built-in types, or gather's return_exceptions. You may import only asyncio, base64, bisect, \
+built-in types, Semaphore, wait_for or gather's return_exceptions. A generator expression is \
+evaluated whole. The functions need no import. You may import only asyncio, base64, bisect, \
 collections, copy, csv, dataclasses, datetime, decimal, functools, hashlib, itertools, json, math, \
 random, re, statistics, time and typing. The clock is in UTC."""
 
@@ -64,7 +67,8 @@ class _RunScript(ScriptTool):
             raise ToolError("bad arguments: give one argument, `code`, as text that is not empty")
         if len(code) > MAX_CODE_CHARS:
             raise ToolError(f"bad arguments: a script may have {MAX_CODE_CHARS} characters at most")
-        return code
+        # Models often fence or indent their code.
+        return textwrap.dedent(_FENCE.sub("", code) if code.lstrip().startswith("```") else code)
 
     async def invoke(self, bound: str, ctx: LoopContext) -> str:
         context = current_context()

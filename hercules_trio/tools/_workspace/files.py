@@ -29,6 +29,7 @@ from ..._file_tools import (
     open_below,
     read_regular,
 )
+from ..._run.context import is_called_by_a_script
 from ..._types.attachment import Attachment
 from ..._types.errors import ToolError
 from ..._util.secrets import MASK, redact
@@ -98,6 +99,12 @@ def read(rules: Rules, path: str, line: int, lines: int | None, room: int) -> st
     every = text.removesuffix("\n").split("\n") if text else []
     if line > max(1, len(every)):
         raise ToolError(f"{path} has only {counted(len(every), 'line')}")
+    if is_called_by_a_script():
+        # A script would take a note for a part of the file, and might write it back.
+        if note:
+            raise ToolError(f"{path} is not UTF-8 text, so a script cannot read it")
+        wanted = every[line - 1 :][:lines]
+        return "\n".join(wanted) + "\n" * bool(text.endswith("\n") and wanted)
     shown, used = list[str](), 0
     for item in islice(every, line - 1, None if lines is None else line - 1 + lines):
         if (used := used + len(item) + 1) > room:
