@@ -37,6 +37,8 @@ class OutputFormat(NamedTuple):
 
     schema: dict[str, Any]
     decode: Callable[[str], Any]
+    # For a stored answer, if earlier releases accepted answers that `decode` does not.
+    decode_accepted: Callable[[str], Any] | None = None
 
     def instructions(self) -> str:
         schema = msgspec.json.encode(self.schema).decode()
@@ -47,10 +49,10 @@ class OutputFormat(NamedTuple):
 
         See `json_candidates` for the options.
         """
-        problem = ""
+        problem, decode = "", (self.decode_accepted if is_accepted else None) or self.decode
         for candidate in json_candidates(text, among_prose, is_accepted):
             try:
-                return self.decode(candidate)
+                return decode(candidate)
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
                 problem = str(error)
             except Exception as error:
@@ -88,19 +90,19 @@ def _schema_format(schema: dict[str, Any]) -> OutputFormat:
     # The validator is imported on first use, which fails if the process is out of file descriptors.
     # The request still goes ahead, and `decode` tries again when there is an answer to check.
     with suppress(OSError):
-        get_checker()
+        get_checker(checks_dates=True)
 
-    def decode(text: str) -> Any:
+    def decode(text: str, checks_dates: bool = True) -> Any:
         value = msgspec.json.decode(text)
         try:
-            problem = get_checker()(value)
+            problem = get_checker(checks_dates=checks_dates)(value)
         except OSError as error:
             problem = f"it could not be checked: {error.strerror}"
         if problem:
             raise ValueError(problem)
         return value
 
-    return OutputFormat(schema, decode)
+    return OutputFormat(schema, decode, partial(decode, checks_dates=False))
 
 
 def json_candidates(text: str, among_prose: bool, is_accepted: bool = False) -> Iterator[str]:

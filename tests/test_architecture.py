@@ -45,7 +45,7 @@ PUBLIC = {
         load_history tool""",
     ".aio": "Agent AgentStore CancelScope EventStream",
     ".sync": "Agent AgentStore CancelScope EventStream call_tool",
-    ".batch": "BatchReport run_batch",
+    ".batch": "BatchReport Score run_batch",
     ".config": "load_agent load_skills",
     ".events": """ApprovalDecided Compacted Event Listener MessageAdded RunFinished RunStarted
         StepFinished StepStarted TextDelta TextWithdrawn UserData""",

@@ -21,7 +21,7 @@ _MAX_CACHED_BYTES = 2**13
 
 
 def checker_for(
-    schema: dict[str, Any], owner: str, *, is_whole: bool = False
+    schema: dict[str, Any], owner: str, *, is_whole: bool = False, checks_dates: bool = False
 ) -> Callable[[Any], str | None]:
     """Return a function that gives the error in a value, or `None` if the value is valid.
 
@@ -30,18 +30,19 @@ def checker_for(
     Raises `ConfigError`, with `owner` as the name of the schema, if the schema is invalid or too
     large. With `is_whole`, a `$ref` that does not resolve inside the schema is an error too.
     Otherwise the model would be asked repeatedly to correct a mistake by the schema's author.
+    A `format` is only a note, except that `checks_dates` requires a `date` to be one.
     """
     try:
         encoded = msgspec.json.encode(schema)
         if len(encoded) <= MAX_SCHEMA_BYTES:
             build = _cached_checker if len(encoded) <= _MAX_CACHED_BYTES else _new_checker
-            return build(encoded, is_whole)
+            return build(encoded, is_whole, checks_dates)
     except (ValueError, RecursionError, TypeError, AttributeError) as error:
         raise ConfigError(f"{owner} is not a JSON Schema: {one_line(str(error))}") from None
     raise ConfigError(f"{owner} is larger than {MAX_SCHEMA_BYTES >> 20} MiB")
 
 
-def _new_checker(encoded: bytes, is_whole: bool) -> Callable[[Any], str | None]:
+def _new_checker(encoded: bytes, is_whole: bool, checks_dates: bool) -> Callable[[Any], str | None]:
     from .metaschema import check_references, check_schema
     from .validation import Checker
 
@@ -49,7 +50,7 @@ def _new_checker(encoded: bytes, is_whole: bool) -> Callable[[Any], str | None]:
     check_schema(schema)
     if is_whole:
         check_references(schema, encoded)
-    return Checker(encoded)
+    return Checker(encoded, checks_dates)
 
 
 _cached_checker = lru_cache(maxsize=512)(_new_checker)

@@ -51,8 +51,9 @@ _unevaluated: ContextVar[tuple[Any, dict[int, list[str]]] | None] = ContextVar(
 class Checker:
     """A callable that returns the error in a value, or `None`. It never fetches a `$ref`."""
 
-    def __init__(self, encoded: bytes) -> None:
+    def __init__(self, encoded: bytes, checks_dates: bool) -> None:
         self._encoded = encoded
+        self._formats = jsonschema.FormatChecker(["date"]) if checks_dates else None
         # The target of a dynamic reference depends on the path to it, so results cannot be cached.
         self._is_dynamic = b'"$dynamicRef"' in encoded or b'"$recursiveRef"' in encoded
 
@@ -72,7 +73,8 @@ class Checker:
     def _validator(self) -> Any:
         schema = json.loads(self._encoded, object_hook=_wrap_pattern_properties)
         # The library's default registry would download remote references.
-        return _interruptible(validator_class(schema))(schema, registry=referencing.Registry())
+        settings = {"registry": referencing.Registry(), "format_checker": self._formats}
+        return _interruptible(validator_class(schema))(schema, **settings)
 
 
 def validator_class(schema: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ stops the batch at the start. `Plan` then reads it again, a row at a time.
 """
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Self
@@ -15,9 +15,13 @@ from .._util.log import logger
 from .._util.text import counted, one_line
 from ._csv import CsvRows
 from ._jsonl import JsonRows
-from ._rows import MAX_COLUMNS, BadRow, Row, Template, TextFile
+from ._rows import MAX_COLUMNS, BadRow, InputFile, Row, Template, require_sheets
+from ._table import TableRows
 
-_UNSUPPORTED_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".gz", ".zip")
+_UNSUPPORTED_SUFFIXES = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".gz", ".zip")
+# The first bytes of a zip archive, which an `.xlsx` workbook is, and of Office's older container.
+_ZIP, _COMPOUND_FILE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+_NEEDS_A_TEMPLATE = 'a table needs a template, such as --prompt "Classify: {text}"'
 
 
 class Input:
@@ -30,7 +34,13 @@ class Input:
     """
 
     def __init__(
-        self, path: str | Path, *, prompt: str | None = None, encoding: str | None = None
+        self,
+        path: str | Path,
+        *,
+        prompt: str | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
+        labels: Collection[str] = (),
     ) -> None:
         template = None if prompt is None else Template(prompt)
         suffix = Path(path).suffix.lower()
@@ -39,11 +49,11 @@ class Input:
         try:
             if suffix in _UNSUPPORTED_SUFFIXES:
                 raise ConfigError(
-                    f"a {suffix} file is not text; give its rows as CSV or JSON lines"
+                    f"a batch reads no {suffix} files; save its rows as .xlsx, CSV or JSON lines"
                 )
-            self._file = TextFile(str(path), encoding)
+            self._file = InputFile(str(path), encoding)
             try:
-                self._reader = _choose_reader(self._file, suffix, template)
+                self._reader = _choose_reader(self._file, suffix, template, sheet, labels)
                 warnings = self._validate(template)
             except BaseException:
                 self.close()
@@ -126,12 +136,32 @@ class _SeenIds:
             ) from None
 
 
-def _choose_reader(file: TextFile, suffix: str, template: Template | None) -> CsvRows | JsonRows:
-    """Detect the format from the file's first line and suffix.
+def _choose_reader(
+    file: InputFile,
+    suffix: str,
+    template: Template | None,
+    sheet: str | None,
+    labels: Collection[str],
+) -> TableRows | JsonRows:
+    """Detect the format from the file's beginning and its suffix.
 
     A reader can be iterated over many times. It also has the `columns` that are known in advance,
     and `warnings` about the rows that it has read.
     """
+    if file.first_bytes == _COMPOUND_FILE:
+        raise ConfigError(
+            "this workbook has a password, or is in Excel's old format; save it as .xlsx, "
+            "without a password"
+        )
+    if file.first_bytes == _ZIP:
+        require_sheets("openpyxl")
+        if template is None:
+            raise ConfigError(_NEEDS_A_TEMPLATE)
+        from ._sheet import SheetRows
+
+        return SheetRows(file, template, sheet)
+    if sheet is not None:
+        raise ConfigError("--sheet is for a workbook, and this file is text")
     first = next((line.strip() for line in file.lines() if line.strip()), None)
     if first is None:
         raise ConfigError("there are no rows")
@@ -142,9 +172,9 @@ def _choose_reader(file: TextFile, suffix: str, template: Template | None) -> Cs
             f"object on each line; convert it with jq -c '{'.[]' if is_array else '.'}'"
         )
     if first.startswith("{") or suffix in (".jsonl", ".ndjson"):
-        return JsonRows(file, template)
+        return JsonRows(file, template, labels)
     if template is not None:
         return CsvRows(file, template, is_tsv=suffix == ".tsv")
     if suffix in (".csv", ".tsv") or not any(line.startswith("{") for line in file.lines()):
-        raise ConfigError('a table needs a template, such as --prompt "Classify: {text}"')
-    return JsonRows(file, None)
+        raise ConfigError(_NEEDS_A_TEMPLATE)
+    return JsonRows(file, None, labels)

@@ -6,7 +6,7 @@ that a batch cannot do becomes a `BadRow`, so that no setting is silently ignore
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import msgspec
@@ -24,14 +24,15 @@ from ..server._protocol import Request
 from ._rows import (
     ID_COLUMNS,
     BadRow,
+    InputFile,
     Row,
     Template,
-    TextFile,
     checked_id,
     decode_members,
     find_column,
     json_text,
     missing_column,
+    typed_json,
 )
 
 # Keys of an OpenAI body. A batch has one model, so a line that sets them must agree with it.
@@ -56,9 +57,11 @@ class JsonRows:
     columns: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
-    def __init__(self, file: TextFile, template: Template | None) -> None:
+    def __init__(self, file: InputFile, template: Template | None, labels: Collection[str]) -> None:
+        """`labels` name the keys with expected answers, which a whole request may have too."""
         self._file = file
         self._template = template
+        self._labels = labels
 
     def __iter__(self) -> Iterator[Row | BadRow]:
         filled = ((line, text) for line, text in enumerate(self._file.lines(), 1) if text.strip())
@@ -70,6 +73,7 @@ class JsonRows:
         try:
             members = _decode_object(data)
             columns = source["columns"] = {key: json_text(value) for key, value in members.items()}
+            source["typed"] = {key: it for key in members if (it := typed_json(members[key]))}
             source |= _id_fields(_find_id(members, columns))
             fields = self._fields(members, columns)
             # The columns are copied to a CSV output, whose cells are too small for a file's data.
@@ -85,7 +89,8 @@ class JsonRows:
 
     def _fields(self, members: dict[str, Raw], columns: dict[str, str]) -> dict[str, Any]:
         if self._template is None:
-            return _read_request(members)
+            labels = {find_column(name, members) for name in self._labels} - {"input"}
+            return _read_request({key: it for key, it in members.items() if key not in labels})
         values = {}
         for name in self._template.names:
             if (column := find_column(name, columns)) is None:

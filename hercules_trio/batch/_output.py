@@ -1,36 +1,56 @@
 """The formats of a batch's output: JSON lines, and tables that are safe to open in a spreadsheet.
 
+`_workbook_output.py` writes a table as a workbook.
+
 Each attempt writes the whole output afresh from the store. The old file may hold more than the
 store does, such as labels that were corrected by hand, a column of notes, or the answers of pruned
 runs. `would_lose_data` reads both files back, so that `OutputFile` knows when to keep a backup.
 """
 
+import codecs
 import csv
 import filecmp
 import hashlib
 import re
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from datetime import date
+from itertools import chain, islice, pairwise, starmap
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import IO, Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
 from .._run.result import QUEUED_ANSWER, STOPPED_BECAUSE
+from .._schema.references import alternatives
 from .._types.limits import StopReason
+from .._util.errors import ConfigError
 from .._util.log import logger
 from .._util.secrets import redact
 from .._util.text import printable
 from ..server._codec import as_line
 from ._row_table import Outcome, RowTable
-from ._rows import MAX_ROW_CHARS, Source, decode_members, json_text
+from ._rows import (
+    MAX_COLUMNS,
+    MAX_ROW_CHARS,
+    MAX_SHEET_ROWS,
+    Cell,
+    Source,
+    decode_members,
+    json_text,
+    typed_json,
+)
+from ._score import Scorer
+
+WORKBOOK_SUFFIX = ".xlsx"
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 # A schema may let the model name fields freely. Fields beyond this many appear only in `answer`.
 _MAX_FIELDS = 1000
+# The most columns that are added beside those fields.
+_OWN_COLUMNS = 6
 
 # Matches text that a spreadsheet would run as a formula. Spreadsheets skip leading blanks, and some
 # treat the full-width signs like the plain ones.
@@ -40,8 +60,10 @@ _NUMBER = re.compile(r" *[+-](?:[0-9.,]*[0-9](?:[eE][+-]?[0-9]+)?%?)? *")
 _WINK = re.compile(r" *[+-]\W*")
 
 # In a row that has no answer, these fields only describe the stop, and are not worth a backup.
-_STOP_FIELDS = ("answer", "stop_reason", "error", "run_id", "line", "usage", "pending")
+_STOP_FIELDS = ("answer", "stop_reason", "error", "run_id", "line", "usage", "pending", "correct")
 
+# A row of the output: its source, its run's id, its outcome, and whether it is correct if scored.
+_Row = tuple[Source, str, Outcome, bool | None]
 # A record that was read back: the values that came from the input, and the values that were added.
 _Record = tuple[dict[str, Any], dict[str, Any]]
 
@@ -50,32 +72,62 @@ _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 class Layout(NamedTuple):
-    """The output's suffix, the input's columns, and the schema of a typed answer."""
+    """The output's suffix, the input's columns, the schema of a typed answer, and the scorer."""
 
     suffix: str
     columns: Sequence[str]
     schema: dict[str, Any] | None
+    scorer: Scorer | None
 
     @property
     def separator(self) -> str | None:
-        """The separator of a table, or `None` for JSON lines."""
+        """The separator of a table that is text, or else `None`."""
         return _SEPARATORS.get(self.suffix.lower())
 
+    @property
+    def is_workbook(self) -> bool:
+        return self.suffix.lower() == WORKBOOK_SUFFIX
 
-def write_output(table: RowTable, layout: Layout, stopped_by: StopReason, file: TextIO) -> None:
+    def check_fits(self, rows: int) -> None:
+        """Refuse, before anything is paid for, a table that is too large for a workbook."""
+        most_columns = MAX_COLUMNS - _MAX_FIELDS - _OWN_COLUMNS
+        if self.is_workbook and (rows >= MAX_SHEET_ROWS or len(self.columns) > most_columns):
+            raise ConfigError(
+                f"a workbook takes {MAX_SHEET_ROWS - 1:,} rows of {most_columns:,} columns at "
+                "most: name a .csv or a .jsonl file"
+            )
+
+
+def write_output(table: RowTable, layout: Layout, stopped_by: StopReason, file: IO[bytes]) -> None:
     """Write every row. A row that has not started gets `stopped_by` and an empty answer."""
-    not_started = Outcome("", stopped_by)
+    not_started, scorer = Outcome("", stopped_by), layout.scorer
 
-    def rows() -> Iterator[tuple[Source, str, Outcome]]:
-        return ((row, run_id, outcome or not_started) for row, run_id, outcome in table.outcomes())
+    def rows() -> Iterator[_Row]:
+        for source, run_id, outcome in table.outcomes():
+            yield (
+                source,
+                run_id,
+                outcome or not_started,
+                scorer.is_correct(source, outcome) if scorer else None,
+            )
 
-    if layout.separator:
-        _write_table(file, rows, layout, layout.separator)
+    if layout.is_workbook:
+        from ._workbook_output import write_workbook
+
+        write_workbook(file, *_table(table, rows(), layout))
+    elif layout.separator:
+        header, cells = _table(table, rows(), layout)
+        # Without the byte-order mark, Excel reads the file in the system's code page.
+        writer = csv.writer(codecs.getwriter("utf-8-sig")(file), delimiter=layout.separator)
+        writer.writerow(map(_escape_formulas, header))
+        writer.writerows([_escape_formulas(text) for text, _ in row] for row in cells)
     else:
-        file.writelines(as_line(_encode(_json_record(*row))).decode() for row in rows())
+        file.writelines(as_line(_encode(_json_record(*row))) for row in rows())
 
 
-def _json_record(source: Source, run_id: str, outcome: Outcome) -> dict[str, Any]:
+def _json_record(
+    source: Source, run_id: str, outcome: Outcome, is_correct: bool | None
+) -> dict[str, Any]:
     row_id = redact(source.id) if isinstance(source.id, str) else source.id
     if outcome.stop_reason is None:
         return {"id": row_id, "line": source.line, "error": outcome.answer}
@@ -92,44 +144,75 @@ def _json_record(source: Source, run_id: str, outcome: Outcome) -> dict[str, Any
         record["detail"] = outcome.detail
     if outcome.pending:
         record["pending"] = outcome.pending
+    if is_correct is not None:
+        record["correct"] = is_correct
     return record
 
 
-def _write_table(
-    file: TextIO,
-    rows: Callable[[], Iterable[tuple[Source, str, Outcome]]],
-    layout: Layout,
-    separator: str,
-) -> None:
-    """`rows` is called twice, because the header depends on all the rows."""
-    declared = (layout.schema or {}).get("properties")
-    fields = dict.fromkeys(declared if isinstance(declared, dict) else ())
+def _table(
+    table: RowTable, rows: Iterable[_Row], layout: Layout
+) -> tuple[list[str], Iterator[list[Cell]]]:
+    """Return the header, which depends on all the rows, and the cells of each row."""
+    schema = layout.schema or {}
+    declared = schema.get("properties") if isinstance(schema.get("properties"), dict) else {}
+    fields = dict.fromkeys(islice(declared or (), _MAX_FIELDS))
+    dates = {name for name, it in (declared or {"output": schema}).items() if _is_date(it, schema)}
     has_errors = has_details = False
-    for _, _, outcome in rows():
-        has_errors |= outcome.stop_reason is None
-        has_details |= bool(outcome.detail)
-        for name in _typed_fields(outcome):
-            if len(fields) < _MAX_FIELDS:
-                fields[name] = None
+    for _, _, outcome in table.outcomes():
+        if outcome is not None:
+            has_errors |= outcome.stop_reason is None
+            has_details |= bool(outcome.detail)
+            for name in _typed_fields(outcome):
+                if len(fields) < _MAX_FIELDS:
+                    fields[name] = None
 
-    writer = csv.writer(file, delimiter=separator)
-    # Without the byte-order mark, Excel reads the file in the system's code page.
-    file.write("\ufeff")
     # A user's formulas may refer to a typed answer's own `complete` field, so that field must keep
     # its name. Our `complete` is therefore named last, and then moved to follow `stop_reason`.
     added = ["answer", "stop_reason", *map(printable, fields), *["error"] * has_errors]
-    header = _header(layout.columns, [*added, *["detail"] * has_details, "complete"])
+    added += [*["detail"] * has_details, *["correct"] * bool(layout.scorer), "complete"]
+    header = _header(layout.columns, added)
     header.insert(len(layout.columns) + 2, header.pop())
-    writer.writerow(map(_escape_formulas, header))
-    for source, _, outcome in rows():
+
+    def cells_of(source: Source, _: str, outcome: Outcome, is_correct: bool | None) -> list[Cell]:
         values, is_error = _typed_fields(outcome), outcome.stop_reason is None
-        copied = [redact(source.columns.get(name, "")) for name in layout.columns]
-        cells = ["" if is_error else outcome.answer, outcome.stop_reason or ""]
-        cells += ["true" if outcome.complete else "false"]
-        cells += [json_text(values[name]) if name in values else "" for name in fields]
-        cells += [f"line {source.line}: {outcome.answer}" if is_error else ""] * has_errors
-        cells += [outcome.detail] * has_details
-        writer.writerow(map(_escape_formulas, [*copied, *map(printable, cells)]))
+        cells = [
+            (redact(source.columns.get(name, "")), source.typed.get(name))
+            for name in layout.columns
+        ]
+        cells += [_text("" if is_error else outcome.answer), _text(outcome.stop_reason or "")]
+        cells += [_truth(outcome.complete)]
+        cells += [_value(values[it], it in dates) if it in values else _text("") for it in fields]
+        cells += [_text(f"line {source.line}: {outcome.answer}" if is_error else "")] * has_errors
+        cells += [_text(outcome.detail)] * has_details
+        return cells + [_truth(is_correct)] * bool(layout.scorer)
+
+    return header, starmap(cells_of, rows)
+
+
+def _text(text: str) -> Cell:
+    return printable(text), None
+
+
+def _truth(value: bool | None) -> Cell:
+    return ("", None) if value is None else (str(value).lower(), (value, "General"))
+
+
+def _value(value: Raw, is_date: bool) -> Cell:
+    text = printable(json_text(value))
+    if is_date:
+        # Spreadsheets have no earlier dates that they agree on, so those stay text.
+        with suppress(ValueError):
+            if (day := date.fromisoformat(text)) >= date(1900, 3, 1):
+                return text, ((day - date(1899, 12, 30)).days, "yyyy-mm-dd")
+    return text, typed_json(value)
+
+
+def _is_date(schema: Any, root: dict[str, Any], levels: int = 3) -> bool:
+    """Whether a field is a date, perhaps an optional one or by a `$ref`."""
+    if not (isinstance(schema, dict) and levels):
+        return False
+    others = chain.from_iterable(alternatives(schema, root))
+    return schema.get("format") == "date" or any(_is_date(it, root, levels - 1) for it in others)
 
 
 def _typed_fields(outcome: Outcome) -> dict[str, Raw]:
@@ -176,8 +259,9 @@ def would_lose_data(old: Path, new: Path, layout: Layout) -> bool:
         with closing(sqlite3.connect("")) as database:
             database.execute("CREATE TABLE kept (digest BLOB PRIMARY KEY) WITHOUT ROWID")
             for copied, added in _read_records(new, layout):
-                # The second digest matches the same row from before it had an answer.
-                digests = [(_digest(copied, added),), (_digest(copied, {}),)]
+                # The other digests match the same row from before it had an answer, or a score.
+                unscored = dict(list(added.items())[:-1]) if layout.scorer else added
+                digests = {(_digest(copied, it),) for it in (added, {}, unscored)}
                 database.executemany("INSERT OR IGNORE INTO kept VALUES (?)", digests)
             query = "SELECT 1 FROM kept WHERE digest = ?"
             return not all(
@@ -194,16 +278,26 @@ def _digest(copied: dict[str, Any], added: dict[str, Any]) -> bytes:
 
 
 def _read_records(path: Path, layout: Layout) -> Iterator[_Record]:
+    if layout.is_workbook or layout.separator:
+        rows = _read_table(path, layout)
+        header = next(rows, [])
+        for cells in filter(any, rows):
+            yield _comparable(list(zip(header, cells, strict=True)), len(layout.columns))
+        return
+    with path.open(encoding="utf-8-sig") as file:
+        for line in filter(str.strip, file):
+            yield _comparable(list(msgspec.json.decode(line, type=dict[str, Any]).items()), 1)
+
+
+def _read_table(path: Path, layout: Layout) -> Iterator[list[str]]:
+    if layout.separator is None:
+        from ._workbook_output import read_own_workbook
+
+        yield from read_own_workbook(path)
+        return
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     with path.open(encoding="utf-8-sig", newline="") as file:
-        if layout.separator:
-            csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-            rows = csv.reader(file, delimiter=layout.separator)
-            header = next(rows, [])
-            for cells in filter(any, rows):
-                yield _comparable(list(zip(header, cells, strict=True)), len(layout.columns))
-        else:
-            for line in filter(str.strip, file):
-                yield _comparable(list(msgspec.json.decode(line, type=dict[str, Any]).items()), 1)
+        yield from csv.reader(file, delimiter=layout.separator)
 
 
 def _comparable(values: list[tuple[str, Any]], copied_count: int) -> _Record:

@@ -11,14 +11,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import TextIO
+from typing import IO
 
 from .._types.errors import RunInUse
 from .._util.errors import ConfigError
 from .._util.files import check_is_other_file, open_locked
 from .._util.log import logger
+from ._output import WORKBOOK_SUFFIX
+from ._rows import require_sheets
 
-_UNSUPPORTED_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
+_UNSUPPORTED_SUFFIXES = (".xls", ".xlsb", ".xlsm", ".ods", ".numbers", ".parquet")
 
 
 def output_path(out: str | os.PathLike[str], source: str | os.PathLike[str]) -> Path:
@@ -26,7 +28,10 @@ def output_path(out: str | os.PathLike[str], source: str | os.PathLike[str]) -> 
     if os.fspath(out) in ("", "-") or os.path.abspath(out).startswith(("/dev/std", "/dev/fd/")):
         raise ConfigError("the output must be a file, since a batch is known by that file's path")
     if (suffix := Path(out).suffix.lower()) in _UNSUPPORTED_SUFFIXES:
-        raise ConfigError(f"a batch writes no {suffix} files: name a .csv or a .jsonl file")
+        raise ConfigError(f"a batch writes no {suffix} files: name an .xlsx, .csv or .jsonl file")
+    if suffix == WORKBOOK_SUFFIX:
+        require_sheets("xlsxwriter")
+        require_sheets("openpyxl")
     check_is_other_file(out, "/dev/stdin" if source == "-" else source, "the input")
     return Path(os.path.realpath(out))
 
@@ -83,7 +88,7 @@ class OutputFile:
         logger.warning("%s will be replaced, so a copy of it is kept as %s", target, backup.name)
 
     def replace(
-        self, write: Callable[[TextIO], None], needs_backup: Callable[[Path, Path], bool]
+        self, write: Callable[[IO[bytes]], None], needs_backup: Callable[[Path, Path], bool]
     ) -> None:
         """Replace the target with what `write` writes. `needs_backup` gets the old and new file."""
         file = self._file
@@ -102,12 +107,12 @@ class OutputFile:
             self._temporary.replace(self._target)
             file.close()
 
-    def _open_temporary(self) -> TextIO:
+    def _open_temporary(self) -> IO[bytes]:
         def opener(name: str, flags: int) -> int:
-            return os.open(name, flags | getattr(os, "O_NOFOLLOW", 0), 0o666)
+            return os.open(name, flags | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
 
         # Opening with "w" would truncate a file that another batch has locked.
-        return open(self._temporary, "a", encoding="utf-8", newline="", opener=opener)
+        return open(self._temporary, "r+b", opener=opener)
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:

@@ -16,11 +16,13 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import trio
+from msgspec import Struct
 from msgspec.structs import replace
 
 from .._agent.runtime import AgentInspection
@@ -34,7 +36,7 @@ from .._types.account import Account
 from .._types.details import RunStatus
 from .._types.errors import RunInUse, StoreError
 from .._types.messages import without_marks
-from .._types.result import Result, Usage
+from .._types.result import NO_USAGE, Result, Usage
 from .._util.errors import ConfigError
 from .._util.log import logger
 from .._util.secrets import redact
@@ -52,10 +54,20 @@ _UNFINISHED: tuple[RunStatus, ...] = ("running", "queued", "paused", "interrupte
 
 # Rows, each with the id of its first run.
 _Chunk = list[tuple[Row | BadRow, str]]
-# The id of a row's current run, when the row should run, and its outcome so far.
-_Found = tuple[str, Priority, Outcome | None]
 
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+
+class _Found(Struct):
+    """The id of a row's current run, when the row should run, and its outcome so far."""
+
+    run_id: str
+    priority: Priority = Priority.NORMAL
+    outcome: Outcome | None = None
+    # The earlier run whose transcript the current run continues.
+    after: str | None = None
+    # What the row's earlier runs have used.
+    replaced_usage: list[Usage] = []
 
 
 class BatchIds(NamedTuple):
@@ -75,7 +87,8 @@ class Plan:
     """Fills the `RowTable` with the input's rows and the results of earlier attempts.
 
     `output` is the format of the batch's typed answers, if it has one. `metadata` is given to
-    every row.
+    every row, and `skill` to each that names none. With `retries_failed`, a row whose run has
+    finished without a complete answer gets another run.
     """
 
     def __init__(
@@ -85,8 +98,12 @@ class Plan:
         table: RowTable,
         ids: BatchIds,
         output: OutputFormat | None,
+        *,
         metadata: dict[str, str] | None,
+        skill: str | None,
+        retries_failed: bool,
     ) -> None:
+        self._skill, self._retries_failed = skill, retries_failed
         self.has_finished_rows = False
         self._inspection = inspection
         self._session = session
@@ -101,24 +118,32 @@ class Plan:
         self._rows_with_other_instructions = 0
         self._rows_without_hooks = 0
 
-    async def add_rows(self, rows: Input) -> None:
-        remaining, first_mismatch = iter(rows), None
-        model = self._inspection.models[0]
+    async def add_rows(self, rows: Input, limit: int | None) -> None:
+        """Add the first `limit` rows. The runs of later rows are only kept from being cancelled."""
+        model, first_mismatch, added = self._inspection.models[0], None, 0
+        wanted = min(rows.count, limit or rows.count)
+        remaining = iter(rows) if self._ids.has_current_runs else islice(rows, wanted)
         while chunk := await trio.to_thread.run_sync(self._next_chunk, remaining):
-            found: list[_Found]
             if self._ids.has_current_runs:
-                found = await self._session.transact(partial(self._look_up, chunk), writes=False)
+                all_found = await self._session.transact(
+                    partial(self._look_up, chunk), writes=False
+                )
             else:
-                found = [(run_id, Priority.NORMAL, None) for _, run_id in chunk]
-            for (row, _), (run_id, priority, outcome) in zip(chunk, found, strict=True):
+                all_found = [_Found(run_id) for _, run_id in chunk]
+            for (row, _), found in zip(chunk, all_found, strict=True):
+                if (added := added + 1) > wanted:
+                    self._table.leave_out(found.run_id)
+                    continue
+                for usage in found.replaced_usage:
+                    self._table.add_usage(usage)
                 if isinstance(row, BadRow):
                     self._table.add(row, None, Priority.SKIP, Outcome(row.error))
-                elif outcome is None and (mismatch := model_mismatch(row, model)):
-                    self._table.add(row, run_id, Priority.SKIP, Outcome(mismatch))
+                elif found.outcome is None and (mismatch := model_mismatch(row, model)):
+                    self._table.add(row, found.run_id, Priority.SKIP, Outcome(mismatch))
                     first_mismatch = first_mismatch or f"line {row.line}: {mismatch}"
                 else:
-                    self._table.add(row, run_id, priority, outcome)
-        if first_mismatch and self._table.report().counts.get(REFUSED) == rows.count:
+                    self._table.add(row, found.run_id, found.priority, found.outcome, found.after)
+        if first_mismatch and self._table.report().counts.get(REFUSED) == wanted:
             raise ConfigError(f"no row can be run; {first_mismatch}")
 
     def check_agent_is_unchanged(self) -> None:
@@ -178,6 +203,8 @@ class Plan:
         chunk: _Chunk = []
         chars = 0
         for row in rows:
+            if self._skill and isinstance(row, Row) and row.skill is None:
+                row = replace(row, skill=self._skill)
             chunk.append((row, self._first_run_id(row) if isinstance(row, Row) else ""))
             chars += sum(map(len, row.columns.values()))
             if len(chunk) == _CHUNK_ROWS or chars > _CHUNK_CHARS:
@@ -191,48 +218,63 @@ class Plan:
 
     def _look_up(self, chunk: _Chunk, database: Database) -> list[_Found]:
         return [
-            self._find(database, row, run_id) if isinstance(row, Row) else ("", Priority.SKIP, None)
+            self._find(database, row, run_id) if isinstance(row, Row) else _Found(run_id)
             for row, run_id in chunk
         ]
 
     def _find(self, database: Database, row: Row, run_id: str) -> _Found:
-        priority = Priority.NORMAL
+        """Follow the row's runs to the latest, and decide whether it needs another."""
+        found, replaced = _Found(run_id), None
         try:
-            # Skip the finished runs that are no answer to the row, but count what they cost. A run
-            # was withdrawn if its row was edited or removed, and has since been changed back.
-            while (saved := load(database, run_id)) is not None:
-                if _timed_out_without_reply(saved):
-                    priority = Priority.RETRY
-                elif not was_withdrawn(saved):
+            saved = load(database, run_id)
+            while saved is not None and saved.row.stored_status == "finished":
+                result = saved.result()
+                # A run was withdrawn if its row was edited or removed, and has been changed back.
+                is_no_answer = got_no_reply(result) or was_withdrawn(saved)
+                if result.complete:
                     break
-                usage = saved.result().usage
-                self._table.add_usage(usage)
-                self._count_uncharged(saved, usage)
-                run_id = _next_run_id(run_id)
+                found.run_id = _next_run_id(saved.row.run_id)
+                if not (is_no_answer or self._retries_failed or database.row(found.run_id)):
+                    found.run_id = saved.row.run_id
+                    break
+                found.replaced_usage.append(result.usage)
+                self._count_uncharged(saved, result.usage)
+                if got_no_reply(result):
+                    found.priority = Priority.RETRY
+                replaced = None if is_no_answer else Outcome.of(self._typed(result, row))
+                # Starting afresh could repeat what this run, or one that it continues, has done.
+                has_acted = saved.tree.may_have_acted or saved.row.after is not None
+                found.after = saved.row.run_id if has_acted else None
+                if (later := database.row(found.run_id)) is not None:
+                    found.after = later.after
+                saved = later and load(database, found.run_id)
         except RunInUse:
-            return _find_in_use(database, run_id)
+            return _in_use(database, found)
         except StoreError as damage:
             # This means that one run is damaged. A failure of the database itself only becomes a
             # `StoreError` outside the transaction.
-            return run_id, Priority.SKIP, Outcome(str(damage))
+            return replace(found, priority=Priority.SKIP, outcome=Outcome(str(damage)))
         if saved is None:
-            return run_id, priority, None
-        result = self._typed_result(saved, row)
+            # If the batch stops before the new run starts, the output keeps the earlier result.
+            self.has_finished_rows |= replaced is not None
+            return replace(found, outcome=replaced and replace(replaced, usage=NO_USAGE))
+        result = self._typed(
+            result if saved.row.stored_status == "finished" else saved.result(), row
+        )
         self._compare_agent(saved, result, row)
         self._count_uncharged(saved, result.usage)
         if saved.row.stored_status == "finished":
-            self.has_finished_rows, priority = True, Priority.SKIP
+            self.has_finished_rows, found.priority = True, Priority.SKIP
         elif result.stop_reason == "model_error":
-            priority = Priority.RETRY
-        return run_id, priority, Outcome.of(result)
+            found.priority = Priority.RETRY
+        return replace(found, outcome=Outcome.of(result))
 
     def _count_uncharged(self, saved: SavedRun, usage: Usage) -> None:
         if all(account.name != self._ids.account for account in saved.request().accounts):
             self._uncharged_usd += usage.cost_usd or 0.0
 
-    def _typed_result(self, saved: SavedRun, row: Row) -> Result[Any]:
-        """Return the saved result, with its `output` parsed from the text of the answer."""
-        result = saved.result()
+    def _typed(self, result: Result[Any], row: Row) -> Result[Any]:
+        """Return a saved result, with its `output` parsed from the text of the answer."""
         if result.stop_reason == "answered":
             own = row.output_schema
             # The type's validators may have become stricter. The row then keeps only its text.
@@ -306,20 +348,15 @@ def _next_run_id(run_id: str) -> str:
     return f"{first}.{int(number or 1) + 1}"
 
 
-def _find_in_use(database: Database, run_id: str) -> _Found:
+def _in_use(database: Database, found: _Found) -> _Found:
     """Plan a row whose run is queued in a fleet, or is owned by another process."""
     try:
-        so_far = result_if_queued(database, run_id)
+        so_far = result_if_queued(database, found.run_id)
     except StoreError as damage:
-        return run_id, Priority.SKIP, Outcome(str(damage))
+        return replace(found, priority=Priority.SKIP, outcome=Outcome(str(damage)))
     if so_far is None:
-        return run_id, Priority.RETRY, None
-    return run_id, Priority.IN_FLEET, Outcome.of(so_far)
-
-
-def _timed_out_without_reply(saved: SavedRun) -> bool:
-    ending = saved.tree.runs[0].ending
-    return ending is not None and ending.reason == "timeout" and got_no_reply(saved.result())
+        return replace(found, priority=Priority.RETRY)
+    return replace(found, priority=Priority.IN_FLEET, outcome=Outcome.of(so_far))
 
 
 def _cancel(run_ids: list[str], database: Database) -> None:

@@ -32,17 +32,46 @@ _TABLES = """
     CREATE TABLE seen (digest TEXT PRIMARY KEY, times INTEGER) WITHOUT ROWID;
     CREATE TABLE rows (position INTEGER PRIMARY KEY, row BLOB);
     CREATE TABLE runs (
-        position INTEGER PRIMARY KEY, run_id TEXT UNIQUE, turn INTEGER, stop TEXT, outcome BLOB
+        position INTEGER PRIMARY KEY, run_id TEXT UNIQUE, turn INTEGER, after TEXT, stop TEXT,
+        outcome BLOB
     );
+    CREATE TABLE left_out (run_id TEXT PRIMARY KEY) WITHOUT ROWID;
     BEGIN;
 """
+
+
+class Mistake(Struct, frozen=True):
+    """In `count` rows, `field` should have been `expected` and was `given`. Both are shortened."""
+
+    field: str
+    expected: str
+    given: str
+    count: int
+
+
+class Score(Struct, frozen=True):
+    """How many of the `scored` rows are `correct`, and the five commonest mistakes.
+
+    `low` and `high` bound the fraction that is correct, with 95% confidence.
+    """
+
+    correct: int
+    scored: int
+    low: float
+    high: float
+    mistakes: tuple[Mistake, ...]
+
+    @property
+    def fraction(self) -> float:
+        """It is 0 if no row has been scored."""
+        return self.correct / self.scored if self.scored else 0.0
 
 
 class BatchReport(Struct, frozen=True, kw_only=True):
     """The state of a batch, including the rows that earlier attempts finished.
 
     Args:
-        rows: The number of rows in the input.
+        rows: The number of rows in the input, or within the `limit`.
         counts: The number of rows for each stop reason. Rows that were answered after a limit ran
             out are under `"incomplete"`, and rows that cannot be run are under `"error"`.
         not_started: The number of rows that have no run yet. These are not in `counts`.
@@ -54,6 +83,8 @@ class BatchReport(Struct, frozen=True, kw_only=True):
         stopped_by: Why the batch stopped early, if it did: `cancelled`, `account_exhausted`,
             `model_error` or `store_error`.
         error: The error message behind `stopped_by`, if there is one.
+        left_out: The number of rows beyond the `limit`.
+        score: With `expect`, the score. Only the final report has it.
     """
 
     rows: int
@@ -66,6 +97,8 @@ class BatchReport(Struct, frozen=True, kw_only=True):
     paused: tuple[str, ...] = ()
     stopped_by: StopReason | None = None
     error: str | None = None
+    left_out: int = 0
+    score: Score | None = None
 
 
 class Outcome(Struct, frozen=True):
@@ -116,6 +149,8 @@ class Entry(NamedTuple):
     position: int
     run_id: str
     row: Row
+    # The earlier run of the row whose transcript this run continues, if there is one.
+    after: str | None
 
 
 _encode = msgspec.json.Encoder().encode
@@ -154,16 +189,25 @@ class RowTable:
         return int(times)
 
     def add(
-        self, row: Row | BadRow, run_id: str | None, priority: Priority, outcome: Outcome | None
+        self,
+        row: Row | BadRow,
+        run_id: str | None,
+        priority: Priority,
+        outcome: Outcome | None,
+        after: str | None = None,
     ) -> None:
         """Add the input's next row, with its outcome from earlier attempts."""
         self._rows += 1
         self._left += priority != Priority.SKIP
         self._execute("INSERT INTO rows VALUES (?, ?)", (self._rows, _encode(row)))
         self._execute(
-            "INSERT INTO runs VALUES (?, ?, ?, ?, ?)",
-            (self._rows, run_id, priority, *self._count_and_encode(outcome)),
+            "INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?)",
+            (self._rows, run_id, priority, after, *self._count_and_encode(outcome)),
         )
+
+    def leave_out(self, run_id: str) -> None:
+        """Note the run of a row beyond the limit, which the batch still wants."""
+        self._execute("INSERT OR IGNORE INTO left_out VALUES (?)", (run_id,))
 
     def add_usage(self, usage: Usage, sign: int = +1) -> None:
         """Add to the totals. `Plan` calls this for each run that a later run has superseded."""
@@ -172,18 +216,19 @@ class RowTable:
             self._cost = (self._cost or 0.0) + sign * cost
 
     def has_run(self, run_id: str) -> bool:
-        return bool(self._execute("SELECT 1 FROM runs WHERE run_id = ?", (run_id,)).fetchone())
+        query = "SELECT 1 FROM runs WHERE run_id = ? UNION SELECT 1 FROM left_out WHERE run_id = ?"
+        return bool(self._execute(query, (run_id, run_id)).fetchone())
 
     def entries(self, priority: Priority) -> Iterator[Entry]:
         """Yield the rows of one priority in order. The table may be updated between them."""
         query = (
-            "SELECT position, run_id, row FROM runs JOIN rows USING (position)"
+            "SELECT position, run_id, row, after FROM runs JOIN rows USING (position)"
             " WHERE position > ? AND turn = ? ORDER BY position LIMIT 1"
         )
         position = 0
         while found := self._execute(query, (position, priority)).fetchone():
-            position, run_id, row = found
-            yield Entry(position, run_id, _decode_row(row))
+            position, run_id, row, after = found
+            yield Entry(position, run_id, _decode_row(row), after)
 
     def set_outcome(self, entry: Entry, outcome: Outcome) -> None:
         """Record a row's outcome in this attempt."""

@@ -1,7 +1,7 @@
 """What the readers of all input formats share.
 
 `Row` and `BadRow` are what a reader produces. `Template` builds a row's prompt from its columns,
-whose names are matched loosely. `TextFile` gives a reader the lines of the input.
+whose names are matched loosely. `InputFile` gives a reader the content of the input.
 """
 
 import io
@@ -10,7 +10,9 @@ import re
 import tempfile
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import lru_cache
+from importlib.util import find_spec
 from itertools import islice
 from typing import IO, Any
 
@@ -27,6 +29,7 @@ from ..server._protocol import MAX_ID_CHARS
 MAX_FILE_BYTES = 2 * 2**30
 MAX_ROW_CHARS = 16 * 2**20
 MAX_COLUMNS = 16_384
+MAX_SHEET_ROWS = 1_048_576
 ID_COLUMNS = ("id", "custom_id")
 _CHUNK_BYTES = 2**16
 
@@ -42,17 +45,25 @@ decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_string = msgspec.json.Decoder(str).decode
 
 
-class Source(Struct, frozen=True, kw_only=True):
+# A number or a truth value, with a spreadsheet's number format. A date is a number of days.
+TypedCell = tuple[bool | int | float, str]
+# A cell of the output: its text, and what a workbook holds in place of that, if anything.
+Cell = tuple[str, TypedCell | None]
+
+
+class Source(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Where a row is in its file, and what was written there.
 
     `id` is the row's number, from 1, unless the row has its own id. `line` is where the row starts.
-    `columns` has each value as it was written, and may lack some of the file's columns.
+    `columns` has each value as it was written, and may lack some of the file's columns. `typed`
+    has those of a workbook or a JSON line that are not text.
     """
 
     id: int | str
     has_own_id: bool = False
     line: int
     columns: dict[str, str] = {}
+    typed: dict[str, TypedCell] = {}
 
 
 class Row(Source, frozen=True, kw_only=True):
@@ -111,8 +122,8 @@ class Template:
         return self._literals[0] + "".join(values[name] + literal for name, literal in rest)
 
 
-class TextFile:
-    """A private copy of the input, to be read as lines of text.
+class InputFile:
+    """A private copy of the input, to be read as bytes or as lines of text.
 
     The copy lets a pipe be read more than once, and lets the user edit the original during a batch.
     Without `encoding`, only Unicode is detected, because a wrong guess at a code page would
@@ -127,7 +138,8 @@ class TextFile:
         try:
             with open(0 if path == "-" else path, "rb", closefd=path != "-") as original:
                 _copy(original, self._copy)
-            self._encoding = encoding or encoding_of(os.pread(self._copy.fileno(), 4, 0))
+            self.first_bytes = os.pread(self._copy.fileno(), 4, 0)
+            self._encoding = encoding or encoding_of(self.first_bytes)
         except BaseException:
             self.close()
             raise
@@ -135,12 +147,24 @@ class TextFile:
     def close(self) -> None:
         self._copy.close()
 
+    def binary(self) -> IO[bytes]:
+        """Return a file that reads the copy. Each has its own position."""
+        return io.BufferedReader(_Reader(self._copy.fileno()), _CHUNK_BYTES)
+
+    def replace_content(self, chunks: Iterable[bytes]) -> None:
+        """Keep `chunks` in place of the copy, from which they may still be being made."""
+        with ExitStack() as stack:
+            (new := stack.enter_context(tempfile.TemporaryFile())).writelines(chunks)
+            new.flush()
+            stack.pop_all()
+        self._copy.close()
+        self._copy = new
+
     def lines(self) -> Iterator[str]:
         """Yield each line, with any line ending as a line feed. Iterators are independent."""
-        raw = io.BufferedReader(_Reader(self._copy.fileno()), _CHUNK_BYTES)
         number = 1
         try:
-            with io.TextIOWrapper(raw, self._encoding) as text:
+            with io.TextIOWrapper(self.binary(), self._encoding) as text:
                 while line := text.readline(MAX_ROW_CHARS + 1):
                     if len(line) > MAX_ROW_CHARS:
                         raise row_too_long(number)
@@ -164,6 +188,16 @@ class _Reader(io.RawIOBase):
 
     def readable(self) -> bool:
         return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        start = (0, self._offset, os.fstat(self._descriptor).st_size)[whence]
+        if start + offset < 0:
+            raise OSError("the file is too short")
+        self._offset = start + offset
+        return self._offset
 
     def readinto(self, buffer: Any) -> int:
         data = os.pread(self._descriptor, len(buffer), self._offset)
@@ -201,6 +235,27 @@ def json_text(value: Raw) -> str:
     if data.startswith(b'"'):
         return _decode_string(data)
     return "" if data == b"null" else data.decode()
+
+
+def typed_json(value: Raw) -> TypedCell | None:
+    """A JSON value as a workbook's number or truth value, unless that would lose digits."""
+    data = bytes(value) if len(value) <= 24 else b""
+    if data in (b"true", b"false"):
+        return data == b"true", "General"
+    if data[:1].isdigit() or data[:1] == b"-":
+        if (number := float(data)).is_integer() and abs(number) < 10**15:
+            # The general format shows a longer number with an exponent.
+            return int(number), "General" if abs(number) < 10**11 else "0"
+        if abs(number) < 10**15:
+            return number, "General"
+    return None
+
+
+def require_sheets(library: str) -> None:
+    if find_spec(library) is None:
+        raise ConfigError(
+            'a workbook needs the extra `sheets`: in a clone, pip install ".[sheets]"'
+        )
 
 
 def normalize(name: str) -> str:

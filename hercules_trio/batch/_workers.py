@@ -108,7 +108,7 @@ class Workers(Struct, kw_only=True):
             try:
                 result = await self._run_row(entry)
             except ConfigError as error:
-                if isinstance(error, FleetError) or not _may_be_invalid(entry.row):
+                if isinstance(error, FleetError) or not (entry.after or _may_be_invalid(entry.row)):
                     raise
                 self._record(entry, Outcome(str(error)))
             else:
@@ -155,6 +155,12 @@ class Workers(Struct, kw_only=True):
         # another text this time. The id is a digest of the row, so the run is known to be its own.
         if inspect_agent(self.agent).preview().has_hook("on_input") and await self._has_run(entry):
             return await self.agent.resume(entry.run_id, **shared)
+        if entry.after is not None:
+            # The earlier run's transcript has the request.
+            row, shared["after"] = (
+                replace(row, text=None, history=None, attachments=None),
+                entry.after,
+            )
         return await self.agent.handle(
             row.text,
             lower_of(self.options, row.options),

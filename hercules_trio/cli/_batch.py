@@ -10,19 +10,19 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
 from pathlib import Path
 from typing import get_args
 
 import trio
+from msgspec.structs import replace
 
 from .._agent.agent import inspect_agent
 from .._run.result import setting_behind
 from .._types.errors import RunInUse
 from .._types.limits import StopReason, check_amount, check_count
 from .._util.errors import ConfigError
-from .._util.text import counted
-from ..batch import BatchReport, run_batch
+from .._util.text import counted, one_line
+from ..batch import BatchReport, Score, run_batch
 from ..batch._row_table import INCOMPLETE, REFUSED
 from ..config._build import build_agent
 from ..config._file import Configuration
@@ -60,9 +60,13 @@ def main(arguments: argparse.Namespace) -> int:
         check_count("--concurrency", arguments.concurrency, least=1)
     if arguments.total_cost_usd is not None:
         check_amount("--total-cost-usd", arguments.total_cost_usd)
+    if arguments.limit is not None:
+        check_count("--limit", arguments.limit, least=1)
+    expect = _expectations(arguments)
     metadata = metadata_from("--metadata", arguments.metadata)
     configuration = configuration_from(arguments)
-    check_overwrites_no_input(arguments.out, arguments, configuration)
+    for out in arguments.out:
+        check_overwrites_no_input(out, arguments, configuration)
     schema = None if arguments.schema is None else read_schema(Path(arguments.schema))
     in_fleet = has_fleet(configuration, arguments)
     preload_mcp(configuration)
@@ -77,8 +81,7 @@ def main(arguments: argparse.Namespace) -> int:
     progress = _Progress()
     display = nullcontext() if arguments.no_progress else _showing(progress)
     with tracing_from_environment() as tracing, display:
-        batch = partial(
-            run_batch,
+        batch = lambda: run_batch(  # noqa: E731
             agent,
             arguments.input,
             arguments.out,
@@ -90,6 +93,11 @@ def main(arguments: argparse.Namespace) -> int:
             restart=arguments.restart,
             keep_answers=arguments.keep_answers,
             encoding=arguments.encoding,
+            sheet=arguments.sheet,
+            skill=arguments.skill,
+            limit=arguments.limit,
+            retry_failed=arguments.retry_failed,
+            expect=expect,
             metadata=metadata,
             on_event=None if in_fleet else tracing,
             on_progress=progress.update,
@@ -99,6 +107,22 @@ def main(arguments: argparse.Namespace) -> int:
         say("interrupted before any row began")
         return Status.INTERRUPTED
     return _summarize(progress.report, arguments, configuration)
+
+
+def _expectations(arguments: argparse.Namespace) -> dict[str, str]:
+    """Read `--expect`, and check `--min-score` with it."""
+    expect: dict[str, str] = {}
+    for given in arguments.expect:
+        field, _, column = (part.strip() for part in given.partition("="))
+        if not (field and column) or field in expect:
+            raise ConfigError(
+                "--expect takes FIELD=COLUMN, as in sentiment=label, and each field only once, "
+                f"not {one_line(given, 80)!r}"
+            )
+        expect[field] = column
+    if arguments.min_score is not None and not (expect and 0 <= arguments.min_score <= 1):
+        raise ConfigError("--min-score takes a fraction from 0 to 1, and needs --expect")
+    return expect
 
 
 async def _until_interrupted(batch: Callable[[], Awaitable[object]]) -> None:
@@ -178,16 +202,51 @@ def _summarize(
 ) -> int:
     """Print the closing notes and counts, and return the exit status."""
     again = f"run the same command again{', without --restart' if arguments.restart else ''}"
+    outputs = " and ".join(arguments.out)
     if report.paused:
         _explain_pauses(report, arguments, configuration)
-        say(f"Once they are decided or answered, {again}, to bring {arguments.out} up to date.")
+        say(f"Once they are decided or answered, {again}, to bring {outputs} up to date.")
     for line in _notes(report, arguments, configuration, again):
         say(line)
     counts = sorted(report.counts.items(), key=lambda item: (-item[1], item[0]))
     counts += [("not started", report.not_started)] if report.not_started else []
     listed = ", ".join(f"{count} {reason}" for reason, count in counts)
-    say(f"Wrote {counted(report.rows, 'row')} to {arguments.out}: {listed}; {_spending(report)}.")
-    return _status(report)
+    say(f"Wrote {counted(report.rows, 'row')} to {outputs}: {listed}; {_spending(report)}.")
+    if report.left_out:
+        say(_after_a_pilot(report))
+    status = _status(report)
+    if (score := report.score) is not None:
+        for line in _score_lines(score, report.rows):
+            say(line)
+        if arguments.min_score is not None and score.fraction < arguments.min_score:
+            say(f"The score is below --min-score {arguments.min_score:g}.")
+            return Status.LIMIT if status in (Status.ANSWERED, Status.PAUSED) else status
+    return status
+
+
+def _after_a_pilot(report: BatchReport) -> str:
+    text = f"Leave out --limit to add the other {report.left_out:,}, and pay only for those"
+    if not (ran := report.rows - report.not_started - report.counts.get(REFUSED, 0)):
+        return f"{text}."
+    scale, cost = report.left_out / ran, report.cost_usd
+    tokens = round(report.total_tokens * scale)
+    likely = replace(report, total_tokens=tokens, cost_usd=cost and cost * scale)
+    return f"{text}: at this rate, {_spending(likely)}."
+
+
+def _score_lines(score: Score, rows: int) -> Iterator[str]:
+    if not score.scored:
+        yield "Score: no row with a label has finished."
+        return
+    others = f" {rows - score.scored:,} more have no label, or have not finished."
+    yield (
+        f"Score: {score.correct:,} of {score.scored:,} correct, {score.fraction:.1%} "
+        f"(95% interval {score.low:.1%} to {score.high:.1%}).{others * (rows > score.scored)}"
+    )
+    if score.mistakes:
+        yield "The commonest mistakes:"
+    for it in score.mistakes:
+        yield f"  {counted(it.count, 'row')}: {it.field} is {it.given!r}, not {it.expected!r}"
 
 
 def _status(report: BatchReport) -> int:
@@ -213,7 +272,7 @@ def _notes(
     if flags := [LIMIT_FLAGS[name][0] for name in settings if name in LIMIT_FLAGS]:
         notes.append(
             f"note: a row that reached a limit is finished; {' or '.join(flags)} allows more, "
-            "with --restart or in a new batch"
+            "and --retry-failed runs only such rows again"
         )
     if "timeout" in counts:
         notes[-1] += ". But one that timed out with nothing from the model runs again next time"

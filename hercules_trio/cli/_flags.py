@@ -169,12 +169,13 @@ def store_configuration_from(arguments: argparse.Namespace) -> Configuration:
     if writable := [*configuration.writable_folders(), *([Path(given).resolve()] if given else ())]:
         from ..tools._workspace.rules import check_no_links
 
-        named = (getattr(arguments, name, None) for name in ("save", "events", "input", "out"))
-        own = tuple(os.path.abspath(it) for it in named if it and it != "-")
-        if getattr(arguments, "out", None):
+        named = (getattr(arguments, name, None) for name in ("save", "events", "input"))
+        outputs = getattr(arguments, "out", ())
+        own = tuple(os.path.abspath(it) for it in (*named, *outputs) if it and it != "-")
+        if outputs:
             from ..batch._output_file import draft_of
 
-            own += (str(draft_of(Path(arguments.out).absolute())),)
+            own += tuple(str(draft_of(Path(it).absolute())) for it in outputs if it)
         # These may be opened before the workspace is.
         check_no_links([*own, configuration.folder / ".hercules"], writable)
         configuration = configuration._replace(own_files=own)

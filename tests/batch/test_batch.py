@@ -354,7 +354,7 @@ async def test_a_second_batch_on_the_same_output_is_refused(job):
         ("twin.jsonl", {}, "would replace the input"),
         ("absent/out.jsonl", {}, "cannot write .*: No such file"),
         (".", {}, "not a writable file"),
-        ("out.xlsx", {}, "name a .csv"),
+        ("out.ods", {}, "name an .xlsx"),
         ("out.jsonl", {"prompt": "{absent}"}, "no column 'absent'"),
         ("out.jsonl", {"concurrency": 0}, "concurrency must be"),
         ("out.jsonl", {"output_type": {"type": 5}}, "not a JSON Schema"),

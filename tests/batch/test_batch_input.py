@@ -170,8 +170,8 @@ def test_one_short_line_does_not_spoil_rows_that_end_with_a_separator(read, last
 
 
 def test_a_late_fault_does_not_have_the_file_read_once_for_each_row(read, monkeypatch):
-    passes, lines_of = [], _rows.TextFile.lines
-    monkeypatch.setattr(_rows.TextFile, "lines", lambda it: passes.append(1) or lines_of(it))
+    passes, lines_of = [], _rows.InputFile.lines
+    monkeypatch.setattr(_rows.InputFile, "lines", lambda it: passes.append(1) or lines_of(it))
     with pytest.raises(ConfigError, match="line 102 opens a quote"):
         read("text,note\n" + "a,b,\n" * 100 + 'c,"d\ne,f\n')
     assert len(passes) < 10
@@ -231,7 +231,7 @@ def test_a_fault_of_the_whole_file_is_named(read, content, complaint):
 
 
 def test_what_is_not_an_input_is_refused(read, tmp_path):
-    with pytest.raises(ConfigError, match=r"a \.xlsx file is not text"):
+    with pytest.raises(ConfigError, match=r"is no \.xlsx workbook"):
         read(b"PK\3\4", name="rows.XLSX")
     with pytest.raises(ConfigError, match="a table needs a template"):
         read(TABLE, None)
