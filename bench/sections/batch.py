@@ -7,10 +7,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import zip_longest
+from itertools import product, zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..model_server import ModelServer, model_server
 from ..plan import Plan
@@ -21,7 +22,7 @@ from ..serve_load import memory_mib
 
 _PROMPT = "Classify: {text}"
 _SAMPLE_SECONDS = 0.02
-_AGAIN = ", again"
+_FILES = {"workbook": ("rows.xlsx", "answers.xlsx"), "CSV": ("rows.csv", "answers.jsonl")}
 
 
 class Cost(NamedTuple):
@@ -35,32 +36,31 @@ class Cost(NamedTuple):
 
 def method(plan: Plan) -> str:
     return (
-        "One run of `hercules-trio batch` for each size, from CSV to JSON lines, with default "
-        "settings, a new store and a loopback model that answers at once. Times include start-up. "
-        "*Again* repeats the finished command, which must make no model calls."
+        "One run of `hercules-trio batch` for each line, with default settings, a new store and a "
+        "loopback model that answers at once. CSV is written as JSON lines, and a workbook as a "
+        "workbook. Times include start-up. *Again* repeats the finished command, which must make "
+        "no model calls. The targets are linear time, under 500 MiB, and 1.15 ms of CPU for a row."
     )
 
 
 def measure(plan: Plan) -> Section:
-    few, many = plan.size((10_000, 100_000), (20, 100))
-    first, again = {}, {}
+    costs: dict[str, list[Cost]] = {}
     with model_server() as model:
-        for rows in (few, many):
+        for (kind, files), rows in product(_FILES.items(), plan.size((10_000, 100_000), (20,))):
             with tempfile.TemporaryDirectory() as name:
-                folder = Path(name)
-                write_input(folder / "rows.csv", rows)
-                plan.progress(f"{rows:,} rows")
-                first[rows] = _attempt(folder, model, rows, expected_calls=rows)
-                plan.progress(f"{rows:,} rows{_AGAIN}")
-                again[rows] = _attempt(folder, model, rows, expected_calls=0)
-    return _summarise(plan, {"": (first[few], first[many]), _AGAIN: (again[few], again[many])})
+                source, out = (Path(name, it) for it in files)
+                write_input(source, rows)
+                for label, calls in ((kind, rows), (f"{kind}, again", 0)):
+                    plan.progress(f"{rows:,} rows, {label}")
+                    cost = _attempt(source, out, model, rows, expected_calls=calls)
+                    costs.setdefault(label, []).append(cost)
+    return _summarise(plan, costs)
 
 
-def _summarise(plan: Plan, costs: dict[str, tuple[Cost, Cost]]) -> Section:
-    """`costs` holds a pair (small file, large file) for the first run and for the repeat."""
+def _summarise(plan: Plan, costs: dict[str, list[Cost]]) -> Section:
     rows = [
         [
-            f"{cost.rows:,} rows{kind}",
+            f"{cost.rows:,} rows, {kind}",
             number(cost.peak_mib),
             number(cost.seconds),
             number(cost.cpu_seconds / cost.rows * 1000),
@@ -71,7 +71,7 @@ def _summarise(plan: Plan, costs: dict[str, tuple[Cost, Cost]]) -> Section:
     header = ["", "peak MiB", "seconds", "CPU ms per row"]
     loads = [cost.load for pair in costs.values() for cost in pair]
     notes = f"The load average was {min(loads):.1f} to {max(loads):.1f}."
-    data = {f"{c.rows}{kind}": c._asdict() for kind, pair in costs.items() for c in pair}
+    data = {f"{c.rows}, {kind}": c._asdict() for kind, pair in costs.items() for c in pair}
     return Section("Batches", method(plan), [Table(header, rows)], data, notes)
 
 
@@ -80,10 +80,17 @@ def _text(row: int) -> str:
 
 
 def write_input(path: Path, rows: int) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["id", "text"])
-        writer.writerows([f"{row:07}", _text(row)] for row in range(rows))
+    table = [["id", "text"], *([f"{row:07}", _text(row)] for row in range(rows))]
+    if path.suffix == ".csv":
+        with path.open("w", encoding="utf-8", newline="") as file:
+            return csv.writer(file).writerows(table)
+    import xlsxwriter
+
+    # Like a spreadsheet, this puts the texts in a table that all the sheets share.
+    with xlsxwriter.Workbook(path) as workbook:
+        sheet = workbook.add_worksheet()
+        for line, cells in enumerate(table):
+            sheet.write_row(line, 0, cells)
 
 
 def expected_record(row: int) -> dict[str, str]:
@@ -91,20 +98,32 @@ def expected_record(row: int) -> dict[str, str]:
     return {"id": f"{row:07}", "stop_reason": "answered", "answer": _PROMPT.format(text=_text(row))}
 
 
-def check_output(path: Path, rows: int) -> None:
+def _records(path: Path) -> Iterator[dict[str, Any]]:
     with path.open("rb") as file:
-        for row, line in zip_longest(range(rows), file):
-            if row is None or line is None:
-                raise BenchmarkError(f"the output does not have {rows:,} records")
-            record = json.loads(line)
-            if not expected_record(row).items() <= record.items():
-                raise BenchmarkError(f"row {row + 1} has the wrong record: {record}")
+        if path.suffix != ".xlsx":
+            yield from map(json.loads, file)
+            return
+        import openpyxl
+
+        rows = openpyxl.load_workbook(file, read_only=True).active.values
+        header = next(rows)
+        yield from (dict(zip(header, cells, strict=True)) for cells in rows)
 
 
-def _attempt(folder: Path, model: ModelServer, rows: int, *, expected_calls: int) -> Cost:
-    out, log = folder / "answers.jsonl", folder / "log"
+def check_output(path: Path, rows: int) -> None:
+    for row, record in zip_longest(range(rows), _records(path)):
+        if row is None or record is None:
+            raise BenchmarkError(f"the output does not have {rows:,} records")
+        if not expected_record(row).items() <= record.items():
+            raise BenchmarkError(f"row {row + 1} has the wrong record: {record}")
+
+
+def _attempt(
+    source: Path, out: Path, model: ModelServer, rows: int, *, expected_calls: int
+) -> Cost:
+    folder, log = out.parent, out.with_name("log")
     out.unlink(missing_ok=True)
-    command = [sys.executable, "-m", "hercules_trio", "batch", "rows.csv", "--out", out.name]
+    command = [sys.executable, "-m", "hercules_trio", "batch", source.name, "--out", out.name]
     command += ["--prompt", _PROMPT, "--store", "runs.db"]
     command += ["--base-url", model.url, "--model", "bench"]
     settings = environment() | {"TMPDIR": str(folder)}
