@@ -10,14 +10,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import trio
 from msgspec import Struct, field
 
 from .._context.overflow import TruncationDetector
 from .._context.tokens import Window
-from .._limits.budget import Budget
+from .._limits.budget import Budget, ConcurrencySlot
 from .._limits.context import CallContext, current_context
 from .._limits.room import Headroom
 from .._limits.scope import RunScope
@@ -28,13 +28,13 @@ from .._types.account import Account
 from .._types.attachment import Attachment
 from .._types.errors import ToolError
 from .._types.limits import AgentConfig, BoundedExecutionOptions, Limits, StopReason
-from .._types.messages import HookName
+from .._types.messages import HookName, ToolCall
 from .._types.view import View
 from .._util.log import logger
 from .._util.secrets import redact
 from .hooks import HookHost, context_for, hooks_named, passed
-from .journal import Journal
-from .records import DepthReached, Record
+from .journal import AccountHold, Journal
+from .records import DepthReached, Record, WorkBegan, WorkResumed
 from .state import WHOLE, RunState, metadata_of, pending_id_of
 
 
@@ -85,6 +85,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     handler: Tool | None = None
     fixed_answer: str | None = None
     output: OutputFormat | None = None
+    # If the run is a replay, this takes the place of all its tools.
+    playback: Playback | None = None
 
     def allows(self, tool: str) -> bool:
         is_listed = self.allowed_tools is None or tool in self.allowed_tools
@@ -95,6 +97,22 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     def has_hook(self, name: HookName) -> bool:
         return bool(self.hooks and hooks_named(name, self.hooks))
+
+
+class Playback(Protocol):
+    """What a replay has in place of tools and a store. `_agent/playback.py` implements it."""
+
+    async def admit(self, call: ToolCall, tool: Tool) -> str | None:
+        """Look up a valid call. If it was refused when it was recorded, return that observation."""
+
+    async def play(self, run: RunContext, call: ToolCall, start: WorkBegan | WorkResumed) -> None:
+        """End the step of an admitted call with its observation, and run nothing."""
+
+    def send_messages(self, run: RunContext) -> None:
+        """Commit the messages that the saved run had been sent by this point."""
+
+    def hold_in(self, accounts: tuple[Account, ...], slot: ConcurrencySlot) -> AccountHold:
+        """As `RunWriter.hold_in`."""
 
 
 class Stop(Exception):

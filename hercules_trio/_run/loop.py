@@ -171,6 +171,8 @@ class Run(Struct, eq=False):
         while True:
             if inbox:
                 run.journal.read_inbox()
+            elif run.setup.playback is not None:
+                run.setup.playback.send_messages(run)
             if run.state.blocked is not None:
                 await run.checkpoint()
                 raise Stop("blocked", cause=run.state.blocked)

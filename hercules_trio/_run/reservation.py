@@ -55,8 +55,9 @@ class Reservation(Struct, eq=False):
             self.granted = granted
             self._budgets.append((node, granted.at_most()))
         if accounts := run.setup.accounts:
-            assert self._journal.writer is not None
-            self._hold = self._journal.writer.hold_in(accounts, ConcurrencySlot(run.model().gate))
+            holder = self._journal.writer or run.setup.playback
+            assert holder is not None
+            self._hold = holder.hold_in(accounts, ConcurrencySlot(run.model().gate))
             self.granted, self.account = await self._hold.reserve(self.granted)
 
     def settle(self, billed: Spent, output_tokens: int | None) -> None:

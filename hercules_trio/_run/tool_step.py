@@ -193,6 +193,11 @@ async def _admit(run: RunContext, call: ActiveCall, *, is_used_up: bool = False)
         return _refuse(run, call, f"max_recursion_depth = {most} is reached")
     if is_used_up:
         return _refuse(run, call, CALLS_USED_UP)
+    playback = run.setup.playback
+    if playback is not None and (refusal := await playback.admit(call.request, call.tool)):
+        assert call.slot is not None
+        run.commit(CallRefused(call.slot, refusal))
+        return False
     state = None if call.slot is None else run.state.call(call.slot)
     # A call that was reviewed before a restart is checked again, even if this agent would not ask.
     needs_review = run.setup.policies or call.tool.name in run.setup.gated
@@ -260,6 +265,8 @@ async def _settle_or_resume(run: RunContext, call: ActiveCall, step: int) -> Non
 
 
 def _invoke(run: RunContext, call: ActiveCall, start: WorkBegan | WorkResumed) -> Awaitable[None]:
+    if run.setup.playback is not None:
+        return run.setup.playback.play(run, call.request, start)
     return run_step(
         run,
         partial(call.tool.invoke, call.bound),
