@@ -112,6 +112,11 @@ def _described(paused: PausedCall) -> str:
 
 
 def _read_file(path: Path) -> ShownRun:
+    result = read_result(path)
+    return ShownRun(result, result.messages, _texts_in(result), [])
+
+
+def read_result(path: Path) -> Result[Any]:
     text = read_text(path, MAX_SAVED_BYTES)
     try:
         check_version(text)
@@ -119,8 +124,7 @@ def _read_file(path: Path) -> ShownRun:
         check_limit("timeout_seconds", result.limits.timeout_seconds)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise ConfigError(f"{path}: not a saved result: {error}") from None
-    result = replace(result, messages=with_notes_marked(map(_with_status, result.messages)))
-    return ShownRun(result, result.messages, _texts_in(result), [])
+    return replace(result, messages=with_notes_marked(map(_with_status, result.messages)))
 
 
 def _with_status(message: Message) -> Message:

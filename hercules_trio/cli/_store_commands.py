@@ -44,8 +44,8 @@ def runs(arguments: argparse.Namespace) -> int:
         "conversation": arguments.conversation,
         "where": metadata_from("--where", arguments.where),
         "stop_reason": arguments.stop_reason,
-        "since": _unix_time("--since", arguments.since),
-        "until": _unix_time("--until", arguments.until),
+        "since": unix_time("--since", arguments.since),
+        "until": unix_time("--until", arguments.until),
         "incomplete": arguments.incomplete or None,
         "sort": arguments.sort,
     }
@@ -68,7 +68,7 @@ def runs(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _unix_time(flag: str, given: str | None) -> float | None:
+def unix_time(flag: str, given: str | None) -> float | None:
     """Parse an age or an ISO 8601 date. A date without a zone is local."""
     if given is None:
         return None
