@@ -52,7 +52,7 @@ PUBLIC = {
     ".http": "App Caller app",
     ".models": "AnthropicModel LocalModel OpenAIModel OpenAIResponsesModel TextToolsModel",
     ".otel": "Tracing",
-    ".testing": "Cassette ScriptedModel call context",
+    ".testing": "Cassette ScriptedModel call context replay",
     ".tools": """CommandResult ExternalTool MCPServer Workspace ask_user calculator delegate
         file_tools list_files read_file read_output run_command run_script shell shell_tool""",
 }

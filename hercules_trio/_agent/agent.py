@@ -476,6 +476,11 @@ async def begin_watch(agent: Agent[Any], run_id: str, after: int, *, follow: boo
     return Watch(session, await session.wait_until_saved(run_id), after, follow=follow)
 
 
+def open_runtime(agent: Agent[Any]) -> AgentRuntime:
+    """The runtime of an open agent, for `replay.py`, which starts a run without `handle`."""
+    return agent._open_runtime()
+
+
 def inspect_agent(agent: Agent[Any]) -> AgentInspection:
     """Look inside an agent. This is for the commands, `serve` and `batch`, and is not public."""
     return agent._runtime

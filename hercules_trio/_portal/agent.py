@@ -259,6 +259,16 @@ def core_of(agent: Agent[Any] | BridgedAgent[Any]) -> Agent[Any]:
     return agent._core if isinstance(agent, BridgedAgent) else agent
 
 
+def bridged(
+    agent: BridgedAgent[Any],
+    caller: Caller,
+    function: Callable[..., Awaitable[Result[Any]]],
+    keywords: Mapping[str, Any],
+) -> Callable[[], Awaitable[Result[Any]]]:
+    """Bind a Trio function that takes options of `handle` to those that `caller` has given."""
+    return agent._bridged(caller, function, keywords)
+
+
 async def _call(
     method: Callable[..., Awaitable[Result[Any]]],
     relay: Listener | None,
