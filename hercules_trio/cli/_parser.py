@@ -34,6 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("chat", _chat, "_chat:main"),
         ("resume", _resume, "_resume:main"),
         ("batch", _batch, "_batch:main"),
+        ("replay", _replay, "_replay:main"),
         ("runs", _runs, "_store_commands:runs"),
         ("watch", _watch, "_watch:main"),
         ("send", _send, "_send:main"),
@@ -211,6 +212,44 @@ def _batch(parser: argparse.ArgumentParser) -> None:
     add_agent_flags(parser)
 
 
+def _replay(parser: argparse.ArgumentParser) -> None:
+    """Ask saved requests again, with no tool running, and print what changed.
+
+    A call that was recorded gets its recorded result, and any other call gets an error.
+    No run is stored or changed, but the model calls are paid for. The flags that a run
+    began with fill in only what neither your flags nor the configuration give.
+
+    exit status: 0 all were replayed, 1 model or store error, 2 bad usage or configuration,
+    3 an account ran out, or something changed under --fail-on-change, 5 a run is in use,
+    130 interrupted
+
+    examples:
+      hercules-trio replay ticket-7 result.json --model gemma4
+      hercules-trio replay --last 50 --instructions "$(cat prompt.txt)"
+      hercules-trio runs --json --sort cost | head | hercules-trio replay -
+    """
+    add = parser.add_argument
+    add(
+        "sources",
+        nargs="*",
+        metavar="ID",
+        help="a stored run, a saved result's file, or - to read ids or lines of `runs --json`",
+    )
+    add("--last", type=int, metavar="N", help="the turns of the latest N conversations")
+    _add_selection_flags(parser)
+    _add_filter_flags(parser)
+    add("--concurrency", type=int, metavar="N", help="runs at once (default: the model's, or 8)")
+    add("--json", action="store_true", help="print one object for each run")
+    add(
+        "--fail-on-change",
+        nargs="?",
+        const="any",
+        choices=("any", "calls"),
+        help="exit with 3 if anything changed, or with `calls` if more than an answer's text did",
+    )
+    add_agent_flags(parser)
+
+
 def _runs(parser: argparse.ArgumentParser) -> None:
     """List the stored runs, the latest first, or remove old ones.
 
@@ -226,10 +265,7 @@ def _runs(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--status", metavar="STATUS", help="only running, queued, paused, interrupted or finished")
     _add_selection_flags(parser)
-    add("--stop-reason", metavar="REASON", help="only runs that stopped so, such as timeout")
-    add("--incomplete", action="store_true", help="only runs that stopped short of a full answer")
-    add("--since", metavar="TIME", help="only runs begun since a date, or an age: 30m, 12h, 7d")
-    add("--until", metavar="TIME", help="only runs begun before a date or an age")
+    _add_filter_flags(parser)
     add("--sort", choices=("time", "cost"), help="the latest first (the default), or the dearest")
     add("--json", action="store_true", help="print one object a line")
     add("--prune", type=float, metavar="DAYS", help="remove runs that finished that long ago")
@@ -429,7 +465,7 @@ def _add_allowed_tools_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_selection_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that `runs` and `delete` share."""
+    """Add the flags that `runs`, `replay` and `delete` share."""
     add = parser.add_argument
     add("--conversation", metavar="ID", help="only the runs of this conversation")
     add(
@@ -439,6 +475,15 @@ def _add_selection_flags(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="only runs with this metadata; if repeated, all must match",
     )
+
+
+def _add_filter_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `runs` and `replay` share, and `delete` lacks."""
+    add = parser.add_argument
+    add("--stop-reason", metavar="REASON", help="only runs that stopped so, such as timeout")
+    add("--incomplete", action="store_true", help="only runs that stopped short of a full answer")
+    add("--since", metavar="TIME", help="only runs begun since a date, or an age: 30m, 12h, 7d")
+    add("--until", metavar="TIME", help="only runs begun before a date or an age")
 
 
 def _add_report_flags(parser: argparse.ArgumentParser) -> None:
