@@ -16,7 +16,10 @@ from .._util.errors import ConfigError
 from ..events import Listener
 
 if TYPE_CHECKING:
-    from .. import aio, sync
+    # The reference would show all three as `Agent`.
+    from .._agent.agent import Agent as TrioAgent
+    from ..aio import Agent as AsyncioAgent
+    from ..sync import Agent as SyncAgent
 
 
 class _Options(TypedDict, total=False):
@@ -36,7 +39,7 @@ class _Options(TypedDict, total=False):
 
 @overload
 def replay(
-    agent: sync.Agent[Any],
+    agent: SyncAgent[Any],
     result: Result[Any],
     options: BoundedExecutionOptions | None = None,
     **keywords: Unpack[_Options],
@@ -45,7 +48,7 @@ def replay(
 
 @overload
 def replay(
-    agent: Agent[Any] | aio.Agent[Any],
+    agent: TrioAgent[Any] | AsyncioAgent[Any],
     result: Result[Any],
     options: BoundedExecutionOptions | None = None,
     **keywords: Unpack[_Options],
