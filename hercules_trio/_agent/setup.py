@@ -14,9 +14,10 @@ from .._output import output_format
 from .._run.context import Setup, run_of
 from .._run.state import Request
 from .._skills import LoadedSkill
-from .._tool.tool import RUN_SCRIPT, ExternalTool, ScriptTool, Tool
+from .._tool.tool import ExternalTool, ScriptTool, Tool
 from .._types.account import Account, with_caps_of, with_later_caps, with_lowest_caps
 from .._types.limits import Limits, capped, lower_of, overridden
+from .._types.messages import RUN_SCRIPT
 from .._util.errors import ConfigError
 from .._util.text import counted
 from .arguments import Arguments

@@ -30,11 +30,11 @@ from .._store.decisions import (
 from .._store.ownership import status_of
 from .._store.saved import SavedRun, queued_result
 from .._store.session import StoreSession
-from .._tool.tool import ASK_USER, RUN_SCRIPT, Decision, Deny
+from .._tool.tool import ASK_USER, Decision, Deny
 from .._types.attachment import checked_attachments
 from .._types.errors import RunInUse
 from .._types.labels import check_run_id
-from .._types.messages import HookName, UserMessage
+from .._types.messages import RUN_SCRIPT, HookName, UserMessage
 from .._types.result import Result
 from .._util.errors import ConfigError
 from .._util.secrets import redact

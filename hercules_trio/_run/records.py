@@ -30,13 +30,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .._context.history import NO_HISTORY, indexed
-from .._tool.tool import RUN_SCRIPT
 from .._types.account import Account, Spent
 from .._types.attachment import Attachment
 from .._types.limits import Limits, StopReason
 from .._types.messages import (
     INTERRUPTED,
     NOT_RUN,
+    RUN_SCRIPT,
     AssistantMessage,
     HookName,
     Message,

@@ -49,8 +49,8 @@ from .._types.result import (
     TokenUsage,
     Usage,
 )
+from .._types.script_report import UNKNOWN, Fate, MadeCall, report_of
 from .._types.view import NOTHING_WITHHELD, Compaction, LastView, View, Withheld
-from .script_report import report_of
 
 # The model is told when it repeats a cycle of up to this many rounds, even if no limit counts it.
 _LONGEST_REPORTED_CYCLE = 4
@@ -243,7 +243,7 @@ class RunState(Struct, kw_only=True):
             request, own_note = call.request, note if call is self.round[-1] else ""
             content = call.preface + call.observation
             if call.script_rounds:
-                made = [self.call(slot) for it in call.script_rounds for slot in it.slots]
+                made = [self.call(slot).as_made() for it in call.script_rounds for slot in it.slots]
                 content += report_of(made, has_ended_early=call.failed)
             messages.append(
                 ToolMessage(
@@ -426,6 +426,18 @@ class CallState(Struct):
     def may_have_acted_unseen(self) -> bool:
         """Whether a script's call has timed out, and may have had an effect all the same."""
         return self.has_timed_out and not self.was_repeatable
+
+    def as_made(self) -> MadeCall:
+        """What the model may be told of a script's call."""
+        fate: Fate = "failed" if self.failed else "ran"
+        result = self.observation if self.stage == "settled" else None
+        if not self.starts:
+            fate, result = "not run", result and result.removeprefix(f"{NOT_RUN}: ")
+        elif self.status == "interrupted" or self.stage == "paused" or self.may_have_acted_unseen():
+            fate, result = UNKNOWN, None
+        elif self.waits_for_input():
+            fate = "ran, and had no answer"
+        return MadeCall(self.request, fate, result, is_corrected=bool(self.preface))
 
     def shown_arguments(self) -> dict[str, Any]:
         return self.request.arguments if self.values is None else self.values

@@ -27,7 +27,7 @@ from .._schema.json_schema import checker_for
 from .._schema.json_values import as_json, members_of
 from .._types.errors import ToolError
 from .._types.limits import AgentConfig, check_amount
-from .._types.messages import ToolCall
+from .._types.messages import RUN_SCRIPT, ToolCall
 from .._types.result import Result
 from .._util.errors import ConfigError
 from .._util.text import encodable
@@ -43,8 +43,6 @@ _INVALID_CHARACTER = "[^A-Za-z0-9_-]"
 ASK_USER = "ask_user"
 # The built-in tool for whose sake long results are kept.
 READ_OUTPUT = "read_output"
-# The built-in tool that calls the others from a script.
-RUN_SCRIPT = "run_script"
 
 _TASK_SCHEMA = {
     "type": "object",

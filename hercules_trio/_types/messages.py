@@ -28,6 +28,8 @@ INTERRUPTED = "interrupted, outcome unknown"
 CallStatus = Literal["not_run", "interrupted"]
 # The three ways in which text enters a transcript, as the fields of `Hooks` name them.
 HookName = Literal["on_input", "on_observation", "on_reply"]
+# The built-in tool that calls the others from a script.
+RUN_SCRIPT = "run_script"
 
 
 class ToolCall(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

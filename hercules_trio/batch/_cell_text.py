@@ -144,6 +144,8 @@ def _number_text(number: float, tokens: tuple[str, ...]) -> str:
     needed = max((n for n, it in enumerate(fraction, 1) if tokens[it] == "0"), default=0)
     for index, digit in zip(fraction, after.rstrip("0").ljust(needed, "0"), strict=False):
         pieces[index] = digit
+    if fraction and not pieces[fraction[0]]:
+        pieces[point] = pieces[point].removesuffix(".")
     return "".join(pieces)
 
 

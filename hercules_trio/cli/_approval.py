@@ -17,7 +17,8 @@ from typing import Any
 
 import trio
 
-from .._tool.tool import RUN_SCRIPT, Answer, Decision, Deny
+from .._tool.tool import Answer, Decision, Deny
+from .._types.messages import RUN_SCRIPT
 from .._types.result import PendingCall, Result, diff_of_edit
 from .._util.secrets import redact
 from .._util.text import one_line, printable

@@ -1,6 +1,5 @@
 """The `run_script` tool: its description, its arguments, and the way to an interpreter."""
 
-import copy
 import re
 import textwrap
 from collections.abc import Sequence
@@ -10,8 +9,9 @@ from ..._limits.context import LoopContext, current_context
 from ..._model import ToolSpec
 from ..._run.context import run_of
 from ..._run.script import run_rounds
-from ..._tool.tool import RUN_SCRIPT, Owner, ScriptTool, Tool
+from ..._tool.tool import Owner, ScriptTool, Tool
 from ..._types.errors import ToolError
+from ..._types.messages import RUN_SCRIPT
 from .interpreters import Interpreters, Script, check_installed
 from .signatures import python_names, signatures_of
 
@@ -41,10 +41,8 @@ random, re, statistics, time and typing. The clock is in UTC."""
 
 
 class _RunScript(ScriptTool):
-    # Each agent has interpreters of its own, which `attach` puts on a copy of the tool.
-    _interpreters: Interpreters | None = None
-
-    def __init__(self) -> None:
+    def __init__(self, interpreters: Interpreters | None = None) -> None:
+        self._interpreters = interpreters
         # A script may call sequential tools, which must not overlap those of another script.
         super().__init__(RUN_SCRIPT, _DESCRIPTION, _PARAMETERS, sequential=True)
 
@@ -54,9 +52,7 @@ class _RunScript(ScriptTool):
 
     def attach(self, owner: Owner) -> Tool:
         check_installed()
-        attached = copy.copy(self)
-        attached._interpreters = owner.shared(Interpreters, Interpreters)
-        return attached
+        return _RunScript(owner.shared(Interpreters, Interpreters))
 
     def runs_as(self) -> str:
         return "a script"

@@ -5,33 +5,43 @@ again. The report is made from the state of the calls, so it is also true after 
 or a cancellation, when no code of the script's tool runs.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from .._types.messages import NOT_RUN
 from .._util.secrets import redact
 from .._util.text import cut, encodable, one_line
-
-if TYPE_CHECKING:
-    from .state import CallState
+from .messages import ToolCall
 
 # The most characters in a list of calls, in the arguments of one call, and in its result.
 _LIST_CHARS, _ARGUMENT_CHARS, _RESULT_CHARS = 10_000, 200, 120
 
 
-def report_of(calls: Sequence[CallState], *, has_ended_early: bool) -> str:
+Fate = Literal[
+    "not run", "ran", "failed", "ran, and had no answer", "started, and its outcome is unknown"
+]
+UNKNOWN: Fate = "started, and its outcome is unknown"
+
+
+class MadeCall(NamedTuple):
+    """A call that a script has made. `result` is `None` if the call has none."""
+
+    request: ToolCall
+    fate: Fate
+    result: str | None
+    is_corrected: bool
+
+
+def report_of(calls: Sequence[MadeCall], *, has_ended_early: bool) -> str:
     """The text that follows a script's observation. It is empty if there is nothing to add."""
-    corrected = [_described(call) for call in calls if call.preface]
+    corrected = [_described(call) for call in calls if call.is_corrected]
     report = ""
     if corrected:
         listed = cut("; ".join(corrected), _LIST_CHARS)
         report += f"\n[The approver changed the arguments of these calls, to: {listed}]"
-    if not has_ended_early and (unknown := [it for it in calls if it.may_have_acted_unseen()]):
+    if not has_ended_early and (unknown := [it for it in calls if it.fate == UNKNOWN]):
         listed = cut("; ".join(map(_described, unknown)), _LIST_CHARS)
         report += f"\n[These calls timed out, and may or may not have had their effect: {listed}]"
     if has_ended_early and calls:
@@ -41,41 +51,29 @@ def report_of(calls: Sequence[CallState], *, has_ended_early: bool) -> str:
     return report
 
 
-def _listed(calls: Sequence[CallState]) -> str:
+def _listed(calls: Sequence[MadeCall]) -> str:
     """A long list loses the results first, and then its middle. The counts are always complete."""
     # Each line has at least ten characters, so a list this long is cut whatever is in it.
     half = _LIST_CHARS // 20
     numbered = list(enumerate(calls, 1))
     shown = numbered if len(calls) <= 2 * half else numbered[:half] + numbered[-half:]
-    lines = [(f"{number}. {_described(call)}: {_fate(call)}", call) for number, call in shown]
+    lines = [(f"{number}. {_described(call)}: {call.fate}", call) for number, call in shown]
     text = "\n".join(line + _result(call) for line, call in lines)
     if len(text) <= _LIST_CHARS:
         return text
-    counts = Counter((call.request.name, _fate(call)) for call in calls)
+    counts = Counter((call.request.name, call.fate) for call in calls)
     totals = "; ".join(f"{count} of {name}: {fate}" for (name, fate), count in counts.items())
     text = cut("\n".join(line for line, _ in lines), _LIST_CHARS, tail=_LIST_CHARS // 2)
     return f"{text}\nIn all, {one_line(totals, 2000)}."
 
 
-def _described(call: CallState) -> str:
+def _described(call: MadeCall) -> str:
     arguments = msgspec.json.encode(call.request.arguments).decode()
     return f"{call.request.name}({_start_of(arguments, _ARGUMENT_CHARS)})"
 
 
-def _fate(call: CallState) -> str:
-    if not call.starts:
-        return "not run"
-    if call.status == "interrupted" or call.stage == "paused" or call.may_have_acted_unseen():
-        return "started, and its outcome is unknown"
-    if call.waits_for_input():
-        return "ran, and had no answer"
-    return "failed" if call.failed else "ran"
-
-
-def _result(call: CallState) -> str:
-    has_news = call.stage == "settled" and call.status != "interrupted"
-    text = call.observation if call.starts else call.observation.removeprefix(f"{NOT_RUN}: ")
-    return f" ({_start_of(text, _RESULT_CHARS)})" if has_news else ""
+def _result(call: MadeCall) -> str:
+    return "" if call.result is None else f" ({_start_of(call.result, _RESULT_CHARS)})"
 
 
 def _start_of(text: str, limit: int) -> str:
