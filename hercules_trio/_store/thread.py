@@ -6,7 +6,8 @@ leases and record its runs' running time.
 
 A job's SQL costs little. Most of its cost is in switching between Trio's thread and this one, and
 in flushing the commit to disk. A `Job` can avoid a switch with `is_urgent` or `otherwise`, and the
-flush with `flush`.
+flush with `flush`. While many requests are using the store, the thread also waits a moment before
+each transaction, so that more of them share it.
 
 A call into the database cannot be cancelled, and may hang on a lock, a disk or a network. A task
 therefore waits for its job with `Waiter`, which gives up if the thread stops making progress.
@@ -39,6 +40,9 @@ MIN_WAIT_SECONDS = 0.5
 MAX_STALL_SECONDS = TIMEOUT_SECONDS + 1
 # How often `Waiter` wakes the waits that have no timeout yet. It must be below `MIN_WAIT_SECONDS`.
 _WAKING_SECONDS = 0.25
+# The store counts as busy for `_BUSY_ROUNDS` rounds after one with `_BUSY_JOBS` jobs, which a lone
+# request never has. Each round then begins with this wait.
+_BUSY_JOBS, _BUSY_ROUNDS, _COMMIT_DELAY_SECONDS = 4, 4, 0.001
 # The interval between retries of a job that has `retry_until_done`.
 _RETRY_SECONDS = 1.0
 # How many times in all a write is tried if the database keeps rolling it back.
@@ -133,10 +137,12 @@ class DatabaseThread:
 
     def _serve(self) -> None:
         next_heartbeat, is_closing = time.monotonic() + HEARTBEAT_SECONDS, False
+        busy_rounds = 0
         try:
             while not is_closing:
-                is_closing = self._sleep(until=next_heartbeat)
+                is_closing = self._sleep(until=next_heartbeat, is_busy=busy_rounds > 0)
                 jobs = [self._jobs.popleft() for _ in range(len(self._jobs))]
+                busy_rounds = _BUSY_ROUNDS if len(jobs) >= _BUSY_JOBS else busy_rounds - 1
                 if time.monotonic() >= next_heartbeat:
                     next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
                     if heartbeat := self._heartbeat():
@@ -153,12 +159,14 @@ class DatabaseThread:
             self._database.close()
             self._reports.close(then=self._closed.set)
 
-    def _sleep(self, *, until: float) -> bool:
+    def _sleep(self, *, until: float, is_busy: bool) -> bool:
         """Wait to be woken, and return whether the store is closing."""
         try:
             is_closing = self._wake_ups.get(timeout=max(0.0, until - time.monotonic()))
         except queue.Empty:
             return False
+        if is_busy:
+            time.sleep(_COMMIT_DELAY_SECONDS)
         while not self._wake_ups.empty():
             is_closing |= self._wake_ups.get()
         return is_closing
@@ -174,7 +182,10 @@ class DatabaseThread:
         self._next_retry = time.monotonic() + _RETRY_SECONDS
 
     def _run_jobs(self, jobs: list[Job]) -> None:
-        """Run all the writes in one transaction, and then each read in its own."""
+        """Run all the writes in one transaction, and then each read in its own.
+
+        The reads that come before a write only look one run up, and so share a transaction too.
+        """
         if writing := [job for job in jobs if job.writes]:
             self._run_timed(writing, writes=True)
             for job in writing:
@@ -186,9 +197,13 @@ class DatabaseThread:
             self._reports.put(partial(_report, writing))
         if len(writing) == len(jobs):
             return
-        next_writes = []
+        next_writes, lookups = [], [job for job in jobs if job.otherwise is not None]
+        if is_shared := len(lookups) > 1:
+            self._run_timed(lookups, writes=False)
         for job in [job for job in jobs if not job.writes]:
-            self._run_timed([job], writes=False)
+            # One damaged run fails the whole of a shared transaction.
+            if not (is_shared and job.otherwise) or isinstance(job.error, StoreError):
+                self._run_timed([job], writes=False)
             if job.become_write():
                 next_writes.append(job)
             else:
