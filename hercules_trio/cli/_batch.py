@@ -246,7 +246,7 @@ def _score_lines(score: Score, rows: int) -> Iterator[str]:
     if score.mistakes:
         yield "The commonest mistakes:"
     for it in score.mistakes:
-        yield f"  {counted(it.count, 'row')}: {it.field} is {it.given!r}, not {it.expected!r}"
+        yield f"{counted(it.count, 'row')}: {it.field} should be {it.expected!r}, not {it.given!r}"
 
 
 def _status(report: BatchReport) -> int:

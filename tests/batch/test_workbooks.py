@@ -4,11 +4,9 @@ import datetime
 import io
 import re
 import sys
-import zipfile
 
 import openpyxl
 import pytest
-import xlsxwriter
 
 from hercules_trio import Agent, ConfigError, Store
 from hercules_trio.batch import _sheet, _workbook, run_batch
@@ -16,6 +14,7 @@ from hercules_trio.batch._input import Input
 from hercules_trio.batch._rows import BadRow
 from hercules_trio.testing import ScriptedModel
 from tests.support.agents import echo
+from tests.support.workbooks import edited, workbook
 
 NUMBERS = [
     (7, "000", "007"),
@@ -57,27 +56,6 @@ REWRITTEN = [
     (123456, "0.0E+00", "123456"),
     (0.3, "# ?/?", "0.3"),
 ]
-
-
-def workbook(*sheets, fill=None, **options):
-    """Each sheet is a list of rows. `fill` gets the workbook and its first sheet."""
-    file = io.BytesIO()
-    with xlsxwriter.Workbook(file, {"in_memory": True} | options) as book:
-        for rows in sheets:
-            sheet = book.add_worksheet()
-            for number, row in enumerate(rows):
-                sheet.write_row(number, 0, row)
-        if fill:
-            fill(book, book.worksheets()[0])
-    return file.getvalue()
-
-
-def edited(data, part, change):
-    file = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(file, "w", 8) as new:
-        for name in old.namelist():
-            new.writestr(name, change(old.read(name)) if part in name else old.read(name))
-    return file.getvalue()
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from tests.support.provider import (
     sse,
     tool_call,
 )
+from tests.support.workbooks import workbook
 
 ARGUMENTS = '{"order": "12", "tree": {"n": "1", "kids": [{"n": 2.0, "kids": []}]}, "note": null}'
 _NODE = {"n": {"type": "integer"}, "kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}}}
@@ -217,3 +218,17 @@ AG_UI_BODIES = (
         {"messages": _THREAD[3:], "resume": [{"interruptId": "a", "status": "resolved"}], **_IDS}
     ),
 )
+
+WORKBOOK = workbook([["text"]])
+SHEETS = [
+    '<worksheet xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"><sheetData>'
+    '<row r="1"><c r="A1" t="s"><v>0</v></c><c t="inlineStr"><is><t>id</t></is></c></row>'
+    '<row r="2" hidden="1"><c r="A2"><f>1+1</f><v>2.5</v></c><c t="d"><v>2026-03-04</v></c></row>'
+    '<row><c r="B3" t="b"><v>1</v></c></row></sheetData>'
+    '<mergeCells><mergeCell ref="A2:A3"/></mergeCells></worksheet>'
+]
+NUMBER_FORMATS = [
+    '_-* #,##0.00\\ "x"_-;[Red]\\(0.0#,,%\\);"-"??;@',
+    "[<=999]000-00;[$-409]yyyy-mm-dd h:mm:ss AM/PM",
+    "[h]:mm;0.0E+00;# ?/?",
+]

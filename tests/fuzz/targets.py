@@ -4,7 +4,7 @@ import json
 import tempfile
 import zlib
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -30,6 +30,7 @@ from hercules_trio._store.postgres_url import conceal, is_postgres
 from hercules_trio._store.saved import peek
 from hercules_trio._types.attachment import attachment_of
 from hercules_trio._types.view import View
+from hercules_trio.batch._cell_text import text_of
 from hercules_trio.batch._input import Input as BatchInput
 from hercules_trio.batch._rows import Template
 from hercules_trio.cli._markdown import split_finished, tokens_of
@@ -52,6 +53,7 @@ from hercules_trio.server._codec import LineSplitter, decode
 from hercules_trio.tools._mcp_content import observation_of
 from hercules_trio.tools._mcp_stdio import MessageReader
 from tests.fuzz import samples
+from tests.support.workbooks import edited
 
 
 class Target(NamedTuple):
@@ -261,6 +263,21 @@ def _begun(turn, renderer):
     return turn
 
 
+def _sheet(text, chunk):
+    """The text is a sheet's XML, in a workbook that is otherwise sound."""
+    data = edited(samples.WORKBOOK, "sheet1.xml", lambda _: text.encode(errors="replace"))
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(data)
+        with BatchInput(file.name, prompt="{text}") as rows:
+            list(rows)
+
+
+def _number_format(text, chunk):
+    for number in (0, -1234.5, 46085.5, 1e300):
+        with suppress(ValueError, OverflowError):
+            text_of(number, text)
+
+
 def _whole(parse):
     return lambda text, chunk: parse(text)
 
@@ -296,6 +313,8 @@ TARGETS = {
     "batch_lines": Target(
         partial(_batch, "rows.jsonl", None), samples.SERVED, (ConfigError,), slowness=20
     ),
+    "batch_sheet": Target(_sheet, samples.SHEETS, (ConfigError,), slowness=20),
+    "number_format": Target(_number_format, samples.NUMBER_FORMATS),
     "template": Target(_template, samples.TEMPLATES, (ConfigError,), most_chars=2**18),
     "serve": Target(_served, samples.SERVED, slowness=5),
     "responses_body": Target(
