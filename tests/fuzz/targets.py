@@ -269,13 +269,14 @@ def _sheet(text, chunk):
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(data)
         with BatchInput(file.name, prompt="{text}") as rows:
-            list(rows)
+            return list(rows)
 
 
 def _number_format(text, chunk):
     for number in (0, -1234.5, 46085.5, 1e300):
         with suppress(ValueError, OverflowError):
             text_of(number, text)
+    return text_of(1, text)
 
 
 def _whole(parse):
