@@ -8,10 +8,12 @@ from typing import Any
 
 import msgspec
 
+from ._util.errors import install_advice
+
 try:
     from opentelemetry import context, trace
 except ImportError:
-    raise ImportError('tracing needs the extra `otel`: in a clone, pip install ".[otel]"') from None
+    raise ImportError(f"tracing needs the extra `otel`: {install_advice('otel')}") from None
 
 from ._types.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from ._util.secrets import redact

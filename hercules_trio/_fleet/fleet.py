@@ -20,6 +20,7 @@ import trio
 from .._resource import Resource
 from .._tool.tool import Owner
 from .._types.errors import FleetError
+from .._util.errors import install_advice
 from .._util.trio_helpers import open_plain_nursery
 from .values import STOPPED, RunTask, Settings, TaskOutcome
 
@@ -184,7 +185,7 @@ async def _connect(settings: Settings) -> "TemporalClient":
         from .client import TemporalClient
     except ImportError:
         raise FleetError(
-            'a fleet needs the extra `temporal`: in a clone, pip install ".[temporal]"'
+            f"a fleet needs the extra `temporal`: {install_advice('temporal')}"
         ) from None
     return await TemporalClient.connect(settings)
 

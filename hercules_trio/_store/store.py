@@ -23,7 +23,7 @@ from .._types.errors import StoreError
 from .._types.labels import check_conversation, check_run_id, checked_labels, checked_metadata
 from .._types.limits import StopReason, check_amount, check_count
 from .._types.result import NO_USAGE, Result
-from .._util.errors import ConfigError, suggest
+from .._util.errors import ConfigError, install_advice, suggest
 from .._util.log import logger
 from .._util.secrets import redact, redact_json
 from .._util.text import one_line
@@ -428,7 +428,7 @@ def _postgres(url: str, name: str, on_migration: Callable[[], None]) -> Database
         from .postgres import Postgres
     except ImportError:
         raise StoreError(
-            'a PostgreSQL store needs the extra `postgres`: in a clone, pip install ".[postgres]"'
+            f"a PostgreSQL store needs the extra `postgres`: {install_advice('postgres')}"
         ) from None
     return Postgres(url, name, on_migration)
 

@@ -49,6 +49,11 @@ def is_interruption(error: BaseException) -> bool:
     return all(isinstance(leaf, kinds) for leaf in leaves(error))
 
 
+def install_advice(extra: str) -> str:
+    """Return the end of a message about a missing extra: the two ways to install it."""
+    return f'in a clone, pip install ".[{extra}]"; elsewhere, pip install "hercules-trio[{extra}]"'
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return the end of a message about an unknown name: the closest known name, or the choices."""
     names = list(known)

@@ -24,7 +24,7 @@ from .._skills import Skill
 from .._types.account import Account
 from .._types.limits import CONFIG_NAMES, BoundedExecutionOptions, settings_of
 from .._types.prices import Prices, Rate
-from .._util.errors import ConfigError
+from .._util.errors import ConfigError, install_advice
 from .._util.secrets import redact
 from .._util.text import one_line, printable
 from ..config._build import build_agent
@@ -73,7 +73,7 @@ async def _try_resources(inspection: AgentInspection, configuration: Configurati
     resources = inspection.resources
     others = [resource for resource in resources if not isinstance(resource, LocalModel)]
     if others != resources and not importlib.util.find_spec("xllamacpp"):
-        say('warning: the local model needs the extra `local`: in a clone, pip install ".[local]"')
+        say(f"warning: the local model needs the extra `local`: {install_advice('local')}")
     if inspection.store and is_store_missing(configuration):
         from .._store.store import Store
 

@@ -4,13 +4,13 @@ import hashlib
 import importlib.util
 
 from .._agent.runtime import AgentInspection
-from .._util.errors import ConfigError
+from .._util.errors import ConfigError, install_advice
 from .._util.secrets import redact
 from ..config._file import HTTPTable
 from ..models._settings import key_from
 from ._console import say
 
-NEEDS_THE_EXTRA = 'needs the extra `http`: in a clone, pip install ".[http]"'
+NEEDS_THE_EXTRA = f"needs the extra `http`: {install_advice('http')}"
 
 
 def has_http_extra() -> bool:

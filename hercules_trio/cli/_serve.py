@@ -15,7 +15,7 @@ import trio
 
 from .._agent.agent import inspect_agent
 from .._types.limits import check_amount, check_count
-from .._util.errors import ConfigError
+from .._util.errors import ConfigError, install_advice
 from .._util.log import logger
 from ..config._build import build_agent
 from ..config._file import ServeTable
@@ -109,7 +109,7 @@ def _service_class(*, mcp: bool) -> type[Service]:
 
         return JsonLinesService
     if importlib.util.find_spec("mcp") is None:
-        raise ConfigError('--mcp needs the MCP SDK: pip install ".[mcp]"')
+        raise ConfigError(f"--mcp needs the extra `mcp`: {install_advice('mcp')}")
     from ..server._mcp import MCPService
 
     return MCPService

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from .._util.errors import ConfigError
+from .._util.errors import ConfigError, install_advice
 from .._util.log import logger
 from .._util.secrets import remember
 from ..events import Listener
@@ -41,7 +41,9 @@ def tracing_from_environment() -> Iterator[Listener | None]:
         try:
             started = _start(names)
         except ImportError:
-            logger.warning("no spans are exported: install the extra `otel`")
+            logger.warning(
+                "no spans are exported without the extra `otel`: %s", install_advice("otel")
+            )
         except (ValueError, OSError) as error:
             logger.warning("no spans are exported: %s", error)
     if started is None:

@@ -21,7 +21,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from .._tool.tool import MAX_NAME_CHARS, sanitized_name
-from .._util.errors import ConfigError, suggest
+from .._util.errors import ConfigError, install_advice, suggest
 from .._util.files import read_text
 from .._util.log import logger
 from .._util.web import NO_SSE
@@ -230,7 +230,7 @@ class ServersFile:
         try:
             from dotenv import dotenv_values
         except ImportError:
-            raise ConfigError('envFile needs the extra `mcp`: pip install ".[mcp]"') from None
+            raise ConfigError(f"envFile needs the extra `mcp`: {install_advice('mcp')}") from None
         text = read_text(self._path(entry.env_file), MAX_BYTES)
         values = dotenv_values(stream=io.StringIO(text), interpolate=False)
         return {name: value for name, value in values.items() if value is not None}

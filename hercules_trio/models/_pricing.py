@@ -19,7 +19,7 @@ from .._model import MeteredRequest, ModelError, ModelRequest
 from .._run.billing import TIMEOUTS
 from .._types.prices import Prices, Rate, cost_of
 from .._types.result import TokenUsage
-from .._util.errors import ConfigError
+from .._util.errors import ConfigError, install_advice
 from .._util.log import logger
 from ._codec import PromptCache
 from ._failures import ProviderError
@@ -151,7 +151,7 @@ class Pricing:
     def _look_up(self, fields: Mapping[str, Any], *, warns: bool) -> tuple[Prices, str, int | None]:
         if not importlib.util.find_spec("genai_prices"):
             raise ConfigError(
-                'prices = "auto" needs the extra `prices`: in a clone, pip install ".[prices]". '
+                f'prices = "auto" needs the extra `prices`: {install_advice("prices")}. '
                 f"Or {_BY_HAND}"
             )
         from ._price_list import NotListed, listed_prices

@@ -28,7 +28,7 @@ from .._run.context import is_called_by_a_script
 from .._tool.tool import TOOL_NAME, Owner, SchemaTool, Tool, Toolset
 from .._types.errors import ToolError
 from .._types.limits import AgentConfig, check_amount
-from .._util.errors import ConfigError, suggest
+from .._util.errors import ConfigError, install_advice, suggest
 from .._util.log import logger
 from .._util.pacing import paced
 from .._util.secrets import MASK, redact, remember
@@ -149,8 +149,7 @@ class MCPServer(Toolset):
             from ._mcp_client import open_client
         except ImportError as error:
             raise ConfigError(
-                f"MCP server {self.name} needs the extra `mcp`: "
-                f'in a clone, pip install ".[mcp]" ({error})'
+                f"MCP server {self.name} needs the extra `mcp`: {install_advice('mcp')} ({error})"
             ) from None
         async with open_client(self._label, self._make_transport, self._startup_timeout) as client:
             self.tools = self._make_tools(client.tools)

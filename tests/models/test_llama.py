@@ -402,7 +402,9 @@ async def test_missing_extra(tmp_path, monkeypatch):
         "import sys; sys.modules['xllamacpp'] = None; print('noise', end='', flush=True)"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert 'pip install ".[local]"' in await refusal()
+    message = await refusal()
+    assert 'pip install ".[local]"' in message
+    assert 'pip install "hercules-trio[local]"' in message
 
 
 @pytest.mark.parametrize("setting", ["context_tokens", "threads"])

@@ -22,7 +22,7 @@ from typing import IO, Any
 
 import trio
 
-from ..._util.errors import ConfigError
+from ..._util.errors import ConfigError, install_advice
 from ..._util.lines import LineBuffer
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
@@ -64,6 +64,7 @@ async def serve(
         "threads": threads,
         "api_key": api_key,
         "terminal": sys.stderr is not None and sys.stderr.isatty(),
+        "install_advice": install_advice("local"),
     }
     # The log is a file, because a pipe would need a task to drain it. The worker stops logging once
     # the server is up.

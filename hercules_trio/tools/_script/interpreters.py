@@ -23,7 +23,7 @@ from ..._process.tree import open_tree, python_environment, require_posix
 from ..._resource import Resource
 from ..._run.script import Advance, CallResult, Calls, Ended, Sleep
 from ..._types.errors import ToolError
-from ..._util.errors import ConfigError
+from ..._util.errors import ConfigError, install_advice
 from ..._util.lines import LineBuffer
 from ..._util.log import logger
 from ..._util.trio_helpers import send_all
@@ -52,7 +52,7 @@ class Script(Struct):
 def check_installed(error: type[Exception] = ConfigError) -> None:
     require_posix("run_script")
     if find_spec("pydantic_monty") is None:
-        raise error('run_script needs the extra `scripts`: in a clone, pip install ".[scripts]"')
+        raise error(f"run_script needs the extra `scripts`: {install_advice('scripts')}")
 
 
 class Interpreters(Resource):

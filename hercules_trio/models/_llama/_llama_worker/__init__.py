@@ -51,7 +51,7 @@ def main() -> NoReturn:
     watcher.start()
     name = request["name"]
     try:
-        path = _locate(name, parent, request["terminal"])
+        path = _locate(name, parent, request["terminal"], request["install_advice"])
         with _run_server(
             path, request["context_tokens"], request["threads"], request["api_key"]
         ) as address:
@@ -70,13 +70,13 @@ def main() -> NoReturn:
     os._exit(1)
 
 
-def _locate(name: str, parent: _Parent, terminal: bool) -> Path:
+def _locate(name: str, parent: _Parent, terminal: bool, install_advice: str) -> Path:
     """Return the path of the model's GGUF file, downloading the model if it is not cached."""
     source = parse_name(name)
-    _require("xllamacpp")
+    _require(["xllamacpp"], install_advice)
     if isinstance(source, Path):
         return source
-    _require("filelock", "gguf", "huggingface_hub", "platformdirs")
+    _require(["filelock", "gguf", "huggingface_hub", "platformdirs"], install_advice)
 
     def fetch(scratch: Path, output: Path) -> None:
         from . import hub  # Slow to import, and a cached model needs none of it.
@@ -86,11 +86,10 @@ def _locate(name: str, parent: _Parent, terminal: bool) -> Path:
     return cached_model(source, fetch, parent.show)
 
 
-def _require(*modules: str) -> None:
+def _require(modules: list[str], install_advice: str) -> None:
     if missing := [module for module in modules if find_spec(module) is None]:
         raise Unusable(
-            f"the local model needs {', '.join(missing)}: install the extra `local` "
-            '(in a clone of hercules-trio: pip install ".[local]")'
+            f"the local model needs {', '.join(missing)}, from the extra `local`: {install_advice}"
         )
 
 
