@@ -21,6 +21,7 @@ GENERAL = "General"
 _TOKEN = re.compile(r'"[^"]*"?|[\\_*].|\[[^\]]*\]|general|am/pm|a/p|e[+-]|.', re.I | re.S)
 _CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)\s*(-?\d+(?:\.\d+)?)\]")
 _ELAPSED = re.compile(r"\[(h+|m+|s+)\]")
+_DECIMAL_SECONDS = re.compile(r"s\]?[.,]0")
 _COMPARISONS = {
     "<": operator.lt,
     "<=": operator.le,
@@ -48,7 +49,7 @@ def text_of(number: float, number_format: str) -> str:
         return _general(number)
     sections = _sections(number_format)
     if kind := date_kind(number_format):
-        return _date_text(number, kind)
+        return _date_text(number, kind, sections[0].tokens.count("0") if "s" in kind else 0)
     section, has_own_sign = _section_for(number, sections)
     text = _number_text(abs(number), section.tokens).strip()
     is_negative = (
@@ -63,6 +64,9 @@ def date_kind(number_format: str) -> str:
     tokens = [token.lower() for token in _sections(number_format)[0].tokens]
     elapsed = [found[1][0] for token in tokens if (found := _ELAPSED.fullmatch(token))]
     letters = {token for token in tokens if token in ("y", "d", "m", "h", "s")}.union(elapsed)
+    # In a format such as `0.0 m`, the letter is a unit. Only seconds can have decimal places.
+    if any(token in _DIGITS for token in tokens) and not _DECIMAL_SECONDS.search("".join(tokens)):
+        return ""
     has_time = bool(elapsed or letters & {"h", "s"})
     has_date = bool(letters & {"y", "d"}) or (letters == {"m"} and not has_time)
     return "d" * has_date + "m" * has_time + "s" * ("s" in letters) + "e" * bool(elapsed)
@@ -110,9 +114,8 @@ def _general(number: float) -> str:
 def _number_text(number: float, tokens: tuple[str, ...]) -> str:
     places = [index for index, token in enumerate(tokens) if token in _DIGITS]
     # A fraction or an exponent would hide most of the number, which is then written in full.
-    if any(token.lower() in ("e+", "e-", "@") for token in tokens) or (
-        "?" in tokens and "/" in tokens
-    ):
+    is_fraction = tokens.count("/") == 1 and tokens.index("/") - 1 in places
+    if is_fraction or any(token.lower() in ("e+", "e-", "@") for token in tokens):
         return _general(number)
     if not places:
         return "".join(
@@ -160,14 +163,18 @@ def _literal(token: str) -> str:
     return "" if token[0] in "[_*" else token
 
 
-def _date_text(days: float, kind: str) -> str:
-    if "e" in kind:
-        minutes, seconds = divmod(round(abs(days) * 86400), 60)
-        text = f"{'-' * (days < 0)}{minutes // 60}:{minutes % 60:02}"
-        return f"{text}:{seconds:02}" if "s" in kind else text
+def _date_text(days: float, kind: str, decimals: int) -> str:
     # A time is stored as a fraction of a day, which may fall just short of a whole second.
-    moment = datetime.min + timedelta(seconds=round(days % 1 * 86400))
-    parts = [f"{moment:%H:%M:%S}" if "s" in kind else f"{moment:%H:%M}"] * ("m" in kind)
+    decimals = min(decimals, 6)
+    time = abs(days) if "e" in kind else days % 1
+    seconds, rest = divmod(round(time * 86400 * 10**decimals), 10**decimals)
+    fraction = f".{rest:0{decimals}}" if decimals else ""
+    if "e" in kind:
+        minutes, seconds = divmod(seconds, 60)
+        text = f"{'-' * (days < 0)}{minutes // 60}:{minutes % 60:02}"
+        return f"{text}:{seconds:02}{fraction}" if "s" in kind else text
+    moment = datetime.min + timedelta(seconds=seconds)
+    parts = [f"{moment:%H:%M:%S}{fraction}" if "s" in kind else f"{moment:%H:%M}"] * ("m" in kind)
     if "d" in kind:
         # The library takes day 0 for a time alone. Spreadsheets show it as the day before 1900.
         day = int(days // 1) + moment.day - 1

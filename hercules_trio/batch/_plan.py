@@ -117,6 +117,7 @@ class Plan:
         self._rows_with_other_model = 0
         self._rows_with_other_instructions = 0
         self._rows_without_hooks = 0
+        self._rows_not_retried = 0
 
     async def add_rows(self, rows: Input, limit: int | None) -> None:
         """Add the first `limit` rows. The runs of later rows are only kept from being cancelled."""
@@ -143,6 +144,12 @@ class Plan:
                     first_mismatch = first_mismatch or f"line {row.line}: {mismatch}"
                 else:
                     self._table.add(row, found.run_id, found.priority, found.outcome, found.after)
+        if self._rows_not_retried:
+            logger.warning(
+                "%s will not run again, because a skill's handler may have acted; "
+                "editing a row runs it again",
+                counted(self._rows_not_retried, "incomplete row"),
+            )
         if first_mismatch and self._table.report().counts.get(REFUSED) == wanted:
             raise ConfigError(f"no row can be run; {first_mismatch}")
 
@@ -234,7 +241,11 @@ class Plan:
                 if result.complete:
                     break
                 found.run_id = _next_run_id(saved.row.run_id)
-                if not (is_no_answer or self._retries_failed or database.row(found.run_id)):
+                is_wanted = is_no_answer or self._retries_failed
+                # No transcript says what a skill's handler has done, so it would do it again.
+                is_unsafe = saved.tree.runs[0].handler_has_started and saved.tree.may_have_acted
+                if not ((is_wanted and not is_unsafe) or database.row(found.run_id)):
+                    self._rows_not_retried += is_wanted
                     found.run_id = saved.row.run_id
                     break
                 found.replaced_usage.append(result.usage)

@@ -22,7 +22,7 @@ from msgspec import Raw, Struct
 from .._types.attachment import Attachment
 from .._types.limits import BoundedExecutionOptions
 from .._types.messages import Message
-from .._util.errors import ConfigError, suggest
+from .._util.errors import ConfigError, install_advice, suggest
 from .._util.text import ENCODING_ADVICE, check_encoding, encodable, encoding_of, one_line
 from ..server._protocol import MAX_ID_CHARS
 
@@ -253,9 +253,7 @@ def typed_json(value: Raw) -> TypedCell | None:
 
 def require_sheets(library: str) -> None:
     if find_spec(library) is None:
-        raise ConfigError(
-            'a workbook needs the extra `sheets`: in a clone, pip install ".[sheets]"'
-        )
+        raise ConfigError(f"a workbook needs the extra `sheets`: {install_advice('sheets')}")
 
 
 def normalize(name: str) -> str:

@@ -30,11 +30,24 @@ _LISTED_MISTAKES = 5
 _Z = 1.959964
 _UNFINISHED = (None, "paused", "queued")
 _BOOLEANS = {True: ("true", "yes", "y", "1"), False: ("false", "no", "n", "0")}
-# A number with a decimal point and one with a decimal comma. `1,234` is both.
-_NUMBERS = (
-    (re.compile(r"[+-]?(?:[0-9]{1,3}(?:,[0-9]{3}){1,9}|[0-9]{1,30})(?:\.[0-9]{1,30})?"), ",", "."),
-    (re.compile(r"[+-]?(?:[0-9]{1,3}(?:\.[0-9]{3}){1,9}|[0-9]{1,30}),[0-9]{1,30}"), ".", ","),
-)
+# The marks for thousands and for decimals that a number may have. `1,234` fits two of these.
+_NUMBERS = [
+    (
+        re.compile(
+            rf"[+-]?(?:[1-9]\d{{0,2}}(?:[{group}]\d{{3}}){{1,9}}|\d{{0,30}}){decimals}", re.A
+        ),
+        group,
+        point,
+    )
+    for group, point, decimals in (
+        (",", ".", r"(?:\.\d{1,30})?(?<=\d)"),
+        (" ", ".", r"(?:\.\d{1,30})?(?<=\d)"),
+        (".", ",", r",\d{1,30}"),
+        (" ", ",", r",\d{1,30}"),
+    )
+]
+# Programs that export a table often give each date this time.
+_AT_MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[ t]00:00(?::00)?")
 _MISSING = object()
 
 
@@ -114,28 +127,46 @@ def _matches(value: Any, label: str, typed: TypedCell | None = None) -> bool:
     text = _folded(label)
     if isinstance(value, bool):
         return text in _BOOLEANS[value]
+    # A cell may show `25%` or `$1.50`, and hold 0.25 or 1.5. It is shown with a decimal point.
+    numbers = _numbers_in(text.replace(",", "") if typed else text)
+    if typed is not None:
+        numbers.add(Decimal(f"{typed[0]:.15g}"))
     if isinstance(value, int | float):
-        # A cell may show `25%` or `$1.50`, and hold 0.25 or 1.5.
-        is_held = typed is not None and Decimal(f"{typed[0]:.15g}") == Decimal(repr(value))
-        return is_held or Decimal(repr(value)) in _numbers_in(text)
+        return Decimal(repr(value)) in numbers
     if isinstance(value, str):
         given = _folded(value)
         # A number with a zero in front is a code, and `007` is not `7`.
         are_codes = any(re.match("0[0-9]", it) for it in (given, text))
-        return given == text or (not are_codes and bool(_numbers_in(given) & _numbers_in(text)))
+        return given == text or (not are_codes and bool(_numbers_in(given) & numbers))
     if value is None:
         return text in ("null", "none")
     try:
-        return bool(value == msgspec.json.decode(label))
+        expected = msgspec.json.decode(label)
     except (msgspec.DecodeError, RecursionError):
-        # A list may be written as `red, green`, in any order.
-        items = sorted(map(_folded, re.split("[,;]", label)))
-        return isinstance(value, list) and items == sorted(_folded(str(it)) for it in value)
+        expected = None
+    if not isinstance(value, list):
+        return bool(value == expected)
+    if isinstance(expected, list):
+        labels = [
+            it if isinstance(it, str) else msgspec.json.encode(it).decode() for it in expected
+        ]
+        return len(value) == len(labels) and all(map(_matches, value, labels))
+    # A list may be written as `red, green`, in any order.
+    labels = re.split("[,;]", label)
+    if len(value) != len(labels):
+        return False
+    for item in value:
+        if (found := next((it for it in labels if _matches(item, it)), None)) is None:
+            return False
+        labels.remove(found)
+    return True
 
 
 def _folded(text: str) -> str:
     """A model often ends a one-word answer with a full stop."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
+    words = unicodedata.normalize("NFKC", text).casefold().replace("\N{MINUS SIGN}", "-").split()
+    folded = " ".join(words).removesuffix(".")
+    return date[1] if (date := _AT_MIDNIGHT.fullmatch(folded)) else folded
 
 
 def _numbers_in(text: str) -> set[Decimal]:

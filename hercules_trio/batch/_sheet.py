@@ -20,7 +20,10 @@ from ._workbook import Line, Merge, Sheet, Workbook
 # The lines that have a value, times the columns that have one.
 MAX_CELLS = 100_000_000
 
-_NOT_CALCULATED = "open the workbook in a spreadsheet and save it, so that it is calculated"
+_MAX_HEADER_LINES = 3
+_NOT_CALCULATED = (
+    "open the workbook in a spreadsheet, recalculate it (Ctrl+Shift+F9 in LibreOffice) and save it"
+)
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Line).decode
 
@@ -77,8 +80,8 @@ class SheetRows(TableRows):
                 )
             yield encoded + b"\n"
 
-    def _lines(self) -> Iterator[tuple[Line, set[int]]]:
-        """Yield each line, and the columns that it has from a merged cell that begins above it."""
+    def _lines(self) -> Iterator[Line]:
+        """Yield each line, with the values of the merged cells that begin above it."""
         merged: dict[int, tuple[int, Line]] = {}
         for line in map(_decode, self._file.binary()):
             merged = {column: it for column, it in merged.items() if it[0] >= line.number}
@@ -86,39 +89,56 @@ class SheetRows(TableRows):
                 line.texts[column] = first.texts[column]
                 if column in first.typed:
                     line.typed[column] = first.typed[column]
-            yield line, set(merged)
+            yield line
             for merge in self._merges.get(line.number, ()):
                 if merge.column in line.texts:
                     merged[merge.column] = merge.last_line, line
 
     def _find_header(self, template: Template) -> tuple[Header, str]:
         """Return the header, with a cell for each column in use, and the title above it."""
-        top = list(takewhile(lambda it: it[0].number <= SEARCHED_LINES, self._lines()))
+        top = list(takewhile(lambda it: it.number <= SEARCHED_LINES, self._lines()))
         if not top:
             raise ConfigError(f"there are no rows in its first {SEARCHED_LINES} lines")
-        lines = {line.number: line for line, _ in top}
-        number = find_header(_as_headers(lines.values()), template.names).line
-        # A header of two lines has its names in cells that are merged over both.
-        for line, inherited in top:
-            names = Header(0, [line.texts[column] for column in inherited])
-            if line.number == number + 1 and any(map(names.has, template.names)):
-                number += 1
+        split = _as_headers(top)
+        # The further lines of a header repeat its merged cells, and must not compete with it.
+        if first := next((it for it in split if all(map(it.has, template.names))), None):
+            further = range(first.line + 1, self._last_line_of_header(first.line) + 1)
+            split = [Header(it.line, []) if it.line in further else it for it in split]
+        number = find_header(split, template.names).line
+        last = self._last_line_of_header(number)
+        if last > number:
+            self._notes.append(f"the header has merged cells, and takes lines {number} to {last}")
         # A title can be in a column that has nothing else.
         self._columns = sorted(
             {
                 column
-                for line, _ in self._lines()
+                for line in self._lines()
                 if line.number >= number
                 for column in (*line.texts, *line.not_calculated)
             }
         )
-        cells = [lines[number].texts.get(column, "") for column in self._columns]
-        above = (text for line, _ in top if line.number < number for text in line.texts.values())
-        return Header(number, cells), next(filter(str.strip, above), "")
+        heading = [line.texts for line in top if number <= line.number <= last]
+        cells = [
+            _column_name([texts.get(column, "") for texts in heading], template)
+            for column in self._columns
+        ]
+        above = (text for line in top if line.number < number for text in line.texts.values())
+        return Header(last, cells), next(filter(str.strip, above), "")
+
+    def _last_line_of_header(self, number: int) -> int:
+        """A header goes on as far as its merged cells do. A taller cell is a label at the side."""
+        starts = range(number - _MAX_HEADER_LINES + 1, number + 1)
+        ends = (
+            merge.last_line
+            for start in starts
+            for merge in self._merges.get(start, ())
+            if merge.last_line - start < _MAX_HEADER_LINES
+        )
+        return max([number, *ends])
 
     def _records(self) -> Iterator[Record]:
         indexes = {column: index for index, column in enumerate(self._columns)}
-        for line, _ in self._lines():
+        for line in self._lines():
             if line.number <= self._header.line:
                 continue
             problem = None
@@ -133,6 +153,12 @@ class SheetRows(TableRows):
             cells = [line.texts.get(column, "") for column in self._columns]
             typed = {indexes[column]: cell for column, cell in line.typed.items()}
             yield Record(line.number, cells, problem, typed)
+
+
+def _column_name(texts: list[str], template: Template) -> str:
+    """Of a column's texts in the lines of the header, the one that the prompt uses, or else all."""
+    used = (it for it in texts if any(map(Header(0, [it]).has, template.names)))
+    return next(used, None) or " ".join(filter(None, dict.fromkeys(texts)))
 
 
 def _as_headers(lines: Iterable[Line]) -> list[Header]:

@@ -14,12 +14,13 @@ from typing import IO, Any, NamedTuple
 from xml.etree.ElementTree import fromstring, iterparse
 
 from msgspec import Struct
+from openpyxl.cell.text import Text
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.numbers import BUILTIN_FORMATS
 from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.datetime import MAC_EPOCH, to_excel
 from openpyxl.worksheet._reader import FORMULA_TAG, ROW_TAG, WorkSheetParser
-from openpyxl.xml.constants import ARC_STYLE, SHEET_MAIN_NS
+from openpyxl.xml.constants import ARC_STYLE, SHARED_STRINGS, SHEET_MAIN_NS
 
 from .._util.errors import ConfigError
 from .._util.text import one_line
@@ -31,6 +32,7 @@ from ._rows import MAX_COLUMNS, MAX_SHEET_ROWS, TypedCell
 MAX_SHEET_BYTES, MAX_TEXTS_BYTES, MAX_PART_BYTES = 2**30, 256 * 2**20, 32 * 2**20
 
 _MERGE_TAG = f"{{{SHEET_MAIN_NS}}}mergeCell"
+_TEXT_TAG = f"{{{SHEET_MAIN_NS}}}si"
 _DAYS_FROM_1900_TO_1904 = 1462
 # These formats have no code in the file. Those for dates depend on the reader's locale, and
 # openpyxl lacks the Asian ones.
@@ -42,8 +44,9 @@ _FORMATS = {
     **dict.fromkeys((33, 76), "h:mm:ss"),
     44: '"$"#,##0.00;("$"#,##0.00)',
 }
-# XML cannot hold control characters, so a carriage return is saved as `_x000D_`.
-_ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
+# XML cannot hold control characters, so a carriage return is saved as `_x000D_`. A text that looks
+# like such an escape has its first underscore escaped.
+_ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F]|005F)_")
 # A program that cannot calculate gives each formula the value 0, and sets this.
 _NOT_CALCULATED = re.compile(rb"""fullCalcOnLoad=["'](?:1|true)""")
 
@@ -96,9 +99,17 @@ class Workbook:
             self._first_day = _DAYS_FROM_1900_TO_1904 if reader.wb.epoch == MAC_EPOCH else 0
             self._formats = self._read_formats()
             self._archive.most_bytes = MAX_TEXTS_BYTES
-            reader.read_strings()
+            shared = reader.package.find(SHARED_STRINGS)
+            self._texts = list(self._read_texts(shared.PartName[1:])) if shared else []
             self._archive.most_bytes = MAX_SHEET_BYTES
-            self._texts = reader.shared_strings
+
+    def _read_texts(self, name: str) -> Iterator[str]:
+        """The library's own reader would delete `x005F_` wherever a text has it."""
+        with self._archive.open(name) as part:
+            for _, element in iterparse(part):
+                if element.tag == _TEXT_TAG:
+                    yield Text.from_tree(element).content
+                    element.clear()
 
     def _read_formats(self) -> list[str]:
         """The number format of each style."""
@@ -118,12 +129,14 @@ class Workbook:
             source = _RowLimit(part)
             parser = WorkSheetParser(source, self._texts, data_only=True)
             rows = 0
+            # For each column that an array formula without a value fills, the last line of that.
+            unknown_until: dict[int, int] = {}
             for _, element in iterparse(source):
                 if element.tag == ROW_TAG:
                     source.since_a_row, rows = 0, rows + 1
                     if rows > MAX_SHEET_ROWS or len(element) > MAX_COLUMNS:
                         raise ConfigError("the sheet has more rows or columns than a sheet can")
-                    line = self._line(element, *parser.parse_row(element))
+                    line = self._line(element, *parser.parse_row(element), unknown_until)
                     parser.row_dimensions.clear()
                     element.clear()
                     if line.texts or line.not_calculated:
@@ -133,7 +146,9 @@ class Workbook:
                     if column and first and last and last > first:
                         yield Merge(column, first, last)
 
-    def _line(self, element: Any, number: int, cells: list[dict[str, Any]]) -> Line:
+    def _line(
+        self, element: Any, number: int, cells: list[dict[str, Any]], unknown_until: dict[int, int]
+    ) -> Line:
         line = Line(number, {}, {}, [], element.get("hidden") in ("1", "true"))
         for cell, source in zip(cells, element, strict=True):
             column, value = cell["column"], cell["value"]
@@ -141,8 +156,14 @@ class Workbook:
             is_unknown = (
                 cell["data_type"] != "str" if value is None else self._is_placeholder(value)
             )
-            if is_unknown and source.find(FORMULA_TAG) is not None:
-                line.not_calculated.append(column)
+            if is_unknown and (formula := source.find(FORMULA_TAG)) is not None:
+                # Only the first cell of an array has its formula.
+                area = formula.get("ref") if formula.get("t") == "array" else None
+                _, _, right, last = range_boundaries(area) if area else (0, 0, column, number)
+                for filled in range(column, min(right or column, MAX_COLUMNS) + 1):
+                    unknown_until[filled] = last or number
+            elif is_unknown and unknown_until.get(column, 0) >= number:
+                continue
             elif isinstance(value, str):
                 if value:
                     line.texts[column] = _plain(value)
@@ -150,6 +171,11 @@ class Workbook:
                 line.texts[column], line.typed[column] = str(value).upper(), (value, GENERAL)
             elif value is not None:
                 line.texts[column], line.typed[column] = self._number(value, cell["style_id"] or 0)
+        for column, last in list(unknown_until.items()):
+            if last < number:
+                del unknown_until[column]
+            elif column not in line.texts:
+                line.not_calculated.append(column)
         return line
 
     def _is_placeholder(self, value: object) -> bool:

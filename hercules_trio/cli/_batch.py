@@ -201,7 +201,10 @@ def _summarize(
     report: BatchReport, arguments: argparse.Namespace, configuration: Configuration
 ) -> int:
     """Print the closing notes and counts, and return the exit status."""
-    again = f"run the same command again{', without --restart' if arguments.restart else ''}"
+    # With either of these flags, the same command would pay for finished rows once more.
+    paying = {"--restart": arguments.restart, "--retry-failed": arguments.retry_failed}
+    flags = " and ".join(flag for flag, is_given in paying.items() if is_given)
+    again = f"run the same command again{f', without {flags}' if flags else ''}"
     outputs = " and ".join(arguments.out)
     if report.paused:
         _explain_pauses(report, arguments, configuration)
@@ -213,7 +216,7 @@ def _summarize(
     listed = ", ".join(f"{count} {reason}" for reason, count in counts)
     say(f"Wrote {counted(report.rows, 'row')} to {outputs}: {listed}; {_spending(report)}.")
     if report.left_out:
-        say(_after_a_pilot(report))
+        say(_after_a_pilot(report, flags))
     status = _status(report)
     if (score := report.score) is not None:
         for line in _score_lines(score, report.rows):
@@ -224,8 +227,9 @@ def _summarize(
     return status
 
 
-def _after_a_pilot(report: BatchReport) -> str:
-    text = f"Leave out --limit to add the other {report.left_out:,}, and pay only for those"
+def _after_a_pilot(report: BatchReport, other_flags: str) -> str:
+    flags = " and ".join(filter(None, ("--limit", other_flags)))
+    text = f"Leave out {flags} to add the other {report.left_out:,}, and pay only for those"
     if not (ran := report.rows - report.not_started - report.counts.get(REFUSED, 0)):
         return f"{text}."
     scale, cost = report.left_out / ran, report.cost_usd

@@ -41,6 +41,8 @@ NUMBERS = [
     (3, 'General" kg"', "3 kg"),
     (1, '"Yes";;"No"', "Yes"),
     (1.5, "[h]:mm", "36:00"),
+    (12.5, "0.0 m", "12.5 m"),
+    (1234.5, "#,##0.00 USD", "1,234.50 USD"),
 ]
 # These differ from what a spreadsheet shows, so that nothing is ambiguous or lost.
 REWRITTEN = [
@@ -55,6 +57,8 @@ REWRITTEN = [
     (-5, "0;[Red]0", "-5"),
     (123456, "0.0E+00", "123456"),
     (0.3, "# ?/?", "0.3"),
+    (1.25, "# #/#", "1.25"),
+    (83.456 / 86400, "mm:ss.00", "00:01:23.46"),
 ]
 
 
@@ -110,6 +114,37 @@ def test_a_formula_that_was_never_calculated_is_not_taken_for_empty_or_zero(read
         "0",
         "fine",
     ]
+
+
+def test_no_cell_of_an_array_that_was_never_calculated_is_taken_for_zero(read):
+    def fill(book, sheet):
+        sheet.write_array_formula("B2:B3", "{=A2:A3*2}")
+
+    first, second, below = read(workbook([["n", "text"], [1], [2], [3, 0]], fill=fill))
+    assert ("B2 has no saved" in first, "B3 has no saved" in second, below) == (True, True, "0")
+
+
+def test_text_that_looks_like_an_escape_is_kept(read):
+    texts = ["a_x000D_b", "id_x005F_b", "x005F_c"]
+    assert read(workbook([["text"], *([it] for it in texts)])) == texts
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected", "columns"),
+    [
+        ("{text}", "a", ("text", "Price EUR", "USD")),
+        ("{price}", "1", ("text", "Price", "USD")),
+        ("{text} {price}", "a 1", ("text", "Price", "USD")),
+        ("{text} {usd}", "a 2", ("text", "EUR", "USD")),
+    ],
+)
+def test_either_line_of_a_merged_header_names_a_column(read, prompt, expected, columns):
+    def fill(book, sheet):
+        sheet.merge_range("A1:A2", "text")
+        sheet.merge_range("B1:C1", "Price")
+
+    assert read(workbook([[], ["", "EUR", "USD"], ["a", 1, 2]], fill=fill), prompt) == [expected]
+    assert read.columns == columns
 
 
 def test_a_title_margins_empty_rows_and_a_wrong_size(read, caplog):

@@ -21,6 +21,7 @@ from hercules_trio.testing import ScriptedModel, call
 from tests.support.agents import echo
 from tests.support.commands import command_line
 from tests.support.provider import completion
+from tests.support.workbooks import workbook
 
 ONE_ROUND, MANY_ROUNDS = (BoundedExecutionOptions(max_iterations=n) for n in (1, 9))
 
@@ -121,6 +122,29 @@ async def test_a_retry_runs_only_incomplete_rows_and_repeats_no_side_effect(desk
         assert (desk.asked, desk.column("answer")[:3]) == ([], ["a", "look 2", "pay 3"])
 
 
+async def test_a_retry_does_not_repeat_a_skills_handler(desk, caplog):
+    async def refund(*_):
+        desk.done.append("refund")
+
+    agent = desk.agent(skills=[Skill(name="refund", description="", handler=refund)])
+    for retry in (False, True):
+        settings = {"skill": "refund", "options": ONE_ROUND, "retry_failed": retry}
+        assert (await desk.run("look 2", agent=agent, **settings)).counts == {"incomplete": 1}
+    assert desk.done == ["refund", ("look", 0)]
+    assert "1 incomplete row will not run again" in caplog.text
+
+
+async def test_a_number_cell_is_compared_by_what_it_holds(desk):
+    def fill(book, sheet):
+        sheet.write_column("B2", [1234, 1234], book.add_format({"num_format": "#,##0"}))
+
+    source = desk.folder / "in.xlsx"
+    source.write_bytes(workbook([["text", "label"], ["1234"], ["1.234"]], fill=fill))
+    out, expect = desk.folder / "out.jsonl", {"answer": "label"}
+    await run_batch(desk.agent(), source, out, prompt="{text}", expect=expect)
+    assert desk.column("correct") == [True, False]
+
+
 async def test_a_retry_that_pauses_is_continued_by_a_later_attempt(desk):
     await desk.run("pay 2", options=ONE_ROUND)
     await desk.run(retry_failed=True, agent=desk.agent(needs_approval=["pay"]))
@@ -152,7 +176,12 @@ async def test_the_score_its_interval_and_the_commonest_mistakes(desk):
         (1234.5, ["1234.50", "1,234.5", "1.234,5"], ["1234", "12345"]),
         (3, ["3.0", " 3 "], ["three", "30"]),
         (None, ["null"], ["0"]),
-        (["a", "b"], ["B, a", '["a","b"]'], ["a"]),
+        (["a", "b"], ["B, a", '["A","b"]'], ["a", "a, a", '["b","a"]']),
+        ([1.0, 2], ["2, 1", "[1,2]"], ["1, 3"]),
+        (-0.5, ["-.5", "\N{MINUS SIGN}0,500"], ["0.5", "-"]),
+        (500, ["500,0"], ["0,500"]),
+        (1234567, ["1 234 567", "1 234 567,0"], ["12 34567"]),
+        ("2026-03-04", ["2026-03-04 00:00:00"], ["2026-03-04 00:00:01"]),
     ],
 )
 async def test_a_typed_field_is_compared_by_its_type(desk, value, right, wrong):
