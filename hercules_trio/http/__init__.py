@@ -17,12 +17,14 @@ Every run goes on in the background, and every reply is made from the store. So 
 retry and a reconnection take the same path, and any replica can answer any of them.
 """
 
-from .._util.errors import install_advice
-
 try:
     import starlette  # noqa: F401
 except ImportError:
-    raise ImportError(f"serving HTTP needs the extra `http`: {install_advice('http')}") from None
+    # This package uses only public names, so it spells out what `install_advice` would give.
+    raise ImportError(
+        'serving HTTP needs the extra `http`: in a clone, pip install ".[http]"; '
+        'elsewhere, pip install "hercules-trio[http]"'
+    ) from None
 
 from ._access import Caller
 from ._app import App, app
