@@ -167,7 +167,8 @@ def stop_detail(
         what += f": {cause}"
     if run.unparsed is not None and reason not in ("model_error", "store_error"):
         what += f", after a call that the provider could not parse ({run.unparsed})"
-    return f"{STOPPED_BECAUSE}{what}. {_progress_so_far(run, tools)}"
+    full_stop = "" if what.endswith((".", "?", "!", "…")) else "."
+    return f"{STOPPED_BECAUSE}{what}{full_stop} {_progress_so_far(run, tools)}"
 
 
 def _progress_so_far(run: RunState, tools: Mapping[str, Tool]) -> str:

@@ -7,6 +7,7 @@ To follow a typical command, read `_run.py`. It builds an agent from the flags (
 the request through a `Driver` (`_driver.py`), and prints the result (`_report.py`).
 """
 
+import argparse
 import atexit
 import os
 import sys
@@ -17,6 +18,7 @@ from .._types.errors import RunInUse
 from .._util.errors import ConfigError, leaves
 from .._util.log import logger
 from ._console import Status, keep_standard_streams_open, say
+from ._flags import with_flags
 from ._imports import frozen_imports
 from ._parser import build_parser, load_command
 
@@ -26,6 +28,7 @@ _THREAD_WAIT_SECONDS = 0.2
 def main() -> NoReturn:
     """Run the command that `sys.argv` names, and exit with its status."""
     keep_standard_streams_open()
+    arguments = argparse.Namespace()
     try:
         arguments = build_parser().parse_args()
         with frozen_imports():
@@ -41,7 +44,7 @@ def main() -> NoReturn:
             say(f"error: {cause}")
             status = Status.IN_USE
         elif isinstance(cause, ConfigError):
-            say(f"error: {cause}")
+            say(f"error: {with_flags(str(cause), arguments)}")
         else:
             # This is usually a bad path or stream, and Python's own message names it.
             say(f"error: {type(cause).__name__}: {cause}")

@@ -6,6 +6,7 @@ the merged configuration, and then build their agent or store from that alone.
 
 import argparse
 import os
+import re
 from pathlib import Path
 from typing import Any, get_args
 
@@ -59,10 +60,24 @@ _WORKSPACE_LIMITS = {
     "max_wall_clock_timeout_seconds": 1800.0,
 }
 
+# The library's messages name these settings by their keys, though each also has a flag.
+_KEY_WITH_A_FLAG = re.compile(r"\b(?:allowed_tools|api_key_env|base_url|context_tokens)\b")
+
 
 def flag_for(name: str) -> str:
     """Return the flag that argparse stores under `name`. Limits are in `LIMIT_FLAGS` instead."""
     return f"--{name.replace('_', '-')}"
+
+
+def with_flags(message: str, given: argparse.Namespace | None = None) -> str:
+    """Add to an error's message the flags of the settings that it names.
+
+    With `given`, only flags that were used are added. A mistake in a key that no flag has set is in
+    a file, perhaps in a table that the flag does not reach.
+    """
+    keys = dict.fromkeys(_KEY_WITH_A_FLAG.findall(message))
+    flags = [flag_for(it) for it in keys if given is None or getattr(given, it, None) is not None]
+    return f"{message} (see {', '.join(flags)})" if flags else message
 
 
 def add_store_flags(parser: argparse.ArgumentParser) -> None:

@@ -242,10 +242,8 @@ def _replay(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print one object for each run")
     add(
         "--fail-on-change",
-        nargs="?",
-        const="any",
         choices=("any", "calls"),
-        help="exit with 3 if anything changed, or with `calls` if more than an answer's text did",
+        help="exit with 3 on any change, or with `calls` if more than an answer's text changed",
     )
     add_agent_flags(parser)
 
@@ -313,6 +311,9 @@ def _delete(parser: argparse.ArgumentParser) -> None:
     """Stop and erase stored runs, with their attachments, and print how many.
 
     This cannot be undone. `runs` takes the same flags, and lists what would be erased.
+
+    exit status: 0 done, even if no run matched, 2 bad usage, no store, a store error,
+    or a run that would stay continues one of them, 130 interrupted
 
     examples:
       hercules-trio delete ticket-7
@@ -537,6 +538,12 @@ class _Parser(argparse.ArgumentParser):
             r"(?<!--continue)(?<!--conversation) \[?ID\b", usage
         ):
             return "unknown flag --run-id: give the id alone (see --help)"
+        # The closest spelling, --max-cost-usd, caps each request and so would allow far more.
+        if flags[0] == "--total-cost-usd" and "--max-cost-usd" in usage:
+            return (
+                "unknown flag --total-cost-usd, which only batch takes: to cap all requests "
+                "together, add [accounts.NAME] with max_cost_usd to the configuration"
+            )
         close = get_close_matches(flags[0], _FLAG.findall(usage), n=1, cutoff=0.7)
         return f"unknown flag {flags[0]} (see --help)" + "".join(
             f"; did you mean {it}?" for it in close

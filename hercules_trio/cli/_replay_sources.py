@@ -31,8 +31,7 @@ from .._util.text import counted, one_line
 from ..config._file import Configuration
 from ..config._store import is_store_missing
 from ._console import say
-from ._flags import metadata_from
-from ._store_commands import unix_time
+from ._store_commands import filters_from
 from ._stores import existing_store, pages_of
 
 
@@ -52,15 +51,7 @@ def read_sources(
     arguments: argparse.Namespace, configuration: Configuration
 ) -> tuple[list[Source], Store | None]:
     """Return the requests that the command names, and the store if there is one."""
-    filters = {
-        "conversation": arguments.conversation,
-        "where": metadata_from("--where", arguments.where),
-        "stop_reason": arguments.stop_reason,
-        "since": unix_time("--since", arguments.since),
-        "until": unix_time("--until", arguments.until),
-        "incomplete": arguments.incomplete or None,
-    }
-    filters = {name: value for name, value in filters.items() if value is not None}
+    filters = filters_from(arguments)
     if bool(arguments.sources) == (bool(filters) or arguments.last is not None):
         raise ConfigError(
             "give either the ids of runs, or flags that choose them, such as --last 50"

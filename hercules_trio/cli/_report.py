@@ -28,7 +28,7 @@ from .._util.text import counted, one_line
 from ..config._store import without_password
 from ._approval import as_lines, escaped_json, is_question, reason_for, script_lines
 from ._console import Output, Status, say, say_in_full
-from ._flags import LIMIT_FLAGS, flag_for, options_from
+from ._flags import LIMIT_FLAGS, flag_for, options_from, with_flags
 from ._saved_flags import url_has_secret
 
 _MOST_CHANGES = 200
@@ -98,7 +98,7 @@ def note_trouble(result: Result[Any], remedy: Callable[[str], str]) -> None:
     `remedy` is given the flags of the limits that ran out, and returns what to do about them.
     """
     if result.error:
-        say(f"error: {result.error.message}")
+        say(f"error: {with_flags(result.error.message)}")
     elif limits := {r: setting for r in result.exhausted if (setting := setting_behind(r))}:
         flags = " or ".join(LIMIT_FLAGS[setting][0] for setting in limits.values())
         say(f"note: ran out of {', '.join(limits)}; {remedy(flags)}")

@@ -39,16 +39,7 @@ _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}
 
 
 def runs(arguments: argparse.Namespace) -> int:
-    filters = {
-        "status": arguments.status,
-        "conversation": arguments.conversation,
-        "where": metadata_from("--where", arguments.where),
-        "stop_reason": arguments.stop_reason,
-        "since": unix_time("--since", arguments.since),
-        "until": unix_time("--until", arguments.until),
-        "incomplete": arguments.incomplete or None,
-        "sort": arguments.sort,
-    }
+    filters = {"status": arguments.status, **filters_from(arguments), "sort": arguments.sort}
     if arguments.prune is not None:
         check_amount("--prune", arguments.prune)
         if given := [flag_for(name) for name, value in filters.items() if value is not None]:
@@ -68,7 +59,20 @@ def runs(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def unix_time(flag: str, given: str | None) -> float | None:
+def filters_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the filters of `runs` or `replay` that were given, as arguments for `Store.runs`."""
+    filters = {
+        "conversation": arguments.conversation,
+        "where": metadata_from("--where", arguments.where),
+        "stop_reason": arguments.stop_reason,
+        "since": _unix_time("--since", arguments.since),
+        "until": _unix_time("--until", arguments.until),
+        "incomplete": arguments.incomplete or None,
+    }
+    return {name: value for name, value in filters.items() if value is not None}
+
+
+def _unix_time(flag: str, given: str | None) -> float | None:
     """Parse an age or an ISO 8601 date. A date without a zone is local."""
     if given is None:
         return None

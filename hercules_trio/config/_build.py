@@ -235,6 +235,11 @@ def _build_tools(configuration: Configuration) -> list[Tool | Toolset | Callable
         if name in makers:
             tools.append(makers[name]())
             continue
+        if name in ("write_file", "edit_file"):
+            raise ConfigError(
+                f"{name} comes with a workspace, and is not named as a tool: give --workspace "
+                "FOLDER, or [workspace] in the configuration"
+            )
         if ":" not in name:
             raise ConfigError(
                 f"unknown tool {name[:80]!r}{suggest(name, makers)} (your own is module:attribute)"

@@ -60,7 +60,7 @@ def test_the_latest_conversations_as_json_and_bad_ids(stored, provider, tmp_path
     command = project(tmp_path, server := provider(model))
     refused = command("replay", "a1", "a3")
     assert (refused.returncode, refused.stdout, server.bodies) == (2, "", [])
-    done = command("replay", "--last", "2", "--json", "--fail-on-change")
+    done = command("replay", "--last", "2", "--json", "--fail-on-change", "any")
     found = [(it["id"], it["changed"]) for it in map(json.loads, done.stdout.splitlines())]
     assert (done.returncode, found) == (0, [("a1", []), ("c1", []), ("a2", [])])
     assert done.stderr.startswith("3 runs: 3 unchanged, 0 changed")

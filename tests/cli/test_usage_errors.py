@@ -5,9 +5,11 @@ import sys
 
 import pytest
 
-from hercules_trio import ConfigError
-from hercules_trio.cli._flags import read_schema
+from hercules_trio import ConfigError, ModelError, sync
+from hercules_trio.cli._flags import configuration_from, read_schema, with_flags
 from hercules_trio.cli._parser import build_parser
+from hercules_trio.config._build import build_agent
+from hercules_trio.testing import ScriptedModel
 from tests.support.commands import command_line
 from tests.support.provider import completion
 
@@ -31,6 +33,42 @@ def test_words_that_a_command_does_not_know(words, said):
     with pytest.raises(ConfigError) as caught:
         build_parser().parse_args(words.split())
     assert str(caught.value).replace(" (see --help)", "") == said
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("replay --fail-on-change ticket-7", "invalid choice: 'ticket-7'"),
+        ("replay ticket-7 --fail-on-change", "expected one argument"),
+        ("replay --last 5 --total-cost-usd 1", r"only batch takes.*\[accounts.NAME\]"),
+    ],
+)
+def test_mistakes_in_the_flags_of_replay(words, said):
+    with pytest.raises(ConfigError, match=said):
+        build_parser().parse_args(words.split())
+
+
+@pytest.mark.parametrize("name", ["write_file", "edit_file"])
+def test_a_tool_that_writes_points_to_the_workspace(name):
+    arguments = build_parser().parse_args(["run", "hi", "--no-config", "--tool", name])
+    with pytest.raises(ConfigError, match="give --workspace"):
+        build_agent(configuration_from(arguments))
+
+
+def test_an_error_about_a_setting_names_its_flag(tmp_path):
+    done = command_line("run", "hi", *MODEL, "--context-tokens", "1", cwd=tmp_path, input="")
+    assert done.stderr.endswith("(see --context-tokens)\n")
+    assert with_flags("Check base_url.") == "Check base_url. (see --base-url)"
+    about_a_file = "[temporal]: api_key_env takes a name"
+    assert with_flags(about_a_file, build_parser().parse_args(["run", "hi"])) == about_a_file
+
+
+def test_an_error_that_asks_a_question_gets_no_full_stop():
+    def down(request):
+        raise ModelError("Is it running?", kind="auth")
+
+    with sync.Agent(ScriptedModel([down])) as agent:
+        assert "Is it running? No tool call finished." in agent.handle("Hi.").detail
 
 
 @pytest.mark.parametrize(
