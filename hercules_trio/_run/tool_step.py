@@ -115,6 +115,8 @@ class Round(Struct, eq=False):
             if state.starts and not _may_repeat(run, state):
                 # It was cut off earlier. It is not reserved, so it goes to `_settle_or_resume`.
                 self._admitted.append(call)
+            elif self._depth > (most := self._under.scope.max_depth):
+                _refuse(run, call, f"max_recursion_depth = {most} is reached")
             elif await _admit(run, call, is_used_up=is_used_up):
                 waits = state.stage == "pending" or (self._held and call.tool.sequential)
                 (self._held if waits else self._admitted).append(call)
@@ -189,8 +191,6 @@ async def _admit(run: RunContext, call: ActiveCall, *, is_used_up: bool = False)
     """Validate, review and reserve a call. Return `False` if it has been refused."""
     if not await _validate(run, call):
         return False
-    if call.depth > (most := call.under.scope.max_depth):
-        return _refuse(run, call, f"max_recursion_depth = {most} is reached")
     if is_used_up:
         return _refuse(run, call, CALLS_USED_UP)
     playback = run.setup.playback

@@ -136,7 +136,8 @@ class Workbook:
                     source.since_a_row, rows = 0, rows + 1
                     if rows > MAX_SHEET_ROWS or len(element) > MAX_COLUMNS:
                         raise ConfigError("the sheet has more rows or columns than a sheet can")
-                    line = self._line(element, *parser.parse_row(element), unknown_until)
+                    number, cells = parser.parse_row(element)
+                    line = self._line(element, number, cells, unknown_until)
                     parser.row_dimensions.clear()
                     element.clear()
                     if line.texts or line.not_calculated:

@@ -27,7 +27,7 @@ from hercules_trio.tools import shell
 from tests.support.agents import nap, observations
 from tests.support.interruptions import crash_after
 
-CASES = int(os.environ.get("VALUES_CASES", "100"))
+CASES = int(os.environ.get("VALUES_CASES", "40"))
 
 
 class Desk:

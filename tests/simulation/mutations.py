@@ -360,8 +360,8 @@ STORED_RUN_MUTATIONS = [
     Mutation(
         "resume: an interrupted tool is reported as not run",
         STATE,
-        "if not self.starts:",
-        "if True:",
+        "elif not self.starts:",
+        "else:",
     ),
     Mutation(
         "resume: a sub-agent is abandoned",
@@ -385,7 +385,7 @@ STORED_RUN_MUTATIONS = [
     ),
     Mutation("resume: the skill is forgotten", RUNTIME, "None if name is None", "None if True"),
     Mutation(
-        "resume: a settled call is handled again", TOOL_STEP, 'state.stage == "settled" or ', ""
+        "resume: a settled call is handled again", TOOL_STEP, '.stage == "settled"', " is None"
     ),
     Mutation("resume: the policy is asked again", APPROVAL, 'state.stage == "asked"', "True"),
     Mutation(
@@ -865,11 +865,11 @@ CONVERSATION_MUTATIONS = [
         "await resume()\n    return False",
         "await resume()\n    return True",
     ),
-    Mutation("wait: the tool runs again", TOOL_STEP, " or state.waits_for_input()", ""),
+    _never("wait: the tool runs again", TOOL_STEP, "state.waits_for_input()"),
     Mutation(
         "wait: a sequential call overtakes it",
         TOOL_STEP,
-        "self._is_behind_a_wait(call.slot)",
+        "self._first_to_wait < call.slot",
         "False",
     ),
     Mutation("wait: calls share an id", STATE, "{call.request.id}", ""),
