@@ -19,7 +19,7 @@ from .._types.labels import inherited_metadata
 from .._types.messages import is_request
 from .._types.result import Result
 from .database import Database, Row, RunFilter, metadata_in
-from .ownership import damaged, latest_in
+from .ownership import damaged, latest_in, run_in_use
 from .saved import SavedRun, load_to_continue, read_request
 from .transcripts import TranscriptCache
 
@@ -61,7 +61,10 @@ def load_latest(
     # This comes first, so that one user learns nothing about the runs of another.
     inherited_metadata(metadata_in(row), metadata)
     previous = load_after(database, row.run_id, transcripts)
-    assert previous is not None and previous.result is not None
+    if previous is None:
+        # The turn had saved nothing when this transaction began, and its owner has just gone.
+        raise run_in_use(row.run_id, "running")
+    assert previous.result is not None
     latest = previous.latest
     if row.stored_status == "paused" and not _has_expired(latest, pause_timeout_seconds):
         raise RunInUse(

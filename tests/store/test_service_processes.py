@@ -1,9 +1,13 @@
 """One run, and one conversation, shared by the processes of a service on both databases."""
 
+from functools import partial
+
 import pytest
 import trio
 
-from hercules_trio import Answer, Store
+from hercules_trio import Answer, RunInUse, Store
+from hercules_trio._store import ownership
+from hercules_trio._store.store import StoreInspection
 from hercules_trio.events import MessageAdded, RunFinished
 from tests.fixtures.support_desk import follow, shown, stop
 from tests.support.agents import observations
@@ -72,6 +76,18 @@ async def test_text_that_a_kill_cuts_off_is_withdrawn_and_written_again(desk, la
     assert shown(seen) == result.answer == "Write more. Attempt 2, and the end."
     assert [it.message for it in seen if isinstance(it, MessageAdded)] == list(result.messages)
     assert [it.seq for it in seen] == sorted({it.seq for it in seen})
+
+
+async def test_an_owner_that_exits_while_its_new_turn_is_read_is_no_damage(desk, monkeypatch):
+    claim, store = ownership.Claim("first", "token 1 elsewhere", 1), Store(desk.url)
+    async with desk.agent(store) as agent:
+        create = partial(ownership.create, claim=claim, key="k", after=None, conversation="c")
+        assert await StoreInspection(store).session().transact(create, writes=True)
+        is_alive = iter([True])
+        monkeypatch.setattr(ownership, "is_in_use", lambda *_: next(is_alive, False))
+        with pytest.raises(RunInUse):
+            await agent.handle("Hello.", conversation="c")
+        assert (await agent.handle("Hello.", conversation="c")).answer == "Noted: Hello."
 
 
 async def test_processes_that_race_for_the_next_turn_never_fork_a_conversation(desk, launch):
