@@ -205,5 +205,5 @@ def test_what_belongs_elsewhere_is_refused_with_the_remedy(tmp_path):
         agent.handle("go")
     with agent, pytest.raises(ConfigError, match="give it to the Agent"):
         agent.handle("go", tools=[MCPServer("git", command=["mcp-server-git"])])
-    with pytest.raises(ConfigError, match="run_batch takes a hercules_trio.Agent under Trio"):
+    with pytest.raises(ConfigError, match="Agent under Trio"):
         trio.run(run_batch, agent, tmp_path / "in.csv", tmp_path / "out.csv")

@@ -212,11 +212,20 @@ EXCEPTIONS = [
         "4 == 2",
     ),
     Excepted("test_store.py::test_after_copies_nothing", "2 == 1"),
+    # A batch can write a workbook, and takes the agents for asyncio and for plain code.
+    Excepted(
+        "test_batch.py::test_a_mistake_costs_nothing_and_changes_no_file"
+        "[out.xlsx-settings4-name a .csv]",
+        "DID NOT RAISE",
+    ),
+    Excepted("test_sync.py::test_what_belongs_elsewhere_is_refused_with_the_remedy", "aio.Agent"),
     # There are new names and fields. `saved_files.py` checks that none of the old ones is gone.
     Excepted("test_architecture.py::test_the_public_members[Result]", "'detail'"),
     Excepted("test_architecture.py::test_the_public_names[]", "'Answer'"),
     Excepted("test_architecture.py::test_the_public_names[.tools]", "'ExternalTool'"),
     Excepted("test_architecture.py::test_the_public_names[.events]", "'ApprovalDecided'"),
+    Excepted("test_architecture.py::test_the_public_names[.batch]", "'Score'"),
+    Excepted("test_architecture.py::test_the_public_names[.testing]", "'replay'"),
     Excepted("test_doors.py::test_each_door_has_the_cores_methods_and_arguments", "'store'"),
     Excepted("test_architecture.py::test_the_public_members[Agent]", "'check_resume'"),
     Excepted("test_architecture.py::test_the_public_members[LoopContext]", "'metadata'"),
