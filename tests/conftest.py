@@ -5,6 +5,7 @@ terminals, using the helpers in `tests/support` and `tests/fixtures`, and stop t
 """
 
 import compileall
+import gc
 import os
 import signal
 
@@ -40,6 +41,11 @@ def pytest_sessionstart(session):
     """
     if not hasattr(session.config, "workerinput"):
         compileall.compile_dir(hercules_trio.__path__[0], quiet=1)
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking all the modules and tests again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
