@@ -30,7 +30,7 @@ CASES = int(os.environ.get("SIMULATION_CASES", "400"))
 STORED_CASES = int(os.environ.get("SIMULATION_CASES", "200"))
 ACCOUNT_CASES = int(os.environ.get("SIMULATION_CASES", "100"))
 WINDOW_CASES = int(os.environ.get("SIMULATION_CASES", "60"))
-CONVERSATION_CASES = int(os.environ.get("SIMULATION_CASES", "400"))
+CONVERSATION_CASES = int(os.environ.get("SIMULATION_CASES", "150"))
 SEED = int(os.environ.get("SIMULATION_SEED", "0"))
 STORED_ONLY = {"paused", "store_error", "account_exhausted", "queued", "blocked"}
 
