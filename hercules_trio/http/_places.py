@@ -8,8 +8,9 @@ import anyio
 from ._access import too_busy
 from ._stored import AsyncAgent
 
-# How long a request waits to learn whether there is a place for it.
-_DOUBT_SECONDS = 1.0
+# How long a request waits to learn whether there is a place for it. Saving a burst of a thousand
+# runs takes several seconds. A server that is known to be full refuses at once.
+_DOUBT_SECONDS = 10.0
 _POLL_SECONDS = 0.005
 
 
