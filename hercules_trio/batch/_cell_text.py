@@ -11,6 +11,7 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from openpyxl.utils.datetime import from_excel
@@ -93,7 +94,13 @@ def _section_for(number: float, sections: list[_Section]) -> tuple[_Section, boo
     if any(section.applies_to for section in sections):
         fitting = (it for it in sections if it.applies_to is None or it.applies_to(number))
         section = next(fitting, _Section((GENERAL,), None))
-        return section, bool({"-", "(", "\\-", "\\("} & set(section.tokens[:3]))
+        if {"-", "(", "\\-", "\\("} & set(section.tokens[:3]):
+            return section, True
+        # A section that only negative numbers reach may have a word of its own for the sign.
+        if number >= 0 or section.applies_to is None or section.applies_to(0):
+            return section, False
+        positive, _ = _section_for(-number, sections)
+        return section, _prefix_of(section) not in ("", _prefix_of(positive))
     # A last section with `@` is for text.
     own = [section for section in sections if "@" not in section.tokens] or sections
     if number < 0 and len(own) > 1:
@@ -101,6 +108,12 @@ def _section_for(number: float, sections: list[_Section]) -> tuple[_Section, boo
         literals = [list(filter(None, map(_literal, it.tokens))) for it in own[:2]]
         return own[1], "".join(literals[0]).strip() != "".join(literals[1]).strip()
     return own[2 if number == 0 and len(own) > 2 else 0], False
+
+
+def _prefix_of(section: _Section) -> str:
+    """The text that a section writes before its first digit."""
+    before = takewhile(lambda it: it not in _DIGITS and it.lower() != "general", section.tokens)
+    return "".join(map(_literal, before)).strip(" .")
 
 
 def _general(number: float) -> str:
