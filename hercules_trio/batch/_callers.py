@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 
 
-class ForAnyAgent(Protocol[P]):
+class RunBatchFunction(Protocol[P]):
     @overload
     def __call__(
         self, agent: sync.Agent[Any], *args: P.args, **kwargs: P.kwargs
@@ -36,7 +36,7 @@ class ForAnyAgent(Protocol[P]):
 
 def for_any_agent(
     on_trio: Callable[Concatenate[Agent[Any], P], Awaitable[BatchReport]],
-) -> ForAnyAgent[P]:
+) -> RunBatchFunction[P]:
     def bridged(
         caller: Caller, agent: Any, args: Any, kwargs: Any
     ) -> Callable[[], Awaitable[BatchReport]]:
@@ -65,4 +65,4 @@ def for_any_agent(
         caller = ThreadCaller()
         return caller.run(bridged(caller, agent, args, kwargs))
 
-    return cast(ForAnyAgent[P], run)
+    return cast(RunBatchFunction[P], run)

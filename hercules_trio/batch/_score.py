@@ -51,7 +51,7 @@ _AT_MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[ t]00:00(?::00)?")
 _MISSING = object()
 
 
-class _Comparison(NamedTuple):
+class _FieldComparison(NamedTuple):
     field: str
     expected: str
     given: str
@@ -104,7 +104,7 @@ class Scorer(Struct):
         listed = tuple(Mistake(*mistake, count) for mistake, count in commonest)
         return Score(correct, scored, *_wilson_interval(correct, scored), listed)
 
-    def _compare(self, source: Source, outcome: Outcome | None) -> list[_Comparison]:
+    def _compare(self, source: Source, outcome: Outcome | None) -> list[_FieldComparison]:
         if outcome is None or outcome.stop_reason in _UNFINISHED:
             return []
         output, comparisons = msgspec.json.decode(outcome.output), []
@@ -119,7 +119,7 @@ class Scorer(Struct):
             else:
                 given = value if isinstance(value, str) else msgspec.json.encode(value).decode()
                 is_right = _matches(value, label, typed)
-            comparisons.append(_Comparison(field, label, given, is_right))
+            comparisons.append(_FieldComparison(field, label, given, is_right))
         return comparisons
 
 

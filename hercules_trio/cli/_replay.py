@@ -39,7 +39,7 @@ from ._flags import (
     store_configuration_from,
 )
 from ._imports import preload_mcp, restore_import_path
-from ._replay_report import Comparison, compare, lines_of, summary_of
+from ._replay_report import ReplayComparison, compare, lines_of, summary_of
 from ._replay_sources import Source, read_sources
 from ._saved_flags import restore_flags
 
@@ -156,7 +156,7 @@ class _Replays:
     """Runs the replays, prints each in its turn, and works out the exit status."""
 
     def __init__(self, arguments: argparse.Namespace, output: Output) -> None:
-        self.done: list[Comparison] = []
+        self.done: list[ReplayComparison] = []
         self.is_stopped = False
         self._arguments, self._output = arguments, output
         self._statuses: set[Status] = set()
@@ -176,7 +176,7 @@ class _Replays:
 
     async def run(self, driver: Driver, group: list[Source]) -> int:
         waiting, printed = enumerate(group), 0
-        finished: dict[int, Comparison | None] = {}
+        finished: dict[int, ReplayComparison | None] = {}
 
         async def work() -> None:
             nonlocal printed
@@ -197,7 +197,7 @@ class _Replays:
                 nursery.start_soon(work)
         return Status.ANSWERED
 
-    async def _replay(self, driver: Driver, source: Source) -> Comparison | None:
+    async def _replay(self, driver: Driver, source: Source) -> ReplayComparison | None:
         arguments, options = self._arguments, options_from(self._arguments)
         log = StepLog(is_resumed=False) if arguments.verbose else None
         keywords: dict[str, Any] = {"on_event": combine_listeners(log, driver.tracing)}
@@ -222,7 +222,7 @@ class _Replays:
             self.stop(Status.LIMIT)
         return compare(source.name, source.saved.result, replayed)
 
-    def _print(self, comparison: Comparison, source: Source) -> None:
+    def _print(self, comparison: ReplayComparison, source: Source) -> None:
         self.done.append(comparison)
         if self._arguments.json:
             self._output.json(comparison.as_json())

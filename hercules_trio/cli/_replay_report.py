@@ -28,7 +28,7 @@ class Call(Struct):
     arguments: dict[str, Any]
 
 
-class Side(Struct):
+class RunSummary(Struct):
     """How the saved run or its replay ended."""
 
     answer: str
@@ -38,15 +38,15 @@ class Side(Struct):
     cost_usd: float | None
 
 
-class Comparison(Struct, kw_only=True):
+class ReplayComparison(Struct, kw_only=True):
     """One line of `--json`."""
 
     id: str
     # Any of "answer", "calls" and "stop_reason". It is empty if the replay has failed.
     changed: list[str]
     error: str | None
-    before: Side
-    after: Side
+    before: RunSummary
+    after: RunSummary
     same_calls: list[Call]
     missing_calls: list[Call]
     new_calls: list[Call]
@@ -56,7 +56,7 @@ class Comparison(Struct, kw_only=True):
         return msgspec.json.encode(redact_json(msgspec.json.decode(msgspec.json.encode(self))))
 
 
-def compare(name: str, before: Result[Any], replayed: Replayed) -> Comparison:
+def compare(name: str, before: Result[Any], replayed: Replayed) -> ReplayComparison:
     after, calls = replayed
     has_failed = after.stop_reason in _FAILURES
     # Nothing pauses in a replay, so it cannot end as a run did that was left unfinished.
@@ -66,7 +66,7 @@ def compare(name: str, before: Result[Any], replayed: Replayed) -> Comparison:
         "calls": calls.missing or calls.new or calls.is_reordered,
         "stop_reason": is_comparable and _ending(before) != _ending(after),
     }
-    return Comparison(
+    return ReplayComparison(
         id=name,
         changed=[] if has_failed else [what for what, differs in differences.items() if differs],
         error=(after.error.message if after.error else after.detail) if has_failed else None,
@@ -89,22 +89,22 @@ def _is_same_answer(before: Result[Any], after: Result[Any]) -> bool:
     return before.answer.strip() == after.answer.strip()
 
 
-def _ending(result: Result[Any] | Side) -> str:
+def _ending(result: Result[Any] | RunSummary) -> str:
     """An answer that a limit has forced must not look like any other."""
     is_forced = result.stop_reason == "answered" and not result.complete
     return "answered,incomplete" if is_forced else result.stop_reason
 
 
-def _side(result: Result[Any]) -> Side:
+def _side(result: Result[Any]) -> RunSummary:
     tokens, cost = total_tokens(result.usage), result.usage.cost_usd
-    return Side(result.answer, result.stop_reason, result.complete, tokens, cost)
+    return RunSummary(result.answer, result.stop_reason, result.complete, tokens, cost)
 
 
 def _calls(calls: list[ToolCall]) -> list[Call]:
     return [Call(call.name, call.arguments) for call in calls]
 
 
-def lines_of(it: Comparison, request: str) -> Iterator[str]:
+def lines_of(it: ReplayComparison, request: str) -> Iterator[str]:
     """A model's text is indented behind a sign, so that none of it can pass for a line of ours."""
     name, spent = one_line(redact(it.id)), _spending([it])
     if it.error is not None:
@@ -145,7 +145,7 @@ def _diff(before: str, after: str) -> Iterator[str]:
         yield "..." if line.startswith("@@") else f"{line[0]} {line[1:]}"
 
 
-def summary_of(done: Sequence[Comparison], total: int) -> str:
+def summary_of(done: Sequence[ReplayComparison], total: int) -> str:
     failed = sum(it.error is not None for it in done)
     changed = sum(bool(it.changed) for it in done)
     kinds = Counter(what.replace("_", " ") for it in done for what in it.changed)
@@ -156,7 +156,7 @@ def summary_of(done: Sequence[Comparison], total: int) -> str:
     return f"{counted(total, 'run')}: {', '.join(parts)}; {_spending(done)}"
 
 
-def _spending(done: Sequence[Comparison]) -> str:
+def _spending(done: Sequence[ReplayComparison]) -> str:
     sides = [it.before for it in done], [it.after for it in done]
     text = "tokens " + " -> ".join(f"{sum(it.total_tokens for it in side):,}" for side in sides)
     costs = [[it.cost_usd for it in side if it.cost_usd is not None] for side in sides]

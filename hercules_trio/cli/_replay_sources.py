@@ -43,7 +43,7 @@ class Source(NamedTuple):
     notes: dict[str, Any]
 
 
-class _Listed(msgspec.Struct):
+class _ListedRun(msgspec.Struct):
     run_id: str
 
 
@@ -93,7 +93,7 @@ def _piped_ids() -> list[str]:
     try:
         lines = [line for line in data.decode("utf-8-sig").splitlines() if line.strip()]
         return [
-            msgspec.json.decode(line, type=_Listed).run_id if line.startswith('{"') else line
+            msgspec.json.decode(line, type=_ListedRun).run_id if line.startswith('{"') else line
             for line in lines
         ]
     except (UnicodeError, msgspec.DecodeError, RecursionError):

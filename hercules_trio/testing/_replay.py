@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ..sync import Agent as SyncAgent
 
 
-class _Options(TypedDict, total=False):
+class _ReplayOptions(TypedDict, total=False):
     instructions: str | None
     skill: str | None
     tools: Sequence[Tool | Callable[..., Any]]
@@ -42,7 +42,7 @@ def replay(
     agent: SyncAgent[Any],
     result: Result[Any],
     options: BoundedExecutionOptions | None = None,
-    **keywords: Unpack[_Options],
+    **keywords: Unpack[_ReplayOptions],
 ) -> Result[Any]: ...
 
 
@@ -51,7 +51,7 @@ def replay(
     agent: TrioAgent[Any] | AsyncioAgent[Any],
     result: Result[Any],
     options: BoundedExecutionOptions | None = None,
-    **keywords: Unpack[_Options],
+    **keywords: Unpack[_ReplayOptions],
 ) -> Coroutine[Any, Any, Result[Any]]: ...
 
 
@@ -77,7 +77,7 @@ def replay(
     """
     from .._agent.replay import replay_result
 
-    check_names("replay", keywords, _Options)
+    check_names("replay", keywords, _ReplayOptions)
     if not isinstance(result, Result):
         raise ConfigError(
             f"replay takes a Result, not a {type(result).__name__}: "

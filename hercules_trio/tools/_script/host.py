@@ -106,11 +106,11 @@ import asyncio
 _SCRIPT_FILE = "<python-input-1>"
 
 
-class _Stop(Exception):
+class _ScriptStopped(Exception):
     """Ends a script with a message for the model. The script cannot catch it."""
 
 
-class _Output:
+class _CappedOutput:
     """Keeps the two ends of a text that is written in pieces."""
 
     def __init__(self) -> None:
@@ -140,7 +140,7 @@ class ScriptRun:
         self._lock = threading.Lock()
         self._worker: int | None = None
         self._is_killed = False
-        self._output = _Output()
+        self._output = _CappedOutput()
         self._clock = 0.0
         # The calls and the sleeps that have not been handed over yet, by Monty's ids for them. A
         # sleep is due when the script has slept for that many seconds in all.
@@ -201,11 +201,11 @@ class ScriptRun:
                     text, unawaited = self._finish(session, self._execute(session, script["code"]))
                 finally:
                     self._mark_busy(None)
-        except (monty.MontyError, _Stop, ValueError, RecursionError) as error:
+        except (monty.MontyError, _ScriptStopped, ValueError, RecursionError) as error:
             printed = self._output.text().rstrip("\n")
             mistake = self._describe(error, script["code"])
             return f"{mistake}\nIt had printed:\n{printed}" if printed else mistake, True
-        value = _Output()
+        value = _CappedOutput()
         value.write("stdout", text)
         lines = [it for it in (self._output.text().rstrip("\n"), value.text()) if it]
         lines = lines or ["[The script printed nothing, and has no value.]"]
@@ -279,7 +279,7 @@ class ScriptRun:
         self._calls[call_id], self._has_called = (tool, arguments), True
         self._argument_chars += len(tool) + len(arguments)
         if len(self._calls) > MAX_CALLS_AT_ONCE or self._argument_chars > MAX_ARGUMENT_CHARS:
-            raise _Stop(
+            raise _ScriptStopped(
                 f"a script may wait for at most {MAX_CALLS_AT_ONCE} calls at once, with "
                 f"{MAX_ARGUMENT_CHARS} characters of arguments in all"
             )

@@ -63,7 +63,7 @@ def _short_type(schema: Any, root: dict[str, Any]) -> str:
     for levels in range(1, _MOST_LEVELS + 1):
         try:
             longer = _TypeWriter(root).type_of(schema, levels)
-        except (_TooLong, AttributeError, TypeError):
+        except (_SignatureTooLong, AttributeError, TypeError):
             # A server's schema of a result has not been checked, and may be anything.
             break
         if len(longer) > _LONGEST_TYPE:
@@ -72,7 +72,7 @@ def _short_type(schema: Any, root: dict[str, Any]) -> str:
     return text
 
 
-class _TooLong(Exception):
+class _SignatureTooLong(Exception):
     pass
 
 
@@ -85,7 +85,7 @@ class _TypeWriter:
     def type_of(self, schema: Any, levels: int) -> str:
         self._steps_left -= 1
         if self._steps_left < 0:
-            raise _TooLong
+            raise _SignatureTooLong
         if not isinstance(schema, dict):
             return "Any"
         if "$ref" in schema:
